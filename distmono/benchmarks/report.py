@@ -1,0 +1,95 @@
+"""A benchmark's two outputs: `results.csv` and a self-contained `report.html`."""
+
+import base64
+import csv
+import html
+import io
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from distmono import files
+
+Row = Mapping[str, Any]
+
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c2024; background: #fff;
+       max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2.5rem; border-bottom: 1px solid #d8dce0 }
+img { max-width: 100% }
+div { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 1rem 0 }
+th, td { padding: .25rem .8rem; text-align: left; border-bottom: 1px solid #e6e8eb }
+.number { text-align: right; white-space: nowrap }
+"""
+
+
+class Report:
+    """A page of headings, paragraphs, tables and figures, in the order they are added."""
+
+    def __init__(self, title: str) -> None:
+        self._title = html.escape(title)
+        self._parts = [f"<h1>{self._title}</h1>"]
+        self.text(f"Written on {platform.system()} {platform.machine()}, {os.cpu_count()} cores.")
+
+    def heading(self, text: str) -> None:
+        self._parts.append(f"<h2>{html.escape(text)}</h2>")
+
+    def text(self, text: str) -> None:
+        self._parts.append(f"<p>{html.escape(text)}</p>")
+
+    def table(self, rows: Sequence[Row]) -> None:
+        numeric = {
+            name: any(isinstance(row.get(name), int | float) for row in rows)
+            for name in columns(rows)
+        }
+
+        def line(tag: str, row: Row) -> str:
+            cells = (
+                f"<{tag}{' class=number' * right}>{html.escape(display(row.get(name)))}</{tag}>"
+                for name, right in numeric.items()
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        lines = [line("th", {name: name for name in numeric}), *(line("td", row) for row in rows)]
+        self._parts.append(f"<div><table>{''.join(lines)}</table></div>")
+
+    def figure(self, figure: Figure, description: str) -> None:
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=110, bbox_inches="tight")
+        source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+        self._parts.append(f'<img alt="{html.escape(description)}" src="{source}">')
+
+    def write(self, folder: str, rows: Sequence[Row]) -> None:
+        """Write the page, and `rows` as the table of results, into `folder`."""
+        table = io.StringIO()
+        writer = csv.DictWriter(table, columns(rows), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+        files.write_bytes(files.join(folder, "results.csv"), table.getvalue().encode())
+        page = (
+            '<!doctype html><html lang="en"><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            f"<title>{self._title}</title><style>{_STYLE}</style>" + "\n".join(self._parts)
+        )
+        files.write_bytes(files.join(folder, "report.html"), page.encode())
+
+
+def columns(rows: Sequence[Row]) -> list[str]:
+    """Every name that some row has, in order of first appearance."""
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def display(value: Any) -> str:
+    """A table's cell, with three significant digits or as a whole number."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+    return "" if value is None else str(value)
+
+
+def _inert(value: Any) -> Any:
+    """Keep a spreadsheet from running text as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value

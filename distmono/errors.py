@@ -1,0 +1,9 @@
+"""What distmono raises and warns."""
+
+
+class InputError(ValueError):
+    """The caller's input is unusable. The message names the cause and, if known, the remedy."""
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """A solve returned, but some system missed its tolerance."""

@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets, which are not part of the repository."""
+    folder = os.environ.get("DISTMONO_TEST_DATA")
+    if not folder:
+        pytest.skip("DISTMONO_TEST_DATA does not name the folder of real data")
+    return Path(folder).resolve()
