@@ -1,0 +1,63 @@
+"""Arrays and documents in and out, locally or at any `pyarrow.fs` URI.
+
+Every path is a string, every write is atomic, and every failure is an `InputError` that names
+the file.
+"""
+
+from distmono.files.datasets import (
+    Arrays,
+    ArrayWriter,
+    array_writer,
+    check_writable_format,
+    open_arrays,
+    read_arrays,
+    write_arrays,
+)
+from distmono.files.documents import (
+    read_config,
+    read_json,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
+from distmono.files.matrices import read_matrix
+from distmono.files.storage import (
+    absolute,
+    copy,
+    exists,
+    is_folder,
+    is_local,
+    join,
+    listdir,
+    publish,
+    read_bytes,
+    remove,
+    write_bytes,
+)
+
+__all__ = [
+    "ArrayWriter",
+    "Arrays",
+    "absolute",
+    "array_writer",
+    "check_writable_format",
+    "copy",
+    "exists",
+    "is_folder",
+    "is_local",
+    "join",
+    "listdir",
+    "open_arrays",
+    "publish",
+    "read_arrays",
+    "read_bytes",
+    "read_config",
+    "read_json",
+    "read_matrix",
+    "read_tensors",
+    "remove",
+    "write_arrays",
+    "write_bytes",
+    "write_json",
+    "write_tensors",
+]

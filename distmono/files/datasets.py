@@ -1,0 +1,150 @@
+"""Named arrays in a file whose extension picks the format. The first axis counts samples."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from distmono.errors import InputError
+from distmono.files import storage
+from distmono.files.formats import Column
+
+_FORMATS = {
+    ".npz": "npz",
+    ".npy": "npy",
+    ".pt": "pt",
+    ".pth": "pt",
+    ".mat": "matlab",
+    ".h5": "hdf5",
+    ".hdf5": "hdf5",
+    ".parquet": "parquet",
+    ".csv": "csv",
+}
+_WRITABLE = (".npz", ".h5", ".hdf5", ".mat", ".parquet")
+
+
+def extension(path: str) -> str:
+    return os.path.splitext(storage.name_of(path))[1].lower()
+
+
+def _format(suffix: str) -> ModuleType:
+    """Formats load on demand, since some bring slow imports."""
+    return import_module(f"distmono.files.formats.{_FORMATS[suffix]}")
+
+
+class Arrays:
+    """An open file of arrays, read a slice at a time."""
+
+    def __init__(self, path: str, kind: str, columns: Mapping[str, Column]) -> None:
+        self._path, self._kind, self._columns = path, kind, columns
+        self.shapes = {key: tuple(column.shape) for key, column in columns.items()}
+
+    def read(self, key: str, rows: slice = slice(None)) -> np.ndarray:
+        """Some samples of one array, in C order and this machine's byte order."""
+        if key not in self.shapes:
+            found = ", ".join(f"{name} {shape}" for name, shape in self.shapes.items())
+            raise InputError(f"{storage.shown(self._path)} has no array {key!r}; it has {found}")
+        shape = self.shapes[key]
+        with storage.parsing(self._path, self._kind):
+            wanted = range(*rows.indices(shape[0] if shape else 1))
+            if len(wanted) * math.prod(shape[1:]) * 4 > _memory():
+                raise InputError(
+                    f"{storage.shown(self._path)}: {key} has shape {shape}, "
+                    "which does not fit in this machine's memory"
+                )
+            first, last = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
+            array = np.asarray(self._columns[key].rows(first, last + 1))
+        if shape:
+            array = array[:: wanted.step]
+        return np.require(array, array.dtype.newbyteorder("="), "CW")
+
+
+def _memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@contextmanager
+def open_arrays(path: str) -> Iterator[Arrays]:
+    """Open a file, or a folder of Parquet parts. A lone, unnamed array takes the file's stem."""
+    suffix = ".parquet" if storage.is_folder(path) else extension(path)
+    if suffix not in _FORMATS:
+        if not storage.exists(path):
+            raise InputError(f"cannot read {storage.shown(path)}: it does not exist")
+        raise InputError(
+            f"cannot tell the format of {storage.shown(path)}; use one of {', '.join(_FORMATS)}"
+        )
+    module = _format(suffix)
+    with ExitStack() as stack:
+        with storage.parsing(path, module.KIND):
+            columns = module.read(path, stack)
+        if not columns:
+            raise InputError(f"{storage.shown(path)} holds no arrays")
+        yield Arrays(path, module.KIND, columns)
+
+
+def read_arrays(path: str) -> dict[str, np.ndarray]:
+    with open_arrays(path) as data:
+        return {key: data.read(key) for key in data.shapes}
+
+
+class ArrayWriter:
+    """Takes a file's samples block after block."""
+
+    def __init__(self, path: str, write: Callable[[dict[str, np.ndarray]], None]) -> None:
+        self._path, self._write = path, write
+        self._layout: dict[str, tuple[tuple[int, ...], Any]] | None = None
+
+    def append(self, arrays: Mapping[str, Any]) -> None:
+        block = {key: _storable(value, key) for key, value in arrays.items()}
+        layout = {
+            key: (array.shape[1:], "text" if array.dtype.kind == "U" else array.dtype.name)
+            for key, array in block.items()
+        }
+        if self._layout not in (None, layout):
+            raise InputError(
+                f"cannot append {layout} to {storage.shown(self._path)}, which has {self._layout}"
+            )
+        self._layout = layout
+        try:
+            self._write(block)
+        except InputError as error:
+            raise InputError(f"cannot write {storage.shown(self._path)}: {error}") from error
+
+
+def _storable(value: Any, key: str) -> np.ndarray:
+    array = value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
+    if array.dtype.kind in "OT" and all(isinstance(item, str) for item in array.flat):
+        return np.array(array.tolist(), dtype=str)
+    if array.dtype.kind not in "biufcU":
+        raise InputError(f"{key} must hold numbers or text, not {array.dtype.name} values")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def check_writable_format(path: str) -> None:
+    if extension(path) not in _WRITABLE:
+        raise InputError(
+            f"cannot write arrays to {storage.shown(path)}; end its name in {', '.join(_WRITABLE)}"
+        )
+
+
+@contextmanager
+def array_writer(path: str) -> Iterator[ArrayWriter]:
+    """Write a file that appears when the block ends. HDF5 and Parquet are not held in memory."""
+    check_writable_format(path)
+    with storage.staged(path) as draft, _format(extension(path)).writer(draft) as write:
+        writer = ArrayWriter(path, write)
+        yield writer
+        if not writer._layout:
+            raise InputError(f"there are no arrays to write to {storage.shown(path)}")
+
+
+def write_arrays(path: str, arrays: Mapping[str, Any]) -> None:
+    with array_writer(path) as out:
+        out.append(arrays)

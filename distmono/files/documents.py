@@ -1,0 +1,104 @@
+"""JSON, validated YAML and safetensors."""
+
+import difflib
+import json
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import yaml
+
+from distmono.errors import InputError
+from distmono.files.storage import parsing, read_bytes, shown, write_bytes
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+    from torch import Tensor
+
+Config = TypeVar("Config", bound="BaseModel")
+
+
+def read_json(path: str) -> Any:
+    with parsing(path, "JSON"):
+        return json.loads(read_bytes(path))
+
+
+def write_json(path: str, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def read_tensors(path: str) -> "dict[str, Tensor]":
+    from safetensors.torch import load
+
+    with parsing(path, "a safetensors file"):
+        return load(read_bytes(path))
+
+
+def write_tensors(path: str, tensors: "Mapping[str, Tensor]") -> None:
+    from safetensors.torch import save
+
+    # safetensors refuses views and shared memory, and would drop a pending conjugation.
+    own = {
+        name: t.detach().cpu().resolve_conj().contiguous().clone() for name, t in tensors.items()
+    }
+    write_bytes(path, save(own))
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML in which a repeated key is an error."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-8 as text, for want of a decimal point.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def read_config(path: str, model: type[Config]) -> Config:
+    """Read YAML into a pydantic model. An unknown key, at any depth, is an error."""
+    from pydantic import ValidationError
+
+    with parsing(path, "YAML"):
+        try:
+            settings = yaml.load(read_bytes(path), _Loader)
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise InputError(f"{shown(path)}{line}: {error.problem}") from error
+    if not isinstance(settings, dict | None):
+        raise InputError(f"{shown(path)} must hold `key: value` lines")
+    faults = list(_unknown_keys(settings, model, ""))
+    if not faults:
+        try:
+            return model.model_validate(settings or {})
+        except ValidationError as error:
+            faults = [
+                f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ")
+                for fault in error.errors()
+            ]
+    raise InputError(f"{shown(path)}: " + "; ".join(faults).replace("Value error, ", ""))
+
+
+def _unknown_keys(value: Any, annotation: Any, where: str) -> Iterator[str]:
+    parts = [part for part in typing.get_args(annotation) if part not in (type(None), ...)]
+    if isinstance(value, dict) and hasattr(annotation, "model_fields"):
+        fields = {field.alias or name: field for name, field in annotation.model_fields.items()}
+        for key, inner in value.items():
+            if key in fields:
+                yield from _unknown_keys(inner, fields[key].annotation, f"{where}{key}.")
+            elif close := difflib.get_close_matches(str(key).lower(), fields, 1):
+                yield f"unknown key {where}{key} (did you mean {close[0]}?)"
+            else:
+                yield f"unknown key {where}{key} (the keys are {', '.join(fields)})"
+    elif isinstance(value, list) and typing.get_origin(annotation) in (list, tuple) and parts:
+        for index, inner in enumerate(value):
+            yield from _unknown_keys(inner, parts[0], f"{where}{index}.")
+    elif len(parts) == 1:
+        yield from _unknown_keys(value, parts[0], where)

@@ -1,0 +1,43 @@
+"""One module a format.
+
+Each has `KIND`, its name in messages, and `read(path, stack)`, which returns a `Column` for each
+array and leaves open files on the `ExitStack`. One that takes results also has `writer(path)`,
+a context that yields a function to append a block.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from distmono.files.storage import name_of
+
+Block = dict[str, np.ndarray]
+
+
+class Column(NamedTuple):
+    """An array that need not be in memory: `rows(start, stop)` reads a range of its samples."""
+
+    shape: tuple[int, ...]
+    rows: Callable[[int, int], np.ndarray]
+
+
+def in_memory(array: np.ndarray) -> Column:
+    return Column(array.shape, lambda start, stop: array[start:stop] if array.ndim else array)
+
+
+def stem(path: str) -> str:
+    return os.path.splitext(name_of(path))[0]
+
+
+@contextmanager
+def collected(save: Callable[[Block], None]) -> Iterator[Callable[[Block], None]]:
+    """The writer of a format that can only be saved whole."""
+    blocks: list[Block] = []
+    yield blocks.append
+    if len(blocks) == 1:
+        save(blocks[0])
+    else:
+        save({key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]})
