@@ -1,0 +1,24 @@
+"""Neural operators as torch modules: (batch, channels, *grid) in, (batch, channels, *grid) out."""
+
+from distmono.networks.blueprint import Blueprint, load_weights, register, weights
+from distmono.networks.coefficient import CoefficientNetwork
+from distmono.networks.deeponet import DeepONet
+from distmono.networks.finite_rank import FiniteRankNetwork
+from distmono.networks.fitting import Schedule, fit, relative_loss
+from distmono.networks.fno import FNO
+from distmono.networks.space import Space
+
+__all__ = [
+    "FNO",
+    "Blueprint",
+    "CoefficientNetwork",
+    "DeepONet",
+    "FiniteRankNetwork",
+    "Schedule",
+    "Space",
+    "fit",
+    "load_weights",
+    "register",
+    "relative_loss",
+    "weights",
+]

@@ -1,0 +1,123 @@
+"""Networks as data: a JSON description and named tensors rebuild one, without a pickle."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distmono.errors import InputError
+from distmono.networks.coefficient import CoefficientNetwork
+from distmono.networks.deeponet import DeepONet
+from distmono.networks.finite_rank import FiniteRankNetwork
+from distmono.networks.fno import FNO
+from distmono.networks.neuraloperator import neuraloperator_fno
+from distmono.networks.space import Space
+
+Factory = Callable[..., nn.Module]
+
+_BUILT_IN: dict[str, Factory] = {
+    "coefficient": CoefficientNetwork,
+    "finite-rank": FiniteRankNetwork,
+    "fno": FNO,
+    "deeponet": DeepONet,
+    "neuraloperator": neuraloperator_fno,
+}
+_registered: dict[str, Factory] = {}
+
+
+def register(kind: str, factory: Factory) -> None:
+    """Name your own network, so that it can be an expert and be rebuilt from a model folder.
+
+    `factory(source, target, **options)` returns an `nn.Module` that maps (batch, *source.shape)
+    to (batch, *target.shape). An installed package can offer one to every process, the command
+    line included, as an entry point in the group `distmono.experts`.
+    """
+    if kind in _BUILT_IN or kind == "auto":
+        raise InputError(f"the expert kind {kind!r} is built in; choose another name")
+    _registered[kind] = factory
+
+
+def _factory(kind: str) -> Factory:
+    known = _BUILT_IN | _registered
+    if kind in known:
+        return known[kind]
+    installed = entry_points(group="distmono.experts")
+    if kind in installed.names:
+        return installed[kind].load()
+    raise InputError(
+        f"unknown expert kind {kind!r}; use {', '.join([*known, *installed.names])}, "
+        "or name your own with distmono.register_expert"
+    )
+
+
+class Blueprint:
+    """A kind of network, its spaces and its options, with the kind's defaults written out."""
+
+    def __init__(
+        self, kind: str, source: Space, target: Space, options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.kind, self.source, self.target = kind, source, target
+        # Held here so that it travels to workers, which never ran the caller's `register`.
+        self._factory = _factory(kind)
+        parameters = list(inspect.signature(self._factory).parameters.values())[2:]
+        defaults = {
+            p.name: p.default for p in parameters if isinstance(p.default, int | float | str)
+        }
+        self.options = defaults | dict(options or {})
+        try:
+            inspect.signature(self._factory).bind(source, target, **self.options)
+        except TypeError as error:
+            names = ", ".join(p.name for p in parameters) or "none"
+            raise InputError(f"the {kind} expert: {error}; its options are: {names}") from error
+        if kind in _BUILT_IN:
+            for name, value in self.options.items():
+                if isinstance(defaults[name], int) and (type(value) is not int or value < 1):
+                    raise InputError(f"{name} must be a positive whole number, not {value!r}")
+
+    def build(self, seed: int = 0) -> nn.Module:
+        """A new network. If it has a method `adapt(x, y)`, call that before fitting it."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return self._factory(self.source, self.target, **self.options)
+
+    def load(self, tensors: Mapping[str, Tensor]) -> nn.Module:
+        """The network whose `weights` are `tensors`, frozen for prediction."""
+        return load_weights(self.build(), tensors).requires_grad_(False)
+
+    def describe(self) -> dict[str, Any]:
+        spaces = {"source": self.source.describe(), "target": self.target.describe()}
+        return {"kind": self.kind, **spaces, "options": self.options}
+
+    @classmethod
+    def restore(cls, description: Mapping[str, Any]) -> "Blueprint":
+        source, target = (Space.restore(description[side]) for side in ("source", "target"))
+        return cls(description["kind"], source, target, description["options"])
+
+
+def weights(network: nn.Module) -> dict[str, Tensor]:
+    """A copy of a network's state that safetensors can hold: real, contiguous and on the CPU."""
+    return {
+        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in _state(network).items()
+    }
+
+
+def load_weights(network: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """Give `network` these `weights`, and put it in evaluation mode."""
+    state = _state(network)
+    for name in sorted(state.keys() | tensors.keys()):
+        if name not in state or name not in tensors or state[name].shape != tensors[name].shape:
+            raise InputError(f"the stored weights do not fit the network, first at {name!r}")
+        state[name].copy_(tensors[name])
+    return network.eval()
+
+
+def _state(network: nn.Module) -> dict[str, Tensor]:
+    """Real views of the network's own tensors. Some modules keep other things in their state."""
+    return {
+        name: torch.view_as_real(value) if value.is_complex() else value
+        for name, value in network.state_dict().items()
+        if isinstance(value, Tensor)
+    }

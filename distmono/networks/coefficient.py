@@ -1,0 +1,62 @@
+"""The fast special case of Definition 2, in which hidden functions are constant."""
+
+import torch
+from torch import Tensor, nn
+
+from distmono.networks.bases import check_basis, make_basis
+from distmono.networks.mlp import mlp
+from distmono.networks.space import Space
+
+
+class CoefficientNetwork(nn.Module):
+    """Project on `rank` functions, apply an MLP, and expand in `output_rank` functions.
+
+    Call `adapt` before fitting. The bases span the data's departures from its mean, so on a
+    small leaf a low rank goes far.
+    """
+
+    encoder: Tensor
+    offset: Tensor
+    decoder: Tensor
+    mean: Tensor
+
+    def __init__(
+        self,
+        source: Space,
+        target: Space,
+        rank: int = 32,
+        output_rank: int = 32,
+        width: int = 64,
+        depth: int = 2,
+        basis: str = "pod",
+    ) -> None:
+        super().__init__()
+        self.source, self.target, self.basis = source, target, check_basis(basis)
+        rank, output_rank = min(rank, source.size), min(output_rank, target.size)
+        self.register_buffer("encoder", torch.zeros(rank, source.size))
+        self.register_buffer("offset", torch.zeros(rank))
+        self.register_buffer("decoder", torch.zeros(output_rank, target.size))
+        self.register_buffer("mean", torch.zeros(target.size))
+        self.mlp = mlp(rank, output_rank, width, depth, nn.SiLU)
+
+    def adapt(self, x: Tensor, y: Tensor) -> None:
+        """Take means, bases and scales from training pairs."""
+        x_mean, basis, spread = self._survey(self.source, len(self.encoder), x)
+        # One scale for all: whitening would magnify the directions that matter least.
+        self.encoder.copy_(basis * self.source.weights() / spread.max().clamp_min(1e-30))
+        self.offset.copy_(-self.encoder @ x_mean.to(self.encoder))
+        y_mean, basis, spread = self._survey(self.target, len(self.decoder), y)
+        self.decoder.copy_(basis * (spread * spread.max()).sqrt()[:, None])
+        self.mean.copy_(y_mean)
+
+    def _survey(self, space: Space, rank: int, fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, a basis for what is left, and the spread along each of its functions."""
+        mean = fields.flatten(1).mean(0)
+        centred = fields.flatten(1) - mean
+        basis = make_basis(self.basis, space, rank, centred)
+        along = centred @ (basis * space.weights()).T.to(centred)
+        return mean, basis, along.cpu().double().square().mean(0).sqrt()
+
+    def forward(self, x: Tensor) -> Tensor:
+        coefficients = self.mlp(torch.addmm(self.offset, x.flatten(1), self.encoder.T))
+        return torch.addmm(self.mean, coefficients, self.decoder).view(-1, *self.target.shape)

@@ -1,0 +1,143 @@
+"""The one fitting loop, which local and Ray training share."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from distmono.networks.blueprint import load_weights, weights
+from distmono.networks.space import Space
+
+Loss = Callable[..., Tensor]
+"""`loss(network, *batch)` returns one loss a sample, or their mean."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`steps` of AdamW, whose rate warms up to `learning_rate` and then falls linearly to zero.
+
+    Gradients are clipped to the norm `clip`, and the validation loss is taken `checks` times.
+    """
+
+    steps: int
+    batch_size: int = 64
+    learning_rate: float = 3e-3
+    weight_decay: float = 1e-4
+    clip: float = 1.0
+    checks: int = 10
+    seed: int = 0
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a step, counting from 1."""
+        warm_up = math.ceil(self.steps / 20)
+        return self.learning_rate * min(step / warm_up, 1 - (step - 1) / self.steps)
+
+
+def relative_loss(space: Space) -> Loss:
+    """The loss for batches (x, y): each prediction's relative error in the quadrature norm."""
+    root = space.weights().sqrt().float()
+
+    def loss(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        scale = root.to(y.device)
+        sizes = (y.flatten(1) * scale).norm(dim=1)
+        # A vanishing label would otherwise outweigh all the others.
+        sizes = sizes.clamp_min(1e-3 * sizes.mean() + 1e-30)
+        return ((network(x) - y).flatten(1) * scale).norm(dim=1) / sizes
+
+    return loss
+
+
+def fit(
+    network: nn.Module,
+    loss: Loss,
+    training: Sequence[Tensor],
+    validation: Sequence[Tensor],
+    schedule: Schedule,
+    device: torch.device | str = "cpu",
+) -> float:
+    """Fit `network` in place, keep its best state by validation, and return that state's loss.
+
+    `training` and `validation` are tensors whose first axis counts samples; they reach `device`
+    a batch at a time. The network stays there, in evaluation mode. The starting state competes
+    too, so fitting never leaves a network worse. On the CPU the same call gives the same bits.
+    """
+    device = torch.device(device)
+    parameters = [p for p in network.to(device).parameters() if p.requires_grad]
+    optimiser = _AdamW(parameters, schedule)
+    checks = {math.ceil(schedule.steps * (i + 1) / schedule.checks) for i in range(schedule.checks)}
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        torch.manual_seed(schedule.seed)
+        best, kept = _mean_loss(network, loss, validation, schedule, device), weights(network)
+        network.train()
+        for step, rows in enumerate(_batches(len(training[0]), schedule), 1):
+            batch = (part.index_select(0, rows.to(part.device)).to(device) for part in training)
+            value = loss(network, *batch).mean()
+            optimiser.step(torch.autograd.grad(value, parameters, materialize_grads=True), step)
+            if step in checks:
+                score = _mean_loss(network, loss, validation, schedule, device)
+                if score < best:
+                    best, kept = score, weights(network)
+                network.train()
+    load_weights(network, kept)
+    return best
+
+
+def _batches(count: int, schedule: Schedule) -> Iterator[Tensor]:
+    """The rows of each step's batch, shuffled afresh for each pass over the data."""
+    generator = torch.Generator().manual_seed(schedule.seed)
+    per_pass = max(1, count // schedule.batch_size)
+    for step in range(schedule.steps):
+        if step % per_pass == 0:
+            batches = torch.randperm(count, generator=generator).split(schedule.batch_size)
+        yield batches[step % per_pass]
+
+
+@torch.no_grad()
+def _mean_loss(
+    network: nn.Module, loss: Loss, data: Sequence[Tensor], schedule: Schedule, device: torch.device
+) -> float:
+    network.eval()
+    total = 0.0
+    for batch in zip(*(part.split(4 * schedule.batch_size) for part in data), strict=True):
+        total += len(batch[0]) * float(loss(network, *(part.to(device) for part in batch)).mean())
+    return total / len(data[0]) if math.isfinite(total) else math.inf
+
+
+class _AdamW:
+    """AdamW with clipping, on all the parameters as one vector.
+
+    Experts are so small that torch's optimiser and clipping would take longer than the gradient,
+    and importing that optimiser takes longer than fitting a leaf.
+    """
+
+    BETAS = (0.9, 0.99)
+
+    def __init__(self, parameters: Sequence[Tensor], schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.parameters = [_real(parameter.detach()) for parameter in parameters]
+        self.values = torch.cat([parameter.flatten() for parameter in self.parameters])
+        pieces = self.values.split([parameter.numel() for parameter in self.parameters])
+        self.views = [v.view(p.shape) for v, p in zip(pieces, self.parameters, strict=True)]
+        self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
+
+    def step(self, gradients: Sequence[Tensor], step: int) -> None:
+        gradient = torch.cat([_real(part).flatten() for part in gradients])
+        size = float(gradient.norm())
+        if not math.isfinite(size):
+            return
+        if size > self.schedule.clip:
+            gradient *= self.schedule.clip / size
+        (first, second), rate = self.BETAS, self.schedule.rate(step)
+        self.mean.lerp_(gradient, 1 - first)
+        self.square.lerp_(gradient.square_(), 1 - second)
+        spread = (self.square / (1 - second**step)).sqrt_().add_(1e-8)
+        self.values.mul_(1 - rate * self.schedule.weight_decay)
+        self.values.addcdiv_(self.mean, spread, value=-rate / (1 - first**step))
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            parameter.copy_(view)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -1,0 +1,25 @@
+"""The FNO of the neuraloperator package: somebody else's `nn.Module` as an expert."""
+
+from torch import nn
+
+from distmono.errors import InputError
+from distmono.networks.space import Space
+
+
+def neuraloperator_fno(
+    source: Space, target: Space, modes: int = 8, width: int = 24, depth: int = 4
+) -> nn.Module:
+    """`modes` counts wavenumbers of one sign, as it does for distmono's own FNO."""
+    try:
+        from neuralop.models import FNO
+    except ImportError as error:
+        raise InputError("this expert needs: pip install 'distmono[neuraloperator]'") from error
+    if source.grid.shape != target.grid.shape:
+        raise InputError("neuraloperator's FNO needs its input and output on one grid")
+    return FNO(
+        n_modes=tuple(min(2 * modes, n) for n in source.grid.shape),
+        in_channels=source.channels,
+        out_channels=target.channels,
+        hidden_channels=width,
+        n_layers=depth,
+    )
