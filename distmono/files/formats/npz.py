@@ -23,7 +23,7 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
 
 def writer(path: str) -> AbstractContextManager[Callable[[Block], None]]:
     def save(arrays: Block) -> None:
-        # numpy.savez would add an extension, and mistake an array named "file" for its own argument.
+        # numpy.savez would add an extension, and take an array named "file" for its own argument.
         with zipfile.ZipFile(path, "w") as archive:
             for key, array in arrays.items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
