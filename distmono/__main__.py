@@ -1,0 +1,3 @@
+from distmono.cli import main
+
+main()

@@ -1,0 +1,49 @@
+"""The `distmono` command: argument parsing and display, nothing else.
+
+Each module of `commands` and `suites` defines a typer function named `command`, and keeps its
+slow imports inside that function so that `--help` answers at once.
+"""
+
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+
+import typer
+
+from distmono.cli import commands, display, suites
+from distmono.errors import InputError
+
+
+def _group(package: ModuleType, description: str) -> typer.Typer:
+    app = typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for module in pkgutil.iter_modules(package.__path__):
+        command = import_module(f"{package.__name__}.{module.name}").command
+        app.command(module.name.replace("_", "-"))(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: 0 done, 1 failed, 2 bad input, 3 some system did not converge."""
+    app = _group(commands, "Solve one PDE thousands of times.")
+    app.add_typer(_group(suites, "Run a benchmark suite."), name="bench")
+    # SIGTERM unwinds like Ctrl-C, so that Ray stops and unfinished files are removed.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(arguments, prog_name="distmono")
+    except InputError as error:
+        display.note(f"error: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

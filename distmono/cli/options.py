@@ -1,0 +1,56 @@
+"""Options and checks that several commands share. Use one as `address: options.Address = None`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from distmono.cli import display
+from distmono.errors import InputError
+
+if TYPE_CHECKING:
+    from distmono.work import Runner
+
+NOT_CONVERGED = 3
+"""The exit status when results are written but some system missed its tolerance."""
+
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Seed = Annotated[int, typer.Option(min=0, help="Seed of every random choice.")]
+Address = Annotated[str | None, typer.Option(help="A running Ray cluster, as HOST:PORT or auto.")]
+Workers = Annotated[
+    int | None, typer.Option(min=1, help="Most workers at once. Default: as many as fit.")
+]
+Gpus = Annotated[
+    float | None,
+    typer.Option(min=0, help="GPUs a worker: 1, a share such as 0.25, or 0. Default: 1 if any."),
+]
+
+
+def check_output(path: str, overwrite: bool) -> None:
+    """Refuse, before any work, to replace a file or a folder that is not empty."""
+    from distmono import files
+    from distmono.files.storage import shown
+
+    if not overwrite and files.exists(path) and (not files.is_folder(path) or files.listdir(path)):
+        raise InputError(f"{shown(path)} exists; choose another --out, or add --overwrite")
+
+
+@contextmanager
+def connect(
+    address: str | None,
+    storage: str | None = None,
+    gpus: float | None = None,
+    workers: int | None = None,
+) -> "Iterator[Runner]":
+    """`runtime.connect`, showing progress."""
+    from distmono import runtime
+
+    with (
+        display.progress() as progress,
+        runtime.connect(
+            address, storage=storage, progress=progress, gpus=gpus, workers=workers
+        ) as runner,
+    ):
+        yield runner
