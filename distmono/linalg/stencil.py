@@ -1,0 +1,151 @@
+"""The matrix of a diffusion equation on a grid, stored as conductances."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from distmono.arrays import as_numpy
+from distmono.linalg.compiled import kernel, runs_compiled
+from distmono.linalg.matrix import ALL, Matrix, Rows, take
+
+
+@dataclass(eq=False)
+class Stencil(Matrix):
+    """`(A u)[i] = shift[i] u[i] + the sum over i's faces of face * (u[i] - u[beyond it])`.
+
+    Beyond an outer face lies zero, or the other end of a periodic axis. That one form covers
+    every boundary: the outer face conducts for Dirichlet, is zero for Neumann, and carries the
+    coefficient for Robin. Differences keep their digits at any contrast, which a stored diagonal
+    would not.
+
+    Attributes:
+        faces: For each axis, (samples or 1, *shape) with one more entry along that axis. On a
+            periodic axis the first and the last are the same face.
+        shift: (samples or 1, *shape), or None for zero.
+        periodic: For each axis.
+        fractions: For each axis, the share of a whole cell that each unknown owns: a half on the
+            boundary. Rows are scaled by it, which keeps the matrix symmetric.
+    """
+
+    faces: tuple[Tensor, ...]
+    shift: Tensor | None
+    periodic: tuple[bool, ...]
+    fractions: tuple[Tensor, ...]
+
+    def __post_init__(self) -> None:
+        self.shape = tuple(len(fraction) for fraction in self.fractions)
+        self.samples = max(len(part) for part in self.parts)
+        complex_ = any(part.is_complex() for part in self.parts)
+        self.dtype = torch.complex128 if complex_ else self.faces[0].dtype
+        self.device = self.faces[0].device
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.faces if self.shift is None else (*self.faces, self.shift)
+
+    @cached_property
+    def definite(self) -> bool:
+        # Problems refuse negative conductances, so only the shift is in question.
+        return not self.dtype.is_complex and (self.shift is None or bool(self.shift.min() >= 0))
+
+    @cached_property
+    def floating(self) -> Tensor | None:
+        anchors = [] if self.shift is None else [self.shift]
+        for axis, face in enumerate(self.faces):
+            if not self.periodic[axis]:
+                anchors += [face.narrow(axis + 1, end, 1) for end in (0, -1)]
+        floating = torch.ones(self.samples, dtype=torch.bool, device=self.device)
+        for anchor in anchors:
+            floating &= (anchor == 0).flatten(1).all(1)
+        return floating if floating.any() else None
+
+    def apply(self, u: Tensor, rows: Rows = ALL) -> Tensor:
+        u = u.to(torch.promote_types(u.dtype, self.dtype))
+        out = None if self.shift is None else take(self.shift, rows) * u
+        if not runs_compiled(u, *self.parts):
+            flows = [self._outflow(u, axis, rows) for axis in range(len(self.shape))]
+            return sum(flows[1:], flows[0] if out is None else flows[0] + out)
+        out = u.new_zeros(u.shape) if out is None else out.contiguous()
+        values = np.ascontiguousarray(as_numpy(u))
+        for axis, face in enumerate(self.faces):
+            inner = math.prod(self.shape[axis + 1 :])
+            face = take(face, rows)
+            lines = (len(u), -1, self.shape[axis], inner)
+            _add_outflow(
+                out.numpy().reshape(lines),
+                values.reshape(lines),
+                np.ascontiguousarray(as_numpy(face)).reshape(len(face), -1, lines[2] + 1, inner),
+                self.periodic[axis],
+            )
+        return out
+
+    def _outflow(self, u: Tensor, axis: int, rows: Rows) -> Tensor:
+        dim = axis + 1
+        first, last = u.narrow(dim, 0, 1), u.narrow(dim, -1, 1)
+        before, after = (last, first) if self.periodic[axis] else (torch.zeros_like(first),) * 2
+        flux = take(self.faces[axis], rows) * u.diff(dim=dim, prepend=before, append=after)
+        return -flux.diff(dim=dim)
+
+    def select(self, rows: Rows) -> Self:
+        return self if self.samples == 1 else self.map(lambda part: take(part, rows))
+
+    def adjoint(self) -> Self:
+        return self.map(lambda part: part.detach().conj().resolve_conj())
+
+    def map(self, function: Any) -> Self:
+        """The stencil with `function` applied to its faces and its shift."""
+        shift = None if self.shift is None else function(self.shift)
+        return replace(self, faces=tuple(map(function, self.faces)), shift=shift)
+
+    def _find_diagonal(self) -> Tensor:
+        terms = [] if self.shift is None else [self.shift]
+        for axis, (face, n) in enumerate(zip(self.faces, self.shape, strict=True)):
+            terms += [face.narrow(axis + 1, 0, n), face.narrow(axis + 1, 1, n)]
+        return sum(terms[1:], terms[0]).detach()
+
+    def to_scipy(self, sample: int = 0) -> scipy.sparse.csr_array:
+        one = self.select(slice(sample, sample + 1))
+        index = np.arange(self.size, dtype=np.int32).reshape(self.shape)
+        entries = [(index, index, as_numpy(one.diagonal()[0]))]
+        for axis, face in enumerate(one.faces):
+            # Face i lies between unknowns i - 1 and i; face 0 joins two only if it wraps round.
+            joined = np.arange(0 if self.periodic[axis] else 1, self.shape[axis])
+            before, after = index.take(joined - 1, axis), index.take(joined, axis)
+            value = -as_numpy(face[0]).take(joined, axis)
+            entries += [(before, after, value), (after, before, value)]
+        i, j, values = (np.concatenate(arrays, axis=None) for arrays in zip(*entries, strict=True))
+        return scipy.sparse.csr_array((values, (i, j)), shape=(self.size, self.size))
+
+
+@kernel
+def _add_outflow(out: np.ndarray, u: np.ndarray, faces: np.ndarray, periodic: bool) -> None:
+    """Add one axis's part of `A u`. Arrays are (samples, axes before, this axis, axes after)."""
+    samples, outer, n, inner = u.shape
+    wrap = 1.0 if periodic else 0.0
+    for sample in range(samples):
+        for o in range(outer):
+            y, x = out[sample, o].ravel(), u[sample, o].ravel()
+            face = faces[sample % len(faces), o].ravel()
+            # Seen flat, all but the two end layers make one long loop whatever the axis.
+            y1, x1, x2, f1, f2 = (
+                y[inner:],
+                x[inner:],
+                x[2 * inner :],
+                face[inner:],
+                face[2 * inner :],
+            )
+            for k in range((n - 2) * inner):
+                y1[k] += f1[k] * (x1[k] - x[k]) + f2[k] * (x1[k] - x2[k])
+            for i in range(0, n, max(n - 1, 1)):
+                below, above = (i - 1) % n * inner, (i + 1) % n * inner
+                keep_below, keep_above = (wrap if i == 0 else 1.0), (wrap if i == n - 1 else 1.0)
+                for k in range(inner):
+                    at = i * inner + k
+                    y[at] += face[at] * (x[at] - keep_below * x[below + k])
+                    y[at] += face[at + inner] * (x[at] - keep_above * x[above + k])

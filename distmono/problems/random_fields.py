@@ -1,0 +1,39 @@
+"""Gaussian random fields, the raw material of every problem's random inputs."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.grid import Grid
+
+
+def gaussian_field(
+    grid: Grid, count: int, rng: np.random.Generator, decay: float = 1.0, shift: float = 9.0
+) -> Tensor:
+    """White noise, multiplied in the orthonormal DFT by `(4 pi^2 |k|^2 + shift)^-decay`.
+
+    The mean is removed. The defaults give the router paper's field, and less `decay` a rougher
+    one. Along an axis that is not periodic it is the first half of a field twice as long, so
+    that opposite sides are unrelated.
+    """
+    shape = tuple(n if wraps else 2 * n for n, wraps in zip(grid.shape, grid.periodic, strict=True))
+    axes = [np.fft.fftfreq(m, 1 / n) for m, n in zip(shape, grid.shape, strict=True)]
+    axes[-1] = axes[-1][: shape[-1] // 2 + 1]
+    squares = sum(k**2 for k in np.meshgrid(*axes, indexing="ij", sparse=True))
+    gain = torch.from_numpy((4 * math.pi**2 * squares + shift) ** -decay)
+    fields = torch.empty(count, *grid.shape, dtype=torch.float64)
+    for field in fields:
+        noise = torch.from_numpy(rng.standard_normal(shape))
+        whole = torch.fft.irfftn(torch.fft.rfftn(noise) * gain, shape)
+        field.copy_(whole[*map(slice, grid.shape)])
+        field -= field.mean()
+    return fields
+
+
+def forcing(grid: Grid, count: int, rng: np.random.Generator) -> Tensor:
+    """A random right-hand side with zero integral, which a singular problem needs."""
+    fields, weights = gaussian_field(grid, count, rng), grid.weights()
+    axes = tuple(range(1, fields.ndim))
+    return fields - (fields * weights).sum(axes, keepdim=True) / weights.sum()
