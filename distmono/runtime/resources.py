@@ -1,0 +1,113 @@
+"""What the cluster can give. Ray waits for ever for what it cannot, so that is checked first."""
+
+import math
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import ray
+from ray._private import state
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distmono import files
+from distmono.errors import InputError
+from distmono.files.storage import shown
+
+Resources = Mapping[str, float]
+
+_UNLIMITED_NODES = 10_000
+
+
+def present() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def possible() -> list[Resources]:
+    """The nodes of the cluster when an autoscaler, if there is one, has added all that it may."""
+    config = state.state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    nodes: list[Resources] = []
+    for group in groups:
+        count = _UNLIMITED_NODES if group.max_count < 0 else group.max_count
+        nodes += [dict(group.resources)] * count
+    return max(present(), nodes, key=lambda nodes: (total(nodes, "GPU"), total(nodes, "CPU")))
+
+
+def total(nodes: list[Resources], name: str) -> float:
+    return sum(node.get(name, 0) for node in nodes)
+
+
+def gpu_slots(node: Resources, share: float) -> int:
+    """How many such shares fit on a node. A share cannot span two GPUs."""
+    whole, part = divmod(node.get("GPU", 0), 1)
+    return int(whole) * math.floor(1 / share + 1e-9) + math.floor(part / share + 1e-9)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Workers that take one CPU each and, in training, `gpus` of a GPU."""
+
+    gpus: float
+    workers: int | None
+
+    @classmethod
+    def checked(cls, gpus: float | None, workers: int | None) -> "Demand":
+        if gpus is not None and not (gpus == 0 or 0.001 <= gpus <= 1):
+            raise InputError(f"gpus is one worker's share of a GPU: 0, or 0.001 to 1, not {gpus}")
+        if workers is not None and workers < 1:
+            raise InputError(f"workers must be at least 1, not {workers}")
+        nodes = possible()
+        demand = cls(float(total(nodes, "GPU") > 0) if gpus is None else gpus, workers)
+        if demand.room(nodes) < (workers or 1):
+            raise InputError(
+                f"{workers or 1} worker(s) of 1 CPU and {demand.gpus:g} GPU cannot fit in a "
+                f"cluster of at most {total(nodes, 'CPU'):g} CPUs and {total(nodes, 'GPU'):g} "
+                "GPUs; lower --workers or --gpus"
+            )
+        return demand
+
+    def room(self, nodes: list[Resources]) -> int:
+        return sum(
+            int(min(node.get("CPU", 0), gpu_slots(node, self.gpus) if self.gpus else math.inf))
+            for node in nodes
+        )
+
+    def free_room(self, wanted: int) -> int:
+        """The room that other work leaves. Finished work takes a moment to give its room back."""
+        enough, deadline = min(wanted, self.room(present())), time.monotonic() + 5
+        while True:
+            free = self.room(list(state.available_resources_per_node().values()))
+            if free >= enough or time.monotonic() > deadline:
+                return free
+            time.sleep(0.05)
+
+
+def check_shared(folder: str) -> None:
+    """Refuse a folder that some node of the cluster does not see."""
+    here = ray.get_runtime_context().get_node_id()
+    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
+    if not others:
+        return
+    marker = files.join(files.absolute(folder), f".shared-{uuid.uuid4().hex}")
+    files.write_bytes(marker, b"")
+    try:
+        look = ray.remote(num_cpus=0)(_sees)
+        # Soft affinity, so that a node that has just died does not fail the check.
+        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in others]
+        answers = ray.get([look.options(scheduling_strategy=p).remote(marker) for p in places])
+    finally:
+        files.remove(marker)
+    for node, seen in zip(others, answers, strict=True):
+        if not seen:
+            raise InputError(
+                f"the node at {node['NodeManagerAddress']} cannot see {shown(folder)}; use a URI "
+                "such as s3://bucket/run, with credentials on every node, or a shared disk"
+            )
+
+
+def _sees(path: str) -> bool:
+    try:
+        return files.exists(path)
+    except InputError:
+        return False

@@ -1,0 +1,119 @@
+"""The `Runner` on Ray: tasks for `map`, and Ray Train for `train`."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distmono import files
+from distmono.errors import InputError
+from distmono.files.storage import shown
+from distmono.runtime import resources, worker
+from distmono.runtime.stage import Outcome, Stage
+from distmono.work import Fit, Item, Progress, Result
+
+_ATTEMPTS = 4
+"""How often a piece's worker may die before the piece itself is taken to be the cause."""
+
+_task = ray.remote(num_cpus=1, max_retries=_ATTEMPTS - 1)(worker.call)
+
+
+class RayRunner:
+    def __init__(self, demand: resources.Demand, progress: Progress) -> None:
+        self._demand, self._progress = demand, progress
+        self._stage: Any = None
+
+    def map(
+        self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
+        # Twice the CPUs keeps every worker's next task queued, and lets an autoscaler see demand.
+        cpus = int(resources.total(resources.possible(), "CPU"))
+        limit = self._demand.workers or 2 * min(cpus, 1000)
+        shared = ray.put(function)
+        unread: deque[ray.ObjectRef] = deque()
+        running: list[ray.ObjectRef] = []
+        sent = 0
+        self._progress(label, 0, len(items))
+        try:
+            for done in range(1, len(items) + 1):
+                while True:
+                    # Results wait in memory for slower ones before them, so those are bounded too.
+                    while sent < len(items) and len(running) < limit and len(unread) < 4 * limit:
+                        running.append(_task.remote(shared, items[sent]))
+                        unread.append(running[-1])
+                        sent += 1
+                    if unread[0] not in running:
+                        break
+                    _, running = ray.wait(running, fetch_local=False)
+                with worker.plain_input_errors():
+                    result = ray.get(unread.popleft())
+                self._progress(label, done, len(items))
+                yield result
+        finally:
+            if ray.is_initialized():
+                for task in running:
+                    ray.cancel(task)
+
+    def train(self, label: str, fits: Sequence[Fit]) -> None:
+        """Run one trainer; after a fault, another for what is unfinished, on the nodes left."""
+        todo = sorted(_unfinished(fits), key=lambda fit: -fit.cost)
+        self._progress(label, len(fits) - len(todo), len(fits))
+        strikes, may_grow = 0, True
+        while todo:
+            wanted = min(len(todo), self._demand.workers or len(todo))
+            ceiling = self._demand.room(resources.possible())
+            if not ceiling:
+                raise RuntimeError("the cluster has lost every node that could train")
+            grows = may_grow and ceiling > self._demand.room(resources.present())
+            room = ceiling if grows else self._demand.free_room(wanted)
+            outcome = self._attempt(label, todo, len(fits), max(1, min(wanted, room)), grows)
+            left = _unfinished(todo)
+            if outcome.kind == "finished" and left:
+                raise InputError(
+                    f"a worker finished {shown(left[0].output)}, but it cannot be seen from here; "
+                    "use a URI such as s3://bucket/run, or a shared disk"
+                )
+            strikes = 0 if len(left) < len(todo) else strikes + (outcome.kind == "died")
+            if strikes == _ATTEMPTS:
+                raise RuntimeError(f"training workers died {strikes} times: {outcome.reason}")
+            if outcome.kind == "no room":
+                may_grow = False
+                self._progress(f"{label} (waiting for busy workers)", 0, len(left))
+            todo = left
+            if not todo:
+                self._progress(label, len(fits), len(fits))
+
+    def _attempt(
+        self, label: str, todo: list[Fit], total: int, workers: int, grows: bool
+    ) -> Outcome:
+        if self._stage is None:
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+            actor: Any = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(Stage)
+            self._stage = actor.remote()
+        # By reference, so that each worker fetches only its own fits and the trainer none.
+        runs = [ray.put(fit.run) for fit in todo]
+        ray.get(self._stage.load.remote(runs, workers))
+        running = self._stage.run.remote(self._demand.gpus, 600 if grows else 30)
+        shown_done = 0
+        while not ray.wait([running], timeout=0.25)[0]:
+            done = ray.get(self._stage.done.remote())
+            if shown_done < done < len(todo):
+                self._progress(label, total - len(todo) + done, total)
+                shown_done = done
+        with worker.plain_input_errors():
+            return ray.get(running)
+
+    def close(self) -> None:
+        """End any training: its actors die with the one that owns them."""
+        if self._stage is not None:
+            ray.kill(self._stage)
+
+
+def _unfinished(fits: Sequence[Fit]) -> list[Fit]:
+    # On an object store each look is a round trip, and there may be thousands.
+    with ThreadPoolExecutor(32) as pool:
+        finished = list(pool.map(files.exists, [fit.output for fit in fits]))
+    return [fit for fit, done in zip(fits, finished, strict=True) if not done]

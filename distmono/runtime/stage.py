@@ -1,0 +1,113 @@
+"""A stage of training: one Ray Train trainer, whose workers take fits from a common list."""
+
+import os
+import tempfile
+import threading
+from collections import deque
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import ray
+
+from distmono.errors import InputError
+from distmono.runtime import worker
+
+
+class Outcome(NamedTuple):
+    kind: Literal["finished", "died", "no room"]
+    reason: str = ""
+
+
+class Stage:
+    """An actor that runs the trainer and hands out its fits.
+
+    Worker i starts with fit i and then takes the next that is free. With the dearest fits first,
+    that balances the workers even where costs are misjudged or devices differ. Nothing goes through
+    `train.report`, which is a barrier and would make every worker wait for the slowest.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        os.environ.update(RAY_CHDIR_TO_TRIAL_DIR="0", RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.25")
+
+    def load(self, runs: list[ray.ObjectRef], workers: int) -> None:
+        self._first, self._rest = runs[:workers], deque(runs[workers:])
+        self._done = 0
+
+    def first(self, rank: int) -> list[ray.ObjectRef]:
+        return [self._first[rank]]
+
+    def next(self) -> list[ray.ObjectRef]:
+        """Count the caller's fit as done, and give it another if there is one."""
+        with self._lock:
+            self._done += 1
+            return [self._rest.popleft()] if self._rest else []
+
+    def done(self) -> int:
+        return self._done
+
+    def run(self, gpus: float, patience: float) -> Outcome:
+        """Run the loaded fits, waiting up to `patience` seconds for room. A fit's error is raised."""
+        from ray import train
+
+        os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(patience)
+        # Fits keep their own results, so Ray Train's folder holds nothing worth keeping.
+        with tempfile.TemporaryDirectory(prefix="distmono-") as folder:
+            trainer = _trainer_class()(
+                partial(_work, ray.get_runtime_context().current_actor),
+                scaling_config=train.ScalingConfig(
+                    num_workers=len(self._first),
+                    use_gpu=gpus > 0,
+                    resources_per_worker={"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1},
+                ),
+                run_config=train.RunConfig(
+                    storage_path=folder,
+                    # Ray would retry at the same size, and wait for ever for a lost node.
+                    failure_config=train.FailureConfig(
+                        controller_failure_limit=0, max_preemption_failures=0
+                    ),
+                ),
+            )
+            try:
+                trainer.fit()
+            except train.WorkerGroupError as error:
+                _raise_own_error(error)
+                return Outcome("died", str(error))
+            except train.TrainingFailedError as error:
+                cause = type(getattr(error, "controller_failure", None)).__name__
+                return Outcome("no room" if "StartupTimeout" in cause else "died", str(error))
+        return Outcome("finished")
+
+
+def _raise_own_error(error: Any) -> None:
+    """An error in a fit's own code would only happen again, unlike its worker's death."""
+    for failure in error.worker_failures.values():
+        if isinstance(failure, InputError):
+            raise failure
+        if not type(failure).__module__.startswith("ray."):
+            raise RuntimeError(str(error))
+
+
+def _trainer_class() -> type:
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class Trainer(DataParallelTrainer):
+        """Fits share no gradients, so this has no process group, unlike a `TorchTrainer`."""
+
+        def _create_default_callbacks(self) -> list[Any]:
+            # The cleaner needs the dashboard and adds seconds to a stage. Without it the
+            # placement group of an interrupted stage is freed when the command ends.
+            callbacks = super()._create_default_callbacks()
+            return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
+
+    return Trainer
+
+
+def _work(stage: Any) -> None:
+    from ray import train
+
+    device = worker.device()
+    turn = ray.get(stage.first.remote(train.get_context().get_world_rank()))
+    while turn:
+        worker.call(ray.get(turn[0]), device)
+        turn = ray.get(stage.next.remote())
