@@ -36,14 +36,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: 0 done, 1 failed, 2 bad input, 3 some system did not converge."""
     app = _group(commands, "Solve one PDE thousands of times.")
     app.add_typer(_group(suites, "Run a benchmark suite."), name="bench")
-    # SIGTERM unwinds like Ctrl-C, so that Ray stops and unfinished files are removed.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    terminated = False
+
+    def terminate(number: int, frame: object) -> None:
+        """Unwind as on Ctrl-C, so that Ray stops and unfinished files are removed."""
+        nonlocal terminated
+        terminated = True
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, terminate)
     try:
         app(arguments, prog_name="distmono")
     except InputError as error:
         display.note(f"error: {error}")
         sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    except SystemExit as stop:
+        sys.exit(128 + signal.SIGTERM if terminated and stop.code else stop.code)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -9,10 +9,11 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
@@ -106,12 +107,28 @@ def _embedded(settings: dict[str, Any]) -> Iterator[None]:
 def _initialised(**settings: Any) -> Iterator[None]:
     AuthenticationTokenLoader.instance().reset_cache()
     try:
-        with _signals_held():
+        # Ray prints a paragraph for each dead worker, whatever its log settings. The runner deals
+        # with those.
+        with _signals_held(), mock.patch("ray._private.worker.listen_error_messages"):
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **settings)
         yield
     finally:
         with _signals_held():
+            # Ray leaves busy workers to notice that their node has gone, which takes seconds.
+            workers = _embedded_workers()
             ray.shutdown()
+            for process in workers:
+                with suppress(psutil.Error):
+                    process.kill()
+
+
+def _embedded_workers() -> list[psutil.Process]:
+    node = ray._private.worker._global_node
+    raylets = node.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, []) if node else []
+    try:
+        return [child for r in raylets for child in psutil.Process(r.process.pid).children()]
+    except psutil.Error:
+        return []
 
 
 @contextmanager

@@ -47,7 +47,7 @@ class Stage:
         return self._done
 
     def run(self, gpus: float, patience: float) -> Outcome:
-        """Run the loaded fits, waiting up to `patience` seconds for room. A fit's error is raised."""
+        """Run the loaded fits, waiting `patience` seconds for room. A fit's error is raised."""
         from ray import train
 
         os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(patience)
@@ -95,10 +95,11 @@ def _trainer_class() -> type:
         """Fits share no gradients, so this has no process group, unlike a `TorchTrainer`."""
 
         def _create_default_callbacks(self) -> list[Any]:
-            # The cleaner needs the dashboard and adds seconds to a stage. Without it the
-            # placement group of an interrupted stage is freed when the command ends.
+            # Each of these starts a process and adds seconds to a stage. There are no Ray data
+            # sets, and an interrupted stage's placement group is freed when the command ends.
+            unneeded = ("DatasetsCallback", "PlacementGroupCleanerCallback")
             callbacks = super()._create_default_callbacks()
-            return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
+            return [c for c in callbacks if type(c).__name__ not in unneeded]
 
     return Trainer
 

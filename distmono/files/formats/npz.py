@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from typing import IO
 
 import numpy as np
 
@@ -21,12 +22,13 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     }
 
 
-def writer(path: str) -> AbstractContextManager[Callable[[Block], None]]:
-    def save(arrays: Block) -> None:
-        # numpy.savez would add an extension, and take an array named "file" for its own argument.
-        with zipfile.ZipFile(path, "w") as archive:
-            for key, array in arrays.items():
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
+def save(target: str | IO[bytes], arrays: Block) -> None:
+    # numpy.savez would add an extension, and take an array named "file" for its own argument.
+    with zipfile.ZipFile(target, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
-    return collected(save)
+
+def writer(path: str) -> AbstractContextManager[Callable[[Block], None]]:
+    return collected(lambda arrays: save(path, arrays))
