@@ -1,9 +1,10 @@
 """The matrix of a diffusion equation on a grid, stored as conductances."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import scipy.sparse
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distmono.arrays import as_numpy
+from distmono.grid import Grid
 from distmono.linalg.compiled import kernel, runs_compiled
 from distmono.linalg.matrix import ALL, Matrix, Rows, take
 
@@ -28,18 +30,17 @@ class Stencil(Matrix):
         faces: For each axis, (samples or 1, *shape) with one more entry along that axis. On a
             periodic axis the first and the last are the same face.
         shift: (samples or 1, *shape), or None for zero.
-        periodic: For each axis.
-        fractions: For each axis, the share of a whole cell that each unknown owns: a half on the
-            boundary. Rows are scaled by it, which keeps the matrix symmetric.
+        grid: Where the unknowns lie. Each row is scaled by the share of a whole cell that its
+            unknown owns, a half on a side, which keeps the matrix symmetric.
     """
 
     faces: tuple[Tensor, ...]
     shift: Tensor | None
-    periodic: tuple[bool, ...]
-    fractions: tuple[Tensor, ...]
+    grid: Grid
 
     def __post_init__(self) -> None:
-        self.shape = tuple(len(fraction) for fraction in self.fractions)
+        self.shape = tuple(kept.stop - kept.start for kept in self.grid.unknowns)
+        self.periodic = self.grid.periodic
         self.samples = max(len(part) for part in self.parts)
         complex_ = any(part.is_complex() for part in self.parts)
         self.dtype = torch.complex128 if complex_ else self.faces[0].dtype
@@ -98,7 +99,7 @@ class Stencil(Matrix):
     def adjoint(self) -> Self:
         return self.map(lambda part: part.detach().conj().resolve_conj())
 
-    def map(self, function: Any) -> Self:
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """The stencil with `function` applied to its faces and its shift."""
         shift = None if self.shift is None else function(self.shift)
         return replace(self, faces=tuple(map(function, self.faces)), shift=shift)
@@ -121,6 +122,20 @@ class Stencil(Matrix):
             entries += [(before, after, value), (after, before, value)]
         i, j, values = (np.concatenate(arrays, axis=None) for arrays in zip(*entries, strict=True))
         return scipy.sparse.csr_array((values, (i, j)), shape=(self.size, self.size))
+
+
+def cell_shares(grid: Grid, axis: int) -> Tensor:
+    """The share of a whole cell that each unknown owns along an axis."""
+    return (grid.axis_weights(axis) / grid.spacing[axis])[grid.unknowns[axis]]
+
+
+def weighted(grid: Grid, field: Tensor, skip: int = -1) -> Tensor:
+    """Scale a batch by its unknowns' shares of a cell, along every axis but `skip`."""
+    for axis, sides in enumerate(grid.boundary):
+        if axis != skip and not set(sides) <= {"dirichlet", "periodic"}:
+            shares = cell_shares(grid, axis).to(field.device)
+            field = field * shares.reshape(-1, *[1] * (grid.ndim - 1 - axis))
+    return field
 
 
 @kernel

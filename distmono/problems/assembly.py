@@ -12,7 +12,8 @@ from torch import Tensor
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.linalg import Stencil
-from distmono.solvers.system import along, as_field, has_samples
+from distmono.linalg.stencil import weighted
+from distmono.solvers.system import as_field, has_samples
 
 Side = tuple[int, int]
 """An axis, and 0 for its near end or -1 for its far one."""
@@ -65,10 +66,6 @@ def stencil(
     grid: Grid, a: Tensor, c: Tensor | None, robin: Mapping[Side, Tensor], harmonic: bool
 ) -> Stencil:
     """The matrix. `robin` holds q of `a du/dn + q u = g` for the sides that have one."""
-    fractions = tuple(
-        (grid.axis_weights(axis) / grid.spacing[axis])[grid.unknowns[axis]].to(a.device)
-        for axis in range(grid.ndim)
-    )
     faces = []
     for axis, h in enumerate(grid.spacing):
         dim, lines = axis + 1, _across(grid, a, axis)
@@ -86,9 +83,9 @@ def stencil(
         if len(pieces) > 1:
             samples = max(map(len, pieces))
             pieces = [torch.cat([piece.expand(samples, *piece.shape[1:]) for piece in pieces], dim)]
-        faces.append(_weighted(grid, pieces[0], fractions, skip=axis).contiguous())
-    shift = None if c is None else _weighted(grid, c[:, *grid.unknowns], fractions).contiguous()
-    return Stencil(tuple(faces), shift, grid.periodic, fractions)
+        faces.append(weighted(grid, pieces[0], skip=axis).contiguous())
+    shift = None if c is None else weighted(grid, c[:, *grid.unknowns]).contiguous()
+    return Stencil(tuple(faces), shift, grid)
 
 
 def boundary_terms(
@@ -108,7 +105,7 @@ def boundary_terms(
             on_side(frame, (axis, end)).copy_(values)
             term = on_side(matrix.faces[axis], (axis, end)) * inner
         else:
-            term = _weighted(grid, inner, matrix.fractions, skip=axis) / grid.spacing[axis]
+            term = weighted(grid, inner, skip=axis) / grid.spacing[axis]
         on_side(load, (axis, end)).add_(term)
     return load, frame
 
@@ -117,10 +114,3 @@ def _across(grid: Grid, field: Tensor, axis: int) -> Tensor:
     """Keep the unknowns of every axis but one, which stays whole."""
     index = [slice(None) if other == axis else kept for other, kept in enumerate(grid.unknowns)]
     return field[:, *index]
-
-
-def _weighted(grid: Grid, field: Tensor, fractions: tuple[Tensor, ...], skip: int = -1) -> Tensor:
-    for axis, sides in enumerate(grid.boundary):
-        if axis != skip and not set(sides) <= {"dirichlet", "periodic"}:
-            field = field * along(fractions[axis], axis, grid.ndim)
-    return field
