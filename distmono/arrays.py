@@ -59,6 +59,13 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """A large array of zeros. NumPy's are cheaper: they come in huge pages, and only once used."""
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    return torch.from_numpy(np.zeros(shape, as_numpy(like.new_empty(0)).dtype))
+
+
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
     """Shape one number a sample so that it broadcasts against the batch `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))

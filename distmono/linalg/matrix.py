@@ -76,6 +76,10 @@ class Matrix(ABC):
         """The diagonals, shaped to broadcast against the vectors of the samples `rows`."""
         return take(self._diagonal, rows)
 
+    def magnitudes(self) -> Tensor:
+        """About the sum of each row's absolute values, which says how large round-off is."""
+        return 2 * self._diagonal.abs()
+
     def project(self, u: Tensor, rows: Rows = ALL) -> Tensor:
         """Remove the mean wherever a floating matrix leaves it undetermined."""
         if self.floating is None:

@@ -87,6 +87,10 @@ class Sparse(Matrix):
     def to_scipy(self, sample: int = 0) -> scipy.sparse.csr_array:
         return self.matrices[sample % self.samples]
 
+    def magnitudes(self) -> Tensor:
+        sums = np.stack([abs(matrix).sum(1) for matrix in self.matrices])
+        return torch.from_numpy(sums).to(self.device)
+
     def _find_diagonal(self) -> Tensor:
         diagonals = np.stack([matrix.diagonal() for matrix in self.matrices])
         return torch.from_numpy(diagonals).to(self.device)

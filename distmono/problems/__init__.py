@@ -9,13 +9,25 @@ from torch import Tensor
 
 from distmono.errors import InputError
 from distmono.grid import Grid
+from distmono.problems.burgers import Burgers
+from distmono.problems.corrosion import Corrosion
 from distmono.problems.darcy import Darcy
 from distmono.problems.elliptic import Elliptic
 from distmono.problems.helmholtz import Helmholtz
 from distmono.problems.poisson import Poisson
 from distmono.problems.screened_poisson import ScreenedPoisson
 
-__all__ = ["PROBLEMS", "Darcy", "Elliptic", "Helmholtz", "Poisson", "Problem", "ScreenedPoisson"]
+__all__ = [
+    "PROBLEMS",
+    "Burgers",
+    "Corrosion",
+    "Darcy",
+    "Elliptic",
+    "Helmholtz",
+    "Poisson",
+    "Problem",
+    "ScreenedPoisson",
+]
 
 
 class Problem(Protocol):
@@ -40,7 +52,8 @@ class Problem(Protocol):
 
 
 PROBLEMS: dict[str, Any] = {
-    problem.name: problem for problem in (Poisson, ScreenedPoisson, Darcy, Helmholtz)
+    problem.name: problem
+    for problem in (Poisson, ScreenedPoisson, Darcy, Helmholtz, Burgers, Corrosion)
 }
 
 

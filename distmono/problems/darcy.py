@@ -11,8 +11,9 @@ from torch import Tensor
 
 from distmono.arrays import as_numpy, as_tensor
 from distmono.errors import InputError
+from distmono.problems.assembly import sides_of
 from distmono.problems.elliptic import Elliptic, require_sign
-from distmono.problems.random_fields import gaussian_field
+from distmono.problems.random_fields import forcing, gaussian_field
 from distmono.solvers import GridSystem
 
 
@@ -23,7 +24,7 @@ class Darcy(Elliptic):
     Args:
         values: The coefficient where a mask is false and where it is true. With them, `a` may be
             such a mask. A random `a` takes them (3 and 12 by default) where a Gaussian field is
-            negative and positive, with `f = 1`.
+            negative and positive, with `f = 1`, or a random `f` if no side lets fluid out.
         mean: How a face's coefficient follows from its two points: "arithmetic" or "harmonic".
     """
 
@@ -47,9 +48,11 @@ class Darcy(Elliptic):
         return self._assemble({"a": self._unmasked(a)}, f, boundary, robin, self.mean == "harmonic")
 
     def draw(self, count: int, seed: int) -> dict[str, Tensor]:
-        mask = gaussian_field(self.grid, count, np.random.default_rng(seed)) > 0
+        rng = np.random.default_rng(seed)
+        mask = gaussian_field(self.grid, count, rng) > 0
         a = torch.tensor(self.values or (3, 12), dtype=torch.float64)[mask.long()]
-        return {"a": a, "f": torch.ones_like(a)}
+        drained = sides_of(self.grid, "dirichlet", "robin")
+        return {"a": a, "f": torch.ones_like(a) if drained else forcing(self.grid, count, rng)}
 
     def _coefficients(self, fields: Mapping[str, Tensor]) -> tuple[Tensor, None]:
         require_sign(fields["a"], "a", allow_zero=False)

@@ -11,10 +11,10 @@ from torch import Tensor
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.problems import assembly
-from distmono.solvers import GridSystem
+from distmono.solvers import GridSystem, solve
 from distmono.solvers.system import as_field, has_samples, sample_count
 
-_LABEL_RTOL = 1e-9
+_LABEL_RTOL = 1e-8
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,8 @@ class Elliptic(ABC):
 
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
         """Random fields with their solutions `u`, each of which has had its residual checked."""
-        from distmono.solvers.solver import Solver
-
         fields = self.draw(count, seed)
-        solution = Solver(self.system(**fields)).solve(rtol=_LABEL_RTOL, warn=False)
+        solution = solve(self.system(**fields), rtol=_LABEL_RTOL)
         if not solution.converged.all():
             raise InputError(f"{self.name} on this grid gives no trustworthy labels: {solution}")
         return {**fields, "u": torch.as_tensor(solution.u)}

@@ -33,6 +33,17 @@ class Router(Protocol):
         """Return `choose(state)`, which may remember the earlier steps of this one solve."""
 
 
+def by_parts(correct: Correct) -> Correct:
+    """Let a real matrix's linear corrector take complex residuals too."""
+
+    def either(residual: Tensor, rows: Rows) -> Tensor:
+        if residual.is_complex():
+            return torch.complex(correct(residual.real, rows), correct(residual.imag, rows))
+        return correct(residual, rows)
+
+    return either
+
+
 class State:
     """An iteration under way.
 
@@ -50,7 +61,7 @@ class State:
         update: str = "plain",
         u: Tensor | None = None,
     ) -> None:
-        self.system, self.ensemble = system, ensemble
+        self.system, self.ensemble, self.update = system, ensemble, update
         self.u = system.f.new_zeros(system.f.shape) if u is None else u
         self.residual = system.f.contiguous() if u is None else system.residual(u)
         self.steps = 0

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.arrays import Array, as_double, as_numpy, per_sample
+from distmono.arrays import Array, as_double, as_numpy, per_sample, zeros
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.linalg import Matrix, Rows, Sparse, Stencil, take
+from distmono.linalg.stencil import weighted
 
 
 class System:
@@ -77,9 +78,18 @@ class System:
             )
         return columns.reshape(len(columns), -1).T
 
-    def present(self, u: Tensor) -> Array:
-        """Take unknowns to the shape and the kind of array that the caller gave."""
-        return self.like_input(u[0] if self._single else u.T)
+    def centred(self, u: Tensor) -> Tensor:
+        """Of the solutions of a floating system, the one whose mean is zero."""
+        return self.matrix.project(u)
+
+    def blank(self) -> tuple[Tensor, Tensor]:
+        """Room for the solutions with all that is known of them, and a view of its unknowns."""
+        whole = self.f.new_empty(self.f.shape)
+        return whole, whole
+
+    def present(self, whole: Tensor) -> Array:
+        """Take a filled `blank` to the shape and the kind of array that the caller gave."""
+        return self.like_input(whole[0] if self._single else whole.T)
 
     def like_input(self, values: Tensor) -> Array:
         return values if self._tensors else as_numpy(values)
@@ -144,24 +154,26 @@ class GridSystem(System):
         whole[:, *self.grid.unknowns] = u
         return whole
 
-    def present(self, u: Tensor) -> Array:
-        if self.matrix.floating is not None:
-            weights = self.grid.weights().to(u.device)
-            u = (
-                u
-                - per_sample(self.matrix.floating * (u * weights).flatten(1).sum(1), u)
-                / weights.sum()
-            )
-        u = self.on_grid(u) if self._frame is None else self.on_grid(u) + self._frame
-        return self.like_input(u[0] if self._single else u)
+    def centred(self, u: Tensor) -> Tensor:
+        if self.matrix.floating is None:
+            return u
+        weights = self.grid.weights().to(u.device)
+        mean = (u * weights).flatten(1).sum(1) / weights.sum()
+        return u - per_sample(self.matrix.floating * mean, u)
+
+    def blank(self) -> tuple[Tensor, Tensor]:
+        whole = zeros((len(self), *self.grid.shape), self.f)
+        if self._frame is not None:
+            whole += self._frame
+        return whole, whole[:, *self.grid.unknowns]
+
+    def present(self, whole: Tensor) -> Array:
+        return self.like_input(whole[0] if self._single else whole)
 
     def _set_forcing(self, f: Array) -> None:
         field = as_field(f, "f", self.grid.shape, self.matrix.device)
         self.fields = {**self.fields, "f": field}
-        inner = field[:, *self.grid.unknowns]
-        for axis, sides in enumerate(self.grid.boundary):
-            if not set(sides) <= {"dirichlet", "periodic"}:
-                inner = inner * along(self.matrix.fractions[axis], axis, self.grid.ndim)
+        inner = weighted(self.grid, field[:, *self.grid.unknowns])
         if self._load is not None:
             sample_count({"f": inner, "the boundary data": self._load})
             inner = inner + self._load
@@ -195,8 +207,3 @@ def sample_count(fields: Mapping[str, Tensor]) -> int:
         found = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise InputError(f"the numbers of samples differ: {found}")
     return max(counts.values(), default=1)
-
-
-def along(line: Tensor, axis: int, ndim: int) -> Tensor:
-    """Shape a line of values to broadcast along one of a batch's `ndim` grid axes."""
-    return line.reshape(-1, *[1] * (ndim - 1 - axis))

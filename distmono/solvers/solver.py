@@ -1,0 +1,224 @@
+"""`solve`, and the solver that keeps its set-up for more right-hand sides."""
+
+import math
+import numbers
+import threading
+import warnings
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from distmono.arrays import Array, as_double, as_numpy
+from distmono.errors import ConvergenceWarning, InputError
+from distmono.linalg import take
+from distmono.solvers import adjoint, automatic, blocks
+from distmono.solvers.attempts import Attempts
+from distmono.solvers.method import Method, Run
+from distmono.solvers.solution import Solution, complaint
+from distmono.solvers.system import System
+from distmono.solvers.updates import Guarded
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
+
+
+class Learned(Protocol):
+    """What a solver asks of a model. Either answer is None where the model does not fit."""
+
+    def guess(self, system: System) -> Any: ...
+
+    def method(self, system: System) -> Method | None: ...
+
+
+def solve(
+    system: System,
+    *,
+    rtol: float = 1e-8,
+    model: Learned | None = None,
+    method: str | Method = "auto",
+    guess: Array | None = None,
+    max_steps: int | None = None,
+    history: bool = False,
+) -> Solution:
+    """Solve a batch of systems, each to a relative residual of `rtol`.
+
+    Args:
+        model: Gives a first guess and learned corrections. Classical methods finish whatever it
+            leaves, so it cannot spoil an answer.
+        method: "auto" picks one from the matrix and falls back on others. "multigrid",
+            "transform", "direct", "amg" or a `Method` is used alone.
+        guess: Where to start, shaped like `u`.
+        max_steps: For each system, over all methods.
+        history: Whether to record each step's residual and corrector, which is slower.
+
+    Tensors that require gradients give a `u` that carries them. If a system misses `rtol`, its
+    status says why and there is a `ConvergenceWarning`.
+    """
+    solver = Solver(system, model=model, method=method)
+    solver._keeps_blocks = False
+    return solver._solve(system, rtol, guess, max_steps, history)
+
+
+class Solver:
+    """A system's matrices with their set-up, which the first solve makes and later ones reuse.
+
+    `model` and `method` are those of `solve`. A solver can be pickled, say to a Ray task; the
+    set-up is then made again there, and comes out the same.
+    """
+
+    def __init__(
+        self, system: System, *, model: Learned | None = None, method: str | Method = "auto"
+    ) -> None:
+        if not isinstance(system, System):
+            raise InputError("solve takes a System: use System(matrix, f) or problem.system(...)")
+        if model is not None and not hasattr(model, "guess"):
+            raise InputError("model must be a loaded model: use distmono.load(folder)")
+        self._system, self._model, self._method = system, model, method
+        self._alone = method != "auto"
+        if self._alone:
+            self._methods = [method if isinstance(method, Method) else automatic.named(method)]
+        else:
+            learned = None if model is None else model.method(system)
+            with torch.no_grad():
+                self._methods = [*filter(None, [learned]), *automatic.chain(system)]
+        self._runs: dict[tuple[int, int], Run] = {}
+        self._keeps_blocks = True
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._system, self._model, self._method
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Solver.__init__(self, state[0], model=state[1], method=state[2])
+
+    def solve(
+        self,
+        f: Array | None = None,
+        *,
+        rtol: float = 1e-8,
+        guess: Array | None = None,
+        max_steps: int | None = None,
+        history: bool = False,
+    ) -> Solution:
+        """Solve for the system's own right-hand sides, or for `f`, given as they were."""
+        system = self._system if f is None else self._system.with_forcing(f)
+        return self._solve(system, rtol, guess, max_steps, history)
+
+    def as_operator(self, rtol: float = 1e-8) -> "LinearOperator":
+        """The inverse of the one matrix, to `rtol`, on vectors of its unknowns in C order."""
+        from scipy.sparse.linalg import LinearOperator
+
+        matrix = self._system.matrix
+        if matrix.samples > 1:
+            raise InputError(f"an operator needs one matrix, but the system has {matrix.samples}")
+
+        def invert(solver: Solver, columns: np.ndarray) -> np.ndarray:
+            f = as_double(columns, "the vector").reshape(matrix.size, -1).T
+            u = solver._invert(f.reshape(-1, *matrix.shape).to(matrix.device), rtol)
+            return as_numpy(u.flatten(1).T)
+
+        transposed = self._adjoint()
+        return LinearOperator(
+            (matrix.size, matrix.size),
+            matvec=lambda columns: invert(self, columns),
+            matmat=lambda columns: invert(self, columns),
+            rmatvec=lambda columns: invert(transposed, columns),
+            dtype=complex if matrix.dtype.is_complex else float,
+        )
+
+    def _solve(
+        self, system: System, rtol: float, guess: Array | None, max_steps: int | None, history: bool
+    ) -> Solution:
+        if not (isinstance(rtol, numbers.Real) and 0 < rtol < math.inf):
+            raise InputError(f"rtol must be a positive number, not {rtol!r}")
+        if max_steps is not None and not (
+            isinstance(max_steps, numbers.Integral) and max_steps > 0
+        ):
+            raise InputError(f"max_steps must be a positive whole number, not {max_steps!r}")
+        with torch.no_grad():
+            whole, u = system.blank()
+            record = self._fill(u, system, self._start(system, guess), rtol, max_steps, history)
+        if adjoint.needs_gradient(system):
+            solved, transposed = u, self._adjoint()
+            whole, u = system.blank()
+            u.copy_(adjoint.differentiable(system, solved, lambda f: transposed._invert(f, rtol)))
+        given = {k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()}
+        return Solution(system.present(whole), **given)
+
+    def _start(self, system: System, guess: Array | None) -> Tensor | None:
+        if guess is not None:
+            start = system.unknowns_of(guess, "guess")
+            if len(start) not in (1, len(system)) or start.is_complex() > system.f.is_complex():
+                raise InputError(f"guess must be shaped like u and of its kind, for {system}")
+            return start.to(system.f)
+        predicted = None if self._model is None else self._model.guess(system)
+        if predicted is None:
+            return None
+        predicted = torch.as_tensor(predicted).nan_to_num(0, 0, 0)
+        start = system.unknowns_of(predicted, "the model's guess").to(system.f).expand_as(system.f)
+        return Guarded(system.matrix).step(system.f, start)[0]
+
+    def _fill(
+        self,
+        u: Tensor,
+        system: System,
+        start: Tensor | None,
+        rtol: float,
+        max_steps: int | None = None,
+        history: bool = False,
+    ) -> dict[str, Any]:
+        """Write the solutions into `u`, block by block, and return the rest of a `Solution`."""
+
+        @torch.no_grad()
+        def work(rows: slice) -> tuple[Any, ...]:
+            block = system.select(rows)
+            guess = None if start is None else take(start, rows).expand_as(block.f)
+            attempts = Attempts(block, guess, rtol, max_steps, history, self._alone)
+            for place, method in enumerate(self._methods):
+                if not attempts.finished:
+                    run = self._prepared(place, rows, block)
+                    attempts.attempt(method, run, afresh=method is automatic.LEAST_SQUARES)
+            u[rows], *rest = attempts.result()
+            return *rest, attempts.steps, attempts.history() if history else []
+
+        parts = blocks.run_all(work, blocks.split(system), system.f.is_cpu)
+        residual, status, methods, steps, traces = zip(*parts, strict=True)
+        record: dict[str, Any] = {
+            "status": np.concatenate(status).astype(str),
+            "residual": torch.cat(residual),
+            "steps": torch.cat(steps),
+            "method": np.concatenate(methods),
+        }
+        if history:
+            errors, choices = zip(*(sample for trace in traces for sample in trace), strict=True)
+            record["history"] = pad_sequence(list(errors), True, math.nan)
+            record["choices"] = pad_sequence(list(choices), True, -1)
+        if (record["status"] != "converged").any():
+            warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=4)
+        return record
+
+    def _prepared(self, place: int, rows: slice, block: System) -> Run:
+        shared = self._system.matrix.samples == 1
+        if not shared and not self._keeps_blocks:
+            return self._methods[place].prepare(block)
+        key = place, 0 if shared else rows.start
+        with self._lock:
+            if key not in self._runs:
+                self._runs[key] = self._methods[place].prepare(block)
+            return self._runs[key]
+
+    def _invert(self, f: Tensor, rtol: float) -> Tensor:
+        """Solve for right-hand sides over the unknowns."""
+        f = f.to(torch.promote_types(f.dtype, self._system.matrix.dtype)).resolve_conj()
+        u = torch.empty_like(f)
+        self._fill(u, self._system.with_unknowns(f), None, rtol)
+        return u
+
+    def _adjoint(self) -> "Solver":
+        matrix = self._system.matrix
+        if matrix.definite:
+            return self
+        return Solver(self._system.with_unknowns(self._system.f, matrix.adjoint()))

@@ -1,0 +1,157 @@
+"""A solve in the eigenvectors of each axis: sines, cosines or Fourier modes, as the sides demand."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distmono.arrays import per_sample
+from distmono.errors import InputError
+from distmono.grid import Grid
+from distmono.linalg import Rows, Stencil, take
+from distmono.linalg.stencil import cell_shares, weighted
+from distmono.solvers.state import Correct, by_parts
+from distmono.solvers.system import System
+
+MOST_COUPLED_MODES = 2500
+_COUPLED_UP_TO = 4.0  # times the mean k^2; higher modes hardly feel how k varies
+
+
+class Modes(NamedTuple):
+    """One axis's eigenvalues, rising, and the matrices to its eigenvectors and back."""
+
+    values: Tensor
+    forward: Tensor
+    back: Tensor
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The exact inverse where coefficients are constant, and otherwise that of their means.
+
+    On Helmholtz with a varying `k`, the low modes that can resonate are solved together, by a small
+    dense factorisation for each system. The transforms are dense products: up to several hundred
+    points an axis they beat an FFT, and they take any size and any boundary.
+    """
+
+    def prepare(self, system: System) -> Correct:
+        matrix = system.matrix
+        if not isinstance(matrix, Stencil):
+            raise InputError("a transform solve needs a problem on a grid")
+        scale, modes, rest = _separate(matrix.map(Tensor.detach))
+        weights = weighted(matrix.grid, torch.ones(1, *matrix.shape, device=matrix.device))
+        mean = per_sample(rest.flatten(1).sum(1) / weights.sum(), rest)
+        spectrum = reduce(
+            lambda total, mode: total[..., None] + mode.values, modes[1:], modes[0][0]
+        )
+        spectrum = per_sample(scale, rest) * spectrum + mean
+        lost = spectrum.abs() <= per_sample(1e-14 * spectrum.flatten(1)[:, -1].abs(), rest)
+        inverse = torch.where(lost, 0, 1 / spectrum)
+
+        low, factors = (), None
+        variation = rest - mean * weights
+        if not matrix.definite and variation.abs().max() > 1e-12 * mean.abs().max():
+            low = tuple(map(slice, _low_counts(modes, float((mean.flatten() / scale).abs().max()))))
+            block = _coupling(variation, modes, low)
+            block.diagonal(dim1=1, dim2=2).add_(spectrum[:, *low].flatten(1))
+            # One by one: batched LU on the CPU can hang when threads are limited.
+            pairs = [torch.linalg.lu_factor_ex(one)[:2] for one in block]
+            factors = [torch.stack(part) for part in zip(*pairs, strict=True)]
+
+        def correct(residual: Tensor, rows: Rows) -> Tensor:
+            amplitudes = _transform(residual, [mode.forward for mode in modes])
+            solved = amplitudes * take(inverse, rows)
+            if factors is not None:
+                few = amplitudes[:, *low]
+                lu, pivots = (take(part, rows) for part in factors)
+                solved[:, *low] = torch.linalg.lu_solve(lu, pivots, few.flatten(1)[..., None]).view(
+                    few.shape
+                )
+            return _transform(solved, [mode.back for mode in modes])
+
+        return correct if matrix.dtype.is_complex else by_parts(correct)
+
+
+def resonant_modes(matrix: Stencil) -> float:
+    """About how many modes `Transform` would like to solve together."""
+    square = 0.0 if matrix.shift is None else float(matrix.shift.flatten(1).mean(1).abs().max())
+    wavenumber = math.sqrt(_COUPLED_UP_TO * square)
+    pairs = zip(matrix.shape, matrix.grid.extent, strict=True)
+    return math.prod(min(n, 1 + wavenumber * length / math.pi) for n, length in pairs)
+
+
+def _separate(matrix: Stencil) -> tuple[Tensor, list[Modes], Tensor]:
+    """Write the matrices as `scale` times a sum over axes, plus the diagonal `rest`."""
+    grid = matrix.grid
+    ones = torch.ones(1, *matrix.shape, dtype=matrix.dtype, device=matrix.device)
+    rest = (0 * ones if matrix.shift is None else ones * matrix.shift).repeat(
+        matrix.samples if matrix.shift is None or len(matrix.shift) == 1 else 1, *[1] * grid.ndim
+    )
+    units = [weighted(grid, ones.narrow(axis + 1, 0, 1), axis) for axis in range(grid.ndim)]
+    units = [unit / h**2 for unit, h in zip(units, grid.spacing, strict=True)]
+    inner = matrix.faces[0][:, 1 : max(2, matrix.shape[0])]
+    scale = (inner / units[0]).real.flatten(1).mean(1)
+    modes = []
+    for axis, (face, unit) in enumerate(zip(matrix.faces, units, strict=True)):
+        ends: list[complex] = []
+        for end in (0, -1):
+            if grid.boundary[axis][end] in ("dirichlet", "periodic"):
+                ends.append(1.0)
+            else:
+                outer, model = face.narrow(axis + 1, end, 1), per_sample(scale, face) * unit
+                ends.append((outer / model).mean().item())
+                rest.narrow(axis + 1, end, 1).add_(outer - ends[-1] * model)
+        found = _modes(grid, axis, *ends)
+        modes.append(Modes(*(part.to(matrix.device, matrix.dtype) for part in found)))
+    return scale, modes, rest
+
+
+@lru_cache(maxsize=16)
+def _modes(grid: Grid, axis: int, near: complex, far: complex) -> Modes:
+    """The modes of second differences whose outer faces conduct `near` and `far`."""
+    root = cell_shares(grid, axis).rsqrt()
+    identity = torch.eye(len(root), dtype=torch.float64)
+    if grid.periodic[axis]:
+        line = 2 * identity - identity.roll(1, 0) - identity.roll(-1, 0)
+    else:
+        inner = identity.diff(dim=0)
+        line = inner.T @ inner + torch.diag(near * identity[0] + far * identity[-1])
+    line = root[:, None] * line * root / grid.spacing[axis] ** 2
+    if not line.is_complex() or not line.imag.any():
+        values, vectors = torch.linalg.eigh(line.real)
+        return Modes(values, vectors.T * root, root[:, None] * vectors)
+    values, vectors = torch.linalg.eig(line)
+    order = values.real.argsort()
+    vectors = vectors[:, order]
+    return Modes(values[order], torch.linalg.inv(vectors) * root, root[:, None] * vectors)
+
+
+def _low_counts(modes: list[Modes], square: float) -> list[int]:
+    counts = [max(1, int((mode.values.real <= _COUPLED_UP_TO * square).sum())) for mode in modes]
+    shrink = min(1.0, MOST_COUPLED_MODES / math.prod(counts)) ** (1 / len(counts))
+    return [max(1, int(shrink * count)) for count in counts]
+
+
+def _coupling(diagonal: Tensor, modes: list[Modes], low: tuple[slice, ...]) -> Tensor:
+    """A diagonal matrix among the low modes, built an axis at a time."""
+    pairs = [
+        mode.forward[kept, None] * mode.back.T[kept] for mode, kept in zip(modes, low, strict=True)
+    ]
+    block = _transform(diagonal, [pair.flatten(0, 1) for pair in pairs])
+    block = block.reshape(len(block), *(n for pair in pairs for n in pair.shape[:2]))
+    size = math.prod(kept.stop for kept in low)
+    order = (0, *range(1, block.ndim, 2), *range(2, block.ndim, 2))
+    return block.permute(order).reshape(len(block), size, size)
+
+
+def _transform(batch: Tensor, matrices: list[Tensor]) -> Tensor:
+    """Multiply each grid axis by its matrix."""
+    for axis, matrix in enumerate(matrices[:-1], 1):
+        before, after = batch.shape[:axis], batch.shape[axis + 1 :]
+        batch = (matrix @ batch.reshape(-1, batch.shape[axis], math.prod(after))).view(
+            *before, -1, *after
+        )
+    return batch @ matrices[-1].T
