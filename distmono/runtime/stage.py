@@ -28,7 +28,12 @@ class Stage:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        os.environ.update(RAY_CHDIR_TO_TRIAL_DIR="0", RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.25")
+        os.environ.update(
+            RAY_CHDIR_TO_TRIAL_DIR="0",
+            RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.25",
+            # A process that warns workers to save before a pre-emption. Fits are saved already.
+            RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
+        )
 
     def load(self, runs: list[ray.ObjectRef], workers: int) -> None:
         self._first, self._rest = runs[:workers], deque(runs[workers:])
