@@ -1,25 +1,176 @@
-import socket
-import time
+"""A real two-node Ray and a real S3 server, on loopback, shared by the tests that need them."""
 
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
 import pytest
+
+BIN = Path(sys.executable).parent
+
+
+def _wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _kill_family(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture(scope="session")
 def wait_until():
-    def wait(condition, seconds=180):
-        deadline = time.monotonic() + seconds
-        while not (value := condition()):
-            assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-            time.sleep(0.05)
-        return value
-
-    return wait
+    return _wait_until
 
 
 @pytest.fixture(scope="session")
 def free_port():
-    def find():
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            return server.getsockname()[1]
+    return _free_port
 
-    return find
+
+# `ray start --address` refuses to join a cluster that listens on loopback only.
+JOIN = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+ports = dict(node_manager_port=0, min_worker_port=0, max_worker_port=0)
+size = dict(num_cpus=2, num_gpus=1, object_store_memory=200_000_000)
+Node(RayParams(gcs_address=sys.argv[1], include_log_monitor=False, **ports, **size), head=False)
+print("will now block")
+signal.pause()
+"""
+
+
+class Cluster:
+    """`ray start --head` and a second node, each with 2 CPUs, a logical GPU and its own folder."""
+
+    def __init__(self, folder):
+        self.folder, self.nodes = folder, []
+        self.port, self.dashboard_port = _free_port(), _free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.dashboard = f"http://127.0.0.1:{self.dashboard_port}"
+
+    def start_head(self):
+        flags = "--head --block --num-cpus=2 --num-gpus=1 --object-store-memory=200000000"
+        flags += f" --min-worker-port=0 --max-worker-port=0 --port={self.port}"
+        flags += f" --dashboard-port={self.dashboard_port} --ray-client-server-port={_free_port()}"
+        self._start(BIN / "ray", "start", *flags.split(), f"--dashboard-agent-listen-port={_free_port()}")
+
+    def add_node(self):
+        self._start(sys.executable, "-c", JOIN, self.address)
+
+    def kill_node(self):
+        _kill_family(self.nodes.pop())
+
+    def _start(self, *command):
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        log = folder.with_suffix(".log")
+        with log.open("w") as output:
+            node = psutil.Popen(command, cwd=folder, stdout=output, stderr=output)
+        self.nodes.append(node)
+        _wait_until(lambda: "will now block" in log.read_text() or node.poll() is not None)
+        assert node.poll() is None, log.read_text()
+
+
+@pytest.fixture(scope="module")
+def environment():
+    """Settings under which Ray and the S3 client call nothing outside, and leave HOME alone."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+    ):
+        # With this file Ray does not ask the cloud metadata service where it is.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        for name in [name for name in os.environ if name.startswith(("RAY_", "AWS_"))]:
+            patch.delenv(name)
+        for name, value in {
+            "HOME": folder,
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONUNBUFFERED": "1",
+            "RAY_TMPDIR": folder,
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_health_check_period_ms": "500",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{_free_port()}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "NO_PROXY": "127.0.0.1",
+        }.items():
+            patch.setenv(name, value)
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def running_cluster(environment):
+    cluster = Cluster(environment)
+    try:
+        cluster.start_head()
+        yield cluster
+    finally:
+        while cluster.nodes:
+            cluster.kill_node()
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    """Two nodes, even after a test that killed one."""
+    if len(running_cluster.nodes) < 2:
+        running_cluster.add_node()
+    return running_cluster
+
+
+@pytest.fixture(scope="module")
+def bucket(environment):
+    if not shutil.which("weed"):
+        pytest.skip("needs `weed`, SeaweedFS's S3 server, on PATH (conda-forge: seaweedfs)")
+    from pyarrow import fs
+
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    port = int(endpoint.rpartition(":")[2])
+    ports = ["s3.port.grpc"]
+    ports += [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+    flags = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3 -s3.port.iceberg=0"
+    flags += f" -s3.port={port} -master.volumeSizeLimitMB=64 -volume.max=32 -volume.minFreeSpace=0"
+    command = ["weed", "server", f"-dir={environment}", *flags.split()]
+    command += [f"-{name}={_free_port()}" for name in ports]
+    with (environment / "weed.log").open("w") as log:
+        server = psutil.Popen(command, cwd=environment, stdout=log, stderr=log)
+    try:
+        _wait_until(lambda: _listens(port) or server.poll() is not None)
+        assert server.poll() is None, (environment / "weed.log").read_text()
+        client = fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True)
+        client.create_dir("runs")
+        yield "s3://runs"
+    finally:
+        _kill_family(server)
