@@ -1,0 +1,131 @@
+"""Routers that need no training. A choice is a corrector's place in the method's ensemble."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from distmono.arrays import dot, norm, per_sample, ratio
+from distmono.errors import InputError
+from distmono.solvers.state import Choice, State
+from distmono.solvers.system import System
+
+Choose: TypeAlias = Callable[[State], Choice]
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Always the same corrector."""
+
+    choice: int = 0
+
+    def start(self, system: System) -> Choose:
+        return lambda state: _place(self.choice, state)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """HINTS: the corrector `network` on every `period`-th step, and `classical` on the others."""
+
+    period: int = 25
+    classical: int = 0
+    network: int = -1
+
+    def __post_init__(self) -> None:
+        if self.period < 1:
+            raise InputError(f"HINTS needs a period of 1 or more, not {self.period}")
+
+    def start(self, system: System) -> Choose:
+        return lambda state: _place(
+            self.classical if (state.steps + 1) % self.period else self.network, state
+        )
+
+
+@dataclass(frozen=True)
+class Once:
+    """The corrector `network` on the first step, and `classical` ever after."""
+
+    classical: int = 0
+    network: int = -1
+
+    def start(self, system: System) -> Choose:
+        return lambda state: _place(self.classical if state.steps else self.network, state)
+
+
+@dataclass(frozen=True)
+class Energy:
+    """Tries every corrector, and takes the one that lowers the error's energy norm the most.
+
+    That needs no solution: a correction `d` lowers its square by `2 d.r - d.Ad`. A matrix that is
+    not definite has no such norm, and there the residual's takes its place.
+    """
+
+    def start(self, system: System) -> Choose:
+        def gain(correction: Tensor, state: State) -> Tensor:
+            along, curvature = _line(correction, state)
+            if state.update == "plain":
+                return 2 * along.real - curvature
+            return ratio(along.abs().square(), curvature)
+
+        return lambda state: torch.stack([gain(d, state) for d in state.trials()], 1).argmax(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Oracle:
+    """The paper's Algorithm 1: tries every corrector, and takes the one that leaves least error.
+
+    Args:
+        solution: The unknowns that solve the systems, shaped like `system.f`. It knows the answer
+            to one batch, so it serves to teach and to compare, not to solve.
+    """
+
+    solution: Tensor
+
+    def start(self, system: System) -> Choose:
+        known = self.solution
+        whole = len(known) == len(system)
+        if known.shape[1:] != system.f.shape[1:] or not (
+            whole or system.numbers.max() < len(known)
+        ):
+            raise InputError(
+                f"the oracle knows solutions of shape {tuple(known.shape)}, "
+                f"which are not those of systems of shape {tuple(system.f.shape)}"
+            )
+        solution = known if whole else known[system.numbers]  # a solver works block by block
+        return lambda state: costs(state, error(state, solution)).argmin(1)
+
+
+def error(state: State, solution: Tensor) -> Tensor:
+    """What the iterates lack, leaving out any constant that the matrix does not determine."""
+    return state.system.matrix.project(solution - state.u)
+
+
+def costs(state: State, error: Tensor) -> Tensor:
+    """The squared Euclidean error that each corrector would leave, (samples, correctors).
+
+    A Krylov update is judged by its line search alone.
+    """
+
+    def change(correction: Tensor) -> Tensor:
+        if state.update == "plain":
+            return correction
+        return per_sample(ratio(*_line(correction, state)), correction) * correction
+
+    return torch.stack([norm(error - change(d)) for d in state.trials()], dim=1).square()
+
+
+def _line(correction: Tensor, state: State) -> tuple[Tensor, Tensor]:
+    """The slope and the curvature, along a correction, of the norm that a line search lowers."""
+    matrix = state.system.matrix
+    image = matrix.apply(correction)
+    test = correction if matrix.definite else image
+    return dot(test, state.residual), dot(test, image).real
+
+
+def _place(choice: int, state: State) -> int:
+    count = len(state.ensemble)
+    if not -count <= choice < count:
+        raise InputError(f"the router chooses corrector {choice}, but the ensemble has {count}")
+    return choice % count
