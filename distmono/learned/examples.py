@@ -1,0 +1,56 @@
+"""Systems with their solutions, which teach a corrector or a router and judge them."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distmono.arrays import norm
+from distmono.errors import ConvergenceWarning, InputError
+from distmono.linalg import Rows
+from distmono.solvers import Correct, State, System
+from distmono.solvers.solver import Solver
+
+ROUND_OFF = 1e-11
+"""An error that is this share of the solution teaches nothing."""
+
+_RTOL = 1e-8
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """`solution` holds the unknowns that solve `system`, shaped like its `f`."""
+
+    system: System
+    solution: Tensor
+
+    @classmethod
+    def of(cls, system: System) -> "Examples":
+        """Solve the systems to round-off, by one round of iterative refinement."""
+        solver, matrix = Solver(system), system.matrix
+        u = torch.zeros_like(system.f)
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            for _ in range(2):
+                u = matrix.project(u + solver._invert(matrix.project(system.residual(u)), _RTOL))
+        missed = ~(norm(system.residual(u)) <= _RTOL * norm(system.f))
+        if missed.any():
+            raise InputError(
+                f"{int(missed.sum())} of {len(system)} systems have no accurate solution to learn "
+                "from; distmono.solve gives the reason for each"
+            )
+        return cls(system, u)
+
+    def __len__(self) -> int:
+        return len(self.system)
+
+    def select(self, rows: Rows) -> "Examples":
+        return Examples(self.system.select(rows), self.solution[rows])
+
+    def start(self, ensemble: Sequence[Correct], u: Tensor | None = None) -> State:
+        """An iteration to learn from: the paper's, but guarded where that would diverge."""
+        return State(
+            self.system, ensemble, "plain" if self.system.matrix.definite else "guarded", u
+        )

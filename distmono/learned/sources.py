@@ -1,0 +1,68 @@
+"""Where training systems come from: a problem's random fields, or a user's own batch."""
+
+import hashlib
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from distmono.arrays import as_numpy, norm, per_sample
+from distmono.errors import InputError
+from distmono.problems import Elliptic
+from distmono.solvers import System
+
+Source: TypeAlias = Elliptic | System
+
+_HELD_OUT = 5  # one of a user's systems in this many is kept for validation
+
+
+def check(source: object) -> None:
+    if not isinstance(source, Elliptic | System):
+        raise InputError(
+            "a solver is trained for a linear problem, such as Darcy(grid), or for a System, "
+            f"not for {type(source).__name__}"
+        )
+    if isinstance(source, System) and (source.matrix.size < 2 or not source.f.any()):
+        raise InputError("training needs 2 or more unknowns and a right-hand side that is not zero")
+
+
+def problem_name(source: Source) -> str | None:
+    problem = source.problem if isinstance(source, System) else source
+    return None if problem is None else problem.name
+
+
+def fingerprint(source: Source) -> str:
+    """Text that differs between sources that give different systems."""
+    if not isinstance(source, System):
+        return repr(source)
+    digest = hashlib.sha256(as_numpy(source.f).tobytes())
+    for sample in range(source.matrix.samples):
+        matrix = source.matrix.to_scipy(sample)
+        for part in (matrix.indptr, matrix.indices, matrix.data):
+            digest.update(part.tobytes())
+    return f"{source.problem!r} {digest.hexdigest()}"
+
+
+def draw(source: Source, count: int, seed: tuple[int, ...], held_out: bool = False) -> System:
+    """`count` systems to train on or, if `held_out`, others to validate on."""
+    # Spawned, so that no small seed that a user picks for test data gives the same systems.
+    own = int(np.random.SeedSequence([*seed, held_out]).generate_state(1, np.uint64)[0] >> 1)
+    if isinstance(source, System):
+        return _resampled(source, count, torch.Generator().manual_seed(own), held_out)
+    return source.system(**source.draw(count, own))
+
+
+def _resampled(system: System, count: int, generator: torch.Generator, held_out: bool) -> System:
+    """The user's systems. Where they are too few, they come again with noise in `f`."""
+    rows = system.f.flatten(1).any(1).nonzero()[:, 0].cpu()
+    splits = len(rows) >= _HELD_OUT
+    if splits:
+        rows = rows[(torch.arange(len(rows)) % _HELD_OUT == 0) == held_out]
+    rows = rows[torch.randperm(len(rows), generator=generator)]
+    part = system.select(rows[torch.arange(count) % len(rows)])
+    f = part.f.detach()
+    noise = torch.randn(f.shape, dtype=f.dtype, generator=generator).to(f.device)
+    level = 10 ** (1 - 2 * torch.rand(count, generator=generator))
+    level[: len(rows) if splits or not held_out else 0] = 0
+    noise = part.matrix.project(per_sample(level.to(f.device) * norm(f) / norm(noise), f) * noise)
+    return part.with_unknowns(f + noise)
