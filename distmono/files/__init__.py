@@ -24,6 +24,7 @@ from distmono.files.matrices import read_matrix
 from distmono.files.storage import (
     absolute,
     copy,
+    each,
     exists,
     is_folder,
     is_local,
@@ -42,6 +43,7 @@ __all__ = [
     "array_writer",
     "check_writable_format",
     "copy",
+    "each",
     "exists",
     "is_folder",
     "is_local",

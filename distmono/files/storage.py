@@ -6,16 +6,26 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from distmono.errors import InputError
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 _URI = re.compile(r"[a-z][a-z0-9+.-]+://")
+
+
+def each(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map over many files at once: on an object store each is a round trip of waiting."""
+    with ThreadPoolExecutor(32) as pool:
+        return list(pool.map(function, items))
 
 
 def is_local(path: str) -> bool:
@@ -185,8 +195,10 @@ def copy(source: str, target: str) -> None:
     """Copy a file, or the files under a folder."""
     if is_folder(source):
         # Manifests go last: where a folder cannot be renamed, they mark it as complete.
-        for name in sorted(listdir(source), key=lambda name: name.endswith(".json")):
-            copy(join(source, name), join(target, name))
+        names = listdir(source)
+        for last in (False, True):
+            chosen = [name for name in names if name.endswith(".json") == last]
+            each(lambda name: copy(join(source, name), join(target, name)), chosen)
         return
     with open_input(source) as file, staged(target) as draft, open(draft, "wb") as output:
         shutil.copyfileobj(file, output, 8 << 20)

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -113,7 +112,5 @@ class RayRunner:
 
 
 def _unfinished(fits: Sequence[Fit]) -> list[Fit]:
-    # On an object store each look is a round trip, and there may be thousands.
-    with ThreadPoolExecutor(32) as pool:
-        finished = list(pool.map(files.exists, [fit.output for fit in fits]))
+    finished = files.each(files.exists, [fit.output for fit in fits])
     return [fit for fit, done in zip(fits, finished, strict=True) if not done]
