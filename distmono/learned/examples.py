@@ -34,7 +34,7 @@ class Examples:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             for _ in range(2):
-                u = matrix.project(u + solver._invert(matrix.project(system.residual(u)), _RTOL))
+                u = matrix.project(u + solver.invert(matrix.project(system.residual(u)), _RTOL))
         missed = ~(norm(system.residual(u)) <= _RTOL * norm(system.f))
         if missed.any():
             raise InputError(

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 import scipy.sparse
 import torch
+from numba import uint64 as index
 from torch import Tensor
 
 from distmono.arrays import as_numpy
@@ -57,6 +58,8 @@ class Stencil(Matrix):
 
     @cached_property
     def floating(self) -> Tensor | None:
+        if any("dirichlet" in sides for sides in self.grid.boundary):
+            return None
         anchors = [] if self.shift is None else [self.shift]
         for axis, face in enumerate(self.faces):
             if not self.periodic[axis]:
@@ -73,17 +76,10 @@ class Stencil(Matrix):
             flows = [self._outflow(u, axis, rows) for axis in range(len(self.shape))]
             return sum(flows[1:], flows[0] if out is None else flows[0] + out)
         out = u.new_zeros(u.shape) if out is None else out.contiguous()
-        values = np.ascontiguousarray(as_numpy(u))
-        for axis, face in enumerate(self.faces):
+        flat, values = out.numpy().reshape(len(u), -1), _flat(u)
+        for axis, (face, n) in enumerate(zip(self.faces, self.shape, strict=True)):
             inner = math.prod(self.shape[axis + 1 :])
-            face = take(face, rows)
-            lines = (len(u), -1, self.shape[axis], inner)
-            _add_outflow(
-                out.numpy().reshape(lines),
-                values.reshape(lines),
-                np.ascontiguousarray(as_numpy(face)).reshape(len(face), -1, lines[2] + 1, inner),
-                self.periodic[axis],
-            )
+            _add_outflow(flat, values, _flat(take(face, rows)), n, inner, self.periodic[axis])
         return out
 
     def _outflow(self, u: Tensor, axis: int, rows: Rows) -> Tensor:
@@ -138,29 +134,30 @@ def weighted(grid: Grid, field: Tensor, skip: int = -1) -> Tensor:
     return field
 
 
+def _flat(batch: Tensor) -> np.ndarray:
+    return as_numpy(batch.contiguous().flatten(1))
+
+
 @kernel
-def _add_outflow(out: np.ndarray, u: np.ndarray, faces: np.ndarray, periodic: bool) -> None:
-    """Add one axis's part of `A u`. Arrays are (samples, axes before, this axis, axes after)."""
-    samples, outer, n, inner = u.shape
-    wrap = 1.0 if periodic else 0.0
-    for sample in range(samples):
-        for o in range(outer):
-            y, x = out[sample, o].ravel(), u[sample, o].ravel()
-            face = faces[sample % len(faces), o].ravel()
+def _add_outflow(
+    out: np.ndarray, u: np.ndarray, faces: np.ndarray, n: int, inner: int, periodic: bool
+) -> None:
+    """Add one axis's part of `A u`. Each sample is flat, with the axis's points `inner` apart."""
+    step, last, wrap = index(inner), index((n - 1) * inner), 1.0 if periodic else 0.0
+    for sample in range(len(u)):
+        y, x, face = out[sample], u[sample], faces[sample % len(faces)]
+        for line in range(len(x) // (n * inner)):
+            at, f = index(line * n * inner), index(line * (n + 1) * inner)
             # Seen flat, all but the two end layers make one long loop whatever the axis.
-            y1, x1, x2, f1, f2 = (
-                y[inner:],
-                x[inner:],
-                x[2 * inner :],
-                face[inner:],
-                face[2 * inner :],
-            )
-            for k in range((n - 2) * inner):
-                y1[k] += f1[k] * (x1[k] - x[k]) + f2[k] * (x1[k] - x2[k])
-            for i in range(0, n, max(n - 1, 1)):
-                below, above = (i - 1) % n * inner, (i + 1) % n * inner
-                keep_below, keep_above = (wrap if i == 0 else 1.0), (wrap if i == n - 1 else 1.0)
-                for k in range(inner):
-                    at = i * inner + k
-                    y[at] += face[at] * (x[at] - keep_below * x[below + k])
-                    y[at] += face[at + inner] * (x[at] - keep_above * x[above + k])
+            for k in range(step, last):
+                i = at + k
+                y[i] += face[f + k] * (x[i] - x[i - step]) + face[f + k + step] * (
+                    x[i] - x[i + step]
+                )
+            for k in range(step):
+                near, far = at + k, at + last + k
+                y[near] += face[f + k] * (x[near] - wrap * x[far])
+                y[far] += face[f + last + step + k] * (x[far] - wrap * x[near])
+                if n > 1:
+                    y[near] += face[f + k + step] * (x[near] - x[near + step])
+                    y[far] += face[f + last + k] * (x[far] - x[far - step])

@@ -155,7 +155,7 @@ class Attempts:
 
 
 def _rescaling(f: Tensor, size: Tensor) -> Tensor | None:
-    """Powers of two that keep squares of `f` in range, if it is so large or small as to need them."""
+    """Powers of two that keep the squares of `f` in range, if it needs them."""
     if ((size > 1e-100) & (size < 1e100)).all():
         return None
     exponent = torch.frexp(f.abs().flatten(1).amax(1)).exponent.clamp(-1000, 1000)

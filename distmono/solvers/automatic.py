@@ -20,16 +20,17 @@ LEAST_SQUARES = Method([LeastSquares()], update="plain", max_steps=1, name="leas
 _MANY = 16  # right-hand sides, from which one factorisation is cheap for each
 
 
-def named(name: str) -> Method:
+def named(name: str, system: System) -> Method:
     """A method asked for by name. With no fallback to hand over to, it may take longer."""
+    if name == "multigrid":
+        return MultigridCG(system, max_steps=1000)
     methods = {
-        "multigrid": MultigridCG(max_steps=1000),
         "transform": dataclasses.replace(TRANSFORM, max_steps=1000),
         "amg": dataclasses.replace(AMG, max_steps=1000),
         "direct": DIRECT,
     }
     if name not in methods:
-        raise InputError(f"unknown method {name!r}; use auto, {', '.join(methods)}")
+        raise InputError(f"unknown method {name!r}; use auto, multigrid, {', '.join(methods)}")
     return methods[name]
 
 
@@ -49,9 +50,13 @@ def chain(system: System) -> list[Method]:
         return direct if axes == 1 or (axes == 2 and awkward and direct) else [TRANSFORM, *direct]
     # Many small islands at high contrast defeat any geometric coarse grid.
     if axes < 3 and matrix.size <= 500_000:
-        methods = [MultigridCG(max_steps=60), *direct]
+        methods = [MultigridCG(system, max_steps=60), *direct]
     else:
-        methods = [MultigridCG(max_steps=200), dataclasses.replace(AMG, max_steps=500), *direct]
+        methods = [
+            MultigridCG(system, max_steps=200),
+            dataclasses.replace(AMG, max_steps=500),
+            *direct,
+        ]
     if axes > 1 and sum(matrix.shape) <= 800 and _has_constant_coefficients(system):
         methods.insert(0, dataclasses.replace(TRANSFORM, max_steps=10))
     return methods

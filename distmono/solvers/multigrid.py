@@ -8,7 +8,7 @@ from torch import Tensor
 from distmono.errors import InputError
 from distmono.linalg import Stencil
 from distmono.linalg.compiled import runs_compiled
-from distmono.linalg.multigrid.compiled import CompiledHierarchy
+from distmono.linalg.multigrid.compiled import CompiledCG, CompiledHierarchy
 from distmono.linalg.multigrid.reference import TorchHierarchy
 from distmono.solvers.method import Method, Run, Task
 from distmono.solvers.state import Correct, by_parts
@@ -36,19 +36,21 @@ class Multigrid:
 class MultigridCG(Method):
     """Conjugate gradients around a V-cycle, whose whole loop is one kernel where that can be."""
 
-    def __init__(self, max_steps: int) -> None:
+    def __init__(self, system: System, max_steps: int) -> None:
         super().__init__([Multigrid()], update="cg", max_steps=max_steps, name="multigrid")
+        self._compiled = CompiledCG(_suitable(system))
 
     def prepare(self, system: System) -> Run:
         stepwise = cache(lambda: Method.prepare(self, system))
-        compiled = cache(lambda: CompiledHierarchy(_suitable(system), _VISITS["V"]))
 
         def run(task: Task) -> tuple[Tensor, Tensor]:
             f = task.system.f
             if task.trace is not None or f.is_complex() or not runs_compiled(f):
                 return stepwise()(task)
             residual = f if task.u is None else task.system.residual(task.u)
-            change, steps = compiled().solve(residual, task.goal, task.max_steps)
+            change, steps = self._compiled.solve(
+                _suitable(system), residual, task.goal, task.max_steps
+            )
             return (change if task.u is None else change.add_(task.u)), steps
 
         return run

@@ -79,7 +79,9 @@ class Solver:
         self._system, self._model, self._method = system, model, method
         self._alone = method != "auto"
         if self._alone:
-            self._methods = [method if isinstance(method, Method) else automatic.named(method)]
+            self._methods = [
+                method if isinstance(method, Method) else automatic.named(method, system)
+            ]
         else:
             learned = None if model is None else model.method(system)
             with torch.no_grad():
@@ -117,7 +119,7 @@ class Solver:
 
         def invert(solver: Solver, columns: np.ndarray) -> np.ndarray:
             f = as_double(columns, "the vector").reshape(matrix.size, -1).T
-            u = solver._invert(f.reshape(-1, *matrix.shape).to(matrix.device), rtol)
+            u = solver.invert(f.reshape(-1, *matrix.shape).to(matrix.device), rtol)
             return as_numpy(u.flatten(1).T)
 
         transposed = self._adjoint()
@@ -144,7 +146,7 @@ class Solver:
         if adjoint.needs_gradient(system):
             solved, transposed = u, self._adjoint()
             whole, u = system.blank()
-            u.copy_(adjoint.differentiable(system, solved, lambda f: transposed._invert(f, rtol)))
+            u.copy_(adjoint.differentiable(system, solved, lambda f: transposed.invert(f, rtol)))
         given = {k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()}
         return Solution(system.present(whole), **given)
 
@@ -210,7 +212,7 @@ class Solver:
                 self._runs[key] = self._methods[place].prepare(block)
             return self._runs[key]
 
-    def _invert(self, f: Tensor, rtol: float) -> Tensor:
+    def invert(self, f: Tensor, rtol: float) -> Tensor:
         """Solve for right-hand sides over the unknowns."""
         f = f.to(torch.promote_types(f.dtype, self._system.matrix.dtype)).resolve_conj()
         u = torch.empty_like(f)

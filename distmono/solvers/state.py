@@ -9,6 +9,7 @@ from torch import Tensor
 from distmono.arrays import norm, per_sample
 from distmono.errors import InputError
 from distmono.linalg import ALL, Rows
+from distmono.linalg.compiled import runs_compiled
 from distmono.solvers.system import System
 from distmono.solvers.updates import UPDATES
 
@@ -73,13 +74,13 @@ class State:
     def trials(self) -> Tensor:
         """Every corrector's correction, (correctors, samples, ...). The next step reuses them."""
         if self._trials is None:
-            source = self._update.source(self.residual)
+            source = self._source()
             self._trials = torch.stack([self._run(one, source, ALL) for one in self.ensemble])
         return self._trials
 
     def step(self, choice: Choice) -> None:
         """Improve each active sample with the corrector chosen for it."""
-        each = torch.as_tensor(choice, device=self.u.device).expand(len(self.u))
+        each = self._for_each(choice)
         if self._trials is not None:
             correction = self._trials[each, torch.arange(len(each), device=each.device)]
         else:
@@ -91,12 +92,21 @@ class State:
         self.residual = self.system.residual(self.u) if image is None else self.residual - image
         self.steps, self.choice, self._trials = self.steps + 1, each, None
 
+    def _source(self) -> Tensor:
+        # In an ensemble, the way out of stagnation is another corrector on the same residual.
+        return self._update.source(self.residual) if len(self.ensemble) == 1 else self.residual
+
+    def _for_each(self, choice: Choice) -> Tensor:
+        if isinstance(choice, int):  # filled on the device, since a copy to it would wait
+            return torch.full((len(self.u),), choice, device=self.u.device)
+        return torch.as_tensor(choice, device=self.u.device).expand(len(self.u))
+
     def _run_chosen(self, choice: Choice) -> Tensor:
-        source = self._update.source(self.residual)
+        source = self._source()
         # Leaving out finished samples means finding them, for which a GPU would have to wait.
-        if isinstance(choice, int) and (self.active is None or not source.is_cpu):
+        if isinstance(choice, int) and (self.active is None or not runs_compiled(source)):
             return self._run(self.ensemble[choice], source, ALL)
-        each = torch.as_tensor(choice, device=source.device).expand(len(source))
+        each = self._for_each(choice)
         if self.active is not None:
             each = torch.where(self.active, each, -1)
         correction = None

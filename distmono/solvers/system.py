@@ -35,6 +35,7 @@ class System:
     problem: Any = None
     grid: Grid | None = None
     fields: Mapping[str, Tensor] = {}
+    _numbers: Tensor | None = None
 
     def __init__(self, matrix: Any, f: Array) -> None:
         self.matrix = Sparse.of(matrix, f.device if isinstance(f, Tensor) else torch.device("cpu"))
@@ -46,9 +47,19 @@ class System:
     def __repr__(self) -> str:
         return f"System({len(self)} samples, {self.matrix.size} unknowns each)"
 
+    @property
+    def numbers(self) -> Tensor:
+        """Each sample's place in the batch that it was selected from."""
+        return (
+            torch.arange(len(self), device=self.f.device)
+            if self._numbers is None
+            else self._numbers
+        )
+
     def select(self, rows: Rows) -> Self:
         """Some of the samples."""
         part = copy.copy(self)
+        part._numbers = self.numbers[rows]
         part.matrix, part.f = self.matrix.select(rows), self.f[rows]
         part.fields = {name: take(field, rows) for name, field in self.fields.items()}
         return part
@@ -56,6 +67,7 @@ class System:
     def with_forcing(self, f: Array) -> Self:
         """The same matrices with other right-hand sides, given as the first ones were."""
         other = copy.copy(self)
+        other._numbers = None
         other._set_forcing(f)
         return other
 

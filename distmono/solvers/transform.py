@@ -1,4 +1,4 @@
-"""A solve in the eigenvectors of each axis: sines, cosines or Fourier modes, as the sides demand."""
+"""A solve in each axis's eigenvectors: sines, cosines or Fourier modes, as the sides demand."""
 
 import math
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Transform:
         if not isinstance(matrix, Stencil):
             raise InputError("a transform solve needs a problem on a grid")
         scale, modes, rest = _separate(matrix.map(Tensor.detach))
-        weights = weighted(matrix.grid, torch.ones(1, *matrix.shape, device=matrix.device))
+        weights = weighted(matrix.grid, scale.new_ones(1, *matrix.shape))
         mean = per_sample(rest.flatten(1).sum(1) / weights.sum(), rest)
         spectrum = reduce(
             lambda total, mode: total[..., None] + mode.values, modes[1:], modes[0][0]

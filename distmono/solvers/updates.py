@@ -87,7 +87,7 @@ class FlexibleGMRES(Plain):
             image = image - (overlaps @ self._images[:, : self._count])[:, 0]
             direction = direction - (overlaps @ self._directions[:, : self._count])[:, 0]
         size = norm(image)
-        new = size > 1e-12 * before
+        new = size > 1e-8 * before  # Less would magnify round-off in the direction too much.
         scale = torch.where(new, 1 / size, 0)[:, None]
         direction, image = scale * direction, scale * image
         self._directions[:, self._count], self._images[:, self._count] = direction, image

@@ -11,5 +11,5 @@ Each level halves one axis, so one set of rules serves every dimension, size and
   for each round of them, by two Chebyshev sweeps before and two after.
 
 `plan` lists the levels. `reference` is the method in torch, for any device, and `compiled` is the
-same in single precision for the CPU.
+same for the CPU, on the kernels of `layout`, `coarsen`, `cycle` and `conjugate`.
 """

@@ -1,4 +1,4 @@
-"""The kernels that fill a table with the coarse levels. `reference._halve` says the same in torch."""
+"""The kernels that fill a table with the coarse levels, as `reference._halve` does in torch."""
 
 import numpy as np
 from numba import uint64 as index
@@ -19,29 +19,33 @@ from distmono.linalg.multigrid.layout import (
 
 @kernel
 def build(
-    tables: np.ndarray,
-    scales: np.ndarray,
+    table: np.ndarray,
+    scratch: np.ndarray,
     parts: tuple[np.ndarray, ...],
+    sample: int,
     layout: Layout,
     periodic: np.ndarray,
-) -> None:
-    """Fill each sample's zeroed table, with its matrix scaled to suit single precision."""
-    scratch = np.zeros((2, layout.length), np.float32)
-    axes, shifted = len(periodic), len(parts) > len(periodic)
-    for sample, table in enumerate(tables):
-        scales[sample] = 1 / parts[0][sample % len(parts[0])].ravel()[parts[0][0].size // 2]
-        for row, part in enumerate(parts):
-            pack(table[row], part[sample % len(part)], layout.views[0], scales[sample])
-        for level, axis in enumerate(layout.axes):
-            views = layout.views[level]
-            if axis < 0 or layout.sweeps[level, 0]:
-                _invert_diagonal(table, views)
-            if axis >= 0:
-                coarse = layout.views[level + 1]
-                _halve(table, scratch, views[axis], coarse, axis, periodic)
-                if shifted:
-                    shift, weight = table[axes + SHIFT], table[axes + WEIGHT]
-                    restrict(shift, shift, weight, views[axis], coarse[0, 0], periodic[axis])
+) -> float:
+    """Fill a table with a sample's levels, scaled to suit single precision, and return the scale.
+
+    The table must be zero, or hold the finite levels of another sample.
+    """
+    faces = parts[0][sample % len(parts[0])].ravel()
+    scale = 1 / faces[len(faces) // 2]
+    for row, part in enumerate(parts):
+        pack(table[row], part[sample % len(part)], layout.views[0], scale)
+    axes = len(periodic)
+    shift, weight = table[axes + SHIFT], table[axes + WEIGHT]
+    for level, axis in enumerate(layout.axes):
+        views = layout.views[level]
+        if axis < 0 or layout.sweeps[level, 0]:
+            _invert_diagonal(table, views)
+        if axis >= 0:
+            coarse = layout.views[level + 1]
+            _halve(table, scratch, views[axis], coarse, axis, periodic)
+            if len(parts) > axes:
+                restrict(shift, shift, weight, views[axis], coarse[0, 0], periodic[axis])
+    return scale
 
 
 @kernel

@@ -1,12 +1,14 @@
 """The multigrid kernels, behind tensors."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from distmono.arrays import as_numpy
 from distmono.linalg.matrix import Rows
-from distmono.linalg.multigrid import coarsen, cycle
+from distmono.linalg.multigrid import coarsen, conjugate, cycle
 from distmono.linalg.multigrid.layout import layout
 from distmono.linalg.stencil import Stencil
 
@@ -16,13 +18,16 @@ class CompiledHierarchy:
 
     def __init__(self, matrix: Stencil, visits: int) -> None:
         self._layout, self._periodic = layout(matrix.grid, visits), matrix.periodic
-        self._parts = tuple(map(_boxes, matrix.parts))
         self._shifted = matrix.shift is not None
-        rows = len(matrix.shape) + 3
-        self._tables = np.zeros((matrix.samples, rows, self._layout.length), np.float32)
-        self._scales = np.empty(matrix.samples)
-        periodic = np.array(matrix.periodic)
-        coarsen.build(self._tables, self._scales, self._parts, self._layout, periodic)
+        parts, length = tuple(map(_boxes, matrix.parts)), self._layout.length
+        self._tables = np.zeros((matrix.samples, len(matrix.shape) + 3, length), np.float32)
+        scratch, periodic = np.zeros((2, length), np.float32), np.array(matrix.periodic)
+        self._scales = np.array(
+            [
+                coarsen.build(table, scratch, parts, sample, self._layout, periodic)
+                for sample, table in enumerate(self._tables)
+            ]
+        )
 
     def cycle(self, residual: Tensor, rows: Rows) -> Tensor:
         """One cycle from zero on each residual."""
@@ -42,22 +47,46 @@ class CompiledHierarchy:
         )
         return torch.from_numpy(out).view(residual.shape)
 
-    def solve(self, residual: Tensor, goal: Tensor, max_steps: Tensor) -> tuple[Tensor, Tensor]:
-        """Conjugate gradients around the cycle. Returns the solutions and their step counts."""
+
+class CompiledCG:
+    """Conjugate gradients around a V-cycle, for stencils of one grid, on any number of threads."""
+
+    def __init__(self, like: Stencil) -> None:
+        self._layout, self._parts = layout(like.grid, 1), len(like.parts)
+        # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
+        self._idle: list[conjugate.Workspace] = []
+
+    def solve(
+        self, matrix: Stencil, residual: Tensor, goal: Tensor, max_steps: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The solutions, and how many steps each took."""
+        try:
+            space = self._idle.pop()
+        except IndexError:
+            space = self._allocate(matrix.shape)
         boxes = _boxes(residual)
         out, steps = np.empty_like(boxes), np.zeros(len(boxes), np.int64)
-        cycle.conjugate_gradients(
+        conjugate.conjugate_gradients(
             out,
             steps,
             boxes,
             goal.contiguous().numpy(),
             max_steps.contiguous().numpy(),
-            self._parts,
-            self._tables,
+            tuple(map(_boxes, matrix.parts)),
+            space,
             self._layout,
-            self._periodic,
+            matrix.periodic,
         )
+        self._idle.append(space)
         return torch.from_numpy(out).view(residual.shape), torch.from_numpy(steps)
+
+    def _allocate(self, shape: tuple[int, ...]) -> conjugate.Workspace:
+        length, finest = self._layout.length, math.prod(n + 2 for n in shape)
+        table, scratch, work = (np.zeros((n, length), np.float32) for n in (len(shape) + 3, 2, 4))
+        matrix, vectors = np.zeros((self._parts, finest)), np.zeros((3, finest))
+        return conjugate.Workspace(
+            table, scratch, work, np.zeros(finest, np.float32), matrix, vectors
+        )
 
 
 def _boxes(batch: Tensor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The kernels of a single-precision cycle, and of conjugate gradients in double around it.
+"""The kernels of a cycle, in single precision.
 
 `periodic` is a tuple, so that its length, the dimension, is known when a kernel is compiled.
 """
@@ -29,7 +29,7 @@ Axes = tuple[bool, ...]
 
 
 @numba.njit(inline="always")
-def _reach(views: np.ndarray, periodic: Axes) -> tuple[int, int, int, int]:
+def reach(views: np.ndarray, periodic: Axes) -> tuple[int, int, int, int]:
     """The range that holds a level's unknowns, and the strides of its first two axes."""
     start, stop = span(views[0])
     first = index(views[0, 3])
@@ -37,9 +37,7 @@ def _reach(views: np.ndarray, periodic: Axes) -> tuple[int, int, int, int]:
 
 
 @numba.njit(inline="always")
-def _outflow(
-    a: np.ndarray, x: np.ndarray, i: int, first: int, second: int, periodic: Axes
-) -> float:
+def outflow(a: np.ndarray, x: np.ndarray, i: int, first: int, second: int, periodic: Axes) -> float:
     """Entry i of `A x` without the shift, in the precision of the faces `a`."""
     last, one, here = len(periodic) - 1, index(1), a.dtype.type(x[i])
     total = a[last, i] * (here - x[i - one]) + a[last, i + one] * (here - x[i + one])
@@ -51,7 +49,7 @@ def _outflow(
 
 
 @kernel
-def _sweep(
+def sweep(
     out: np.ndarray,
     x: np.ndarray,
     f: np.ndarray,
@@ -63,17 +61,17 @@ def _sweep(
 ) -> None:
     """A weighted Jacobi sweep from `x`; or, with no weight, the residual."""
     wrap(x, views, periodic)
-    start, stop, first, second = _reach(views, periodic)
+    start, stop, first, second = reach(views, periodic)
     shift, inverse = table[len(periodic) + SHIFT], table[len(periodic) + INVERSE]
     for i in range(start, stop):
-        residual = f[i] - _outflow(table, x, i, first, second, periodic)
+        residual = f[i] - outflow(table, x, i, first, second, periodic)
         if shifted:
             residual -= shift[i] * x[i]
         out[i] = x[i] + weight * inverse[i] * residual if weight else residual
 
 
 @kernel
-def _cycle(
+def cycle(
     work: np.ndarray, table: np.ndarray, layout: Layout, periodic: Axes, shifted: bool
 ) -> None:
     """Turn the residual in the finest level of `work[1]` into a correction in `work[0]`."""
@@ -90,13 +88,13 @@ def _cycle(
         elif operation == START:
             for i in range(start, stop):
                 spare[i] = one * inverse[i] * f[i]
-            _sweep(x, spare, f, table, two, views, periodic, shifted)
+            sweep(x, spare, f, table, two, views, periodic, shifted)
         elif operation == SMOOTH:
-            _sweep(spare, x, f, table, one, views, periodic, shifted)
-            _sweep(x, spare, f, table, two, views, periodic, shifted)
+            sweep(spare, x, f, table, one, views, periodic, shifted)
+            sweep(x, spare, f, table, two, views, periodic, shifted)
         elif operation == DOWN:
             if one:
-                _sweep(residual, x, f, table, np.float32(0), views, periodic, shifted)
+                sweep(residual, x, f, table, np.float32(0), views, periodic, shifted)
             coarse = layout.views[level + 1, 0, 0]
             restrict(f, residual if one else f, weight, views[axis], coarse, periodic[axis])
         else:
@@ -122,109 +120,15 @@ def correct(
     work = np.empty((4, layout.length), np.float32)
     for row, sample in enumerate(samples):
         work[:] = 0
-        size = np.sqrt(_dot(residuals[row].ravel(), residuals[row].ravel()))
+        size = np.sqrt(dot(residuals[row].ravel(), residuals[row].ravel()))
         pack(work[1], residuals[row], layout.views[0], 1 / size if size else 0.0)
-        _cycle(work, tables[sample], layout, periodic, shifted)
+        cycle(work, tables[sample], layout, periodic, shifted)
         unpack(out[row], work[0], layout.views[0], size * scales[sample])
 
 
 @kernel
-def conjugate_gradients(
-    out: np.ndarray,
-    steps: np.ndarray,
-    residuals: np.ndarray,
-    goals: np.ndarray,
-    max_steps: np.ndarray,
-    parts: tuple[np.ndarray, ...],
-    tables: np.ndarray,
-    layout: Layout,
-    periodic: Axes,
-) -> None:
-    """Solve `A out = residuals`, one system after another so that each stays in the cache.
-
-    This is `FlexibleCG` around a cycle. Directions are kept in single precision, which costs
-    nothing: their images and step lengths are exact, so the residual is too.
-    """
-    views, shifted = layout.views[0], len(parts) > len(periodic)
-    size = span(views[0])[1]
-    work = np.zeros((4, layout.length), np.float32)
-    a, vectors, p = np.zeros((len(parts), size)), np.zeros((3, size)), np.zeros(size, np.float32)
-    u, r, q, z = vectors[0], vectors[1], vectors[2], work[0][:size]
-    for sample in range(len(residuals)):
-        table = tables[sample % len(tables)]
-        for row, part in enumerate(parts):
-            if sample < len(part):
-                pack(a[row], part[sample], views, 1.0)
-        pack(r, residuals[sample], views, 1.0)
-        u[:], p[:] = 0, 0
-        length = np.sqrt(_dot(r, r))
-        pack(work[1], residuals[sample], views, 1 / length if length else 0.0)
-        step, curvature = 0, 0.0
-        while length > goals[sample] and step < max_steps[sample]:
-            _cycle(work, table, layout, periodic, shifted)
-            overlap = np.float32(_dot(z, q) / curvature if step else 0)
-            for i in range(size):
-                p[i] = z[i] - overlap * p[i]
-            curvature, slope = _apply(q, p, r, a, table, views, periodic)
-            if not 0 < curvature < np.inf:
-                # Single precision overflowed. Leave no NaN behind for the next system.
-                work[:], q[:] = 0, 0
-                break
-            length = _advance(u, r, work[1], p, q, slope / curvature, 1 / length)
-            step += 1
-        unpack(out[sample], u, views, 1.0)
-        steps[sample] = step
-
-
-@kernel
-def _dot(x: np.ndarray, y: np.ndarray) -> float:
+def dot(x: np.ndarray, y: np.ndarray) -> float:
     total = 0.0
     for i in range(index(len(x))):
         total += x[i] * y[i]
     return total
-
-
-@kernel
-def _apply(
-    q: np.ndarray,
-    p: np.ndarray,
-    r: np.ndarray,
-    a: np.ndarray,
-    table: np.ndarray,
-    views: np.ndarray,
-    periodic: Axes,
-) -> tuple[float, float]:
-    """Set `q = A p`, with zero at ghosts, and return `p.q` and `p.r`."""
-    wrap(p, views, periodic)
-    start, stop, first, second = _reach(views, periodic)
-    inverse, shifted = table[len(periodic) + INVERSE], len(a) > len(periodic)
-    curvature = slope = 0.0
-    for i in range(start, stop):
-        image = _outflow(a, p, i, first, second, periodic)
-        if shifted:
-            image += a[len(periodic), i] * p[i]
-        image *= inverse[i] != 0
-        q[i] = image
-        curvature += image * p[i]
-        slope += r[i] * p[i]
-    return curvature, slope
-
-
-@kernel
-def _advance(
-    u: np.ndarray,
-    r: np.ndarray,
-    single: np.ndarray,
-    p: np.ndarray,
-    q: np.ndarray,
-    length: float,
-    scale: float,
-) -> float:
-    """Step along `p`, hand the scaled residual to the next cycle, and return its norm."""
-    squares = 0.0
-    for i in range(index(len(u))):
-        u[i] += length * p[i]
-        residual = r[i] - length * q[i]
-        r[i], single[i] = residual, scale * residual
-        squares += residual * residual
-    return np.sqrt(squares)

@@ -188,6 +188,7 @@ def add_prolonged(x: np.ndarray, weight: np.ndarray, view: np.ndarray, source: i
             for j in range(half + 1):
                 c, f = index(origin + j * inner), index(line + 2 * j * inner)
                 for k in range(step):
+                    x[f + k] += x[c + k]
+                for k in range(step):
                     before, after = x[c + k], x[c + k + step]
-                    x[f + k] += before
                     x[f + k + step] += after + weight[c + k] * (before - after)

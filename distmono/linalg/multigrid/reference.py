@@ -106,7 +106,7 @@ def _series(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _placeholder(shape: list[int], periodic: tuple[bool, ...]) -> Grid:
-    """A grid with these unknowns. A coarse level's points are uneven, but it never asks for them."""
+    """A grid with these unknowns. A coarse level's points are uneven, but nothing reads them."""
     wraps = [wrap and n > 1 for n, wrap in zip(shape, periodic, strict=True)]
     points = [n if wrap else n + 2 for n, wrap in zip(shape, wraps, strict=True)]
     return Grid(points, ["periodic" if wrap else "dirichlet" for wrap in wraps])
