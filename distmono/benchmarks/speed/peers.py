@@ -1,0 +1,112 @@
+"""The solvers that users would otherwise choose, each with the settings worth trying."""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pyamg
+import scipy.sparse
+from scipy.sparse.linalg import splu
+
+RTOL = 1e-8
+
+Solve = Callable[[scipy.sparse.csr_array, np.ndarray], np.ndarray]
+
+
+def settings(peer: str, shape: tuple[int, ...]) -> dict[str, Solve]:
+    """A peer's settings by name, for unknowns of this shape; none if it is not installed."""
+    if peer == "pyamg":
+        one_way = {
+            "presmoother": ("gauss_seidel", {"sweep": "forward"}),
+            "postsmoother": ("gauss_seidel", {"sweep": "backward"}),
+        }
+        shallow = {"max_coarse": 400, "coarse_solver": "splu"}
+        return {
+            "defaults": _ruge_stuben,
+            "coarse LU": partial(_ruge_stuben, **shallow),
+            "coarse LU, one-way sweeps": partial(_ruge_stuben, **shallow, **one_way),
+            "coarse LU, direct interpolation": partial(
+                _ruge_stuben, **shallow, interpolation="direct"
+            ),
+            "coarse LU, second pass": partial(
+                _ruge_stuben, **shallow, CF=("RS", {"second_pass": True})
+            ),
+        }
+    if peer == "SuperLU":
+        symmetric = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
+        return {
+            "defaults": _superlu,
+            "symmetric": partial(_superlu, **symmetric, diag_pivot_thresh=1e-3),
+            "symmetric, small panels": partial(
+                _superlu, **symmetric, diag_pivot_thresh=1e-3, panel_size=4, relax=4
+            ),
+        }
+    if importlib.util.find_spec("petsc4py") is None:
+        return {}
+    return {
+        f"{sweeps} {smoother} with {inner}": _PetscMultigrid(shape, smoother, inner, sweeps)
+        for smoother, inner, sweeps in [
+            ("chebyshev", "sor", 2),
+            ("chebyshev", "jacobi", 2),
+            ("richardson", "sor", 1),
+            ("richardson", "sor", 2),
+        ]
+    }
+
+
+def _ruge_stuben(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> np.ndarray:
+    return pyamg.ruge_stuben_solver(matrix, **options).solve(f, tol=RTOL, accel="cg", maxiter=500)
+
+
+def _superlu(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> np.ndarray:
+    return splu(matrix.T, **options).solve(f)  # The transpose is the same matrix, by columns.
+
+
+class _PetscMultigrid:
+    """CG around a Galerkin V-cycle. Interpolation and symbolic products are made only once."""
+
+    def __init__(self, shape: tuple[int, ...], smoother: str, inner: str, sweeps: int) -> None:
+        from petsc4py import PETSc
+
+        self._petsc, self._matrix = PETSc, None
+        steps = []
+        while min(shape) > 7:
+            steps.insert(0, reduce(scipy.sparse.kron, map(_linear_interpolation, shape)).tocsr())
+            shape = tuple(n // 2 for n in shape)
+        prefix = f"{smoother}{inner}{sweeps}_"
+        options = PETSc.Options(prefix)
+        options["pc_mg_galerkin"] = "both"
+        options["mg_levels_ksp_type"], options["mg_levels_pc_type"] = smoother, inner
+        options["mg_levels_ksp_max_it"] = sweeps
+        self._krylov = krylov = PETSc.KSP().create(PETSc.COMM_SELF)
+        krylov.setOptionsPrefix(prefix)
+        krylov.setType("cg")
+        krylov.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)
+        krylov.setTolerances(rtol=RTOL, max_it=500)
+        krylov.pc.setType("mg")
+        krylov.pc.setMGLevels(len(steps) + 1)
+        for level, step in enumerate(steps, 1):
+            krylov.pc.setMGInterpolation(level, self._copy(step))
+        krylov.setFromOptions()
+
+    def __call__(self, matrix: scipy.sparse.csr_array, f: np.ndarray) -> np.ndarray:
+        if self._matrix is None:
+            self._matrix = self._copy(matrix)
+        else:
+            self._matrix.setValuesCSR(matrix.indptr, matrix.indices, matrix.data)
+            self._matrix.assemble()
+        self._krylov.setOperators(self._matrix)
+        u, vector = np.zeros_like(f), self._petsc.Vec
+        self._krylov.solve(vector().createWithArray(f), vector().createWithArray(u))
+        return u
+
+    def _copy(self, matrix: scipy.sparse.csr_array) -> Any:
+        parts = (matrix.indptr.astype("i4"), matrix.indices.astype("i4"), matrix.data)
+        return self._petsc.Mat().createAIJ(matrix.shape, csr=parts, comm=self._petsc.COMM_SELF)
+
+
+def _linear_interpolation(n: int) -> scipy.sparse.csr_array:
+    hats = scipy.sparse.diags_array([0.5, 1.0, 0.5], offsets=[-1, 0, 1], shape=(n, n))
+    return hats.tocsc()[:, 1::2].tocsr()

@@ -1,0 +1,23 @@
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, options
+
+
+def command(
+    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    case: Annotated[str | None, typer.Option(help="One case, such as darcy-129.")] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Time solve beside pyamg, SuperLU and PETSc. Run it on an idle machine."""
+    from distmono import files
+    from distmono.benchmarks import speed
+
+    options.check_output(out, overwrite)
+    with display.progress() as progress:
+        tables = speed.run(case, out, progress)
+    for rows in filter(None, tables):
+        display.table(rows)
+        display.say()
+    display.say(f"Report: {files.storage.shown(files.join(out, 'report.html'))}")
