@@ -15,3 +15,9 @@ def real_data():
     if not folder:
         pytest.skip("DISTMONO_TEST_DATA does not name the folder of real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def torch_path(monkeypatch):
+    """Turn the compiled kernels off, so that CPU tensors take the path of CUDA ones."""
+    monkeypatch.setattr("distmono.linalg.compiled._DEVICES", set())

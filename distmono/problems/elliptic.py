@@ -66,7 +66,7 @@ class Elliptic(ABC):
         return {**fields, "u": torch.as_tensor(solution.u)}
 
     def _coefficients(self, fields: Mapping[str, Tensor]) -> tuple[Tensor | None, Tensor | None]:
-        """Check the problem's own fields, and give `a` and `c`; None stands for one and for zero."""
+        """Check the problem's fields and give `a` and `c`, with None for one and for zero."""
         return None, None
 
     def _absorption(self, fields: Mapping[str, Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from distmono.solvers import GridSystem
 
 @dataclass(frozen=True)
 class ScreenedPoisson(Elliptic):
-    """`-Laplace(u) + c u = f` with `c >= 0`. A random `c` is the exponential of a Gaussian field."""
+    """`-Laplace(u) + c u = f` with `c >= 0`. A random `c` is `exp` of a Gaussian field."""
 
     name = "screened-poisson"
     fields = ("c", "f")

@@ -1,0 +1,55 @@
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, grids, options
+from distmono.errors import InputError
+
+
+def command(
+    problem: Annotated[
+        str,
+        typer.Argument(help="darcy, poisson, screened-poisson, helmholtz, burgers or corrosion."),
+    ],
+    grid: Annotated[str, typer.Option(help="Points along each axis, as in 65x65.")],
+    samples: Annotated[int, typer.Option(min=1, help="How many.")],
+    out: Annotated[str, typer.Option(help="A .parquet, .h5, .npz or .mat file.")],
+    seed: options.Seed = 0,
+    boundary: grids.Boundary = None,
+    extent: grids.Extent = "1",
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", help="An option of the problem, as in viscosity=0.02 or values=1,19."
+        ),
+    ] = None,
+    address: options.Address = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Make a data set of random inputs and their checked solutions.
+
+    \b
+    Example:
+      distmono generate darcy --grid 65x65 --samples 1000 --out darcy.parquet
+    """
+    from distmono import files, problems
+    from distmono.grid import Grid
+    from distmono.pipeline import data
+    from distmono.work import LocalRunner
+
+    chosen = {}
+    for setting in settings or []:
+        name, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not {setting!r}")
+        chosen[name] = value.split(",") if "," in value else value
+    sides = grids.boundary(boundary or problems.find(problem).default_boundary)
+    source = problems.create(problem, Grid(grids.shape(grid), sides, grids.extent(extent)), chosen)
+    files.check_writable_format(out)
+    options.check_output(out, overwrite)
+    if address is None and len(data.pieces(source, samples, seed)) == 1:
+        data.generate(source, samples, seed, out, LocalRunner())  # sooner than Ray could start
+    else:
+        with options.connect(address) as runner:
+            data.generate(source, samples, seed, out, runner)
+    display.say(f"Wrote {samples} samples of {problem} to {files.storage.shown(out)}")

@@ -1,0 +1,106 @@
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, grids, options
+from distmono.errors import InputError
+
+
+def command(
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="Fields, samples first; or a sparse matrix.")
+    ],
+    out: Annotated[str, typer.Option(help="A .npz, .h5, .parquet or .mat file.")],
+    problem: Annotated[
+        str | None, typer.Option(help="For fields: darcy, poisson, screened-poisson or helmholtz.")
+    ] = None,
+    rhs: Annotated[
+        str | None, typer.Option(help="For a matrix: right-hand sides, (n,) or (n, k).")
+    ] = None,
+    boundary: grids.Boundary = None,
+    extent: grids.Extent = "1",
+    placement: Annotated[
+        str, typer.Option(help="ends, or near-end if the fields lack the far boundary.")
+    ] = "ends",
+    coefficient: Annotated[
+        str | None, typer.Option(help="The key of a, c or k in INPUT, or its constant value.")
+    ] = None,
+    f: Annotated[
+        str | None, typer.Option("--f", help="The key of f in INPUT, or its constant value.")
+    ] = None,
+    values: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="FALSE TRUE", help="Darcy: the two values that a mask stands for."),
+    ] = None,
+    mean: Annotated[
+        str | None, typer.Option(help="Darcy: arithmetic (the default) or harmonic faces.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A model folder, to start from.")] = None,
+    method: Annotated[
+        str, typer.Option(help="auto, multigrid, transform, direct or amg.")
+    ] = "auto",
+    rtol: Annotated[float, typer.Option(help="The relative residual to reach.")] = 1e-8,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="For each system.")] = None,
+    address: options.Address = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Solve a batch of systems to a verified tolerance.
+
+    Writes u, status, residual, steps and method. Exits with 3 if some system did not converge.
+
+    \b
+    Examples:
+      distmono solve fields.npz --problem darcy --out u.npz
+      distmono solve masks.pt --problem darcy --values 1 19 --f 50 --out u.h5
+      distmono solve matrix.mtx --rhs b.npy --out u.npz
+    """
+    if (problem is None) == (rhs is None):
+        raise InputError("give either --problem, for a file of fields, or --rhs, for a matrix")
+    if placement not in ("ends", "near-end"):
+        raise InputError(f"--placement is ends or near-end, not {placement!r}")
+    if rhs and any((boundary, extent != "1", placement != "ends", coefficient, f, values, mean)):
+        raise InputError("a matrix has no grid or fields; leave out the options that describe them")
+
+    from distmono import files, problems
+    from distmono.pipeline import solving
+    from distmono.solvers.solution import complaint
+    from distmono.work import LocalRunner, Runner
+
+    files.check_writable_format(out)
+    options.check_output(out, overwrite)
+    settings = solving.Settings(rtol, method, max_steps, model and files.absolute(model))
+    with ExitStack() as stack:
+
+        def runner() -> Runner:
+            if address is None:
+                return LocalRunner(stack.enter_context(display.progress()))
+            return stack.enter_context(options.connect(address, storage=settings.model))
+
+        if rhs is not None:
+            record = solving.solve_matrix(source, rhs, settings, out, runner())
+        else:
+            kind = problems.find(problem or "")
+            if not issubclass(kind, problems.Elliptic):
+                raise InputError(f"{problem} has no linear system to solve; use train and predict")
+            if coefficient and kind.fields == ("f",):
+                raise InputError(f"{problem} has no coefficient")
+            sources = {
+                name: text for name, text in [(kind.fields[0], coefficient), ("f", f)] if text
+            }
+            data = stack.enter_context(files.open_arrays(source))
+            fields = solving.FieldFile(source, data, kind, sources)
+            sides = grids.boundary(boundary or kind.default_boundary)
+            grid = solving.grid_for(fields.shape, sides, grids.extent(extent), placement == "ends")
+            given = {name: value for name, value in [("values", values), ("mean", mean)] if value}
+            equation = problems.create(kind.name, grid, given)
+            taken = ", ".join(f"{name} from {key}" for name, key in fields.keys.items())
+            points = " x ".join(map(str, fields.shape))
+            display.note(
+                f"{fields.samples} systems in {grid.ndim}D on {points} points, with {taken}"
+            )
+            record = solving.solve_fields(fields, equation, settings, out, runner())
+    display.say(f"Wrote {files.storage.shown(out)}: {record}")
+    if not record.converged.all():
+        display.note(complaint(record.status))
+        raise typer.Exit(options.NOT_CONVERGED)
