@@ -1,7 +1,10 @@
 """The fast special case of Definition 2, in which hidden functions are constant."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from distmono.networks.bases import check_basis, make_basis
 from distmono.networks.mlp import mlp
@@ -60,3 +63,18 @@ class CoefficientNetwork(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         coefficients = self.mlp(torch.addmm(self.offset, x.flatten(1), self.encoder.T))
         return torch.addmm(self.mean, coefficients, self.decoder).view(-1, *self.target.shape)
+
+    def frozen(self) -> Callable[[Tensor], Tensor]:
+        """`forward` without the modules, whose calls take longer than a leaf's arithmetic."""
+        linear = [layer for layer in self.mlp if isinstance(layer, nn.Linear)]
+        *hidden, last = ((layer.bias.detach(), layer.weight.detach().T) for layer in linear)
+        offset, encoder, mean, decoder = self.offset, self.encoder.T, self.mean, self.decoder
+        shape = (-1, *self.target.shape)
+
+        def forward(x: Tensor) -> Tensor:
+            values = torch.addmm(offset, x.flatten(1), encoder)
+            for bias, matrix in hidden:
+                values = silu(torch.addmm(bias, values, matrix))
+            return torch.addmm(mean, torch.addmm(last[0], values, last[1]), decoder).view(shape)
+
+        return forward

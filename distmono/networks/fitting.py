@@ -35,18 +35,19 @@ class Schedule:
         return self.learning_rate * min(step / warm_up, 1 - (step - 1) / self.steps)
 
 
-def relative_loss(space: Space) -> Loss:
-    """The loss for batches (x, y): each prediction's relative error in the quadrature norm."""
-    root = space.weights().sqrt().float()
+def relative_errors(predicted: Tensor, y: Tensor, root: Tensor) -> Tensor:
+    """Each sample's relative error, in the norm whose weights have the square roots `root`."""
+    sizes = (y * root).flatten(1).norm(dim=1)
+    # A vanishing label would outweigh all the others, so it is measured against their size.
+    usual = sizes.mean()
+    sizes = sizes.where(sizes > 1e-6 * usual, usual.where(usual > 0, 1))
+    return ((predicted - y) * root).flatten(1).norm(dim=1) / sizes
 
-    def loss(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        scale = root.to(y.device)
-        sizes = (y.flatten(1) * scale).norm(dim=1)
-        # A vanishing label would otherwise outweigh all the others.
-        sizes = sizes.clamp_min(1e-3 * sizes.mean() + 1e-30)
-        return ((network(x) - y).flatten(1) * scale).norm(dim=1) / sizes
 
-    return loss
+def relative_loss(space: Space, mask: Tensor | None = None) -> Loss:
+    """The loss for batches (x, y): each prediction's relative L2 error where `mask` is true."""
+    root = (space.weights().sqrt().view(space.shape) * (1 if mask is None else mask)).float()
+    return lambda network, x, y: relative_errors(network(x), y, root.to(y.device))
 
 
 def fit(

@@ -1,0 +1,31 @@
+"""`distmono evaluate`: a model's errors on labelled data."""
+
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, options
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A model folder.")],
+    data: Annotated[str, typer.Argument(help="A file of inputs and outputs, on any grid.")],
+    x: Annotated[str | None, typer.Option(help="The input's name in DATA.")] = None,
+    y: Annotated[str | None, typer.Option(help="The output's name in DATA.")] = None,
+    memory_mb: Annotated[
+        float | None, typer.Option(help="Most MiB of experts in memory. Default: no limit.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Measure relative L2 errors, overall and by leaf."""
+    from distmono.model import load
+    from distmono.pipeline.prediction import evaluate
+
+    result = evaluate(load(model, memory_mb=memory_mb), data, x, y)
+    if json:
+        display.as_json(result)
+        return
+    display.say(f"Mean relative L2 error: {result['mean_error']:.4g}\n")
+    by_leaf = result.pop("by_leaf")
+    rows = [{"leaf": "all"} | result, *by_leaf]
+    display.table([{name.replace("_", " "): cell for name, cell in row.items()} for row in rows])

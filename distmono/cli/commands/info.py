@@ -1,0 +1,55 @@
+"""`distmono info`: what a model is."""
+
+import json as json_module
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from distmono.cli import display, options
+
+if TYPE_CHECKING:
+    from distmono.model import Model
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A model folder.")], json: options.Json = False
+) -> None:
+    """Describe a model: its size, its data, and what was assumed about that data."""
+    from distmono.model import load
+
+    if json:
+        display.as_json(load(model).info())
+    else:
+        show(load(model))
+
+
+def show(model: "Model") -> None:
+    info, lines = model.info(), {}
+    if problem := info["problem"]:
+        lines["problem"] = f"{problem['name']} on {'x'.join(map(str, problem['grid']['shape']))}"
+    if model.mono is not None:
+        lines["input"], lines["output"] = _side(info["input"]), _side(info["output"])
+        lines["leaves"] = f"{info['leaves']:,}"
+        lines["experts"] = f"{info['expert']['kind']} ({_pairs(info['expert']['options'])})"
+        for part in ("active", "total"):
+            size = info[f"{part}_bytes"] / 2**20
+            lines[f"{part} parameters"] = f"{info[f'{part}_parameters']:,} ({size:.3g} MiB)"
+        lines["routing complexity"] = f"height {info['routing_complexity']}"
+        if info["held_out_error"] is not None:
+            lines["held-out error"] = f"{info['held_out_error']:.3g}"
+    if info["hybrid"]:
+        lines["hybrid solver"] = _pairs(info["hybrid"])
+    for name, text in lines.items():
+        display.say(f"{name:<20}{text}")
+    if info.get("assumed"):
+        display.say("\nAssumed from the data:\n" + "\n".join(f"  {s}" for s in info["assumed"]))
+
+
+def _side(side: dict[str, Any]) -> str:
+    shape = ", ".join(map(str, ["samples", *side["shape"]]))
+    return f"{side['key']} ({shape})" + ", masked" * side["masked"]
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    texts = (v if isinstance(v, str) else json_module.dumps(v) for v in values.values())
+    return ", ".join(f"{name} {text}" for name, text in zip(values, texts, strict=True))

@@ -1,0 +1,107 @@
+"""`distmono train`: a mixture from a file of inputs and outputs."""
+
+import json
+import shlex
+from typing import Annotated, Any
+
+import typer
+
+from distmono.cli import display, options
+from distmono.errors import InputError
+
+
+def command(
+    data: Annotated[str, typer.Argument(help="A file of inputs and outputs, samples first.")],
+    out: Annotated[str, typer.Option(help="The model folder to write.")],
+    leaves: Annotated[
+        int | None, typer.Option(min=1, help="Most leaves; splits must help. Default: 16.")
+    ] = None,
+    expert: Annotated[
+        str | None,
+        typer.Option(
+            help="coefficient, finite-rank, fno, deeponet or neuraloperator. Default: by the data."
+        ),
+    ] = None,
+    x: Annotated[str | None, typer.Option(help="The input's name in DATA.")] = None,
+    y: Annotated[str | None, typer.Option(help="The output's name in DATA.")] = None,
+    placement: Annotated[
+        str | None,
+        typer.Option(help="Where points lie: ends, near-end or centres. Default: by the data."),
+    ] = None,
+    problem: Annotated[
+        str | None,
+        typer.Option(help="The equation behind DATA, so that `solve` can start from the model."),
+    ] = None,
+    others: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="Any other setting in docs/mixture.md, such as valency=2 or options.width=32.",
+        ),
+    ] = None,
+    retrain: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="LEAF", help="Fit only this leaf of the model --out again."),
+    ] = None,
+    seed: options.Seed = 0,
+    address: options.Address = None,
+    workers: options.Workers = None,
+    gpus: options.Gpus = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train a mixture of neural operators. Repeat a stopped command to carry on."""
+    from distmono import files, model
+    from distmono.cli.commands.info import show
+    from distmono.pipeline import mixture
+
+    named = {"leaves": leaves, "expert": expert, "x": x, "y": y, "placement": placement}
+    values = {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
+    if retrain is not None:
+        trained = mixture.retrain(model.load(out), retrain, data, **values)
+        trained.save(out, overwrite=True)
+        display.say(f"Fitted leaf {retrain} of {out} again.")
+        return
+
+    settings = mixture.MixtureSettings.of(**values)
+    # On an object store a run stopped while publishing leaves files but no manifest.
+    if files.exists(files.join(out, "manifest.json")):
+        options.check_output(out, overwrite)
+    model.check_replaceable(out, overwrite)
+    work = _beside(files.absolute(out))
+    candidates = mixture.prepare(data, settings, work)
+    equation = _equation(problem, candidates.survey.source.space.grid) if problem else None
+    with options.connect(address, work, gpus, workers) as runner:
+        candidates.train(runner)
+    model.Model(candidates.pruned(), problem=equation).save(out, overwrite=overwrite)
+    files.remove(work)
+    show(model.load(out))
+    display.say(f"\nNext: distmono evaluate {shlex.quote(out)} TEST_DATA")
+
+
+def _beside(out: str) -> str:
+    """The work folder: where workers can write the model, they can write this."""
+    base, mark, query = out.partition("?") if "://" in out else (out, "", "")
+    return f"{base.rstrip('/')}.distmono-work{mark}{query}"
+
+
+def _equation(name: str, grid: Any) -> Any:
+    from distmono import problems
+    from distmono.grid import Grid
+
+    return problems.create(name, Grid(grid.shape, grid.boundary, grid.extent), {})
+
+
+def _parsed(assignments: list[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    inner: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not {assignment!r}")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        (inner if name.startswith("options.") else values)[name.removeprefix("options.")] = value
+    return values | ({"options": inner} if inner else {})

@@ -1,0 +1,68 @@
+"""Whether an input looks like those that its leaf was fitted to.
+
+A probe, shared by all leaves, reduces an input to its leading POD coordinates and the size of
+what they miss. Each leaf keeps an envelope round its own inputs' readings. The coordinates
+catch a wrong amplitude or shape, and the remainder catches roughness.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distmono.networks import Space
+from distmono.networks.bases import pod
+
+_RANK = 16
+_QUANTILE = 0.99
+_MARGIN = 1.1
+# Inputs are scaled to unit spread, so this much is round-off.
+_NEGLIGIBLE = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """`basis` is orthonormal once a function less `mean` is multiplied by `root`."""
+
+    mean: Tensor
+    root: Tensor
+    basis: Tensor
+
+    @classmethod
+    def of(cls, space: Space, sample: Tensor) -> "Probe":
+        mean, root = sample.flatten(1).mean(0), space.weights().sqrt()
+        # Few samples would lie in the span of their own modes, and new ones would not.
+        rank = max(1, min(_RANK, len(sample) // 16, space.size // 2))
+        return cls(mean, root.float(), (pod(space, rank, sample.flatten(1) - mean) * root).float())
+
+    def read(self, x: Tensor) -> Tensor:
+        """Each input's coordinates, and lastly the norm of its remainder."""
+        mean, root, basis = (part.to(x.device) for part in (self.mean, self.root, self.basis))
+        centred = (x.detach().flatten(1) - mean).mul_(root)
+        along = centred @ basis.T
+        remainder = centred.addmm_(along, basis, alpha=-1).norm(dim=1, keepdim=True)
+        return torch.cat([along, remainder], dim=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Envelopes:
+    """A row for each leaf: an ellipsoid's centre and radii, and the largest usual remainder."""
+
+    rows: Tensor
+
+    @staticmethod
+    def around(readings: Tensor) -> Tensor:
+        """The row that holds nearly all of `readings`, with a margin that is wider for few."""
+        along, remainder = readings[:, :-1], readings[:, -1]
+        centre, spread = along.mean(0), along.std(0, correction=0).clamp_min(_NEGLIGIBLE)
+        distance = ((along - centre) / spread).norm(dim=1)
+        margin = _MARGIN + 10 / len(readings)
+        reach, most = (margin * part.quantile(_QUANTILE) for part in (distance, remainder))
+        return torch.cat([centre, spread * reach.clamp_min(1), most.clamp_min(_NEGLIGIBLE)[None]])
+
+    def outside(self, readings: Tensor, leaf: Tensor) -> Tensor:
+        rank = readings.shape[1] - 1
+        centre, radii, most = self.rows.to(leaf.device).index_select(0, leaf).split(rank, dim=1)
+        along, remainder = readings.split(rank, dim=1)
+        # Written so that a reading that overflowed counts as outside.
+        return ~((((along - centre) / radii).norm(dim=1) <= 1) & (remainder <= most)[:, 0])

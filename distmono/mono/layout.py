@@ -1,0 +1,122 @@
+"""Between a caller's arrays and the functions that trees and experts work on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.arrays import as_tensor
+from distmono.errors import InputError
+from distmono.networks import Space
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """How one side of the data, named `key`, is held.
+
+    Inside the mixture a batch is float32, (samples, channels, *grid), on the training grid, with
+    each channel divided by its `scale`. Outside, channels are on `channel_axis` (1, -1 or none).
+    Where `mask` is false the function is extended by zero, as in the paper's Proposition 2.
+    """
+
+    key: str
+    space: Space
+    channel_axis: int | None
+    scale: tuple[float, ...]
+    mask: Tensor | None = None
+
+    def shape(self, points: Sequence[int] | None = None) -> list[int]:
+        """The shape of one of the caller's samples."""
+        points, channels = points or self.space.grid.shape, self.space.channels
+        return {None: [*points], 1: [channels, *points], -1: [*points, channels]}[self.channel_axis]
+
+    def arrange(self, values: Any) -> Tensor:
+        """Check a batch on any grid, put its channels on axis 1, and zero it outside the mask."""
+        if self.mask is None:
+            return self._channels_first(as_tensor(values, self.key))
+        # Outside the domain, files often hold NaN.
+        if isinstance(values, Tensor):
+            missing, values = ~values.isfinite(), values.nan_to_num(0, 0, 0)
+        else:
+            values = np.ma.filled(values, 0)
+            bad = ~np.isfinite(values) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
+            missing, values = (
+                torch.from_numpy(bad),
+                np.where(bad, 0, values) if bad.any() else values,
+            )
+        fields = self._channels_first(as_tensor(values, self.key))
+        inside = self._mask_on(fields.shape[2:]).to(fields.device)
+        if (self._channels_first(missing) & inside).any():
+            raise InputError(f"{self.key} holds NaN or infinity inside its mask")
+        return fields * inside
+
+    def encode(self, arranged: Tensor) -> Tensor:
+        """Take an arranged batch to the inside form."""
+        exact = arranged if arranged.dtype == torch.float64 else arranged.float()
+        fields = (exact / self._scale(exact)).float()
+        return self._moved(fields, fields.shape[2:], self.space.grid.shape)
+
+    def decode(self, fields: Tensor, points: Sequence[int]) -> Tensor:
+        """Take a batch in the inside form to the caller's, on a grid of shape `points`."""
+        fields = self._moved(fields * self._scale(fields), self.space.grid.shape, points)
+        return fields[:, 0] if self.channel_axis is None else fields.movedim(1, self.channel_axis)
+
+    def _channels_first(self, tensor: Tensor) -> Tensor:
+        if tensor.is_complex():
+            raise InputError(f"{self.key} is complex; give its two parts as two real channels")
+        ndim, channels, axis = self.space.grid.ndim, self.space.channels, self.channel_axis or 1
+        if tensor.ndim == ndim + 2 and tensor.shape[axis] == channels:
+            fields = tensor.movedim(axis, 1)
+        elif tensor.ndim == ndim + 1 and channels == 1:
+            fields = tensor[:, None]
+        else:
+            fields = tensor.new_empty(0, 0, 0)
+        if min(fields.shape[2:]) < 2:
+            wanted = ", ".join(map(str, ["samples", *self.shape()]))
+            raise InputError(
+                f"{self.key} has shape {tuple(tensor.shape)}, but the model takes ({wanted}), "
+                "or the same on another grid"
+            )
+        return fields
+
+    def _scale(self, like: Tensor) -> Tensor | float:
+        if len(self.scale) == 1:
+            return self.scale[0]
+        return like.new_tensor(self.scale).view(-1, *[1] * self.space.grid.ndim)
+
+    def _moved(self, fields: Tensor, here: Sequence[int], there: Sequence[int]) -> Tensor:
+        if tuple(here) != tuple(there):
+            if self.mask is not None:
+                from scipy.ndimage import distance_transform_edt
+
+                # The jump to zero would ring, so outside points take their nearest inside value.
+                outside = ~self._mask_on(here).numpy()
+                nearest = distance_transform_edt(outside, None, False, return_indices=True)
+                fields = fields[(..., *torch.from_numpy(nearest).long())]
+            grid = self.space.grid
+            fields = grid.with_shape(here).resample(fields, grid.with_shape(there))
+        return fields if self.mask is None else fields * self._mask_on(there).to(fields.device)
+
+    def _mask_on(self, points: Sequence[int]) -> Tensor:
+        """The mask on another grid, whose points follow their nearest training point."""
+        assert self.mask is not None
+        mask, grid = self.mask, self.space.grid
+        for axis in range(grid.ndim):
+            gaps = grid.with_shape(points).points(axis)[:, None] - grid.points(axis)
+            mask = mask.index_select(axis, gaps.abs().argmin(1))
+        return mask
+
+    def describe(self) -> dict[str, Any]:
+        """Everything but the mask, as JSON."""
+        own = {"key": self.key, "channel_axis": self.channel_axis, "scale": self.scale}
+        return own | self.space.describe()
+
+    @classmethod
+    def restore(cls, description: Mapping[str, Any], mask: Tensor | None) -> "Layout":
+        space, scale = Space.restore(dict(description)), tuple(map(float, description["scale"]))
+        if description["channel_axis"] not in (None, 1, -1) or len(scale) != space.channels:
+            raise ValueError("its channels are inconsistent")
+        return cls(str(description["key"]), space, description["channel_axis"], scale, mask)

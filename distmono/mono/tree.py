@@ -1,0 +1,182 @@
+"""The tree of centres: nested k-means builds it, and Algorithm 1 descends it."""
+
+import heapq
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from distmono.mono.centres import CentreNetworks
+from distmono.networks import Space, load_weights, weights
+
+_RESTARTS = 3
+_ITERATIONS = 40
+
+
+class Tree:
+    """Node 0 is the root, and `children` lists each node's children.
+
+    `centres` has one flattened function a node, or is a ReLU MLP for each. Leaves are numbered
+    from left to right.
+    """
+
+    def __init__(
+        self, space: Space, children: Sequence[Sequence[int]], centres: Tensor | CentreNetworks
+    ) -> None:
+        self.space, self.children, self.centres = space, [list(c) for c in children], centres
+        links = [(parent, child) for parent, own in enumerate(children) for child in own]
+        once = sorted(child for _, child in links) == list(range(1, len(children)))
+        if not once or any(child <= parent for parent, child in links):
+            raise ValueError("its nodes do not form a tree")
+        self.leaves = self.leaves_under(0)
+        self._number = {node: leaf for leaf, node in enumerate(self.leaves)}
+        values = centres if isinstance(centres, Tensor) else centres.values()
+        # |u - c|^2 is |u|^2 - 2 (u, c) + |c|^2, and the first term is the same for every child.
+        # Double precision keeps an input's leaf from depending on the batch that it came in.
+        self._queries, quadrature = {}, space.weights()
+        for node, own in enumerate(self.children):
+            if own:
+                rivals = values[own].double()
+                self._queries[node] = (rivals.square() @ quadrature, -2 * (rivals * quadrature).T)
+
+    def leaves_under(self, node: int) -> list[int]:
+        """The nodes at the bottom of a subtree, from left to right."""
+        return [n for child in self.children[node] for n in self.leaves_under(child)] or [node]
+
+    def depths(self) -> list[int]:
+        """Each node's distance from the root."""
+        depths = [0] * len(self.children)
+        for node, own in enumerate(self.children):
+            for child in own:
+                depths[child] = depths[node] + 1
+        return depths
+
+    def assign(self, x: Tensor) -> Tensor:
+        """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
+        points = x.detach().flatten(1).double()
+        leaf = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+        waiting = [(0, torch.arange(len(x), device=x.device))] if self.children[0] else []
+        while waiting:
+            node, rows = waiting.pop()
+            sizes, directions = (part.to(x.device) for part in self._queries[node])
+            here = points.index_select(0, rows) if node else points
+            nearest = torch.addmm(sizes, here, directions).argmin(1)
+            numbers = leaf.new_tensor(
+                [self._number.get(child, -1) for child in self.children[node]]
+            )
+            leaf.index_copy_(0, rows, numbers.index_select(0, nearest))
+            for index, child in enumerate(self.children[node]):
+                if self.children[child] and len(onward := rows.masked_select(nearest == index)):
+                    waiting.append((child, onward))
+        return leaf
+
+    def pruned(self, splits: Collection[int]) -> tuple["Tree", list[int]]:
+        """The tree in which only `splits` keep their children, and its nodes' old numbers."""
+        kept, children = [0], []
+        for node in kept:
+            own = self.children[node] if node in splits else []
+            children.append(list(range(len(kept), len(kept) + len(own))))
+            kept += own
+        centres = (
+            self.centres[kept] if isinstance(self.centres, Tensor) else self.centres.only(kept)
+        )
+        return Tree(self.space, children, centres), kept
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The whole tree, for `restore`."""
+        parents = torch.full((len(self.children),), -1)
+        for node, own in enumerate(self.children):
+            parents[own] = node
+        if isinstance(self.centres, Tensor):
+            return {"parents": parents, "centres": self.centres}
+        return {"parents": parents} | {f"mlp.{k}": v for k, v in weights(self.centres).items()}
+
+    @classmethod
+    def restore(cls, space: Space, tensors: dict[str, Tensor]) -> "Tree":
+        children: list[list[int]] = [[] for _ in tensors["parents"]]
+        for child, parent in enumerate(tensors["parents"].tolist()[1:], 1):
+            children[parent].append(child)
+        if "centres" in tensors:
+            return cls(space, children, tensors["centres"])
+        networks = CentreNetworks(space, len(children))
+        load_weights(networks, {k[4:]: v for k, v in tensors.items() if k.startswith("mlp.")})
+        return cls(space, children, networks)
+
+
+def grow(
+    space: Space,
+    sample: Tensor,
+    leaves: int,
+    valency: int = 4,
+    height: int | None = None,
+    smallest: int = 1,
+    seed: int = 0,
+) -> Tree:
+    """Split `sample` by k-means, level by level and the fullest node first, up to `leaves` leaves.
+
+    No leaf gets fewer than `smallest` of the samples, and equal samples stay together.
+    """
+    root = space.weights().sqrt().float()
+    flat = sample.flatten(1).cpu()
+    generator = torch.Generator().manual_seed(seed)
+    children: list[list[int]] = [[]]
+    centres, count = [flat.mean(0)], 1
+    waiting = [(0, -len(flat), 0, torch.arange(len(flat)))]
+    while waiting and count < leaves:
+        depth, _, node, rows = heapq.heappop(waiting)
+        most = min(valency, leaves - count + 1, len(rows) // smallest)
+        if most < 2 or depth == height:
+            continue
+        labels = _k_means((flat[rows] - centres[node]) * root, most, smallest, generator)
+        groups = [rows[labels == label] for label in labels.unique()]
+        if len(groups) > 1:
+            count += len(groups) - 1
+            for group in groups:
+                heapq.heappush(waiting, (depth + 1, -len(group), len(children), group))
+                children[node].append(len(children))
+                children.append([])
+                centres.append(flat[group].mean(0))
+    return Tree(space, children, torch.stack(centres))
+
+
+def _k_means(points: Tensor, most: int, smallest: int, generator: torch.Generator) -> Tensor:
+    """Labels for the tightest clustering found that has no cluster under `smallest`."""
+    for count in range(most, 1, -1):
+        tries = [_lloyd(points, _seeds(points, count, generator)) for _ in range(_RESTARTS)]
+        fair = [t for t in tries if t[1].unique(return_counts=True)[1].min() >= smallest]
+        if fair:
+            return min(fair, key=lambda attempt: attempt[0])[1]
+    # A few outliers drew a centre of their own every time, so cluster the others without them.
+    labels = min(tries, key=lambda attempt: attempt[0])[1]
+    bulk = points[labels == labels.mode().values]
+    labels = _lloyd(points, _seeds(bulk, 2, generator), bulk)[1]
+    return labels * (labels.bincount(minlength=2).min() >= smallest)
+
+
+def _seeds(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """k-means++. It gives fewer than `count` centres if there are fewer distinct points."""
+    odds, chosen = torch.ones(len(points)), []
+    for _ in range(count):
+        chosen.append(points[torch.multinomial(odds, 1, generator=generator)[0]])
+        squares = (points - chosen[-1]).square().sum(1)
+        odds = squares if len(chosen) == 1 else odds.minimum(squares)
+        if not odds.any():
+            break
+    return torch.stack(chosen)
+
+
+def _lloyd(points: Tensor, centres: Tensor, voters: Tensor | None = None) -> tuple[float, Tensor]:
+    """Move the centres to the means of their `voters`; return the cost and each point's label."""
+
+    def nearest(these: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.addmm(centres.square().sum(1), these, centres.T, alpha=-2).min(1)
+
+    voters = points if voters is None else voters
+    for _ in range(_ITERATIONS):
+        members = torch.nn.functional.one_hot(nearest(voters)[1], len(centres)).T.float()
+        members = members[members.any(1)]
+        before, centres = centres, members @ voters / members.sum(1, keepdim=True)
+        if torch.equal(before, centres):
+            break
+    costs, labels = nearest(points)
+    return float(costs.sum()), labels

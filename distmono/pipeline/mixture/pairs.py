@@ -1,0 +1,136 @@
+"""Pairs of inputs and outputs, read block by block from a file or from arrays in memory."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono import files
+from distmono.errors import InputError
+from distmono.files.storage import shown
+from distmono.mono import Layout
+
+Data = str | Mapping[str, Any]
+"""A file's path, or named arrays."""
+
+_USUAL_KEYS = (("x", "y"), ("a", "u"), ("coeff", "sol"), ("nu", "tensor"), ("f", "u"))
+
+
+class _InMemory:
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        try:
+            self._arrays = {
+                key: value.numpy(force=True) if isinstance(value, Tensor) else np.asanyarray(value)
+                for key, value in arrays.items()
+            }
+        except ValueError as error:
+            raise InputError("the data must be rectangular arrays of numbers") from error
+        self.shapes = {key: array.shape for key, array in self._arrays.items()}
+
+    def read(self, key: str, rows: slice = slice(None)) -> np.ndarray:
+        return self._arrays[key][rows]
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The arrays named `x` and `y`, among others."""
+
+    arrays: files.Arrays | _InMemory
+    x: str
+    y: str
+
+    def __len__(self) -> int:
+        return self.arrays.shapes[self.x][0]
+
+    @property
+    def sample_bytes(self) -> int:
+        return 4 * sum(math.prod(self.arrays.shapes[key][1:]) for key in (self.x, self.y))
+
+    def blocks(
+        self, source: Layout, target: Layout, size: float
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Checked and arranged pairs, about `size` bytes at a time."""
+        step = max(1, int(size // self.sample_bytes))
+        for start in range(0, len(self), step):
+            x, y = (self.arrays.read(key, slice(start, start + step)) for key in (self.x, self.y))
+            with blaming("", start):
+                block = (
+                    replace(source, key=self.x).arrange(x),
+                    replace(target, key=self.y).arrange(y),
+                )
+            yield block
+
+    def mask(self, key: str | None, points: tuple[int, ...]) -> Tensor | None:
+        """The data set's one mask `key`, which a file may repeat for each sample."""
+        if key is None:
+            return None
+        shape = _shape_of(self.arrays, key)
+        repeated = len(shape) > len(points)
+        if shape[len(shape) - len(points) :] != points or math.prod(shape[1 : -len(points)]) != 1:
+            raise InputError(f"the mask {key} has shape {shape}, but its grid has shape {points}")
+        masks = self.arrays.read(key, slice(256) if repeated else slice(None)).reshape(-1, *points)
+        if (masks != masks[0]).any():
+            raise InputError(f"the mask {key} differs between samples; make it a channel of x")
+        if not masks.any():
+            raise InputError(f"the mask {key} is false everywhere; true marks the domain")
+        return torch.from_numpy(masks[0] != 0)
+
+
+@contextmanager
+def open_pairs(
+    data: Data, x: str | None, y: str | None, usual: tuple[str, str] = ("x", "y")
+) -> Iterator[Pairs]:
+    """Open `data`, guessing keys that are not given. Faults in the block name the file."""
+    if not isinstance(data, str):
+        yield _paired(_InMemory(data), x, y, usual)
+        return
+    with files.open_arrays(data) as arrays, blaming(data):
+        yield _paired(arrays, x, y, usual)
+
+
+@contextmanager
+def blaming(path: str, start: int = 0) -> Iterator[None]:
+    """Add to an `InputError` the file that it is about, and the sample where its block starts."""
+    try:
+        yield
+    except InputError as error:
+        name = "" if shown(path) in str(error) else f"{shown(path)}: "
+        where = f" (counting from sample {start})" if start else ""
+        raise InputError(f"{name}{error}{where}") from error
+
+
+def _paired(
+    arrays: files.Arrays | _InMemory, x: str | None, y: str | None, usual: tuple[str, str]
+) -> Pairs:
+    for usual_x, usual_y in (usual, *_USUAL_KEYS):
+        keys = (x or usual_x, y or usual_y)
+        if (x and y) or (keys[0] != keys[1] and all(key in arrays.shapes for key in keys)):
+            break
+    else:
+        for key in filter(None, (x, y)):
+            _shape_of(arrays, key)
+        raise InputError(
+            f"cannot tell the input and output among {_listed(arrays)}; name them with --x and --y"
+        )
+    inputs, outputs = (_shape_of(arrays, key) for key in keys)
+    if inputs[:1] != outputs[:1] or min(len(inputs), len(outputs)) < 2 or 0 in inputs + outputs:
+        raise InputError(
+            f"{keys[0]} has shape {inputs} and {keys[1]} has {outputs}; each needs a first axis "
+            "that counts the same samples, and then its grid"
+        )
+    return Pairs(arrays, *keys)
+
+
+def _shape_of(arrays: files.Arrays | _InMemory, key: str) -> tuple[int, ...]:
+    if key not in arrays.shapes:
+        raise InputError(f"there is no array {key!r}, only {_listed(arrays)}")
+    return arrays.shapes[key]
+
+
+def _listed(arrays: files.Arrays | _InMemory) -> str:
+    return ", ".join(f"{key} {shape}" for key, shape in arrays.shapes.items())

@@ -1,0 +1,96 @@
+"""Viscous Burgers flow on a periodic interval: u_t + u u_x = viscosity u_xx."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from distmono.errors import InputError
+from distmono.grid import Grid
+
+_TOLERANCE = 1e-6
+_MOST_POINTS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Burgers:
+    """Maps the initial velocity `x` to the velocity `y` at `time`.
+
+    Random inputs are Gaussian with covariance 625 amplitude^2 (25 - Laplace)^-smoothness and no
+    mean. Other smoothnesses than 2 are scaled to leave the lowest mode as it is.
+    """
+
+    grid: Grid
+    viscosity: float = 0.01
+    time: float = 0.5
+    amplitude: float = 1.0
+    smoothness: float = 2.0
+
+    name: ClassVar[str] = "burgers"
+    pair: ClassVar[tuple[str, str]] = ("x", "y")
+    default_boundary: ClassVar[str] = "periodic"
+
+    def __post_init__(self) -> None:
+        if self.grid.periodic != (True,):
+            raise InputError("burgers needs a periodic grid of one axis, such as 128")
+        for name in ("viscosity", "time", "amplitude", "smoothness"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise InputError(f"{name} must be positive and finite, not {getattr(self, name)}")
+
+    @property
+    def output_grid(self) -> Grid:
+        return self.grid
+
+    def sample(self, count: int, seed: int) -> dict[str, Tensor]:
+        (n,) = self.grid.shape
+        generator = torch.Generator().manual_seed(seed)
+        symbol = (2 * math.pi * torch.arange(1, (n + 1) // 2, dtype=torch.float64)) ** 2 + 25
+        spread = 25 * self.amplitude / symbol[:1] * (symbol[:1] / symbol) ** (self.smoothness / 2)
+        noise = torch.randn(count, len(spread), dtype=torch.complex128, generator=generator)
+        x = torch.fft.irfft(torch.nn.functional.pad(noise * spread, (1, 0)), n, norm="forward")
+        return {"x": x, "y": torch.cat([self.reference(block) for block in x.split(512)])}
+
+    def reference(self, x: Tensor) -> Tensor:
+        """The flow from the initial velocities `x`, refined until two quadratures agree."""
+        points = 2 * self.grid.shape[0]
+        coarse = self._cole_hopf(x, points)
+        while (points := 2 * points) <= max(_MOST_POINTS, 4 * self.grid.shape[0]):
+            fine = self._cole_hopf(x, points)
+            if not fine.isfinite().all():
+                break
+            if ((fine - coarse).norm(dim=1) <= _TOLERANCE * x.norm(dim=1)).all():
+                return fine
+            coarse = fine
+        raise InputError(
+            f"the Burgers reference solver cannot resolve viscosity {self.viscosity} at time "
+            f"{self.time} for these velocities; raise the viscosity or lower the amplitude"
+        )
+
+    def _cole_hopf(self, x: Tensor, points: int) -> Tensor:
+        """With phi = exp(-integral of u / 2 viscosity), both phi and u phi obey the heat equation.
+
+        Phi spans many orders of magnitude, so an FFT would drown its troughs in round-off. A sum
+        against the positive heat kernel keeps their relative accuracy.
+        """
+        (n,), (length,) = self.grid.shape, self.grid.extent
+        spectrum = torch.fft.rfft(x.double(), norm="forward")
+        if n % 2 == 0:
+            spectrum[:, -1] /= 2
+        waves = 2j * math.pi / length * torch.arange(spectrum.shape[1], dtype=torch.float64)
+        # The mean velocity only carries the rest along.
+        mean = spectrum[:, :1].real
+        spectrum = spectrum * (-waves * mean * self.time).exp() * (waves != 0)
+        velocity = torch.fft.irfft(spectrum, points, norm="forward")
+        potential = torch.fft.irfft(spectrum / waves.where(waves != 0, 1), points, norm="forward")
+        phi = ((potential.amin(1, keepdim=True) - potential) / (2 * self.viscosity)).exp()
+
+        gaps = self.grid.with_shape([points]).points(0)[:, None] - self.grid.points(0)
+        diffusion = 4 * self.viscosity * self.time
+        images = 1 + math.ceil(6 * math.sqrt(diffusion) / length)
+        kernel = sum(
+            (-((gaps + image * length) ** 2) / diffusion).exp()
+            for image in range(-images, images + 1)
+        )
+        return mean + ((velocity * phi) @ kernel) / (phi @ kernel)

@@ -1,0 +1,91 @@
+"""Corrosion detection: from the voltage outside a pipe to the Robin coefficient inside it."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from distmono.errors import InputError
+from distmono.grid import Grid
+
+_PITS = 2
+_SOUND_WALL = 0.5
+_TOLERANCE = 1e-6
+_MOST_POINTS = 1 << 12
+
+
+@dataclass(frozen=True)
+class Corrosion:
+    """Maps the measured voltage `x` on a pipe's outer wall to the coefficient `y` on its inner one.
+
+    The voltage u is harmonic in the annulus between `radius` and 1. A unit current enters
+    everywhere on the outer wall, and du/dn + q u = 0 on the inner one. With q positive this keeps u
+    positive, so the data determine q. The grid goes once round the pipe. Measurements carry
+    white noise, of `noise` times their root mean square.
+    """
+
+    grid: Grid
+    radius: float = 0.7
+    noise: float = 0.002
+
+    name: ClassVar[str] = "corrosion"
+    pair: ClassVar[tuple[str, str]] = ("x", "y")
+    default_boundary: ClassVar[str] = "periodic"
+
+    def __post_init__(self) -> None:
+        if self.grid.periodic != (True,):
+            raise InputError("corrosion needs a periodic grid of one axis, such as 64")
+        if not 0 < self.radius < 1:
+            raise InputError(f"radius must lie between 0 and 1, not {self.radius}")
+        if not 0 <= self.noise < math.inf:
+            raise InputError(f"noise must be finite and not negative, not {self.noise}")
+
+    @property
+    def output_grid(self) -> Grid:
+        return self.grid
+
+    def sample(self, count: int, seed: int) -> dict[str, Tensor]:
+        """Walls with two pits each, of random place, depth and width."""
+        generator = torch.Generator().manual_seed(seed)
+        pits = torch.rand(count, 3, _PITS, 1, dtype=torch.float64, generator=generator)
+        voltage = torch.cat([self._measure(block) for block in pits.split(128)])
+        noise = torch.randn(voltage.shape, dtype=torch.float64, generator=generator)
+        x = voltage + self.noise * voltage.square().mean(1, keepdim=True).sqrt() * noise
+        return {"x": x, "y": _coefficient(pits, self.grid.shape[0])}
+
+    def _measure(self, pits: Tensor) -> Tensor:
+        """The voltage at the grid's points, from ever finer meshes until two agree."""
+        n = points = self.grid.shape[0]
+        coarse = self.reference(_coefficient(pits, n))
+        while (points := 2 * points) <= max(_MOST_POINTS, 2 * n):
+            fine = self.reference(_coefficient(pits, points))[:, :: points // n]
+            if ((fine - coarse).norm(dim=1) <= _TOLERANCE * fine.norm(dim=1)).all():
+                return fine
+            coarse = fine
+        raise InputError(f"the corrosion reference solver cannot resolve radius {self.radius}")
+
+    def reference(self, q: Tensor) -> Tensor:
+        """The outer voltage for coefficients `q` at any number of evenly spaced angles.
+
+        The annulus is solved exactly, mode by mode, which leaves a system on the inner wall.
+        """
+        points = q.shape[1]
+        modes = torch.arange(points // 2 + 1, dtype=torch.float64)
+        thickness = -math.log(self.radius)
+        symbol = modes / self.radius * (modes * thickness).tanh()
+        current = torch.fft.irfft(symbol * torch.fft.rfft(torch.eye(points).double()), points)
+        factor, failed = torch.linalg.cholesky_ex(current + torch.diag_embed(q))
+        if failed.any() or (q < 0).any() or not q.any(1).all():
+            raise InputError("the Robin coefficient must not be negative, nor zero everywhere")
+        inner = torch.cholesky_solve(torch.full_like(q, 1 / self.radius)[..., None], factor)[..., 0]
+        damped = torch.fft.rfft(inner) / (modes * thickness).clamp_max(700).cosh()
+        return thickness + torch.fft.irfft(damped, points)
+
+
+def _coefficient(pits: Tensor, points: int) -> Tensor:
+    place, depth, width = pits.unbind(1)
+    angle = 2 * math.pi * (torch.arange(points, dtype=torch.float64) / points - place)
+    bumps = (1 + 3 * depth) * ((angle.cos() - 1) / (0.2 + 0.3 * width) ** 2).exp()
+    return _SOUND_WALL + bumps.sum(1)
