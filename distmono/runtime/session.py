@@ -27,15 +27,15 @@ _LONGEST_FOLDER = 24
 
 
 @contextmanager
-def attach(address: str | None, **settings: Any) -> Iterator[None]:
-    """Be connected for the length of the block. `settings` go to an embedded Ray's `init`."""
+def attach(address: str | None) -> Iterator[None]:
+    """Be connected for the length of the block. A Ray job has its address in the environment."""
     if ray.is_initialized():
         yield
     elif address := address or os.environ.get("RAY_ADDRESS"):
         with _joined(address):
             yield
     else:
-        with _embedded(settings):
+        with embedded():
             yield
 
 
@@ -60,7 +60,7 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _embedded(settings: dict[str, Any]) -> Iterator[None]:
+def embedded() -> Iterator[None]:
     """A Ray on loopback, with a token of its own, that calls nothing outside this machine."""
     short = len(tempfile.gettempdir()) <= _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="dm-", dir=None if short else "/tmp")
@@ -89,7 +89,6 @@ def _embedded(settings: dict[str, Any]) -> Iterator[None]:
                 include_dashboard=False,
                 _temp_dir=folder,
                 _system_config={"enable_metrics_collection": False},
-                **settings,
             ),
         ):
             yield

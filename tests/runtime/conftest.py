@@ -5,7 +5,6 @@ import os
 import secrets
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -80,7 +79,9 @@ class Cluster:
         flags = "--head --block --num-cpus=2 --num-gpus=1 --object-store-memory=200000000"
         flags += f" --min-worker-port=0 --max-worker-port=0 --port={self.port}"
         flags += f" --dashboard-port={self.dashboard_port} --ray-client-server-port={_free_port()}"
-        self._start(BIN / "ray", "start", *flags.split(), f"--dashboard-agent-listen-port={_free_port()}")
+        self._start(
+            BIN / "ray", "start", *flags.split(), f"--dashboard-agent-listen-port={_free_port()}"
+        )
 
     def add_node(self):
         self._start(sys.executable, "-c", JOIN, self.address)
@@ -159,7 +160,9 @@ def bucket(environment):
     endpoint = os.environ["AWS_ENDPOINT_URL"]
     port = int(endpoint.rpartition(":")[2])
     ports = ["s3.port.grpc"]
-    ports += [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+    ports += [
+        f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
+    ]
     flags = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3 -s3.port.iceberg=0"
     flags += f" -s3.port={port} -master.volumeSizeLimitMB=64 -volume.max=32 -volume.minFreeSpace=0"
     command = ["weed", "server", f"-dir={environment}", *flags.split()]

@@ -1,0 +1,18 @@
+# `serve run cluster/serve.yaml`, or `serve deploy cluster/serve.yaml` on a running cluster.
+# docs/serving.md lists every argument. To listen beyond this machine, change the host and set
+# DISTMONO_TOKEN in the environment of `ray start`.
+proxy_location: HeadOnly
+http_options:
+  host: 127.0.0.1
+  port: 8000
+logging_config:
+  enable_access_log: false
+applications:
+  - name: distmono
+    route_prefix: /
+    import_path: distmono.runtime.serving.application:build
+    args:
+      model: runs/darcy/model
+      pools: 4
+      replicas: 1
+      max_replicas: 2

@@ -1,0 +1,19 @@
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, options
+
+
+def command(
+    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    steps: Annotated[int, typer.Option(min=1, help="The job's size: steps for an expert.")] = 6000,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Time training on one worker and on two. Run it on an idle machine."""
+    from distmono.runtime.suites import scale
+
+    options.check_output(out, overwrite)
+    with display.progress() as progress:
+        rows = scale.run(out, steps, progress)
+    display.table(rows)

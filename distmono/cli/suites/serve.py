@@ -1,0 +1,24 @@
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, options
+
+
+def command(
+    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    case: Annotated[str | None, typer.Option(help="One model: leaves-16 or leaves-256.")] = None,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long each load lasts.")] = 15,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Load the HTTP service, on this machine. Run it when the machine is idle."""
+    from distmono.errors import InputError
+    from distmono.runtime.suites import serve
+
+    cases = {f"leaves-{leaves}": leaves for leaves in serve.LEAVES}
+    if case and case not in cases:
+        raise InputError(f"unknown case {case!r}; there are {', '.join(cases)}")
+    options.check_output(out, overwrite)
+    with display.progress() as progress:
+        rows = serve.run(out, seconds, progress, [cases[case]] if case else serve.LEAVES)
+    display.table(rows)

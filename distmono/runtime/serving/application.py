@@ -1,0 +1,130 @@
+"""The Serve application, which `distmono serve`, `serve run` and `serve deploy` all build here."""
+
+import math
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray import serve
+
+from distmono import files
+from distmono.errors import InputError
+from distmono.model import load
+from distmono.runtime import resources, session
+from distmono.runtime.serving.backends import Experts, Solver
+from distmono.runtime.serving.guard import digest, is_loopback
+from distmono.runtime.serving.ingress import Ingress
+from distmono.runtime.serving.metrics import Metrics
+from distmono.runtime.serving.settings import Settings
+
+NAME = "distmono"
+QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    settings = Settings.checked(args)
+    settings = settings.model_copy(update={"model": files.absolute(settings.model)})
+    model = load(settings.model)
+    pools = min(settings.pools, len(model.mono.leaves) if model.mono else 1)
+    gpus = _gpu_share(settings, pools + 1)
+    token = os.environ.get("DISTMONO_TOKEN", "").strip()
+
+    def deployment(
+        kind: type, name: str, fewest: int, target: int, gpus: float = 0, **options: Any
+    ) -> serve.Deployment:
+        return serve.deployment(
+            name=name,
+            ray_actor_options={"num_cpus": settings.cpus, "num_gpus": gpus},
+            autoscaling_config={
+                "min_replicas": fewest,
+                "max_replicas": max(settings.replicas, settings.max_replicas),
+                "target_ongoing_requests": target,
+            },
+            graceful_shutdown_wait_loop_s=0.2,
+            graceful_shutdown_timeout_s=settings.limits.seconds,
+            **options,
+        )(kind)
+
+    # What this model does not need starts no replica, but can if a later version needs it.
+    experts = [
+        deployment(
+            Experts,
+            f"experts-{n}",
+            settings.replicas * bool(model.mono),
+            2,
+            gpus,
+            max_ongoing_requests=8,
+        ).bind(settings)
+        for n in range(pools)
+    ]
+    solver = deployment(
+        Solver, "solver", settings.replicas * bool(model.problem), 1, gpus, max_ongoing_requests=2
+    )
+    metrics = serve.deployment(
+        name="metrics", ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0.2
+    )(Metrics)
+    pending = settings.limits.pending_requests
+    ingress = deployment(
+        serve.ingress()(Ingress),
+        "ingress",
+        settings.replicas,
+        max(1, pending // 4),
+        # Serve lets more in than the guard does, so that health checks pass under overload.
+        max_ongoing_requests=pending + 64,
+        max_queued_requests=pending + 64,
+        backpressure_config={"retry_after_s": 1},
+    )
+    token_digest = digest(token.encode()) if token else None
+    return ingress.bind(settings, token_digest, experts, solver.bind(settings), metrics.bind())
+
+
+def _gpu_share(settings: Settings, computing: int) -> float:
+    """The share asked for, if the cluster can ever give it; or else an even share of its GPUs."""
+    if not ray.is_initialized():
+        return settings.gpus or 0
+    nodes, share = resources.possible(), settings.gpus
+    gpus, cpus = resources.total(nodes, "GPU"), resources.total(nodes, "CPU")
+    if share is None:
+        most = computing * max(settings.replicas, settings.max_replicas)
+        share = math.floor(1000 / math.ceil(most / gpus)) / 1000 if gpus else 0
+    least = computing * settings.replicas
+    if (
+        (share and sum(resources.gpu_slots(node, share) for node in nodes) < least)
+        or sum(node.get("CPU", 0) / settings.cpus + 1e-9 >= 1 for node in nodes) == 0
+        or (least + settings.replicas) * settings.cpus > cpus + 1e-9
+    ):
+        raise InputError(
+            f"{least} replicas of {settings.cpus:g} CPU and {share:g} GPU, and the ingress, cannot "
+            f"fit in a cluster of at most {cpus:g} CPUs and {gpus:g} GPUs; "
+            "lower pools, replicas or gpus"
+        )
+    return share
+
+
+@contextmanager
+def running(args: Mapping[str, Any], host: str, port: int, address: str | None) -> Iterator[None]:
+    """Serve for the length of the block, which starts when every replica is ready."""
+    settings = Settings.checked(args)
+    if not (is_loopback(host) or settings.allow_anonymous or os.environ.get("DISTMONO_TOKEN")):
+        raise InputError(
+            f"anyone who reaches {host} could use the service; "
+            "set DISTMONO_TOKEN, or add --allow-anonymous"
+        )
+    load(settings.model)
+    if not address:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host, port), family=family).close()
+        except OSError as error:
+            raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+    with session.attach(address):
+        application = build(args)
+        serve.start(http_options={"host": host, "port": port}, logging_config=QUIET)
+        try:
+            serve.run(application, name=NAME, logging_config=QUIET)
+            yield
+        finally:
+            serve.delete(NAME)

@@ -1,0 +1,97 @@
+"""The deployments that compute. Each call names a model version, so no answer mixes two."""
+
+import asyncio
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from distmono.arrays import as_numpy, as_tensor
+from distmono.errors import ConvergenceWarning, InputError
+from distmono.model import Model
+from distmono.problems import Elliptic
+from distmono.runtime import worker
+from distmono.runtime.serving.replica import keep_on_loopback
+from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.versions import ModelChanged, open_version
+from distmono.solvers import solve
+from distmono.work import Result
+
+
+class _Backend:
+    """Holds the newest version that was asked for, and the one before for requests under way."""
+
+    def __init__(self, settings: Settings) -> None:
+        keep_on_loopback()
+        self._settings, self._device = settings, worker.device()
+        self._models: dict[str, Model] = {}
+        # One call computes at a time, while the event loop stays free for Serve's own probes.
+        self._thread = ThreadPoolExecutor(1)
+
+    async def ping(self) -> None:
+        pass
+
+    def _model(self, version: str) -> Model:
+        if version not in self._models:
+            try:
+                name, model, _ = open_version(self._settings)
+            except InputError as error:
+                raise ModelChanged(str(error)) from None
+            if name != version:
+                raise ModelChanged("another version has been published")
+            self._models = dict([*self._models.items(), (version, model)][-2:])
+        return self._models[version]
+
+    async def _in_turn(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._thread.submit(torch.no_grad()(work)))
+
+    def _on_device(self, array: np.ndarray, name: str) -> torch.Tensor:
+        return as_tensor(array, name).to(self._device)
+
+
+class Experts(_Backend):
+    """Answers for whichever leaves it is sent, loading each expert when it is first needed."""
+
+    async def __call__(self, version: str, x: np.ndarray, leaf: np.ndarray) -> np.ndarray:
+        def work() -> np.ndarray:
+            mono = self._model(version).mixture()
+            # The ingress has checked x, so any NaN lies outside the model's mask.
+            finite = x if mono.source.mask is None else np.nan_to_num(x, posinf=0, neginf=0)
+            inputs = self._on_device(finite, "x"), self._on_device(leaf, "leaf")
+            return as_numpy(mono.answer(*inputs, judged=False).y)
+
+        return await self._in_turn(work)
+
+
+class Solver(_Backend):
+    """Runs a whole solve, with the experts and the learned corrector in this process."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        problem = open_version(settings).model.problem
+        if isinstance(problem, Elliptic):
+            # The kernels compile now, and not within the first request's time limit.
+            with warnings.catch_warnings(action="ignore"):
+                solve(problem.system(**problem.draw(1, 0)), max_steps=2)
+
+    async def __call__(
+        self,
+        version: str,
+        shape: tuple[int, ...],
+        fields: Mapping[str, np.ndarray],
+        options: Mapping[str, Any],
+    ) -> dict[str, np.ndarray]:
+        def work() -> dict[str, np.ndarray]:
+            model = self._model(version)
+            problem = replace(model.problem, grid=model.problem.grid.with_shape(shape))
+            system = problem.system(**{k: self._on_device(v, k) for k, v in fields.items()})
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                solution = solve(system, model=model, **options)
+            numbers = {k: as_numpy(getattr(solution, k)) for k in ("u", "residual", "steps")}
+            return numbers | {"status": solution.status}
+
+        return await self._in_turn(work)

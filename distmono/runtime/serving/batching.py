@@ -1,0 +1,81 @@
+"""Joining the samples of concurrent requests, so that they share one call to each pool."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from distmono.errors import InputError
+
+Answer = tuple[dict[str, np.ndarray], str]
+"""Arrays with a row for each sample, and the version of the model that gave them."""
+
+_MOST_VALUES = 1 << 20
+_PATIENCE = 0.025
+
+
+def detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Run outside any request: Serve cancels a request's calls when its client hangs up."""
+    return asyncio.create_task(work, context=contextvars.Context())
+
+
+@dataclass
+class _Batch:
+    members: list[tuple[np.ndarray, asyncio.Future[Answer]]] = field(default_factory=list)
+    values: int = 0
+
+
+class Batcher:
+    """A request to an idle service goes at once. Others gather until a running batch ends."""
+
+    def __init__(self, run: Callable[[np.ndarray], Awaitable[Answer]]) -> None:
+        self._run = run
+        self._gathering: dict[tuple[Any, ...], _Batch] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._running: set[asyncio.Task[Any]] = set()
+
+    async def submit(self, x: np.ndarray, values: int) -> Answer:
+        """Answer the samples `x`, which take `values` numbers of memory."""
+        kind = (x.shape[1:], x.dtype)
+        batch = self._gathering.get(kind)
+        if batch is None or batch.values + values > _MOST_VALUES:
+            batch = self._gathering[kind] = _Batch()
+            task = detached(self._send(kind, batch))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        answer = asyncio.get_running_loop().create_future()
+        batch.members.append((x, answer))
+        batch.values += values
+        return await answer
+
+    async def _send(self, kind: tuple[Any, ...], batch: _Batch) -> None:
+        if self._running and batch.values < _MOST_VALUES:
+            await asyncio.wait(self._running, timeout=_PATIENCE, return_when="FIRST_COMPLETED")
+        if self._gathering.get(kind) is batch:
+            del self._gathering[kind]
+        task = asyncio.create_task(self._answer(batch.members))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def _answer(self, members: list[tuple[np.ndarray, asyncio.Future[Answer]]]) -> None:
+        inputs = [x for x, _ in members]
+        try:
+            arrays, version = await self._run(np.concatenate(inputs) if inputs[1:] else inputs[0])
+        except Exception as error:
+            if isinstance(error, InputError) and len(members) > 1:
+                # The fault is one client's, and its message must count that client's samples.
+                half = len(members) // 2
+                await asyncio.gather(self._answer(members[:half]), self._answer(members[half:]))
+            for _, answer in members:
+                if not answer.done():
+                    answer.set_exception(error)
+            return
+        start = 0
+        for x, answer in members:
+            if not answer.done():
+                rows = {name: array[start : start + len(x)] for name, array in arrays.items()}
+                answer.set_result((rows, version))
+            start += len(x)

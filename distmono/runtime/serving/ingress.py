@@ -1,0 +1,142 @@
+"""The deployment behind the port. It holds the tree, and decides which model version is served."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+import numpy as np
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from distmono.errors import InputError
+from distmono.runtime.serving import requests
+from distmono.runtime.serving.batching import Answer, Batcher, detached
+from distmono.runtime.serving.guard import Guard
+from distmono.runtime.serving.metrics import Tally
+from distmono.runtime.serving.replica import (
+    Unavailable,
+    call,
+    keep_on_loopback,
+    logger,
+)
+from distmono.runtime.serving.routes import routes
+from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.versions import ModelChanged, Version, open_version, published
+
+_SECONDS_BETWEEN_LOOKS = 2
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self,
+        settings: Settings,
+        token_digest: bytes | None,
+        pools: Sequence[DeploymentHandle],
+        solver: DeploymentHandle,
+        metrics: DeploymentHandle,
+    ) -> None:
+        keep_on_loopback()
+        self._settings, self._token_digest = settings, token_digest
+        self._pools, self._solver, self._metrics = pools, solver, metrics
+        self.version = open_version(settings)
+        self._batcher, self._tally = Batcher(self._predict_batch), Tally()
+        self._looking = asyncio.Lock()
+        self._upkeep = detached(self._keep_up())
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        app = routes(self, self._settings.limits)
+        app.add_middleware(
+            Guard,
+            self._settings,
+            self._token_digest,
+            lambda *seen: self._tally.requests.append(seen),
+        )
+        return app
+
+    async def predict(self, fields: requests.Fields) -> Answer:
+        size = requests.prediction_size(fields, self.version.model, self._settings.limits)
+        return await self._batcher.submit(fields["x"], size)
+
+    async def solve(self, fields: requests.Fields) -> Answer:
+        def ask(version: Version) -> Awaitable[dict[str, np.ndarray]]:
+            arguments = requests.solve_arguments(fields, version.model, self._settings.limits)
+            return call(self._solver, version.name, *arguments)
+
+        arrays, version = await self._with_one_version(ask)
+        self._tally.statuses.update(arrays["status"].tolist())
+        return arrays, version
+
+    async def check_ready(self) -> None:
+        needed = [*self._pools] if self.version.model.mono else []
+        needed += [self._solver] if self.version.model.problem else []
+        try:
+            async with asyncio.timeout(5):
+                await asyncio.gather(*(call(one.options(method_name="ping")) for one in needed))
+        except TimeoutError as error:
+            raise Unavailable("a deployment has no replica that answers") from error
+
+    async def metrics(self) -> bytes:
+        await self._report()
+        return await self._metrics.text.remote()
+
+    async def _predict_batch(self, x: np.ndarray) -> Answer:
+        # A batch belongs to no one request, so it needs a time limit of its own.
+        async with asyncio.timeout(self._settings.limits.seconds):
+            arrays, version = await self._with_one_version(lambda one: self._dispatch(one, x))
+        self._tally.batches += 1
+        self._tally.leaves.update(arrays["leaf"].tolist())
+        self._tally.unfamiliar += int(arrays["unfamiliar"].sum())
+        return arrays, version
+
+    async def _dispatch(self, version: Version, x: np.ndarray) -> dict[str, np.ndarray]:
+        """Make one call to each pool that holds a leaf of the batch."""
+        leaf, unfamiliar = await asyncio.to_thread(version.model.assign, x)
+        pool = leaf % len(self._pools)
+        rows = {number: np.flatnonzero(pool == number) for number in set(pool.tolist())}
+        parts = await asyncio.gather(
+            *(call(self._pools[n], version.name, x[own], leaf[own]) for n, own in rows.items())
+        )
+        y = np.empty((len(x), *parts[0].shape[1:]), parts[0].dtype)
+        for own, part in zip(rows.values(), parts, strict=True):
+            y[own] = part
+        return {"y": y, "leaf": leaf, "unfamiliar": unfamiliar}
+
+    async def _with_one_version(
+        self, ask: Callable[[Version], Awaitable[dict[str, np.ndarray]]]
+    ) -> Answer:
+        """Ask of the current version; and ask all over again if its files have been replaced."""
+        while True:
+            version = self.version
+            try:
+                return await ask(version), version.name
+            except ModelChanged as error:
+                if not await self._look():
+                    await asyncio.sleep(0.25)
+                elif self.version is version:
+                    logger.error("The model cannot be read: %s", error)
+                    raise Unavailable("the model's files cannot be read; see the log") from error
+
+    async def _look(self) -> bool:
+        """Change to a newly published version. False if there is no whole model at present."""
+        async with self._looking:
+            try:
+                if await asyncio.to_thread(published, self._settings.model) != self.version.name:
+                    self.version = await asyncio.to_thread(open_version, self._settings)
+                    logger.info("Serving version %s.", self.version.name)
+            except InputError as error:
+                logger.warning("Keeping version %s: %s", self.version.name, error)
+                return False
+            return True
+
+    async def _report(self) -> None:
+        tally, self._tally = self._tally, Tally()
+        if tally != Tally():
+            await self._metrics.add.remote(tally)
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            try:
+                await self._look()
+                await asyncio.wait_for(self._report(), 10)
+            except Exception:
+                logger.exception("Upkeep failed, and will be tried again.")

@@ -1,0 +1,114 @@
+"""The routes, and their OpenAPI description."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from distmono.files import bodies
+from distmono.runtime.serving.batching import Answer
+from distmono.runtime.serving.guard import Refusal
+from distmono.runtime.serving.settings import Limits
+
+if TYPE_CHECKING:
+    from distmono.runtime.serving.ingress import Ingress
+
+# Up to this many bytes, a hand-over to a thread costs more than the work that it moves.
+_INLINE_BYTES = 1 << 17
+_ARRAY = {"type": "array", "items": {}, "description": "Nested lists; the first axis is samples."}
+_FAULTS = {
+    400: "A malformed body or a bad field, which `detail` names.",
+    401: "The token is missing or wrong.",
+    413: "Over a limit on size, batch or grid.",
+    415: "An unknown content type.",
+    503: "Overloaded; try again after `Retry-After` seconds.",
+    504: "Over the time limit.",
+}
+
+
+def routes(ingress: "Ingress", limits: Limits) -> FastAPI:
+    app = FastAPI(title="distmono", version="1", redoc_url=None)
+
+    async def exchange(
+        request: Request, answer: Callable[[dict[str, np.ndarray]], Awaitable[Answer]]
+    ) -> Response:
+        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if kind not in bodies.TYPES or "content-encoding" in request.headers:
+            raise Refusal(415, f"send {', '.join(bodies.TYPES)}, with no Content-Encoding")
+        body = await request.body()
+        size = len(body) if kind != bodies.NPZ else limits.unpacked_bytes
+        arrays, version = await answer(
+            await _by_size(size, bodies.decode, body, kind, limits.unpacked_bytes)
+        )
+        accepted = request.headers.get("accept", "")
+        kind = next((other for other in bodies.TYPES if other in accepted), kind)
+        if kind == bodies.ARROW:
+            # A lone system's `u` has no axis of samples, but a table needs one.
+            samples = min(map(len, arrays.values()))
+            arrays = {name: a if len(a) == samples else a[None] for name, a in arrays.items()}
+        size = sum(array.nbytes for array in arrays.values())
+        body = await _by_size(size, bodies.encode, arrays, kind)
+        return Response(body, media_type=kind, headers={"X-Model-Version": version})
+
+    @app.post("/v1/predict", **_described({"x": _ARRAY}, ["y", "leaf", "unfamiliar"]))
+    async def predict(request: Request) -> Response:
+        """The mixture's answer to each sample of `x`, in the same order."""
+        return await exchange(request, ingress.predict)
+
+    fields = dict.fromkeys(["a", "c", "k", "f", "boundary", "robin"], _ARRAY)
+    numbers = {"rtol": {"type": "number", "default": 1e-8}, "max_steps": {"type": "integer"}}
+
+    @app.post("/v1/solve", **_described(fields | numbers, ["u", "status", "residual", "steps"]))
+    async def solve(request: Request) -> Response:
+        """Solve the model's problem to `rtol`. A field is a number, one field or a batch."""
+        return await exchange(request, ingress.solve)
+
+    @app.get("/v1/model")
+    async def model(response: Response) -> dict[str, Any]:
+        """What `distmono info --json` says of the model being served."""
+        response.headers["X-Model-Version"] = ingress.version.name
+        return ingress.version.info
+
+    @app.get("/healthz")
+    async def health() -> dict[str, str]:
+        """The ingress is running."""
+        return {"status": "alive"}
+
+    @app.get("/readyz")
+    async def readiness() -> dict[str, str]:
+        """Every pool, and the solver, has a replica that answers."""
+        await ingress.check_ready()
+        return {"status": "ready"}
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """Prometheus metrics of the whole service."""
+        return Response(await ingress.metrics(), media_type=CONTENT_TYPE_LATEST)
+
+    app.openapi()["components"] = {
+        "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}
+    }
+    app.openapi()["security"] = [{"token": []}]
+    return app
+
+
+async def _by_size(size: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    if size <= _INLINE_BYTES:
+        return function(*arguments)
+    return await asyncio.to_thread(function, *arguments)
+
+
+def _described(fields: dict[str, Any], answers: list[str]) -> dict[str, Any]:
+    def content(properties: dict[str, Any]) -> dict[str, Any]:
+        binary = {"schema": {"type": "string", "format": "binary"}}
+        json = {"schema": {"type": "object", "properties": properties}}
+        return {"content": dict.fromkeys(bodies.TYPES, binary) | {bodies.JSON: json}}
+
+    faults = {status: {"description": meaning} for status, meaning in _FAULTS.items()}
+    return {
+        "openapi_extra": {"requestBody": {"required": True, **content(fields)}},
+        "responses": {200: content(dict.fromkeys(answers, _ARRAY)), **faults},
+    }

@@ -1,0 +1,50 @@
+"""What can be set in the service: the `args` of a Serve configuration."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from distmono.errors import InputError
+
+
+class Limits(BaseModel):
+    """What one request may ask, and how many requests an ingress replica holds at once."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    body_bytes: PositiveInt = 64 << 20
+    json_bytes: PositiveInt = 16 << 20
+    unpacked_bytes: PositiveInt = 128 << 20
+    samples: PositiveInt = 4096
+    axis_points: PositiveInt = 2049
+    predict_values: PositiveInt = 1 << 24
+    solve_values: PositiveInt = 5_000_000
+    steps: PositiveInt = 2000
+    seconds: PositiveFloat = 60
+    pending_requests: PositiveInt = 256
+    pending_bytes: PositiveInt = 512 << 20
+
+
+class Settings(BaseModel):
+    """Replica counts, CPUs and GPU shares hold for each pool and for the solver."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str
+    pools: PositiveInt = 4
+    replicas: PositiveInt = 1
+    max_replicas: PositiveInt = 2
+    cpus: float = Field(0.1, ge=0.001)
+    gpus: float | None = Field(None, ge=0, le=1)
+    memory_mb: PositiveFloat = 1024
+    allow_anonymous: bool = False
+    limits: Limits = Limits()
+
+    @classmethod
+    def checked(cls, arguments: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in error.errors())
+            raise InputError("; ".join(faults)) from error
