@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from distmono.errors import ConvergenceWarning, InputError
     from distmono.grid import Grid
     from distmono.model import Model, load
+    from distmono.networks import register_expert
+    from distmono.pipeline.mixture import fit, retrain
     from distmono.problems import Burgers, Corrosion, Darcy, Helmholtz, Poisson, ScreenedPoisson
     from distmono.solvers import Method, Solution, Solver, System, solve
     from distmono.solvers.algebraic import AlgebraicMultigrid
@@ -25,6 +27,8 @@ _HOMES = {
     "errors": ["ConvergenceWarning", "InputError"],
     "grid": ["Grid"],
     "model": ["Model", "load"],
+    "networks": ["register_expert"],
+    "pipeline.mixture": ["fit", "retrain"],
     "problems": ["Burgers", "Corrosion", "Darcy", "Helmholtz", "Poisson", "ScreenedPoisson"],
     "solvers": ["Method", "Solution", "Solver", "System", "solve"],
     "solvers.algebraic": ["AlgebraicMultigrid"],

@@ -1,6 +1,6 @@
 """Neural operators as torch modules: (batch, channels, *grid) in, (batch, channels, *grid) out."""
 
-from distmono.networks.blueprint import Blueprint, load_weights, register, weights
+from distmono.networks.blueprint import Blueprint, load_weights, register_expert, weights
 from distmono.networks.coefficient import CoefficientNetwork
 from distmono.networks.deeponet import DeepONet
 from distmono.networks.finite_rank import FiniteRankNetwork
@@ -18,7 +18,7 @@ __all__ = [
     "Space",
     "fit",
     "load_weights",
-    "register",
+    "register_expert",
     "relative_loss",
     "weights",
 ]

@@ -28,7 +28,7 @@ _BUILT_IN: dict[str, Factory] = {
 _registered: dict[str, Factory] = {}
 
 
-def register(kind: str, factory: Factory) -> None:
+def register_expert(kind: str, factory: Factory) -> None:
     """Name your own network, so that it can be an expert and be rebuilt from a model folder.
 
     `factory(source, target, **options)` returns an `nn.Module` that maps (batch, *source.shape)
@@ -60,7 +60,7 @@ class Blueprint:
         self, kind: str, source: Space, target: Space, options: Mapping[str, Any] | None = None
     ) -> None:
         self.kind, self.source, self.target = kind, source, target
-        # Held here so that it travels to workers, which never ran the caller's `register`.
+        # Held here so that it travels to workers, which never ran the caller's `register_expert`.
         self._factory = _factory(kind)
         parameters = list(inspect.signature(self._factory).parameters.values())[2:]
         defaults = {
