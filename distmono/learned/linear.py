@@ -17,8 +17,11 @@ from distmono.networks.mlp import mlp
 
 
 class LinearNetwork(nn.Module, ABC):
-    def __init__(self, source: Space, target: Space) -> None:
+    def __init__(self, source: Space, target: Space, **sizes: int) -> None:
         super().__init__()
+        for name, size in sizes.items():
+            if type(size) is not int or size < 1:
+                raise InputError(f"{name} must be a positive whole number, not {size!r}")
         if source.grid != target.grid or source.channels < target.channels:
             raise InputError("this network needs its output on the grid of its input")
         self.target, self.parts = target, target.channels
@@ -45,7 +48,7 @@ class GreenNetwork(LinearNetwork):
     scale: Tensor
 
     def __init__(self, source: Space, target: Space, modes: int = 8, width: int = 6) -> None:
-        super().__init__(source, target)
+        super().__init__(source, target, modes=modes, width=width)
         self.waves = Waves(source.grid, modes)
         self.width = width if self.coefficient_channels else 1
         if self.coefficient_channels:
@@ -92,7 +95,7 @@ class LowRankNetwork(LinearNetwork):
     fitted: Tensor
 
     def __init__(self, source: Space, target: Space, rank: int = 64) -> None:
-        super().__init__(source, target)
+        super().__init__(source, target, rank=rank)
         rank = min(rank, target.size)
         self.register_buffer("basis", torch.zeros(rank, target.size))
         self.register_buffer("fitted", torch.zeros(rank, rank))

@@ -1,0 +1,39 @@
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, options
+
+
+def command(
+    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    case: Annotated[
+        str | None,
+        typer.Option(help="One of poisson-1d, poisson-2d, screened-1d, screened-2d and ensemble."),
+    ] = None,
+    preset: Annotated[
+        str, typer.Option(help="default, or paper for its Tables 3 and 4, which takes hours.")
+    ] = "default",
+    seed: options.Seed = 0,
+    address: options.Address = None,
+    workers: options.Workers = None,
+    gpus: options.Gpus = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train and run the greedy router paper's experiments. Repeat the command to resume."""
+    from distmono import files
+    from distmono.benchmarks import paper
+
+    paper.cells(case, preset)
+    work, report = files.join(out, paper.WORK), files.join(out, "report.html")
+    interrupted = files.exists(work) and not files.exists(report)
+    if not interrupted:
+        options.check_output(out, overwrite)
+    if overwrite:
+        files.remove(work)
+        files.remove(report)  # its absence is what lets this run be resumed
+    with options.connect(address, work, gpus, workers) as runner:
+        targets = paper.run(case, preset, seed, out, runner).targets()
+    display.table(targets)
+    met = sum(row["met"] == "yes" for row in targets)
+    display.say(f"\n{met} of {len(targets)} targets met. Report: {files.storage.shown(report)}")
