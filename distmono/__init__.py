@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distmono.errors import ConvergenceWarning, InputError
     from distmono.grid import Grid
+    from distmono.learned import NeuralCorrector
     from distmono.model import Model, load
     from distmono.networks import register_expert
+    from distmono.pipeline.hybrid import fit_solver
     from distmono.pipeline.mixture import fit, retrain
     from distmono.problems import Burgers, Corrosion, Darcy, Helmholtz, Poisson, ScreenedPoisson
     from distmono.solvers import Method, Solution, Solver, System, solve
@@ -26,8 +28,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "errors": ["ConvergenceWarning", "InputError"],
     "grid": ["Grid"],
+    "learned": ["NeuralCorrector"],
     "model": ["Model", "load"],
     "networks": ["register_expert"],
+    "pipeline.hybrid": ["fit_solver"],
     "pipeline.mixture": ["fit", "retrain"],
     "problems": ["Burgers", "Corrosion", "Darcy", "Helmholtz", "Poisson", "ScreenedPoisson"],
     "solvers": ["Method", "Solution", "Solver", "System", "solve"],

@@ -10,10 +10,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
 
+from distmono.errors import InputError
 from distmono.learned.classical import classical
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -143,6 +145,16 @@ class HybridSettings(_Strict):
     corrector: CorrectorSettings = CorrectorSettings()
     router: RouterSettings = RouterSettings()
     seed: NonNegativeInt = 0
+
+    @classmethod
+    def of(cls, **values: Any) -> "HybridSettings":
+        """Like the constructor, but a fault is an `InputError`."""
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in error.errors())
+            message = "; ".join(faults).replace("Extra inputs are not permitted", "no such setting")
+            raise InputError(message.replace("Value error, ", "")) from error
 
     @model_validator(mode="before")
     @classmethod

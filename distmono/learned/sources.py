@@ -26,9 +26,8 @@ def check(source: object) -> None:
         raise InputError("training needs 2 or more unknowns and a right-hand side that is not zero")
 
 
-def problem_name(source: Source) -> str | None:
-    problem = source.problem if isinstance(source, System) else source
-    return None if problem is None else problem.name
+def problem_of(source: Source) -> Elliptic | None:
+    return source.problem if isinstance(source, System) else source
 
 
 def fingerprint(source: Source) -> str:

@@ -1,9 +1,11 @@
 """The two stages that train a hybrid solver: its neural corrector, and then its router."""
 
 import hashlib
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -15,9 +17,10 @@ from distmono.learned.fit_router import fit_router
 from distmono.learned.hybrid import load_corrector, load_router, save_corrector, save_router
 from distmono.learned.settings import CorrectorSettings, RouterSettings
 from distmono.learned.sources import Source
-from distmono.work import Fit, Runner
+from distmono.model import Model
+from distmono.work import Fit, LocalRunner, Runner
 
-__all__ = ["HybridSettings", "Plan", "train_hybrid", "train_hybrids"]
+__all__ = ["HybridSettings", "Plan", "fit_solver", "train_hybrid", "train_hybrids"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,20 @@ class Plan:
     source: Source
     settings: HybridSettings
     partners: tuple[str, ...] | None = None
+
+
+def fit_solver(source: Source, **settings: Any) -> Model:
+    """Fit a neural corrector and its router in this process, for `solve(system, model=...)`.
+
+    Args:
+        source: A problem, whose random fields give the training systems, or a `System` of one's
+            own: a matrix or a family of them, with some right-hand sides.
+        settings: Such as `classical`, `corrector` and `router`; docs/routing.md lists them.
+    """
+    chosen = HybridSettings.of(**settings)
+    with tempfile.TemporaryDirectory() as work:
+        hybrid = train_hybrid(source, chosen, LocalRunner(), work)
+    return Model(hybrid=hybrid, problem=sources.problem_of(source))
 
 
 def train_hybrid(source: Source, settings: HybridSettings, runner: Runner, folder: str) -> Hybrid:
@@ -86,8 +103,9 @@ class _Job:
 
     def hybrid(self) -> Hybrid:
         record = files.read_json(f"{self._router}.json")["router"]
+        problem = sources.problem_of(self.source)
         return Hybrid(
-            sources.problem_name(self.source),
+            None if problem is None else problem.name,
             self.settings.classical,
             self.blueprint,
             self._load_corrector(),

@@ -1,4 +1,4 @@
-"""The suite's records as tables: the paper's figures beside ours, and each target beside its own."""
+"""The records as tables: the paper's figures beside ours, and each target beside its own."""
 
 import math
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class Results:
         ]
 
     def rows(self) -> list[Record]:
-        """For results.csv. A suffix on the method marks the rows that are not the paper's set-up."""
+        """For results.csv. A suffix on the method marks a departure from the paper's set-up."""
         rows = []
         for record in self.records:
             suffix = f"-{record['network']}" if record["control"] else ""
