@@ -42,12 +42,12 @@ class Curves(NamedTuple):
 
 
 def contenders(hybrid: Hybrid, examples: Examples, period: int = 25) -> dict[str, Method]:
-    """Every way to use a hybrid's correctors, each with the paper's plain step.
+    """Every way to use a hybrid's correctors, each with the update that it was trained for.
 
     They are each corrector alone under its name, then "hints" and "once" with the last classical
     corrector, then "energy", "learned" and "oracle".
     """
-    correctors = hybrid.correctors
+    correctors, update = hybrid.correctors, examples.update
     routers: dict[str, Router] = {
         "hints": Hints(period, classical=-2),
         "once": Once(classical=-2),
@@ -55,8 +55,8 @@ def contenders(hybrid: Hybrid, examples: Examples, period: int = 25) -> dict[str
         "learned": hybrid.router,
         "oracle": Oracle(examples.solution),
     }
-    alone = {n: Method([c], update="plain") for n, c in zip(hybrid.names, correctors, strict=True)}
-    return alone | {name: Method(correctors, one, "plain") for name, one in routers.items()}
+    alone = {n: Method([c], update=update) for n, c in zip(hybrid.names, correctors, strict=True)}
+    return alone | {name: Method(correctors, one, update) for name, one in routers.items()}
 
 
 def roll_out(

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from distmono.arrays import norm
 from distmono.errors import ConvergenceWarning, InputError
-from distmono.linalg import Rows
 from distmono.solvers import Correct, State, System
 from distmono.solvers.solver import Solver
 
@@ -46,11 +45,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.system)
 
-    def select(self, rows: Rows) -> "Examples":
-        return Examples(self.system.select(rows), self.solution[rows])
+    @property
+    def update(self) -> str:
+        """The paper's plain step, unless the smoothers would diverge with it."""
+        return "plain" if self.system.matrix.definite else "guarded"
 
     def start(self, ensemble: Sequence[Correct], u: Tensor | None = None) -> State:
-        """An iteration to learn from: the paper's, but guarded where that would diverge."""
-        return State(
-            self.system, ensemble, "plain" if self.system.matrix.definite else "guarded", u
-        )
+        return State(self.system, ensemble, self.update, u)

@@ -106,10 +106,9 @@ class LowRankNetwork(LinearNetwork):
     @torch.no_grad()
     def adapt(self, x: Tensor, y: Tensor) -> None:
         """Take the directions from the training pairs, and a first map by least squares."""
-        sizes = y.flatten(1).norm(dim=1, keepdim=True).double()
-        x, y = x[:, : self.parts].flatten(1) / sizes, y.flatten(1) / sizes
-        basis = pod(self.target, len(self.basis), y)
-        basis = nn.functional.normalize(basis, dim=1)
+        # Residuals are all of one size, so the errors that the inverse magnifies most lead.
+        x, y = x[:, : self.parts].flatten(1).double(), y.flatten(1).double()
+        basis = nn.functional.normalize(pod(self.target, len(self.basis), y), dim=1)
         self.basis.copy_(basis)
         self.fitted.copy_(torch.linalg.pinv(x @ basis.T, rtol=1e-6) @ (y @ basis.T))
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import distmono as dm
 from distmono.arrays import norm
+from distmono.benchmarks.curves import roll_out
 from distmono.learned import Examples, NeuralCorrector
 from distmono.learned.fit_corrector import blueprint_for, fit_corrector
 from distmono.learned.settings import CorrectorSettings
@@ -82,12 +83,13 @@ def test_a_mixture_serves_as_a_corrector():
     data = poisson.sample(400, 0)
     model = dm.fit({"x": data["f"], "y": data["u"]}, leaves=2, expert="coefficient", steps=200)
     mixture = NeuralCorrector(lambda x: model.predict(x[:, 0]), size=float(data["f"].std()))
-    system = poisson.system(f=1e9 * poisson.draw(8, 1)["f"])
-    alone, routed = (
-        dm.solve(system, method=dm.Method(ensemble, dm.Energy(), "guarded")).steps.sum()
-        for ensemble in ([dm.GaussSeidel()], [dm.GaussSeidel(), mixture])
-    )
-    assert routed < alone / 3
+    test = Examples.of(poisson.system(f=1e9 * poisson.draw(8, 1)["f"]))
+    methods = {
+        "alone": dm.Method(dm.GaussSeidel(), update="plain"),
+        "routed": dm.Method([dm.GaussSeidel(), mixture], dm.Energy(), "plain"),
+    }
+    alone, routed = (curves.auc.mean() for curves in roll_out(methods, test, 30).values())
+    assert routed < alone / 5
 
 
 def test_systems_without_a_solution_cannot_teach():

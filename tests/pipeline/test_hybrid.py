@@ -127,6 +127,14 @@ def test_it_is_trained_for_a_users_own_matrices(count, tmp_path):
     assert set(dm.solve(system, model=hybrid).method) == {"learned"}
 
 
+def test_it_solves_an_ill_conditioned_real_matrix(real_data, tmp_path):
+    matrix = files.read_matrix(str(real_data / "matrices" / "494_bus.mtx"))
+    f = np.random.default_rng(0).normal(size=(494, 5))
+    corrector = SMALL["corrector"] | {"samples": 256}
+    hybrid = train(dm.System(matrix, f[:, 0]), tmp_path, corrector=corrector)
+    assert set(dm.solve(dm.System(matrix, f[:, 1:]), rtol=1e-5, model=hybrid).method) == {"learned"}
+
+
 def test_a_users_validation_systems_are_not_trained_on():
     system = dm.System(*springs(10, 0))
     training, validation = (sources.draw(system, 20, (0,), held) for held in (False, True))

@@ -57,10 +57,13 @@ class Cell:
         return 15 if self.family == "two-grid" else 25
 
     def plan(self, preset: str, seed: int) -> Plan:
-        router = {}
+        router: dict[str, float] = {}
         if preset == "paper":
             more = {"samples": 1024, "validation": 128} if self.case == "ensemble" else {}
             router = {"horizon": self.steps, **more}
+        elif self.control and self.problem.startswith("screened"):
+            # This network does not remove the constant mode, so the late steps count too.
+            router = {"horizon": self.steps, "samples": 64, "passes": 10, "window_start": 0.05}
         settings = {
             "preset": preset,
             "classical": self.classical,
