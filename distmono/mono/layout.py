@@ -1,5 +1,6 @@
 """Between a caller's arrays and the functions that trees and experts work on."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +58,8 @@ class Layout:
         """Take an arranged batch to the inside form."""
         exact = arranged if arranged.dtype == torch.float64 else arranged.float()
         fields = (exact / self._scale(exact)).float()
+        if not math.isfinite(fields.detach().sum()):
+            raise InputError(f"{self.key} is far too large: usual values are near {self.scale}")
         return self._moved(fields, fields.shape[2:], self.space.grid.shape)
 
     def decode(self, fields: Tensor, points: Sequence[int]) -> Tensor:
@@ -101,12 +104,18 @@ class Layout:
         return fields if self.mask is None else fields * self._mask_on(there).to(fields.device)
 
     def _mask_on(self, points: Sequence[int]) -> Tensor:
-        """The mask on another grid, whose points follow their nearest training point."""
+        """The mask on another grid, true only where the training points all round are inside."""
         assert self.mask is not None
         mask, grid = self.mask, self.space.grid
         for axis in range(grid.ndim):
-            gaps = grid.with_shape(points).points(axis)[:, None] - grid.points(axis)
-            mask = mask.index_select(axis, gaps.abs().argmin(1))
+            cells = (grid.with_shape(points).points(axis) - grid.points(axis)[0]) / grid.spacing[
+                axis
+            ]
+            below, above = (
+                mask.index_select(axis, side.long().clamp(0, grid.shape[axis] - 1))
+                for side in ((cells + 1e-9).floor(), (cells - 1e-9).ceil())
+            )
+            mask = below & above
         return mask
 
     def describe(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Recipe:
 
 
 _RECIPES = {
-    "coefficient": Recipe(2000, 64, 2e-2, 1e-2, 64),
+    "coefficient": Recipe(2000, 128, 2e-2, 1e-2, 64),
     "finite-rank": Recipe(2000, 32, 1e-2, 1e-2, 128),
     "deeponet": Recipe(2000, 64, 3e-3, 1e-2, 128),
 }

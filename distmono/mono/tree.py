@@ -127,30 +127,34 @@ def grow(
         most = min(valency, leaves - count + 1, len(rows) // smallest)
         if most < 2 or depth == height:
             continue
-        labels = _k_means((flat[rows] - centres[node]) * root, most, smallest, generator)
-        groups = [rows[labels == label] for label in labels.unique()]
-        if len(groups) > 1:
-            count += len(groups) - 1
-            for group in groups:
+        points = flat[rows] * root
+        found = _k_means(points, most, smallest, generator)
+        if len(found) > 1:
+            count += len(found) - 1
+            labels = _nearest(points, found)[1]
+            for label, centre in enumerate(found):
+                group = rows[labels == label]
                 heapq.heappush(waiting, (depth + 1, -len(group), len(children), group))
                 children[node].append(len(children))
                 children.append([])
-                centres.append(flat[group].mean(0))
+                centres.append(centre / root)
     return Tree(space, children, torch.stack(centres))
 
 
 def _k_means(points: Tensor, most: int, smallest: int, generator: torch.Generator) -> Tensor:
-    """Labels for the tightest clustering found that has no cluster under `smallest`."""
-    for count in range(most, 1, -1):
-        tries = [_lloyd(points, _seeds(points, count, generator)) for _ in range(_RESTARTS)]
-        fair = [t for t in tries if t[1].unique(return_counts=True)[1].min() >= smallest]
-        if fair:
-            return min(fair, key=lambda attempt: attempt[0])[1]
-    # A few outliers drew a centre of their own every time, so cluster the others without them.
-    labels = min(tries, key=lambda attempt: attempt[0])[1]
-    bulk = points[labels == labels.mode().values]
-    labels = _lloyd(points, _seeds(bulk, 2, generator), bulk)[1]
-    return labels * (labels.bincount(minlength=2).min() >= smallest)
+    """The centres of the tightest clustering found that has no cluster under `smallest`."""
+    voters = points
+    for _ in range(_RESTARTS):
+        for count in range(most, 1, -1):
+            tries = [_lloyd(voters, _seeds(voters, count, generator)) for _ in range(_RESTARTS)]
+            tries.sort(key=lambda centres: float(_nearest(voters, centres)[0].sum()))
+            for centres in tries:
+                if _nearest(points, centres)[1].bincount(minlength=len(centres)).min() >= smallest:
+                    return centres
+        # A few outliers drew a centre of their own every time, so they lose their say.
+        labels = _nearest(voters, tries[0])[1]
+        voters = voters[labels == labels.mode().values]
+    return points[:0]
 
 
 def _seeds(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -165,18 +169,20 @@ def _seeds(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return torch.stack(chosen)
 
 
-def _lloyd(points: Tensor, centres: Tensor, voters: Tensor | None = None) -> tuple[float, Tensor]:
-    """Move the centres to the means of their `voters`; return the cost and each point's label."""
-
-    def nearest(these: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.addmm(centres.square().sum(1), these, centres.T, alpha=-2).min(1)
-
-    voters = points if voters is None else voters
+def _lloyd(points: Tensor, centres: Tensor) -> Tensor:
+    """Move each centre to the mean of its points until none moves. One with no points goes."""
     for _ in range(_ITERATIONS):
-        members = torch.nn.functional.one_hot(nearest(voters)[1], len(centres)).T.float()
+        members = torch.nn.functional.one_hot(_nearest(points, centres)[1], len(centres)).T.float()
         members = members[members.any(1)]
-        before, centres = centres, members @ voters / members.sum(1, keepdim=True)
+        before, centres = centres, members @ points / members.sum(1, keepdim=True)
         if torch.equal(before, centres):
             break
-    costs, labels = nearest(points)
-    return float(costs.sum()), labels
+    return centres
+
+
+def _nearest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's squared distance to its nearest centre, and which that is."""
+    # About a point of the data, so that a large common offset does not cancel the differences.
+    points, centres = points - centres[0], centres - centres[0]
+    scores, labels = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).min(1)
+    return scores + points.square_().sum(1), labels

@@ -30,7 +30,7 @@ class CoefficientNetwork(nn.Module):
         rank: int = 32,
         output_rank: int = 32,
         width: int = 64,
-        depth: int = 2,
+        depth: int = 3,
         basis: str = "pod",
     ) -> None:
         super().__init__()

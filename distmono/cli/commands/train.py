@@ -51,8 +51,9 @@ def command(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a mixture of neural operators. Repeat a stopped command to carry on."""
-    from distmono import files, model
+    from distmono import files, model, problems
     from distmono.cli.commands.info import show
+    from distmono.grid import Grid
     from distmono.pipeline import mixture
 
     named = {"leaves": leaves, "expert": expert, "x": x, "y": y, "placement": placement}
@@ -69,8 +70,10 @@ def command(
         options.check_output(out, overwrite)
     model.check_replaceable(out, overwrite)
     work = _beside(files.absolute(out))
+    kind = problems.find(problem) if problem else None
     candidates = mixture.prepare(data, settings, work)
-    equation = _equation(problem, candidates.survey.source.space.grid) if problem else None
+    grid = candidates.survey.source.space.grid
+    equation = kind(Grid(grid.shape, grid.boundary, grid.extent)) if kind else None
     with options.connect(address, work, gpus, workers) as runner:
         candidates.train(runner)
     model.Model(candidates.pruned(), problem=equation).save(out, overwrite=overwrite)
@@ -83,13 +86,6 @@ def _beside(out: str) -> str:
     """The work folder: where workers can write the model, they can write this."""
     base, mark, query = out.partition("?") if "://" in out else (out, "", "")
     return f"{base.rstrip('/')}.distmono-work{mark}{query}"
-
-
-def _equation(name: str, grid: Any) -> Any:
-    from distmono import problems
-    from distmono.grid import Grid
-
-    return problems.create(name, Grid(grid.shape, grid.boundary, grid.extent), {})
 
 
 def _parsed(assignments: list[str]) -> dict[str, Any]:

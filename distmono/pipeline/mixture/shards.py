@@ -1,7 +1,6 @@
 """The second pass over the data: the tree sends each sample to its leaf's shard."""
 
 import hashlib
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -31,10 +30,11 @@ def write_shards(
     only: int | None = None,
 ) -> Tensor:
     """Write a part for each leaf and block, and return their sizes as a table of that shape."""
-    counts = []
+    counts, start = [], 0
     for block, (x, y) in enumerate(blocks):
         leaf = tree.assign(x)
         columns = {"x": x, "y": y, "held": held_out(x, seed), "readings": probe.read(x)}
+        columns["number"], start = start + torch.arange(len(x)), start + len(x)
         counts.append(leaf.bincount(minlength=len(tree.leaves)))
         parts = {
             _part(folder, number, block): {k: rows[leaf == number] for k, rows in columns.items()}
@@ -66,19 +66,20 @@ class Shard:
         return map(files.read_tensors, self.paths)
 
     def load(self) -> dict[str, Tensor]:
-        """An even share of every part, with the held-out samples last."""
+        """An even share of every part, with the held-out samples last.
+
+        Samples keep the data's order, so the root's expert is the same under any tree. That is
+        why a mixture whose splits are all pruned is exactly the single expert.
+        """
         size = min(self.count, self.most)
         columns: dict[str, Tensor] = {}
-        seen, front, back = 0, 0, size
+        seen = filled = 0
         for part in self.parts():
-            before, seen = seen, seen + len(part["x"])
-            share = math.floor(seen * size / self.count) - math.floor(before * size / self.count)
-            held = part["held"][:share]
-            kept_back = int(held.sum())
+            seen += len(part["x"])
+            start, filled = filled, seen * size // self.count
             for name, values in part.items():
                 if name not in columns:
                     columns[name] = values.new_empty(size, *values.shape[1:])
-                columns[name][front : front + share - kept_back] = values[:share][~held]
-                columns[name][back - kept_back : back] = values[:share][held]
-            front, back = front + share - kept_back, back - kept_back
-        return columns
+                columns[name][start:filled] = values[: filled - start]
+        order = (columns["number"] + (columns["held"].long() << 62)).argsort()
+        return {name: columns.pop(name)[order] for name in list(columns)}

@@ -66,16 +66,20 @@ class Candidates:
         )
         evidence = files.each(NodeFit.evidence, [self.fits[node] for node in nodes])
         tree, kept = tree.pruned(helpful_splits(tree, [record.errors for record in evidence]))
-        winners = [kept[leaf] for leaf in tree.leaves]
-        paths = [self.fits[nodes[winner]].expert_file for winner in winners]
+        return self.mixture(tree, [nodes[kept[leaf]] for leaf in tree.leaves])
+
+    def mixture(self, tree: Tree, nodes: Sequence[int]) -> MoNO:
+        """The mixture whose leaves have the experts of these `nodes` of the full tree."""
+        fits = [self.fits[node] for node in nodes]
+        evidence = files.each(NodeFit.evidence, fits)
         return MoNO(
             self.survey.source,
             self.survey.target,
             tree,
-            Experts(self.fits[0].blueprint, partial(_read, paths)),
-            [evidence[winner].leaf for winner in winners],
+            Experts(fits[0].blueprint, partial(_read, [fit.expert_file for fit in fits])),
+            [record.leaf for record in evidence],
             self.probe,
-            Envelopes(torch.stack([evidence[winner].envelope for winner in winners])),
+            Envelopes(torch.stack([record.envelope for record in evidence])),
             self.survey.assumed,
         )
 

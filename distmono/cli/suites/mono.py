@@ -1,0 +1,34 @@
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, options
+
+
+def command(
+    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    case: Annotated[
+        str | None,
+        typer.Option(
+            help="One of burgers, darcy, corrosion, real-darcy, unfamiliar, memory, scaling "
+            "and throughput."
+        ),
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(help="The folder of neuraloperator's darcy_*.pt, for real-darcy.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many seeds for each problem.")] = 3,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Compare mixtures with single networks. Repeat the command to resume, or to add a case."""
+    from distmono import files
+    from distmono.benchmarks import mono
+
+    work = files.join(out, mono.WORK)
+    if overwrite:
+        files.remove(work)
+    elif not files.exists(work):
+        options.check_output(out, overwrite)
+    with display.progress() as progress:
+        display.table(mono.run(case, out, data, seeds, progress))
+    display.say(f"\nReport: {files.storage.shown(files.join(out, 'report.html'))}")
