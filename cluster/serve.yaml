@@ -13,6 +13,5 @@ applications:
     import_path: distmono.runtime.serving.application:build
     args:
       model: runs/darcy/model
-      pools: 4
       replicas: 1
       max_replicas: 2

@@ -90,8 +90,10 @@ class RayRunner:
     ) -> Outcome:
         if self._stage is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-            actor: Any = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(Stage)
-            self._stage = actor.remote()
+            stage = ray.remote(Stage).options(
+                num_cpus=0, max_concurrency=4, scheduling_strategy=here
+            )
+            self._stage = stage.remote()
         # By reference, so that each worker fetches only its own fits and the trainer none.
         runs = [ray.put(fit.run) for fit in todo]
         ray.get(self._stage.load.remote(runs, workers))

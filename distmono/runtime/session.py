@@ -88,7 +88,8 @@ def embedded() -> Iterator[None]:
                 address="local",
                 include_dashboard=False,
                 _temp_dir=folder,
-                _system_config={"enable_metrics_collection": False},
+                # At Ray's usual niceness, any other busy process would starve the workers.
+                _system_config={"enable_metrics_collection": False, "worker_niceness": 0},
             ),
         ):
             yield

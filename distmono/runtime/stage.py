@@ -54,6 +54,7 @@ class Stage:
     def run(self, gpus: float, patience: float) -> Outcome:
         """Run the loaded fits, waiting `patience` seconds for room. A fit's error is raised."""
         from ray import train
+        from ray.train.v2.api.config import FailureConfig
 
         os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(patience)
         # Fits keep their own results, so Ray Train's folder holds nothing worth keeping.
@@ -68,7 +69,7 @@ class Stage:
                 run_config=train.RunConfig(
                     storage_path=folder,
                     # Ray would retry at the same size, and wait for ever for a lost node.
-                    failure_config=train.FailureConfig(
+                    failure_config=FailureConfig(
                         controller_failure_limit=0, max_preemption_failures=0
                     ),
                 ),

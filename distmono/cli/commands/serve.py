@@ -12,7 +12,10 @@ def command(
     ],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
-    pools: Annotated[int, typer.Option(min=1, help="Most expert deployments.")] = 4,
+    pools: Annotated[
+        int | None,
+        typer.Option(min=1, help="Expert deployments. Default: one a leaf up to 4, else 2."),
+    ] = None,
     replicas: Annotated[int, typer.Option(min=1, help="Fewest replicas of a deployment.")] = 1,
     max_replicas: Annotated[int, typer.Option(min=1, help="Most, under load.")] = 2,
     gpus: Annotated[

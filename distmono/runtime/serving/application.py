@@ -1,5 +1,6 @@
 """The Serve application, which `distmono serve`, `serve run` and `serve deploy` all build here."""
 
+import logging
 import math
 import os
 import socket
@@ -20,15 +21,24 @@ from distmono.runtime.serving.ingress import Ingress
 from distmono.runtime.serving.metrics import Metrics
 from distmono.runtime.serving.settings import Settings
 
-NAME = "distmono"
-QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_NAME = "distmono"
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+# By default glibc returns each large array to the system, and a replica then spends a third of
+# its time on faulting the next one's pages in.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     settings = Settings.checked(args)
     settings = settings.model_copy(update={"model": files.absolute(settings.model)})
     model = load(settings.model)
-    pools = min(settings.pools, len(model.mono.leaves) if model.mono else 1)
+    leaves = len(model.mono.leaves) if model.mono else 1
+    # A replica takes 300 MB before it loads anything, so many leaves share few deployments.
+    pools = min(leaves, settings.pools or (4 if leaves <= 4 else 2))
     gpus = _gpu_share(settings, pools + 1)
     token = os.environ.get("DISTMONO_TOKEN", "").strip()
 
@@ -37,7 +47,11 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     ) -> serve.Deployment:
         return serve.deployment(
             name=name,
-            ray_actor_options={"num_cpus": settings.cpus, "num_gpus": gpus},
+            ray_actor_options={
+                "num_cpus": settings.cpus,
+                "num_gpus": gpus,
+                "runtime_env": {"env_vars": _KEEP_FREED_MEMORY},
+            },
             autoscaling_config={
                 "min_replicas": fewest,
                 "max_replicas": max(settings.replicas, settings.max_replicas),
@@ -120,11 +134,16 @@ def running(args: Mapping[str, Any], host: str, port: int, address: str | None) 
             socket.create_server((host, port), family=family).close()
         except OSError as error:
             raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-    with session.attach(address):
-        application = build(args)
-        serve.start(http_options={"host": host, "port": port}, logging_config=QUIET)
-        try:
-            serve.run(application, name=NAME, logging_config=QUIET)
-            yield
-        finally:
-            serve.delete(NAME)
+    with session.attach(address), deployed(build(args), host, port):
+        yield
+
+
+@contextmanager
+def deployed(application: serve.Application, host: str, port: int) -> Iterator[None]:
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
+    try:
+        serve.run(application, name=_NAME, logging_config=_QUIET)
+        yield
+    finally:
+        serve.delete(_NAME)

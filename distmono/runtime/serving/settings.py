@@ -32,7 +32,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str
-    pools: PositiveInt = 4
+    pools: PositiveInt | None = None
     replicas: PositiveInt = 1
     max_replicas: PositiveInt = 2
     cpus: float = Field(0.1, ge=0.001)

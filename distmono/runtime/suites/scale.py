@@ -21,7 +21,7 @@ def run(out: str, steps: int, progress: Progress) -> list[Row]:
     """`steps` sets the size of the job: those of an expert with 1,000 samples."""
     x = gaussian_field(Grid((32, 32)), _SAMPLES, np.random.default_rng(0)).float().numpy()
     data = {"x": x, "y": np.tanh(x / x.std())}
-    settings = MixtureSettings(leaves=16, expert="coefficient", steps=steps)
+    settings = MixtureSettings.of(leaves=16, expert="coefficient", steps=steps)
     seconds, weights = {}, {}
     # Two workers go first, so that whatever a first run loses to cold caches counts against them.
     for workers in (2, 1):

@@ -28,7 +28,7 @@ from distmono.mono import Envelopes, Experts, grow
 from distmono.pipeline.mixture import fit
 from distmono.problems.random_fields import gaussian_field
 from distmono.runtime import session
-from distmono.runtime.serving.application import QUIET
+from distmono.runtime.serving.application import deployed
 from distmono.runtime.serving.replica import keep_on_loopback
 from distmono.work import Progress
 
@@ -58,7 +58,8 @@ def run(out: str, seconds: float, progress: Progress, sizes: Sequence[int] = LEA
         "machine with the service, and the library uses all its cores. Every leaf has its own copy "
         "of one briefly fitted coefficient expert, since speed does not depend on the weights. "
         "Memory is summed over all the processes of the service after the load; PSS counts a "
-        "shared page once and RSS once for each process."
+        "shared page once and RSS once for each process. The replicas set glibc to keep freed "
+        "memory; the library runs with its defaults."
     )
     report.table(rows)
     report.write(out, rows)
@@ -166,23 +167,20 @@ def _memory(service: psutil.Process) -> dict[str, float]:
     return {kind.upper(): sum(getattr(one, kind) for one in found) / 1e9 for kind in kinds}
 
 
-class _Idle:
-    def __init__(self, behind: Any = None) -> None:
-        keep_on_loopback()
-        self._behind = behind
-
-    async def __call__(self, request: Any = None) -> str:
-        return await self._behind.remote() if self._behind else ""
-
-
 def _idle_application(seconds: float) -> Load:
     """Two deployments, with empty bodies, no access log and no limit that the clients reach."""
-    port, options = (
-        _free_port(),
-        {"max_ongoing_requests": 100, "ray_actor_options": {"num_cpus": 0}},
-    )
-    front, back = (serve.deployment(name=name, **options)(_Idle) for name in ("front", "back"))
-    with session.embedded():
-        serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config=QUIET)
-        serve.run(front.bind(back.bind()), logging_config=QUIET)
+
+    # Defined here, so that its replicas need not import this module, and torch with it.
+    class Idle:
+        def __init__(self, behind: Any = None) -> None:
+            keep_on_loopback()
+            self._behind = behind
+
+        async def __call__(self, request: Any = None) -> str:
+            return await self._behind.remote() if self._behind else ""
+
+    port = _free_port()
+    idle = serve.deployment(Idle, max_ongoing_requests=100, ray_actor_options={"num_cpus": 0})
+    front, back = idle.options(name="front"), idle.options(name="back")
+    with session.embedded(), deployed(front.bind(back.bind()), "127.0.0.1", port):
         return _warm_load(port, [b""], _CLIENTS, seconds)
