@@ -21,7 +21,9 @@ from distmono.mono import MoNO, Prediction
 
 if TYPE_CHECKING:
     from distmono.learned import Hybrid
-    from distmono.solvers.method import Method
+    from distmono.learned.coarse import CoarseSpaces
+    from distmono.learned.verdict import Verdict
+    from distmono.solvers.solver import Assistance
     from distmono.solvers.system import System
 
 _FORMAT = "distmono model"
@@ -39,12 +41,15 @@ class Model:
     mono: MoNO | None = None
     hybrid: "Hybrid | None" = None
     problem: Any = None
+    coarse: "CoarseSpaces | None" = None
+    verdict: "Verdict | None" = None
     digest: str | None = field(default=None, init=False)
     """Identifies the folder's content, in a model that was loaded from one."""
 
     def __repr__(self) -> str:
         parts = [f"a mixture of {len(self.mono.leaves)} leaves"] if self.mono else []
-        return f"Model({' and '.join(parts + ['a hybrid solver'] * (self.hybrid is not None))})"
+        parts += ["a hybrid solver"] * bool(self.hybrid) + ["coarse spaces"] * bool(self.coarse)
+        return f"Model({' and '.join(parts)})"
 
     def mixture(self) -> MoNO:
         if self.mono is None:
@@ -74,9 +79,37 @@ class Model:
         leaf, unfamiliar = self.mixture().assign(x)
         return _like(x, leaf), _like(x, unfamiliar)
 
-    def method(self, system: "System") -> "Method | None":
-        """How the hybrid solver would solve `system`, if there is one that suits it."""
-        return None if self.hybrid is None else self.hybrid.method(system)
+    def assist(self, system: "System", rtol: float | None) -> "Assistance | None":
+        """The path that won at `rtol`; with None, the most learned one that suits `system`."""
+        if rtol is None:
+            offers = (self.follow(path, system) for path in ("routed", "hybrid", "mixture"))
+            return next(filter(None, offers), None)
+        path = None if self.verdict is None else self.verdict.path(system, rtol)
+        return None if path is None else self.follow(path, system)
+
+    def follow(self, path: str, system: "System") -> "Assistance | None":
+        """What one of `learned.verdict.PATHS` adds to a solve, if the model has it for `system`."""
+        from distmono.solvers import Method
+        from distmono.solvers.solver import Assistance
+        from distmono.solvers.updates import Guarded
+
+        if path in ("coarse", "routed"):
+            if self.coarse is None or (start := self.coarse.guess(system)) is None:
+                return None
+            if path == "coarse":
+                return Assistance(start, "coarse")
+            correctors = self.coarse.correctors(system)
+            routed = Method(correctors, self.coarse.router, max_steps=40, name="routed")
+            return Assistance(start, "coarse", routed)
+        method = self.hybrid.method(system) if self.hybrid and path == "hybrid" else None
+        if path == "hybrid" and method is None:
+            return None
+        if (guess := self.guess(system)) is None:
+            return None if method is None else Assistance(method=method)
+        start = system.unknowns_of(guess.nan_to_num(0, 0, 0), "the guess").to(system.f)
+        # A line search scales the guess to this `f`, and to nothing if it is rubbish.
+        start = Guarded(system.matrix).step(system.f, start.expand_as(system.f))[0]
+        return Assistance(start, "mixture", method)
 
     def guess(self, system: "System") -> Tensor | None:
         """A first guess, (samples or 1, *grid.shape), if the mixture learned `system`'s problem."""
@@ -99,6 +132,8 @@ class Model:
         return (self.mono.info() if self.mono else empty) | {
             "problem": self._problem_record(),
             "hybrid": None if self.hybrid is None else self.hybrid.info(),
+            "coarse": None if self.coarse is None else self.coarse.describe(),
+            "verdict": None if self.verdict is None else self.verdict.describe(),
         }
 
     def _problem_record(self) -> dict[str, Any] | None:
@@ -115,10 +150,13 @@ class Model:
         with files.publish(folder) as staging:
             manifest: dict[str, Any] = {"format": _FORMAT, "version": _VERSION}
             manifest["problem"] = self._problem_record()
-            if self.mono is not None:
-                manifest["mixture"] = self.mono.describe()
-                for name, content in self.mono.contents():
-                    files.write_bytes(files.join(staging, name), content)
+            for key, part in (("mixture", self.mono), ("coarse", self.coarse)):
+                if part is not None:
+                    manifest[key] = part.describe()
+                    for name, content in part.contents():
+                        files.write_bytes(files.join(staging, name), content)
+            if self.verdict is not None:
+                manifest["verdict"] = self.verdict.describe()
             if self.hybrid is not None:
                 manifest["hybrid"] = self.hybrid.save(files.join(staging, _HYBRID))
             manifest["sha256"] = dict(_checksums(Path(staging)))
@@ -132,7 +170,7 @@ def check_replaceable(folder: str, overwrite: bool) -> None:
     if not files.is_folder(folder):
         raise InputError(f"{shown(folder)} is a file, but a model is a folder")
     names = set(files.listdir(folder))
-    if others := names - {_MANIFEST, _HYBRID, "tree.safetensors", "leaves"}:
+    if others := names - {_MANIFEST, _HYBRID, "tree.safetensors", "leaves", "coarse"}:
         raise InputError(f"{shown(folder)} holds {min(others)}, which is no part of a model")
     if _MANIFEST in names and not overwrite:
         raise InputError(f"{shown(folder)} exists; choose another folder, or ask to overwrite it")
@@ -148,7 +186,7 @@ def load(folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> M
         raise InputError(f"memory_mb must be positive and finite, not {memory_mb}")
     folder = files.absolute(os.fspath(folder))
     manifest = _read_manifest(folder)
-    mono = hybrid = problem = None
+    mono = hybrid = problem = coarse = verdict = None
     try:
         read = partial(_read_checked, folder, dict(manifest["sha256"]))
         if stray := [name for name in manifest["sha256"] if not _NAME.fullmatch(name)]:
@@ -163,6 +201,14 @@ def load(folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> M
                 if name.startswith(f"{_HYBRID}/"):
                     read(name)
             hybrid = Hybrid.load(files.join(folder, _HYBRID), manifest["hybrid"])
+        if manifest.get("coarse"):
+            from distmono.learned.coarse import CoarseSpaces
+
+            coarse = CoarseSpaces.restore(manifest["coarse"], read)
+        if manifest.get("verdict"):
+            from distmono.learned.verdict import Verdict
+
+            verdict = Verdict.restore(manifest["verdict"])
         if manifest.get("problem"):
             from distmono import problems
 
@@ -172,7 +218,7 @@ def load(folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> M
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, SafetensorError) as e:
         reason = f"it lacks {e}" if isinstance(e, KeyError) else str(e)
         raise InputError(f"the model {shown(folder)} is damaged: {reason}") from e
-    model = Model(mono, hybrid, problem)
+    model = Model(mono, hybrid, problem, coarse, verdict)
     vars(model)["digest"] = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
     return model
 

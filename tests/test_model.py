@@ -51,8 +51,9 @@ def test_info_counts_what_the_leaves_store(saved):
 def test_a_budget_bounds_the_experts_and_changes_no_answer(saved):
     whole = dm.load(saved)
     small = dm.load(saved, memory_mb=2.5 * whole.info()["active_bytes"] / 2**20)
-    for _ in range(2):
-        assert np.array_equal(small.predict(X), whole.predict(X))
+    for x in (X, X[:90], X[:90]):
+        assert np.array_equal(small.predict(x), whole.predict(x))
+        np.testing.assert_allclose(small.predict(x), whole.predict(X)[: len(x)], atol=1e-6)
         assert len(small.mono.experts.held()) == 2
 
 

@@ -1,16 +1,25 @@
 """The networks at the leaves, loaded on demand under a memory budget."""
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from distmono.errors import InputError
 from distmono.networks import Blueprint, CoefficientNetwork, load_weights
+from distmono.networks.coefficient import PackedNetwork
+
+# An expert's hidden state is many times its input, so it takes this many values at a time.
+_CHUNK = 1 << 18
+# Small experts run side by side while their weights, and their rows, still fit in cache.
+_STACK_BYTES = 1 << 20
+_STACK_ROWS = 64
 
 
 class _Standardised(nn.Module):
@@ -57,16 +66,15 @@ def new_expert(blueprint: Blueprint, seed: int = 0) -> CoefficientNetwork | _Sta
 class Experts:
     """Holds the most recently used experts, up to `memory` bytes of weights but at least one.
 
-    `read(leaf)` returns a leaf's safetensors file.
+    `read(leaf)` returns a leaf's safetensors file. All share a blueprint, and so have one size.
     """
 
     def __init__(
         self, blueprint: Blueprint, read: Callable[[int], bytes], memory: int | None = None
     ) -> None:
         self.blueprint, self.read, self.memory = blueprint, read, memory
-        self._held: OrderedDict[tuple[int, torch.device], Callable[[Tensor], Tensor]] = (
-            OrderedDict()
-        )
+        self._size, self._room = 0, sys.maxsize  # known once an expert has been read
+        self._held: OrderedDict[tuple[int, torch.device], Any] = OrderedDict()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,16 +85,61 @@ class Experts:
         with self._lock:
             return {leaf for leaf, _ in self._held}
 
-    def get(self, leaf: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+    def ask(self, x: Tensor, leaf: Tensor) -> Tensor:
+        """Each input's answer from the expert of its leaf."""
+        numbers = leaf.numpy(force=True)
+        counts, held = np.bincount(numbers), self.held()
+        # Experts in memory go first, before loading the others evicts them.
+        asked = sorted(counts.nonzero()[0].tolist(), key=lambda number: number not in held)
+        turn = np.zeros_like(counts)
+        turn[asked] = range(len(asked))
+        order, counts = turn[numbers].argsort(kind="stable"), counts[asked]
+        packed = isinstance(self.get(asked[0], x.device), PackedNetwork)
+        small = packed and 4 * self._size <= _STACK_BYTES
+        stacked = small and len(asked) > 1 and counts.max() <= _STACK_ROWS
+        y, rows = (self._side_by_side if stacked else self._in_turn)(x, asked, counts, order)
+        return y.index_select(0, torch.from_numpy(rows[order.argsort()]).to(x.device))
+
+    def _in_turn(
+        self, x: Tensor, asked: list[int], counts: np.ndarray, order: np.ndarray
+    ) -> tuple[Tensor, np.ndarray]:
+        """Answers, and which row of them belongs to each of the inputs `order`."""
+        groups = x.index_select(0, torch.from_numpy(order).to(x.device)).split(counts.tolist())
+        rows = max(1, _CHUNK // self.blueprint.source.size)
+        answers = [
+            self.get(number, x.device)(part)
+            for number, group in zip(asked, groups, strict=True)
+            for part in group.split(rows)
+        ]
+        return torch.cat(answers), np.arange(len(order))
+
+    def _side_by_side(
+        self, x: Tensor, asked: list[int], counts: np.ndarray, order: np.ndarray
+    ) -> tuple[Tensor, np.ndarray]:
+        """Like `_in_turn`, with every expert's inputs padded to one length."""
+        used = np.arange(counts.max()) < counts[:, None]
+        table = np.zeros(used.shape, dtype=np.int64)
+        table[used] = order
+        step, answers = min(self._room, _STACK_BYTES // self._size), []
+        for start in range(0, len(asked), step):
+            rows = table[start : start + step]
+            inputs = x.index_select(0, torch.from_numpy(rows.ravel()).to(x.device))
+            experts = [self.get(number, x.device) for number in asked[start : start + step]]
+            answers.append(PackedNetwork.together(experts, inputs.view(*rows.shape, -1)))
+        y = answers[0] if len(answers) == 1 else torch.cat(answers)
+        return y.flatten(0, 1), np.flatnonzero(used)
+
+    def get(self, leaf: int, device: torch.device) -> Any:
+        """A leaf's expert, as a function of a batch on `device`."""
         key = (leaf, device)
         with self._lock:
             if key not in self._held:
-                content = self.read(leaf)
-                # Every expert has the same blueprint, and so the same size.
-                room = None if self.memory is None else max(1, self.memory // len(content))
-                while room is not None and len(self._held) >= room:
+                if len(self._held) == self._room:
                     self._held.popitem(last=False)
-                self._held[key] = self._load(content, device)
+                content = self.read(leaf)
+                self._held[key], self._size = self._load(content, device), len(content)
+                if self.memory is not None:
+                    self._room = max(1, self.memory // self._size)
             self._held.move_to_end(key)
             return self._held[key]
 
@@ -95,4 +148,4 @@ class Experts:
     def _load(self, content: bytes, device: torch.device) -> Callable[[Tensor], Tensor]:
         expert = new_expert(self.blueprint)
         load_weights(expert, safetensors.torch.load(content)).requires_grad_(False).to(device)
-        return expert.frozen() if isinstance(expert, CoefficientNetwork) else expert
+        return PackedNetwork(expert) if isinstance(expert, CoefficientNetwork) else expert

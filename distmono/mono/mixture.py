@@ -18,8 +18,6 @@ from distmono.mono.tree import Tree
 from distmono.networks import Blueprint
 
 _TREE = "tree.safetensors"
-# An expert's hidden state is many times its input, so it takes this many values at a time.
-_CHUNK = 1 << 18
 _FILES_AT_ONCE = 32
 
 
@@ -74,25 +72,12 @@ class MoNO:
         arranged = self.source.arrange(x)
         fields = self.source.encode(arranged)
         leaf = self.tree.assign(fields) if leaf is None else self._checked(leaf, fields)
-        y = self.target.decode(self._ask(fields, leaf), self._points(arranged.shape[2:], shape))
+        points = self._points(arranged.shape[2:], shape)
+        y = self.target.decode(self.experts.ask(fields, leaf), points)
         return Prediction(y, leaf, self._unfamiliar(fields, leaf) if judged else None)
 
     def _unfamiliar(self, fields: Tensor, leaf: Tensor) -> Tensor:
         return self.envelopes.outside(self.probe.read(fields), leaf)
-
-    def _ask(self, fields: Tensor, leaf: Tensor) -> Tensor:
-        ordered, order = leaf.sort(stable=True)
-        asked, counts = (part.tolist() for part in ordered.unique_consecutive(return_counts=True))
-        groups = dict(zip(asked, fields.index_select(0, order).split(counts), strict=True))
-        rows = max(1, _CHUNK // self.source.space.size)
-        answers, held = {}, self.experts.held()
-        # Experts in memory go first, before loading the others evicts them.
-        for number in sorted(asked, key=lambda number: number not in held):
-            expert, group = self.experts.get(number, fields.device), groups[number]
-            whole = group.shape[0] <= rows
-            answers[number] = [expert(part) for part in ([group] if whole else group.split(rows))]
-        y = torch.cat([part for number in asked for part in answers[number]])
-        return torch.empty_like(y).index_copy_(0, order, y)
 
     def _checked(self, leaf: Tensor, fields: Tensor) -> Tensor:
         count = len(self.leaves)

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,7 +38,8 @@ class Tree:
         for node, own in enumerate(self.children):
             if own:
                 rivals = values[own].double()
-                self._queries[node] = (rivals.square() @ quadrature, -2 * (rivals * quadrature).T)
+                sizes = (rivals.square() @ quadrature).numpy()
+                self._queries[node] = (sizes, -2 * (rivals * quadrature).T)
 
     def leaves_under(self, node: int) -> list[int]:
         """The nodes at the bottom of a subtree, from left to right."""
@@ -54,21 +56,21 @@ class Tree:
     def assign(self, x: Tensor) -> Tensor:
         """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
         points = x.detach().flatten(1).double()
-        leaf = torch.zeros(len(x), dtype=torch.int64, device=x.device)
-        waiting = [(0, torch.arange(len(x), device=x.device))] if self.children[0] else []
+        # The bookkeeping is on short arrays, where NumPy's calls are several times quicker.
+        leaf = np.zeros(len(x), dtype=np.int64)
+        waiting = [(0, np.arange(len(x)))] if self.children[0] else []
         while waiting:
             node, rows = waiting.pop()
-            sizes, directions = (part.to(x.device) for part in self._queries[node])
-            here = points.index_select(0, rows) if node else points
-            nearest = torch.addmm(sizes, here, directions).argmin(1)
-            numbers = leaf.new_tensor(
-                [self._number.get(child, -1) for child in self.children[node]]
-            )
-            leaf.index_copy_(0, rows, numbers.index_select(0, nearest))
+            sizes, directions = self._queries[node]
+            here = points.index_select(0, torch.from_numpy(rows).to(x.device)) if node else points
+            nearest = ((here @ directions.to(x.device)).numpy(force=True) + sizes).argmin(1)
             for index, child in enumerate(self.children[node]):
-                if self.children[child] and len(onward := rows.masked_select(nearest == index)):
+                onward = rows[nearest == index]
+                if not self.children[child]:
+                    leaf[onward] = self._number[child]
+                elif len(onward):
                     waiting.append((child, onward))
-        return leaf
+        return torch.from_numpy(leaf).to(x.device)
 
     def pruned(self, splits: Collection[int]) -> tuple["Tree", list[int]]:
         """The tree in which only `splits` keep their children, and its nodes' old numbers."""

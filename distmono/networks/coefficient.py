@@ -1,6 +1,6 @@
 """The fast special case of Definition 2, in which hidden functions are constant."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -64,17 +64,41 @@ class CoefficientNetwork(nn.Module):
         coefficients = self.mlp(torch.addmm(self.offset, x.flatten(1), self.encoder.T))
         return torch.addmm(self.mean, coefficients, self.decoder).view(-1, *self.target.shape)
 
-    def frozen(self) -> Callable[[Tensor], Tensor]:
-        """`forward` without the modules, whose calls take longer than a leaf's arithmetic."""
-        linear = [layer for layer in self.mlp if isinstance(layer, nn.Linear)]
-        *hidden, last = ((layer.bias.detach(), layer.weight.detach().T) for layer in linear)
-        offset, encoder, mean, decoder = self.offset, self.encoder.T, self.mean, self.decoder
-        shape = (-1, *self.target.shape)
 
-        def forward(x: Tensor) -> Tensor:
-            values = torch.addmm(offset, x.flatten(1), encoder)
-            for bias, matrix in hidden:
-                values = silu(torch.addmm(bias, values, matrix))
-            return torch.addmm(mean, torch.addmm(last[0], values, last[1]), decoder).view(shape)
+class PackedNetwork:
+    """A fitted `CoefficientNetwork` as one vector, without the modules.
 
-        return forward
+    A leaf's arithmetic takes less time than calling torch does, so prediction makes few calls.
+    """
+
+    def __init__(self, network: CoefficientNetwork) -> None:
+        linear = [(part.bias, part.weight.T) for part in network.mlp if isinstance(part, nn.Linear)]
+        layers = [(network.offset, network.encoder.T), *linear, (network.mean, network.decoder)]
+        self._shapes = [
+            shape for _, matrix in layers for shape in ((1, matrix.shape[1]), matrix.shape)
+        ]
+        self._sizes = [rows * columns for rows, columns in self._shapes]
+        self._output = network.target.shape
+        self.values = torch.cat([part.detach().flatten() for layer in layers for part in layer])
+        self._parts = self._unpack(self.values[None])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._apply(self._parts, x[None])[0]
+
+    @staticmethod
+    def together(networks: "Sequence[PackedNetwork]", x: Tensor) -> Tensor:
+        """Networks of one blueprint in one pass; `x` has a batch for each."""
+        first = networks[0]
+        return first._apply(first._unpack(torch.stack([each.values for each in networks])), x)
+
+    def _unpack(self, stacked: Tensor) -> list[Tensor]:
+        parts = stacked.split_with_sizes(self._sizes, dim=1)
+        return [part.view(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def _apply(self, parts: Sequence[Tensor], x: Tensor) -> Tensor:
+        values = x.flatten(2)
+        for index in range(0, len(parts), 2):
+            values = torch.baddbmm(parts[index], values, parts[index + 1])
+            if 0 < index < len(parts) - 4:
+                values = silu(values)
+        return values.view(*x.shape[:2], *self._output)

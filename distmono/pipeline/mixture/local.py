@@ -30,7 +30,8 @@ def fit(data: Data | os.PathLike[str], **settings: Any) -> Model:
     with tempfile.TemporaryDirectory() as work:
         mono = train(_as_data(data), chosen, LocalRunner(), work)
         contents = [mono.experts.read(leaf) for leaf in range(len(mono.leaves))]
-    return Model(replace(mono, experts=Experts(mono.experts.blueprint, contents.__getitem__)))
+    experts = Experts(mono.experts.blueprint, contents.__getitem__)
+    return Model(replace(mono, experts=experts))
 
 
 def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: Any) -> Model:
