@@ -1,5 +1,6 @@
 """The one fitting loop, which local and Ray training share."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,8 +30,12 @@ class Schedule:
     checks: int = 10
     seed: int = 0
 
-    def rate(self, step: int) -> float:
-        """The learning rate of a step, counting from 1."""
+    def places(self) -> Iterator[float]:
+        """How far through the schedule each step is, from 1 to `steps`."""
+        return iter(range(1, self.steps + 1))
+
+    def rate(self, step: float) -> float:
+        """The learning rate at one of the `places`."""
         warm_up = math.ceil(self.steps / 20)
         return self.learning_rate * min(step / warm_up, 1 - (step - 1) / self.steps)
 
@@ -72,11 +77,14 @@ def fit(
         torch.manual_seed(schedule.seed)
         best, kept = _mean_loss(network, loss, validation, schedule, device), weights(network)
         network.train()
-        for step, rows in enumerate(_batches(len(training[0]), schedule), 1):
+        for place, rows in zip(
+            schedule.places(), _batches(len(training[0]), schedule), strict=False
+        ):
             batch = (part.index_select(0, rows.to(part.device)).to(device) for part in training)
             value = loss(network, *batch).mean()
-            optimiser.step(torch.autograd.grad(value, parameters, materialize_grads=True), step)
-            if step in checks:
+            optimiser.step(torch.autograd.grad(value, parameters, materialize_grads=True), place)
+            if place >= min(checks):
+                checks = {check for check in checks if check > place}
                 score = _mean_loss(network, loss, validation, schedule, device)
                 if score < best:
                     best, kept = score, weights(network)
@@ -89,7 +97,7 @@ def _batches(count: int, schedule: Schedule) -> Iterator[Tensor]:
     """The rows of each step's batch, shuffled afresh for each pass over the data."""
     generator = torch.Generator().manual_seed(schedule.seed)
     per_pass = max(1, count // schedule.batch_size)
-    for step in range(schedule.steps):
+    for step in itertools.count():
         if step % per_pass == 0:
             batches = torch.randperm(count, generator=generator).split(schedule.batch_size)
         yield batches[step % per_pass]
@@ -116,21 +124,22 @@ class _AdamW:
     BETAS = (0.9, 0.99)
 
     def __init__(self, parameters: Sequence[Tensor], schedule: Schedule) -> None:
-        self.schedule = schedule
+        self.schedule, self.count = schedule, 0
         self.parameters = [_real(parameter.detach()) for parameter in parameters]
         self.values = torch.cat([parameter.flatten() for parameter in self.parameters])
         pieces = self.values.split([parameter.numel() for parameter in self.parameters])
         self.views = [v.view(p.shape) for v, p in zip(pieces, self.parameters, strict=True)]
         self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
 
-    def step(self, gradients: Sequence[Tensor], step: int) -> None:
+    def step(self, gradients: Sequence[Tensor], place: float) -> None:
+        step = self.count = self.count + 1
         gradient = torch.cat([_real(part).flatten() for part in gradients])
         size = float(gradient.norm())
         if not math.isfinite(size):
             return
         if size > self.schedule.clip:
             gradient *= self.schedule.clip / size
-        (first, second), rate = self.BETAS, self.schedule.rate(step)
+        (first, second), rate = self.BETAS, self.schedule.rate(place)
         self.mean.lerp_(gradient, 1 - first)
         self.square.lerp_(gradient.square_(), 1 - second)
         spread = (self.square / (1 - second**step)).sqrt_().add_(1e-8)

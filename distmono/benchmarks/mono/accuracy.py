@@ -1,10 +1,9 @@
 """Error against size: mixtures beside single networks that had the same CPU time to fit."""
 
 import bisect
-import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,10 +11,8 @@ from distmono import files
 from distmono.benchmarks.mono.studies import Rows, Study
 from distmono.model import Model, load
 from distmono.mono import MoNO
-from distmono.mono.experts import new_expert
-from distmono.networks import Blueprint, Space, fit, relative_loss, weights
+from distmono.networks import Blueprint, Schedule, Space, weights
 from distmono.pipeline.mixture import prepare
-from distmono.pipeline.mixture.node import NodeFit
 from distmono.pipeline.prediction import evaluate
 from distmono.work import LocalRunner
 
@@ -78,22 +75,22 @@ def fnos(study: Study, work: str) -> Iterator[tuple[str, Fitted]]:
     _, seconds = mixture(study, 16, 0, work)
     for width in study.fno_widths if find_spec("neuralop") else ():
         name = f"{FNO}, width {width}"
-        changes = {"expert": "neuraloperator", "options": {"width": width}}
-        changes |= {"learning_rate": 1e-2, "weight_decay": 1e-2}  # type: ignore[dict-item]
+        rates = {"learning_rate": 1e-2, "weight_decay": 1e-2}
+        changes = {"expert": "neuraloperator", "options": {"width": width}, **rates}
         yield name, _single(study, name, seconds, 0, work, changes)
 
 
 def _single(
     study: Study, name: str, seconds: float, seed: int, work: str, changes: dict[str, Any]
 ) -> Fitted:
-    """One network, with as many steps as fill `seconds`. Its set-up and validation come free."""
+    """One network, fitted for `seconds`. Its set-up comes free."""
 
     def train() -> tuple[MoNO, float]:
         settings = study.settings(leaves=1, seed=seed, **changes)
         candidates = prepare(study.training(), settings, files.join(work, "fits"), study.grids)
         (node,) = candidates.fits
-        steps = math.ceil(seconds / _seconds_a_step(node))
-        node = replace(node, schedule=replace(node.schedule, steps=steps))
+        timed = vars(node.schedule) | {"steps": 10000, "checks": 3, "seconds": seconds}
+        node = replace(node, schedule=_Timed(**timed))
         replace(candidates, fits=[node]).train(LocalRunner())
         mono, spent = candidates.pruned(), node.evidence().seconds
         files.remove(files.join(candidates.folder, "shards"))
@@ -102,17 +99,17 @@ def _single(
     return _kept(study, name, seed, work, train)
 
 
-def _seconds_a_step(node: NodeFit) -> float:
-    data = node.shard.load()
-    x, y = data["x"][:1024], data["y"][:1024]
-    expert, loss = new_expert(node.blueprint), relative_loss(node.blueprint.target)
-    expert.adapt(x, y)
-    steps, spent = 1, 0.0
-    while steps < 16 or spent < 0.4:
-        steps, start = 2 * steps, time.process_time()
-        fit(expert, loss, (x, y), (x[:1], y[:1]), replace(node.schedule, steps=steps, checks=1))
-        spent = time.process_time() - start
-    return spent / steps
+@dataclass(frozen=True)
+class _Timed(Schedule):
+    """The usual schedule, stretched over however many steps fit in `seconds` of CPU time."""
+
+    seconds: float = 0.0
+
+    def places(self) -> Iterator[float]:
+        start = time.process_time()
+        while (share := (time.process_time() - start) / self.seconds) < 1:
+            yield 1 + share * (self.steps - 1)
+        yield self.steps
 
 
 def _as_large_as(study: Study, parameters: int) -> dict[str, int]:

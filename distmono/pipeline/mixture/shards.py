@@ -63,7 +63,10 @@ class Shard:
         return cls(paths, int(counts[list(leaves)].sum()), most)
 
     def parts(self) -> Iterator[dict[str, Tensor]]:
-        return map(files.read_tensors, self.paths)
+        """Read several at a time, since on an object store each is a round trip."""
+        step = max(1, len(self.paths) * self.most // (16 * self.count))
+        for start in range(0, len(self.paths), step):
+            yield from files.each(files.read_tensors, self.paths[start : start + step])
 
     def load(self) -> dict[str, Tensor]:
         """An even share of every part, with the held-out samples last.

@@ -124,7 +124,7 @@ def prepare(
     fits = []
     for node, under in enumerate(leaves):
         shard = Shard.of(folder, counts, under, most)
-        schedule = recipe.schedule(shard.count, settings.seed)
+        schedule = recipe.schedule(min(shard.count, most), settings.seed)
         fits.append(NodeFit(folder, node, shard, blueprint, schedule, target.mask))
     probe = Probe(plan["mean"], plan["root"], plan["basis"])
     return Candidates(folder, found, tree, probe, fits)
