@@ -13,7 +13,7 @@ from distmono import files
 from distmono.errors import ConvergenceWarning, InputError
 from distmono.files.storage import shown
 from distmono.grid import Grid
-from distmono.model import load
+from distmono.model import Model
 from distmono.problems import Elliptic
 from distmono.solvers import Solution, System, solve
 from distmono.work import Runner
@@ -27,18 +27,21 @@ Results = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of `solve`, with the model as the path of its folder."""
+    """The options of `solve`."""
 
     rtol: float
     method: str
     max_steps: int | None
-    model: str | None
+    model: Model | None
 
     def solve(self, system: System) -> Results:
-        model = None if self.model is None else load(self.model)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             solution = solve(
-                system, rtol=self.rtol, model=model, method=self.method, max_steps=self.max_steps
+                system,
+                rtol=self.rtol,
+                model=self.model,
+                method=self.method,
+                max_steps=self.max_steps,
             )
         return {name: getattr(solution, name) for name in ("u", *_RECORD)}
 

@@ -26,10 +26,13 @@ class Darcy(Elliptic):
             such a mask. A random `a` takes them (3 and 12 by default) where a Gaussian field is
             negative and positive, with `f = 1`, or a random `f` if no side lets fluid out.
         mean: How a face's coefficient follows from its two points: "arithmetic" or "harmonic".
+        zones: With this, a random `a` has that many fixed regions instead, in each of which it is
+            log-uniform between the two values.
     """
 
     values: tuple[float, float] | None = None
     mean: str = "arithmetic"
+    zones: int | None = None
 
     name = "darcy"
     fields = ("a", "f")
@@ -39,6 +42,8 @@ class Darcy(Elliptic):
         super().__post_init__()
         if self.mean not in ("arithmetic", "harmonic"):
             raise InputError(f'mean is "arithmetic" or "harmonic", not {self.mean!r}')
+        if self.zones is not None and self.zones < 1:
+            raise InputError(f"zones must be 1 or more, not {self.zones}")
         if self.values is not None:
             if np.shape(self.values) != (2,) or not all(0 < v < math.inf for v in self.values):
                 raise InputError(f"values must be two positive numbers, not {self.values}")
@@ -49,8 +54,12 @@ class Darcy(Elliptic):
 
     def draw(self, count: int, seed: int) -> dict[str, Tensor]:
         rng = np.random.default_rng(seed)
-        mask = gaussian_field(self.grid, count, rng) > 0
-        a = torch.tensor(self.values or (3, 12), dtype=torch.float64)[mask.long()]
+        low, high = values = torch.tensor(self.values or (3, 12), dtype=torch.float64)
+        if self.zones is None:
+            a = values[(gaussian_field(self.grid, count, rng) > 0).long()]
+        else:
+            zone = gaussian_field(self.grid, self.zones, np.random.default_rng(0)).argmax(0)
+            a = (low * (high / low) ** torch.from_numpy(rng.random((count, self.zones))))[:, zone]
         drained = sides_of(self.grid, "dirichlet", "robin")
         return {"a": a, "f": torch.ones_like(a) if drained else forcing(self.grid, count, rng)}
 

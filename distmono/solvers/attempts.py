@@ -22,16 +22,18 @@ class Attempts:
     Args:
         alone: Whether one method was asked for. Its iterate then stands unless it diverged;
             otherwise an iterate is kept only if it is better than the last.
+        guesser: The name that `guess` goes by among the methods, if it has one.
     """
 
     def __init__(
         self,
         system: System,
-        guess: Tensor | None,
         rtol: float,
         max_steps: int | None,
         history: bool,
         alone: bool,
+        guess: Tensor | None,
+        guesser: str | None,
     ) -> None:
         self._rtol, self._max_steps, self._alone = rtol, max_steps, alone
         f = system.f.contiguous()
@@ -46,16 +48,13 @@ class Attempts:
         self._error = self._size
         if system.matrix.floating is not None:
             self._leave_out_the_mean()
-        self._u = None
+        self._methods: list[list[str]] = [[] for _ in range(len(f))]
+        self._u: Tensor | None = None
         if guess is not None:
-            # Digits lost to a wild guess would have to be won back; zero is the better start.
-            sane = norm(self._system.residual(guess)) <= DIVERGED * self._size
-            self._u = system.centred(torch.where(per_sample(sane, f), guess, 0))
-            self._error = norm(self._system.residual(self._u))
+            self._start_from(system.centred(guess), guesser)
         self.steps = torch.zeros_like(self._size, dtype=torch.long)
         self._open = self._error > self._goal
         self._failure = np.full(len(f), "stalled", object)
-        self._methods: list[list[str]] = [[] for _ in range(len(f))]
         self._correctors = 0
         self._trace = [(self._error, torch.zeros_like(self.steps))] if history else None
 
@@ -119,6 +118,15 @@ class Attempts:
         self._inconsistent = lost >= 1
         self._goal = self._goal * torch.where(self._inconsistent, 1, (1 - lost**2).sqrt())
         self._system, self._error = self._asked.with_unknowns(f), norm(f)
+
+    def _start_from(self, guess: Tensor, guesser: str | None) -> None:
+        error = norm(self._system.residual(guess))
+        # Digits lost to a wild guess would have to be won back; zero is the better start.
+        sane = error <= DIVERGED * self._size
+        self._u = guess if sane.all() else torch.where(per_sample(sane, guess), guess, 0)
+        for sample in (sane & (error != self._error)).nonzero()[:, 0].tolist():
+            self._methods[sample] += [guesser] if guesser else []
+        self._error = torch.where(sane, error, self._error)
 
     def _consider(self, u: Tensor, tried: Tensor) -> None:
         error = norm(self._system.residual(u))

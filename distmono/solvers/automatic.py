@@ -30,7 +30,9 @@ def named(name: str, system: System) -> Method:
         "direct": DIRECT,
     }
     if name not in methods:
-        raise InputError(f"unknown method {name!r}; use auto, multigrid, {', '.join(methods)}")
+        raise InputError(
+            f"unknown method {name!r}; use auto, learned, multigrid, {', '.join(methods)}"
+        )
     return methods[name]
 
 

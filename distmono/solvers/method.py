@@ -97,3 +97,26 @@ class Method:
             steps += state.active
             if task.trace is not None and state.choice is not None:
                 task.trace(size, torch.where(state.active, state.choice, -1))
+
+
+def for_unfinished(method: Method, system: System) -> Run:
+    """Prepare a method only for the samples that its first task leaves open, when it comes."""
+    prepared: list[tuple[Tensor | None, Run]] = []
+
+    def run(task: Task) -> tuple[Tensor, Tensor]:
+        if not prepared:
+            rows = task.goal.isfinite().nonzero()[:, 0]
+            if len(rows) == len(system) or task.trace is not None:
+                prepared.append((None, method.prepare(system)))
+            else:
+                prepared.append((rows, method.prepare(system.select(rows))))
+        rows, inner = prepared[0]
+        if rows is None:
+            return inner(task)
+        u = torch.zeros_like(task.system.f) if task.u is None else task.u.clone()
+        steps, start = torch.zeros_like(task.max_steps), None if task.u is None else u[rows]
+        part = Task(task.system.select(rows), start, task.goal[rows], task.max_steps[rows])
+        u[rows], steps[rows] = inner(part)
+        return u, steps
+
+    return run

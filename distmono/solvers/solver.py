@@ -4,7 +4,7 @@ import math
 import numbers
 import threading
 import warnings
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,21 +16,25 @@ from distmono.errors import ConvergenceWarning, InputError
 from distmono.linalg import take
 from distmono.solvers import adjoint, automatic, blocks
 from distmono.solvers.attempts import Attempts
-from distmono.solvers.method import Method, Run
+from distmono.solvers.method import Method, Run, for_unfinished
 from distmono.solvers.solution import Solution, complaint
 from distmono.solvers.system import System
-from distmono.solvers.updates import Guarded
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
 
+class Assistance(NamedTuple):
+    """What a model adds to a solve: unknowns to start from, by name, and a method to try first."""
+
+    start: Tensor | None = None
+    name: str | None = None
+    method: Method | None = None
+
+
 class Learned(Protocol):
-    """What a solver asks of a model. Either answer is None where the model does not fit."""
-
-    def guess(self, system: System) -> Any: ...
-
-    def method(self, system: System) -> Method | None: ...
+    def assist(self, system: System, rtol: float | None) -> Assistance | None:
+        """What is known to save time at `rtol`; with None, whatever the model can do."""
 
 
 def solve(
@@ -46,10 +50,11 @@ def solve(
     """Solve a batch of systems, each to a relative residual of `rtol`.
 
     Args:
-        model: Gives a first guess and learned corrections. Classical methods finish whatever it
-            leaves, so it cannot spoil an answer.
-        method: "auto" picks one from the matrix and falls back on others. "multigrid",
-            "transform", "direct", "amg" or a `Method` is used alone.
+        model: Gives a first guess and learned corrections, where they were measured to save time.
+            Classical methods finish whatever it leaves, so it cannot spoil an answer.
+        method: "auto" picks one from the matrix and falls back on others. "learned" is the same,
+            but uses the model even where that is slower. "multigrid", "transform", "direct",
+            "amg" or a `Method` is used alone.
         guess: Where to start, shaped like `u`.
         max_steps: For each system, over all methods.
         history: Whether to record each step's residual and corrector, which is slower.
@@ -74,19 +79,18 @@ class Solver:
     ) -> None:
         if not isinstance(system, System):
             raise InputError("solve takes a System: use System(matrix, f) or problem.system(...)")
-        if model is not None and not hasattr(model, "guess"):
+        if model is not None and not hasattr(model, "assist"):
             raise InputError("model must be a loaded model: use distmono.load(folder)")
         self._system, self._model, self._method = system, model, method
-        self._alone = method != "auto"
+        self._alone = method not in ("auto", "learned")
         if self._alone:
             self._methods = [
                 method if isinstance(method, Method) else automatic.named(method, system)
             ]
         else:
-            learned = None if model is None else model.method(system)
             with torch.no_grad():
-                self._methods = [*filter(None, [learned]), *automatic.chain(system)]
-        self._runs: dict[tuple[int, int], Run] = {}
+                self._methods = automatic.chain(system)
+        self._runs: dict[tuple[str, int], Run] = {}
         self._keeps_blocks = True
         self._lock = threading.Lock()
 
@@ -142,7 +146,8 @@ class Solver:
             raise InputError(f"max_steps must be a positive whole number, not {max_steps!r}")
         with torch.no_grad():
             whole, u = system.blank()
-            record = self._fill(u, system, self._start(system, guess), rtol, max_steps, history)
+            assistance = self._assistance(system, guess, rtol)
+            record = self._fill(u, system, assistance, rtol, max_steps, history)
         if adjoint.needs_gradient(system):
             solved, transposed = u, self._adjoint()
             whole, u = system.blank()
@@ -150,38 +155,40 @@ class Solver:
         given = {k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()}
         return Solution(system.present(whole), **given)
 
-    def _start(self, system: System, guess: Array | None) -> Tensor | None:
-        if guess is not None:
-            start = system.unknowns_of(guess, "guess")
-            if len(start) not in (1, len(system)) or start.is_complex() > system.f.is_complex():
-                raise InputError(f"guess must be shaped like u and of its kind, for {system}")
-            return start.to(system.f)
-        predicted = None if self._model is None else self._model.guess(system)
-        if predicted is None:
-            return None
-        predicted = torch.as_tensor(predicted).nan_to_num(0, 0, 0)
-        start = system.unknowns_of(predicted, "the model's guess").to(system.f).expand_as(system.f)
-        return Guarded(system.matrix).step(system.f, start)[0]
+    def _assistance(self, system: System, guess: Array | None, rtol: float) -> Assistance:
+        forced, found = self._method == "learned", None
+        if self._model is not None and not self._alone:
+            found = self._model.assist(system, None if forced else rtol)
+        if forced and found is None:
+            raise InputError('the method "learned" needs a model trained for such systems')
+        found = found or Assistance()
+        if guess is None:
+            return found
+        start = system.unknowns_of(guess, "guess")
+        if len(start) not in (1, len(system)) or start.is_complex() > system.f.is_complex():
+            raise InputError(f"guess must be shaped like u and of its kind, for {system}")
+        return Assistance(start.to(system.f), None, found.method)
 
     def _fill(
         self,
         u: Tensor,
         system: System,
-        start: Tensor | None,
+        assistance: Assistance,
         rtol: float,
         max_steps: int | None = None,
         history: bool = False,
     ) -> dict[str, Any]:
         """Write the solutions into `u`, block by block, and return the rest of a `Solution`."""
+        start, name, learned = assistance
 
         @torch.no_grad()
         def work(rows: slice) -> tuple[Any, ...]:
             block = system.select(rows)
             guess = None if start is None else take(start, rows).expand_as(block.f)
-            attempts = Attempts(block, guess, rtol, max_steps, history, self._alone)
-            for place, method in enumerate(self._methods):
+            attempts = Attempts(block, rtol, max_steps, history, self._alone, guess, name)
+            for method in filter(None, [learned, *self._methods]):
                 if not attempts.finished:
-                    run = self._prepared(place, rows, block)
+                    run = self._prepared(method, rows, block)
                     attempts.attempt(method, run, afresh=method is automatic.LEAST_SQUARES)
             u[rows], *rest = attempts.result()
             return *rest, attempts.steps, attempts.history() if history else []
@@ -202,21 +209,21 @@ class Solver:
             warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=4)
         return record
 
-    def _prepared(self, place: int, rows: slice, block: System) -> Run:
+    def _prepared(self, method: Method, rows: slice, block: System) -> Run:
         shared = self._system.matrix.samples == 1
         if not shared and not self._keeps_blocks:
-            return self._methods[place].prepare(block)
-        key = place, 0 if shared else rows.start
+            return for_unfinished(method, block)
+        key = method.name, 0 if shared else rows.start
         with self._lock:
             if key not in self._runs:
-                self._runs[key] = self._methods[place].prepare(block)
+                self._runs[key] = method.prepare(block)
             return self._runs[key]
 
     def invert(self, f: Tensor, rtol: float) -> Tensor:
         """Solve for right-hand sides over the unknowns."""
         f = f.to(torch.promote_types(f.dtype, self._system.matrix.dtype)).resolve_conj()
         u = torch.empty_like(f)
-        self._fill(u, self._system.with_unknowns(f), None, rtol)
+        self._fill(u, self._system.with_unknowns(f), Assistance(), rtol)
         return u
 
     def _adjoint(self) -> "Solver":

@@ -12,6 +12,7 @@ from distmono.arrays import per_sample
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.linalg import Rows, Stencil, take
+from distmono.linalg.dense import Factors
 from distmono.linalg.stencil import cell_shares, weighted
 from distmono.solvers.state import Correct, by_parts
 from distmono.solvers.system import System
@@ -51,25 +52,20 @@ class Transform:
         lost = spectrum.abs() <= per_sample(1e-14 * spectrum.flatten(1)[:, -1].abs(), rest)
         inverse = torch.where(lost, 0, 1 / spectrum)
 
-        low, factors = (), None
+        low: tuple[slice, ...] = ()
+        factors = None
         variation = rest - mean * weights
         if not matrix.definite and variation.abs().max() > 1e-12 * mean.abs().max():
             low = tuple(map(slice, _low_counts(modes, float((mean.flatten() / scale).abs().max()))))
             block = _coupling(variation, modes, low)
             block.diagonal(dim1=1, dim2=2).add_(spectrum[:, *low].flatten(1))
-            # One by one: batched LU on the CPU can hang when threads are limited.
-            pairs = [torch.linalg.lu_factor_ex(one)[:2] for one in block]
-            factors = [torch.stack(part) for part in zip(*pairs, strict=True)]
+            factors = Factors(block)
 
         def correct(residual: Tensor, rows: Rows) -> Tensor:
             amplitudes = _transform(residual, [mode.forward for mode in modes])
             solved = amplitudes * take(inverse, rows)
             if factors is not None:
-                few = amplitudes[:, *low]
-                lu, pivots = (take(part, rows) for part in factors)
-                solved[:, *low] = torch.linalg.lu_solve(lu, pivots, few.flatten(1)[..., None]).view(
-                    few.shape
-                )
+                solved[:, *low] = factors.solve(amplitudes[:, *low], rows)
             return _transform(solved, [mode.back for mode in modes])
 
         return correct if matrix.dtype.is_complex else by_parts(correct)

@@ -6,6 +6,7 @@ import torch
 from scipy.sparse.linalg import cg
 
 import distmono as dm
+from distmono.solvers.solver import Assistance
 
 GRID = dm.Grid((33, 30))
 DARCY = dm.Darcy(GRID)
@@ -189,11 +190,10 @@ class BrokenModel:
     def prepare(self, system):
         return lambda residual, rows: self.rubbish(residual)
 
-    def guess(self, system):
-        return self.rubbish(system.fields["a"])
-
-    def method(self, system):
-        return dm.Method(self, name="learned", max_steps=20)
+    def assist(self, system, rtol):
+        return Assistance(
+            self.rubbish(system.f), None, dm.Method(self, name="learned", max_steps=20)
+        )
 
 
 RUBBISH = [
@@ -225,6 +225,7 @@ def test_a_harmful_corrector_only_wastes_its_steps(update, rubbish):
         ({"rtol": 0}, "rtol"),
         ({"rtol": np.nan}, "rtol"),
         ({"max_steps": 1.5}, "max_steps"),
+        ({"method": "learned"}, "needs a model"),
         ({"method": "mg"}, "unknown method"),
         ({"guess": A[:3]}, "guess"),
         ({"model": "runs/darcy/model"}, "load"),

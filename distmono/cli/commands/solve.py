@@ -36,9 +36,14 @@ def command(
     mean: Annotated[
         str | None, typer.Option(help="Darcy: arithmetic (the default) or harmonic faces.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="A model folder, to start from.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A model folder, used where it saves time.")
+    ] = None,
     method: Annotated[
-        str, typer.Option(help="auto, multigrid, transform, direct or amg.")
+        str,
+        typer.Option(
+            help="auto, multigrid, transform, direct, amg, or learned to insist on the model."
+        ),
     ] = "auto",
     rtol: Annotated[float, typer.Option(help="The relative residual to reach.")] = 1e-8,
     max_steps: Annotated[int | None, typer.Option(min=1, help="For each system.")] = None,
@@ -63,19 +68,20 @@ def command(
         raise InputError("a matrix has no grid or fields; leave out the options that describe them")
 
     from distmono import files, problems
+    from distmono.model import load
     from distmono.pipeline import solving
     from distmono.solvers.solution import complaint
     from distmono.work import LocalRunner, Runner
 
     files.check_writable_format(out)
     options.check_output(out, overwrite)
-    settings = solving.Settings(rtol, method, max_steps, model and files.absolute(model))
+    settings = solving.Settings(rtol, method, max_steps, load(model) if model else None)
     with ExitStack() as stack:
 
         def runner() -> Runner:
             if address is None:
                 return LocalRunner(stack.enter_context(display.progress()))
-            return stack.enter_context(options.connect(address, storage=settings.model))
+            return stack.enter_context(options.connect(address, storage=model))
 
         if rhs is not None:
             record = solving.solve_matrix(source, rhs, settings, out, runner())
