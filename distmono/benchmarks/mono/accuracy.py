@@ -89,7 +89,11 @@ def _single(
         settings = study.settings(leaves=1, seed=seed, **changes)
         candidates = prepare(study.training(), settings, files.join(work, "fits"), study.grids)
         (node,) = candidates.fits
-        timed = vars(node.schedule) | {"steps": 10000, "checks": 3, "seconds": seconds}
+        timed: dict[str, Any] = vars(node.schedule) | {
+            "steps": 10000,
+            "checks": 3,
+            "seconds": seconds,
+        }
         node = replace(node, schedule=_Timed(**timed))
         replace(candidates, fits=[node]).train(LocalRunner())
         mono, spent = candidates.pruned(), node.evidence().seconds

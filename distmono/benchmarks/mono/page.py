@@ -67,9 +67,9 @@ def _targets(
 ) -> Iterator[tuple[str, float, str, float]]:
     if "burgers" in curves:
         errors = {name: row["mean error"] for name, row in curves["burgers"].items()}
-        for rival, bound in ((EQUAL_ACTIVE, 0.5), (EQUAL_TOTAL, 1.3)):
-            ratio = errors["mixture of 16"] / errors[rival]
-            yield f"burgers: error of 16 leaves / {rival}", ratio, "at most", bound
+        for single, bound in ((EQUAL_ACTIVE, 0.5), (EQUAL_TOTAL, 1.3)):
+            ratio = errors["mixture of 16"] / errors[single]
+            yield f"burgers: error of 16 leaves / {single}", ratio, "at most", bound
     for name in curves:
         error = {(row["contender"], row["seed"]): row["mean error"] for row in cases[name]}
         worst = max(

@@ -48,12 +48,12 @@ def survey(pairs: Pairs, settings: MixtureSettings, grids: tuple[Grid, Grid] | N
     digest, kept, start = hashlib.sha256(), [], 0
     for block in pairs.blocks(source, target, block_bytes(settings)):
         for fields in block:
-            digest.update(fields.contiguous().numpy())
+            digest.update(fields.contiguous().numpy().data)
         kept.append([fields[chosen[start : start + len(fields)]].double() for fields in block])
         start += len(block[0])
     x, y = (torch.cat(parts) for parts in zip(*kept, strict=True))
     for layout in (source, target):
-        digest.update(b"" if layout.mask is None else layout.mask.contiguous().numpy())
+        digest.update(b"" if layout.mask is None else layout.mask.contiguous().numpy().data)
 
     grids = grids or _infer_grids(pairs, settings, x[:512], y[:512], assumed)
     # Channels in different units then count alike, in distances and in the loss.
