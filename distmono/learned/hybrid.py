@@ -49,9 +49,6 @@ class Hybrid:
             return None
         return Method(self.correctors, self.router, max_steps=_MAX_STEPS, name="learned")
 
-    def guess(self, system: System) -> None:
-        """There is none: the router's first step takes its place."""
-
     def suits(self, system: System) -> bool:
         """Whether the system is of the problem, the size and the kind of number trained for."""
         space = self.blueprint.target

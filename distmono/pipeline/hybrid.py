@@ -39,7 +39,7 @@ class Plan:
 
 
 def fit_solver(source: Source, **settings: Any) -> Model:
-    """Fit a neural corrector and its router in this process, for `solve(system, model=...)`.
+    """Fit a neural corrector and its router in this process, as a model for `solve`.
 
     Args:
         source: A problem, whose random fields give the training systems, or a `System` of one's

@@ -34,6 +34,10 @@ def unseen(problem=DARCY):
     return problem.system(**problem.draw(8, 1))
 
 
+def solve(system, hybrid, **options):
+    return dm.solve(system, model=dm.Model(hybrid=hybrid), method="learned", **options)
+
+
 def areas(hybrid, system):
     examples = Examples.of(system)
     curves = roll_out(contenders(hybrid, examples), examples, 30)
@@ -55,7 +59,7 @@ def test_the_router_beats_every_schedule_and_nears_the_oracle(hybrid):
 
 def test_solve_uses_it_and_agrees_with_scipy(hybrid):
     system = unseen()
-    solution = dm.solve(system, model=pickle.loads(pickle.dumps(hybrid)), rtol=1e-10)
+    solution = solve(system, pickle.loads(pickle.dumps(hybrid)), rtol=1e-10)
     assert set(solution.method) == {"learned"}
     expected = scipy.sparse.linalg.spsolve(system.matrix.to_scipy(3), system.f[3].flatten().numpy())
     np.testing.assert_allclose(solution.u[3, 1:-1, 1:-1].flatten(), expected, rtol=1e-8)
@@ -64,7 +68,7 @@ def test_solve_uses_it_and_agrees_with_scipy(hybrid):
 @pytest.mark.parametrize("harm", [lambda x: -1e6 * x[:, 0], lambda x: x[:, 0] * torch.nan])
 def test_a_broken_network_cannot_spoil_a_solve(hybrid, harm):
     broken = replace(hybrid, corrector=replace(hybrid.corrector, network=harm))
-    assert (dm.solve(unseen(), model=broken).status == "converged").all()
+    assert (solve(unseen(), broken).status == "converged").all()
 
 
 def test_it_declines_other_systems(hybrid):
@@ -84,7 +88,7 @@ def test_saved_and_loaded_it_gives_the_same_bits(hybrid, tmp_path):
     assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors"}
     loaded = Hybrid.load(str(tmp_path), record)
     assert loaded.info() == hybrid.info()
-    assert torch.equal(*(dm.solve(unseen(), model=one).u for one in (hybrid, loaded)))
+    assert torch.equal(*(solve(unseen(), one).u for one in (hybrid, loaded)))
     for damage in ({"router": {}}, {"classical": ["jacobi"]}, {"corrector": None}):
         with pytest.raises(dm.InputError, match="damaged"):
             Hybrid.load(str(tmp_path), record | damage)
@@ -96,7 +100,7 @@ def test_a_fitted_solver_is_a_model_that_can_be_saved(tmp_path):
     loaded = dm.load(tmp_path / "model")
     assert loaded.problem == DARCY
     assert loaded.info()["hybrid"]["correctors"] == ["v-cycle", "network"]
-    assert torch.equal(*(dm.solve(unseen(), model=one).u for one in (model, loaded)))
+    assert torch.equal(*(solve(unseen(), one.hybrid).u for one in (model, loaded)))
     with pytest.raises(dm.InputError, match=r"router\.epoch: no such setting"):
         dm.fit_solver(DARCY, router={"epoch": 1})
 
@@ -124,7 +128,7 @@ def test_it_is_trained_for_a_users_own_matrices(count, tmp_path):
     system = dm.System(others if count > 1 else matrices, f)
     auc = areas(hybrid, system)
     assert auc["learned"] < 0.05 * auc["gauss-seidel"]
-    assert set(dm.solve(system, model=hybrid).method) == {"learned"}
+    assert set(solve(system, hybrid).method) == {"learned"}
 
 
 def test_it_solves_an_ill_conditioned_real_matrix(real_data, tmp_path):
@@ -132,7 +136,7 @@ def test_it_solves_an_ill_conditioned_real_matrix(real_data, tmp_path):
     f = np.random.default_rng(0).normal(size=(494, 5))
     corrector = SMALL["corrector"] | {"samples": 256}
     hybrid = train(dm.System(matrix, f[:, 0]), tmp_path, corrector=corrector)
-    assert set(dm.solve(dm.System(matrix, f[:, 1:]), rtol=1e-5, model=hybrid).method) == {"learned"}
+    assert set(solve(dm.System(matrix, f[:, 1:]), hybrid, rtol=1e-5).method) == {"learned"}
 
 
 def test_a_users_validation_systems_are_not_trained_on():
@@ -154,7 +158,7 @@ def test_a_users_validation_systems_are_not_trained_on():
 def test_other_kinds_of_problem_train_and_solve(problem, tmp_path):
     hybrid = train(problem, tmp_path, TINY)
     assert hybrid.method(unseen(problem)) is not None
-    assert (dm.solve(unseen(problem), model=hybrid).status == "converged").all()
+    assert (solve(unseen(problem), hybrid).status == "converged").all()
 
 
 def test_routers_share_a_network_and_only_unfinished_fits_run(tmp_path):
