@@ -1,0 +1,1 @@
+"""The stages of training, as plain functions that take a `work.Runner`."""
