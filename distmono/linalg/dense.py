@@ -1,22 +1,31 @@
 """Batches of small dense matrices."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from distmono.linalg.matrix import ALL, Rows, take
+from distmono.linalg.matrix import ALL, Rows
 
 
 class Factors:
-    """LU factors. A singular matrix gives solutions that are not finite, rather than an error."""
+    """LU factors. A singular matrix gives solutions that are not finite, rather than an error.
 
-    def __init__(self, matrices: Tensor) -> None:
-        # One by one: torch's batched LU on the CPU can hang once threads have been limited.
-        pairs = [torch.linalg.lu_factor_ex(matrix)[:2] for matrix in matrices]
-        self._lu, self._pivots = (torch.stack(part) for part in zip(*pairs, strict=True))
+    They are kept one by one: torch's batched LU on the CPU can hang once threads have been
+    limited, and picking samples out of a stack would copy their factors at every step.
+    """
+
+    def __init__(self, matrices: Iterable[Tensor]) -> None:
+        self._pairs = [torch.linalg.lu_factor_ex(matrix)[:2] for matrix in matrices]
 
     def solve(self, vectors: Tensor, rows: Rows = ALL) -> Tensor:
-        """Solve for a vector, of any shape, for each of the samples `rows`."""
-        lu, pivots = take(self._lu, rows), take(self._pivots, rows)
-        return torch.linalg.lu_solve(lu, pivots, vectors.flatten(1)[..., None]).reshape(
-            vectors.shape
+        """Solve for a vector for each of the samples `rows`. One matrix serves every sample."""
+        if len(self._pairs) == 1:
+            return torch.linalg.lu_solve(*self._pairs[0], vectors.T).T
+        pairs = (
+            self._pairs[rows]
+            if isinstance(rows, slice)
+            else [self._pairs[i] for i in rows.tolist()]
         )
+        columns = zip(pairs, vectors[..., None], strict=True)
+        return torch.stack([torch.linalg.lu_solve(*pair, f)[:, 0] for pair, f in columns])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distmono.arrays import per_sample
+from distmono.arrays import norm, per_sample
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.linalg import Rows, Stencil, take
@@ -18,7 +18,9 @@ from distmono.solvers.state import Correct, by_parts
 from distmono.solvers.system import System
 
 MOST_COUPLED_MODES = 2500
-_COUPLED_UP_TO = 4.0  # times the mean k^2; higher modes hardly feel how k varies
+# Modes up to this many times the mean k^2 are solved together, in 1D, 2D and 3D. More would save
+# steps, but cost more to factorise than those steps take.
+_COUPLED_UP_TO = (5.0, 5.0, 4.0)
 
 
 class Modes(NamedTuple):
@@ -45,28 +47,29 @@ class Transform:
         scale, modes, rest = _separate(matrix.map(Tensor.detach))
         weights = weighted(matrix.grid, scale.new_ones(1, *matrix.shape))
         mean = per_sample(rest.flatten(1).sum(1) / weights.sum(), rest)
-        spectrum = reduce(
-            lambda total, mode: total[..., None] + mode.values, modes[1:], modes[0][0]
-        )
-        spectrum = per_sample(scale, rest) * spectrum + mean
+        eigenvalues = reduce(lambda total, new: total[..., None] + new, [m.values for m in modes])
+        spectrum = per_sample(scale, rest) * eigenvalues + mean
         lost = spectrum.abs() <= per_sample(1e-14 * spectrum.flatten(1)[:, -1].abs(), rest)
         inverse = torch.where(lost, 0, 1 / spectrum)
 
-        low: tuple[slice, ...] = ()
-        factors = None
-        variation = rest - mean * weights
+        variation, coupled = rest - mean * weights, None
         if not matrix.definite and variation.abs().max() > 1e-12 * mean.abs().max():
-            low = tuple(map(slice, _low_counts(modes, float((mean.flatten() / scale).abs().max()))))
-            block = _coupling(variation, modes, low)
-            block.diagonal(dim1=1, dim2=2).add_(spectrum[:, *low].flatten(1))
-            factors = Factors(block)
+            # It is an approximation now, for which single precision is enough and twice as fast.
+            single = torch.complex64 if matrix.dtype.is_complex else torch.float32
+            modes = [Modes(*(part.to(single) for part in mode)) for mode in modes]
+            inverse, square = inverse.to(single), (mean.flatten() / scale).abs().median()
+            low = _lowest(eigenvalues.real, _COUPLED_UP_TO[len(modes) - 1] * float(square))
+            pairs = zip(variation.to(single), spectrum.flatten(1)[:, low].to(single), strict=True)
+            coupled = low, Factors(_coupling(v, modes, low) + own.diag() for v, own in pairs)
 
         def correct(residual: Tensor, rows: Rows) -> Tensor:
-            amplitudes = _transform(residual, [mode.forward for mode in modes])
+            size = per_sample(norm(residual).clamp_min(1e-300), residual)
+            amplitudes = _transform((residual / size).to(inverse.dtype), [m.forward for m in modes])
             solved = amplitudes * take(inverse, rows)
-            if factors is not None:
-                solved[:, *low] = factors.solve(amplitudes[:, *low], rows)
-            return _transform(solved, [mode.back for mode in modes])
+            if coupled is not None:
+                low, factors = coupled
+                solved.flatten(1)[:, low] = factors.solve(amplitudes.flatten(1)[:, low], rows)
+            return _transform(solved, [mode.back for mode in modes]) * size
 
         return correct if matrix.dtype.is_complex else by_parts(correct)
 
@@ -74,9 +77,10 @@ class Transform:
 def resonant_modes(matrix: Stencil) -> float:
     """About how many modes `Transform` would like to solve together."""
     square = 0.0 if matrix.shift is None else float(matrix.shift.flatten(1).mean(1).abs().max())
-    wavenumber = math.sqrt(_COUPLED_UP_TO * square)
+    wavenumber = math.sqrt(_COUPLED_UP_TO[matrix.grid.ndim - 1] * square)
     pairs = zip(matrix.shape, matrix.grid.extent, strict=True)
-    return math.prod(min(n, 1 + wavenumber * length / math.pi) for n, length in pairs)
+    ball = (1, math.pi / 4, math.pi / 6)[matrix.grid.ndim - 1]
+    return ball * math.prod(min(n, 1 + wavenumber * length / math.pi) for n, length in pairs)
 
 
 def _separate(matrix: Stencil) -> tuple[Tensor, list[Modes], Tensor]:
@@ -125,22 +129,20 @@ def _modes(grid: Grid, axis: int, near: complex, far: complex) -> Modes:
     return Modes(values[order], torch.linalg.inv(vectors) * root, root[:, None] * vectors)
 
 
-def _low_counts(modes: list[Modes], square: float) -> list[int]:
-    counts = [max(1, int((mode.values.real <= _COUPLED_UP_TO * square).sum())) for mode in modes]
-    shrink = min(1.0, MOST_COUPLED_MODES / math.prod(counts)) ** (1 / len(counts))
-    return [max(1, int(shrink * count)) for count in counts]
+def _lowest(eigenvalues: Tensor, limit: float) -> Tensor:
+    """The flat places of the modes up to `limit`: at least one, and not too many."""
+    below = (eigenvalues.flatten() <= max(limit, eigenvalues.min())).nonzero()[:, 0]
+    return below[eigenvalues.flatten()[below].argsort()[:MOST_COUPLED_MODES]]
 
 
-def _coupling(diagonal: Tensor, modes: list[Modes], low: tuple[slice, ...]) -> Tensor:
-    """A diagonal matrix among the low modes, built an axis at a time."""
-    pairs = [
-        mode.forward[kept, None] * mode.back.T[kept] for mode, kept in zip(modes, low, strict=True)
-    ]
-    block = _transform(diagonal, [pair.flatten(0, 1) for pair in pairs])
-    block = block.reshape(len(block), *(n for pair in pairs for n in pair.shape[:2]))
-    size = math.prod(kept.stop for kept in low)
-    order = (0, *range(1, block.ndim, 2), *range(2, block.ndim, 2))
-    return block.permute(order).reshape(len(block), size, size)
+def _coupling(diagonal: Tensor, modes: list[Modes], low: Tensor) -> Tensor:
+    """A diagonal matrix among the modes `low`, built an axis at a time in the box around them."""
+    pairs, rows, columns = [], torch.zeros_like(low), torch.zeros_like(low)
+    for mode, place in zip(modes, torch.unravel_index(low, diagonal.shape), strict=True):
+        n = int(place.max()) + 1
+        pairs.append((mode.forward[:n, None] * mode.back.T[:n]).flatten(0, 1))
+        rows, columns = (rows * n + place) * n, columns * n * n + place
+    return _transform(diagonal[None], pairs).take(rows[:, None] + columns)
 
 
 def _transform(batch: Tensor, matrices: list[Tensor]) -> Tensor:

@@ -82,7 +82,8 @@ class FlexibleGMRES(Plain):
         direction, image = correction.flatten(1), self.matrix.apply(correction).flatten(1)
         self._make_room(image)
         before = norm(image)
-        for _ in range(2 if self._count else 0):  # once leaves the basis measurably skew
+        # One pass is enough: a skew basis costs steps, but `image` stays that of `direction`.
+        if self._count:
             overlaps = (image.conj()[:, None] @ self._images[:, : self._count].mT).conj()
             image = image - (overlaps @ self._images[:, : self._count])[:, 0]
             direction = direction - (overlaps @ self._directions[:, : self._count])[:, 0]

@@ -10,21 +10,19 @@ import pyamg
 import scipy.sparse
 from scipy.sparse.linalg import splu
 
-RTOL = 1e-8
-
 Solve = Callable[[scipy.sparse.csr_array, np.ndarray], np.ndarray]
 
 
-def settings(peer: str, shape: tuple[int, ...]) -> dict[str, Solve]:
+def settings(peer: str, shape: tuple[int, ...], rtol: float) -> dict[str, Solve]:
     """A peer's settings by name, for unknowns of this shape; none if it is not installed."""
     if peer == "pyamg":
         one_way = {
             "presmoother": ("gauss_seidel", {"sweep": "forward"}),
             "postsmoother": ("gauss_seidel", {"sweep": "backward"}),
         }
-        shallow = {"max_coarse": 400, "coarse_solver": "splu"}
+        shallow = {"rtol": rtol, "max_coarse": 400, "coarse_solver": "splu"}
         return {
-            "defaults": _ruge_stuben,
+            "defaults": partial(_ruge_stuben, rtol=rtol),
             "coarse LU": partial(_ruge_stuben, **shallow),
             "coarse LU, one-way sweeps": partial(_ruge_stuben, **shallow, **one_way),
             "coarse LU, direct interpolation": partial(
@@ -37,7 +35,8 @@ def settings(peer: str, shape: tuple[int, ...]) -> dict[str, Solve]:
     if peer == "SuperLU":
         symmetric = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
         return {
-            "defaults": _superlu,
+            # In 3D the default ordering takes several times as long, which is too long to try.
+            **({"defaults": _superlu} if len(shape) < 3 else {}),
             "symmetric": partial(_superlu, **symmetric, diag_pivot_thresh=1e-3),
             "symmetric, small panels": partial(
                 _superlu, **symmetric, diag_pivot_thresh=1e-3, panel_size=4, relax=4
@@ -46,7 +45,7 @@ def settings(peer: str, shape: tuple[int, ...]) -> dict[str, Solve]:
     if importlib.util.find_spec("petsc4py") is None:
         return {}
     return {
-        f"{sweeps} {smoother} with {inner}": _PetscMultigrid(shape, smoother, inner, sweeps)
+        f"{sweeps} {smoother} with {inner}": _PetscMultigrid(shape, rtol, smoother, inner, sweeps)
         for smoother, inner, sweeps in [
             ("chebyshev", "sor", 2),
             ("chebyshev", "jacobi", 2),
@@ -56,8 +55,10 @@ def settings(peer: str, shape: tuple[int, ...]) -> dict[str, Solve]:
     }
 
 
-def _ruge_stuben(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> np.ndarray:
-    return pyamg.ruge_stuben_solver(matrix, **options).solve(f, tol=RTOL, accel="cg", maxiter=500)
+def _ruge_stuben(
+    matrix: scipy.sparse.csr_array, f: np.ndarray, rtol: float, **options: Any
+) -> np.ndarray:
+    return pyamg.ruge_stuben_solver(matrix, **options).solve(f, tol=rtol, accel="cg", maxiter=500)
 
 
 def _superlu(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> np.ndarray:
@@ -67,7 +68,9 @@ def _superlu(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> n
 class _PetscMultigrid:
     """CG around a Galerkin V-cycle. Interpolation and symbolic products are made only once."""
 
-    def __init__(self, shape: tuple[int, ...], smoother: str, inner: str, sweeps: int) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], rtol: float, smoother: str, inner: str, sweeps: int
+    ) -> None:
         from petsc4py import PETSc
 
         self._petsc, self._matrix = PETSc, None
@@ -84,7 +87,7 @@ class _PetscMultigrid:
         krylov.setOptionsPrefix(prefix)
         krylov.setType("cg")
         krylov.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)
-        krylov.setTolerances(rtol=RTOL, max_it=500)
+        krylov.setTolerances(rtol=rtol, max_it=500)
         krylov.pc.setType("mg")
         krylov.pc.setMGLevels(len(steps) + 1)
         for level, step in enumerate(steps, 1):

@@ -1,0 +1,32 @@
+# Both targets make their own environment in .venv, with the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint install
+
+demo: .venv/runtime
+	$(BIN)/distmono run jobs/darcy.yaml --out runs/darcy --overwrite
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/tools
+
+.venv/runtime: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "distmono needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing distmono and its dependencies, which takes a few minutes the first time"
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/tools: .venv/runtime
+	$(INSTALL) --editable '.[dev]'
+	@touch $@

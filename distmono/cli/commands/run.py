@@ -1,0 +1,50 @@
+import shlex
+import shutil
+import sys
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, options
+
+
+def command(
+    config: Annotated[
+        str,
+        typer.Argument(help="A YAML file, or an example: darcy, helmholtz, burgers, corrosion."),
+    ],
+    out: Annotated[str, typer.Option(help="The folder for the model and the report.")],
+    address: options.Address = None,
+    gpus: options.Gpus = None,
+    workers: options.Workers = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Generate data, train a model on Ray, benchmark it, and write a report.
+
+    If it is stopped, the same command carries on.
+
+    \b
+    Example:
+      distmono run jobs/darcy.yaml --out runs/darcy
+    """
+    from distmono import files, job
+    from distmono.files.storage import shown
+
+    settings = job.read_config(config)
+    job.claim(settings, out, overwrite)
+    with options.connect(address, files.absolute(out), gpus, workers) as runner:
+        summary = job.run(settings, out, runner)
+    model = shown(files.join(out, "model"))
+    display.say("\n".join(["", *summary, ""]))
+    display.say(f"Model:  {model}\nReport: {shown(files.join(out, 'report.html'))}")
+    if settings.mixture:
+        data = shown(files.join(out, "data.parquet"))
+        arguments = ["predict", model, data, "--out", shown(files.join(out, "predictions.npz"))]
+    else:
+        arguments = ["info", model]
+    display.say(f"Next:   {_program()} {shlex.join(arguments)}")
+
+
+def _program() -> str:
+    """The command as this user can type it: `make demo` leaves its environment off the PATH."""
+    return "distmono" if shutil.which("distmono") else shlex.quote(sys.argv[0])

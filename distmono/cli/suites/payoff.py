@@ -1,0 +1,23 @@
+from typing import Annotated
+
+import typer
+
+from distmono.cli import display, options
+
+
+def command(
+    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    case: Annotated[str | None, typer.Option(help="One family, such as helmholtz-few.")] = None,
+    address: options.Address = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train on several families, and time solves with and without the model."""
+    from distmono import files
+    from distmono.benchmarks.payoff import suite
+
+    suite.chosen(case)
+    options.check_output(out, overwrite)
+    with options.connect(address, files.absolute(out)) as runner:
+        rows = suite.run(case, out, runner)
+    display.table(rows)
+    display.say(f"\nReport: {files.storage.shown(files.join(out, 'report.html'))}")

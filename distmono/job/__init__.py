@@ -1,0 +1,6 @@
+"""The main job: from a configuration to a model folder and a report."""
+
+from distmono.job.config import Config, read_config
+from distmono.job.stages import claim, run
+
+__all__ = ["Config", "claim", "read_config", "run"]

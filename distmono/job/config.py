@@ -1,0 +1,81 @@
+"""A job's YAML file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from distmono import files, problems
+from distmono.errors import InputError
+from distmono.grid import Grid
+from distmono.learned import HybridSettings
+from distmono.pipeline.coarse import CoarseSettings
+from distmono.pipeline.judging import TOLERANCES
+from distmono.pipeline.mixture import MixtureSettings
+
+_EXAMPLES = Path(__file__).parent / "examples"
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ProblemSection(_Section):
+    name: str
+    grid: int | list[int]
+    boundary: str | list[str | list[str]] | None = None
+    extent: float | list[float] = 1.0
+    options: dict[str, Any] = {}
+
+    def build(self) -> Any:
+        boundary = self.boundary or problems.find(self.name).default_boundary
+        return problems.create(self.name, Grid(self.grid, boundary, self.extent), self.options)
+
+
+class DataSection(_Section):
+    samples: PositiveInt = 4000
+    seed: NonNegativeInt = 0
+
+
+class BenchmarkSection(_Section):
+    systems: PositiveInt = 64
+    steps: PositiveInt = 60
+    tolerances: Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(min_length=1)] = (
+        TOLERANCES
+    )
+
+
+class Config(_Section):
+    """A section left out is a part of the model that is not trained."""
+
+    problem: ProblemSection
+    data: DataSection = DataSection()
+    mixture: MixtureSettings | None = None
+    hybrid: HybridSettings | None = None
+    coarse: CoarseSettings | None = None
+    benchmark: BenchmarkSection = BenchmarkSection()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        problem = self.problem.build()
+        if not (self.mixture or self.hybrid or self.coarse):
+            raise InputError("there is nothing to train; add a mixture, hybrid or coarse section")
+        if not isinstance(problem, problems.Elliptic):
+            if self.hybrid or self.coarse:
+                raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
+        elif problem.system(**problem.draw(1, 0)).f.is_complex() and self.mixture:
+            raise InputError("a mixture learns real fields, but these solutions are complex")
+        return self
+
+
+def read_config(path: str) -> Config:
+    """Read a file or, given only its name, one of the examples that come with distmono."""
+    examples = {example.stem: example for example in _EXAMPLES.glob("*.yaml")}
+    if files.exists(path) and not files.is_folder(path):
+        return files.read_config(path, Config)
+    if path not in examples:
+        raise InputError(
+            f"there is no file {files.storage.shown(path)}; "
+            f"give a YAML file, or one of the examples {', '.join(sorted(examples))}"
+        )
+    return files.read_config(str(examples[path]), Config)

@@ -1,0 +1,69 @@
+"""The pictures in a job's report."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from matplotlib import colormaps
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from torch import Tensor
+
+from distmono.benchmarks.curves import Curves
+from distmono.plots import draw
+
+
+def samples(problem: Any, x: Tensor, y: Tensor, predicted: Tensor) -> Figure:
+    grids = (problem.grid, *[problem.output_grid] * 3)
+    errors = grids[1].norm(predicted - y) / grids[1].norm(y)
+    ranked = errors.argsort()
+    shown = {"best": ranked[0], "median": ranked[len(ranked) // 2], "worst": ranked[-1]}
+    figure = Figure((11, 7), layout="constrained")
+    for row, (label, i) in zip(figure.subplots(3, 4), shown.items(), strict=True):
+        panels = {
+            f"input {problem.pair[0]}": x[i],
+            f"true {problem.pair[1]}": y[i],
+            "predicted": predicted[i],
+            f"{label} error: {errors[i]:.1%}": predicted[i] - y[i],
+        }
+        for axes, grid, (title, field) in zip(row, grids, panels.items(), strict=True):
+            draw(axes, field, grid, title, signed="error" in title)
+    return figure
+
+
+def curves(methods: Mapping[str, Curves]) -> Figure:
+    figure = Figure((11, 4.4), layout="constrained")
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    for name, curve in methods.items():
+        median = (curve.residual / curve.residual[:, :1]).median(0).values
+        style = {
+            "linewidth": 3 if name == "learned" else 1.5,
+            "linestyle": "--" if name == "oracle" else "-",
+        }
+        by_step.plot(median, label=name, **style)
+        by_time.plot(1e3 * curve.seconds / len(curve.residual), median, **style)
+    by_step.set(yscale="log", ylim=(1e-12, 1e2), xlabel="step", ylabel="median relative residual")
+    by_time.set(xscale="log", xlabel="milliseconds a system")
+    figure.legend(loc="outside right center")
+    return figure
+
+
+def choices(routers: Mapping[str, Curves], names: Sequence[str]) -> Figure:
+    colours = colormaps["tab10"](torch.arange(len(names)).numpy() % 10)
+    figure = Figure((11, 3.6), layout="constrained")
+    for axes, (name, curve) in zip(figure.subplots(1, 2), routers.items(), strict=True):
+        systems, steps = curve.choices.shape
+        axes.imshow(
+            curve.choices,
+            ListedColormap(colours),
+            aspect="auto",
+            interpolation="nearest",
+            vmin=-0.5,
+            vmax=len(names) - 0.5,
+            extent=(0.5, steps + 0.5, systems, 0),
+        )
+        axes.set(title=name, xlabel="step", ylabel="system")
+    patches = [Patch(color=colour, label=name) for colour, name in zip(colours, names, strict=True)]
+    figure.legend(handles=patches, loc="outside right center")
+    return figure

@@ -1,0 +1,111 @@
+"""The parts of a job's report. Each adds to the page and to `rows`, and returns its summary."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from distmono.benchmarks.curves import Curves, contenders, roll_out
+from distmono.benchmarks.payoff import TEST_SEED
+from distmono.benchmarks.report import Report
+from distmono.job import figures
+from distmono.job.config import BenchmarkSection
+from distmono.learned import Examples, Hybrid
+from distmono.model import Model
+from distmono.pipeline.prediction import evaluate
+from distmono.problems import Elliptic
+from distmono.solvers import Method, automatic
+from distmono.work import Runner
+
+Rows = list[dict[str, Any]]
+
+_RTOL = 1e-8
+
+
+def predictions(report: Report, rows: Rows, model: Model, count: int) -> list[str]:
+    problem, info = model.problem, model.info()
+    unseen = problem.sample(count, TEST_SEED)
+    errors = evaluate(model, unseen, *problem.pair)
+    by_leaf = errors.pop("by_leaf")
+    leaves = f"{info['leaves']} {'leaf' if info['leaves'] == 1 else 'leaves'}"
+    summary = (
+        f"predict: {errors['mean_error']:.1%} mean error on {count} unseen inputs, "
+        f"from {leaves} and {info['active_parameters']:,} active parameters"
+    )
+    report.heading("Instant answers: the mixture")
+    report.text(f"{summary}. The tree keeps a split only where held-out data says that it helps.")
+    x, y = (unseen[key] for key in problem.pair)
+    report.figure(
+        figures.samples(problem, x, y, model.predict(x)),
+        "The best, a middling and the worst prediction, with their errors",
+    )
+    report.table([{name.replace("_", " "): v for name, v in row.items()} for row in by_leaf])
+    rows.append({"section": "mixture", **errors})
+    return [summary]
+
+
+def convergence(
+    report: Report,
+    rows: Rows,
+    hybrid: Hybrid,
+    problem: Elliptic,
+    settings: BenchmarkSection,
+    runner: Runner,
+) -> list[str]:
+    examples = Examples.of(problem.system(**problem.draw(settings.systems, TEST_SEED)))
+    methods = contenders(hybrid, examples)
+    if examples.system.matrix.definite:
+        rival, classical = "multigrid + CG", automatic.named("multigrid", examples.system)
+    else:
+        rival, classical = "transform + GMRES", automatic.TRANSFORM
+    methods[rival] = Method(classical.correctors)
+    work = partial(_roll_out, examples, settings.steps)
+    curves = dict(
+        zip(methods, runner.map("Benchmarking", work, list(methods.values())), strict=True)
+    )
+
+    table = [_row(name, curve) for name, curve in curves.items()]
+    report.heading("Verified answers: correctors and routers")
+    report.text(
+        f"{settings.systems} unseen systems, {settings.steps} steps. HINTS, once, energy, the "
+        "learned router and the oracle choose among the same correctors; only the oracle sees the "
+        "solution. AUC is the error summed over the steps. Times are for one thread, a step at a "
+        "time, which is slower than the fused loop that solve uses for multigrid."
+    )
+    report.figure(figures.curves(curves), "Relative residuals against steps and against time")
+    report.table(table)
+    report.heading("The router's choices")
+    report.figure(
+        figures.choices({name: curves[name] for name in ("learned", "oracle")}, hybrid.names),
+        "The corrector that each system got at each step",
+    )
+    rows += [{"section": "correctors", **row} for row in table]
+    steps = {row["method"]: row["steps to 1e-8"] or f"over {settings.steps}" for row in table}
+    shown = {"learned": "learned router", "oracle": "oracle", "hints": "HINTS", rival: rival}
+    return [
+        "steps to 1e-8: " + ", ".join(f"{label} {steps[name]}" for name, label in shown.items())
+    ]
+
+
+def stage_times(report: Report, seconds: Mapping[str, float]) -> None:
+    report.heading("Wall time of each stage")
+    report.table([{"stage": stage, "seconds": spent} for stage, spent in seconds.items()])
+
+
+def _roll_out(examples: Examples, steps: int, method: Method) -> Curves:
+    return roll_out({"": method}, examples, steps)[""]
+
+
+def _row(name: str, curve: Curves) -> dict[str, Any]:
+    relative: Tensor = curve.residual / curve.residual[:, :1]
+    reached = (relative <= _RTOL).all(0).nonzero()
+    steps = int(reached[0]) if len(reached) else None
+    return {
+        "method": name,
+        "AUC": float(curve.auc.mean()),
+        "final residual": float(relative[:, -1].max()),
+        "steps to 1e-8": steps,
+        "ms a system to 1e-8": steps and 1e3 * float(curve.seconds[steps]) / len(relative),
+        "ms a step": 1e3 * float(curve.seconds[-1]) / curve.choices.numel(),
+    }

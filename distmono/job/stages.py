@@ -1,0 +1,94 @@
+"""The job's stages. Each leaves its result in the output folder, so a stopped job carries on."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from distmono import files
+from distmono.benchmarks import payoff
+from distmono.benchmarks.report import Report
+from distmono.errors import InputError
+from distmono.files.storage import shown
+from distmono.job import sections
+from distmono.job.config import Config
+from distmono.model import Model
+from distmono.pipeline import data, mixture
+from distmono.pipeline.coarse import train_coarse
+from distmono.pipeline.hybrid import train_hybrid
+from distmono.pipeline.judging import judge
+from distmono.problems import Elliptic
+from distmono.work import Runner
+
+_RECORD, _DATA, _WORK, _REPORT = "job.json", "data.parquet", "work", "report.html"
+
+
+def claim(config: Config, out: str, overwrite: bool) -> None:
+    """Check that `out` is free or holds this very job, unfinished; or clear it, if asked to."""
+    record = files.join(out, _RECORD)
+    if files.exists(out) and not files.is_folder(out):
+        raise InputError(f"{shown(out)} is a file, but --out takes a folder")
+    same = files.exists(record) and files.read_json(record) == config.model_dump(mode="json")
+    if same and not files.exists(files.join(out, _REPORT)):
+        return
+    if files.exists(out) and files.listdir(out) and not overwrite:
+        raise InputError(f"{shown(out)} exists; choose another --out, or add --overwrite")
+    for name in (_RECORD, _REPORT, "results.csv", _DATA, _WORK):
+        files.remove(files.join(out, name))  # The old model stays until the new one replaces it.
+
+
+def run(config: Config, out: str, runner: Runner) -> list[str]:
+    """Run the job in the claimed folder `out`, and return its summary as sentences."""
+    out, problem, test = files.absolute(out), config.problem.build(), config.benchmark
+    files.write_json(files.join(out, _RECORD), config.model_dump(mode="json"))
+    work, pairs = files.join(out, _WORK), files.join(out, _DATA)
+    clock = _Clock(files.join(work, "seconds.json"))
+    mono = hybrid = coarse = None
+    if config.mixture:
+        with clock.stage("data"):
+            if not files.exists(pairs):
+                data.generate(problem, config.data.samples, config.data.seed, pairs, runner)
+        with clock.stage("mixture"):
+            settings = config.mixture.model_copy(update=dict(zip("xy", problem.pair, strict=True)))
+            mono = mixture.train(pairs, settings, runner, work, (problem.grid, problem.output_grid))
+    if config.hybrid:
+        with clock.stage("hybrid"):
+            hybrid = train_hybrid(problem, config.hybrid, runner, work)
+    if config.coarse:
+        with clock.stage("coarse"):
+            coarse = train_coarse(problem, config.coarse, runner)
+    trained = model = Model(mono, hybrid, problem, coarse)
+    if isinstance(problem, Elliptic):
+        validation = problem.system(**problem.draw(test.systems, payoff.VALIDATION_SEED))
+        model = judge(trained, validation, test.tolerances)
+    model.save(files.join(out, "model"), overwrite=True)
+
+    report = Report(f"{problem.name} on {' x '.join(map(str, problem.grid.shape))} points")
+    summary, rows = [], []
+    with clock.stage("benchmark"):
+        if mono:
+            summary += sections.predictions(report, rows, model, test.systems)
+        if hybrid:
+            summary += sections.convergence(report, rows, hybrid, problem, test, runner)
+    sections.stage_times(report, clock.seconds)
+    if isinstance(problem, Elliptic):
+        verdict = payoff.verdict(model, test.systems, clock.seconds)
+        rows += [{"section": "verdict", **row} for row in verdict]
+        summary += payoff.show(report, "Verdict: does learning pay?", verdict)
+    report.write(out, rows)
+    files.remove(work)
+    return summary
+
+
+class _Clock:
+    """Each stage's wall time. A stage that an earlier attempt finished keeps its first time."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.seconds: dict[str, float] = files.read_json(path) if files.exists(path) else {}
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds.setdefault(name, time.perf_counter() - start)
+        files.write_json(self._path, self.seconds)
