@@ -61,7 +61,7 @@ class Arrays:
             array = np.asarray(self._columns[key].rows(first, last + 1))
         if shape:
             array = array[:: wanted.step]
-        return np.require(array, array.dtype.newbyteorder("="), "CW")
+        return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
 
 def _memory() -> float:

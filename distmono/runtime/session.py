@@ -17,7 +17,7 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
 from distmono.errors import InputError
@@ -124,7 +124,9 @@ def _initialised(**settings: Any) -> Iterator[None]:
 
 def _embedded_workers() -> list[psutil.Process]:
     node = ray._private.worker._global_node
-    raylets = node.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, []) if node else []
+    raylets: list[Any] = (
+        node.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, []) if node else []
+    )
     try:
         return [child for r in raylets for child in psutil.Process(r.process.pid).children()]
     except psutil.Error:

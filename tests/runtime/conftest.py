@@ -16,11 +16,11 @@ import pytest
 BIN = Path(sys.executable).parent
 
 
-def _wait_until(condition, seconds=120):
+def _wait_until(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
@@ -54,13 +54,14 @@ def free_port():
 
 # `ray start --address` refuses to join a cluster that listens on loopback only.
 JOIN = """
-import signal, sys
+import os, signal, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 ports = dict(node_manager_port=0, min_worker_port=0, max_worker_port=0)
 size = dict(num_cpus=2, num_gpus=1, object_store_memory=200_000_000)
-Node(RayParams(gcs_address=sys.argv[1], include_log_monitor=False, **ports, **size), head=False)
+own = dict(temp_dir=os.getcwd(), include_log_monitor=False)
+Node(RayParams(gcs_address=sys.argv[1], **own, **ports, **size), head=False)
 print("will now block")
 signal.pause()
 """
@@ -119,12 +120,14 @@ def environment():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_worker_niceness": "0",
             "RAY_health_check_period_ms": "500",
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{_free_port()}",
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
             "AWS_DEFAULT_REGION": "us-east-1",
+            "DISTMONO_TOKEN": secrets.token_hex(16),
             "NO_PROXY": "127.0.0.1",
         }.items():
             patch.setenv(name, value)

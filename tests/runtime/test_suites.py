@@ -1,0 +1,35 @@
+import csv
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from distmono.benchmarks.load import load
+from distmono.runtime.suites import serve
+from distmono.work import silent
+
+
+def test_refused_requests_are_counted_apart():
+    statuses = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            statuses.append(status := int(self.rfile.read(3)))
+            self.send_response_only(status)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        found = load(server.server_port, "/", [b"200", b"503", b"200"], "text/plain", 2, 0.3)
+        server.shutdown()
+    assert found.failed == statuses.count(503) > 0
+    assert 0 < found.per_second <= statuses.count(200) / 0.3
+
+
+@pytest.mark.ray
+def test_the_serve_suite_drives_the_real_command(tmp_path):
+    serve.run(str(tmp_path), 0.2, silent, [1])
+    with open(tmp_path / "results.csv") as table:
+        rows = list(csv.DictReader(table))
+    assert [row["failed"] for row in rows if row["failed"]] == ["0", "0", "0"]
+    assert all(float(row["value"]) > 0 for row in rows)
