@@ -1,5 +1,6 @@
 """A router that weighs what a corrector achieves against the seconds that it takes."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,12 @@ import torch
 from torch import Tensor
 
 from distmono.arrays import norm
+from distmono.learned.examples import ROUND_OFF, Examples
 from distmono.solvers import Choice, Corrector, State, System
+from distmono.solvers.routers import error
 
-_ROLL_OUTS = 4
 _HORIZON = 12
 _EXPLORATION = 0.5
-_FINISHED = 1e-10
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,12 @@ class CostRouter:
 @torch.no_grad()
 def fit_cost_router(
     correctors: Sequence[Corrector],
-    system: System,
+    examples: Examples,
     start: Tensor | None,
     clock: Callable[[], float] = time.perf_counter,
 ) -> CostRouter:
     """Measure each corrector after each other, in roll-outs that follow the table or explore."""
+    system, solution = examples.system, examples.solution
     count, rng = len(correctors), np.random.default_rng(0)
     ensemble = [corrector.prepare(system) for corrector in correctors]
     update = "cg" if system.matrix.definite else "gmres"
@@ -61,20 +63,20 @@ def fit_cost_router(
         costs = [np.median(laps) if laps else 1.0 for laps in seconds]
         return (digits / tries.clip(1) / costs).argmax(1)
 
-    for roll_out in range(_ROLL_OUTS * count):
+    # Every pair of correctors opens two roll-outs, so that no entry of the table goes untried.
+    for opening in 2 * list(itertools.product(range(count), repeat=2)):
         state, last = State(system, ensemble, update, start), -1
         for step in range(_HORIZON):
-            before = norm(state.residual)
-            unfinished = before > _FINISHED * norm(system.f)
+            before = norm(error(state, solution))
+            unfinished = before > ROUND_OFF * norm(solution)
             if not unfinished.any():
                 break
-            explored = roll_out % count if step == 0 else rng.integers(count)
-            choice = int(explored if step == 0 or rng.random() < _EXPLORATION else best()[last])
+            later = rng.integers(count) if rng.random() < _EXPLORATION else best()[last]
+            choice = opening[step] if step < len(opening) else int(later)
             began = clock()
             state.step(choice)
-            after = norm(state.residual).cpu()
             seconds[choice].append(clock() - began)
-            gains = (before.cpu() / after)[unfinished.cpu()].log10().clamp(-16, 16)
+            gains = (before / norm(error(state, solution)))[unfinished].log10().clamp(0, 16)
             digits[last, choice] += float(gains.mean())
             tries[last, choice] += 1
             last = choice

@@ -45,7 +45,9 @@ def train_coarse(source: sources.Source, settings: CoarseSettings, runner: Runne
     spaces = CoarseSpaces(kind, reader, tree, bases.__getitem__, classical_only)
     # On a basis's own training systems little is left for a router to do.
     unseen = system.select(slice(8)) if own else sources.draw(source, 8, seed, held_out=True)
-    spaces.router = fit_cost_router(spaces.correctors(unseen), unseen, spaces.guess(unseen))
+    spaces.router = fit_cost_router(
+        spaces.correctors(unseen), Examples.of(unseen), spaces.guess(unseen)
+    )
     return spaces
 
 

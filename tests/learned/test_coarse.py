@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import distmono as dm
-from distmono.learned import affine
+from distmono.learned import Examples, affine
 from distmono.learned.cost_router import fit_cost_router
 from distmono.learned.verdict import Verdict
 from distmono.pipeline import judging
@@ -123,6 +123,6 @@ class Priced:
 @pytest.mark.parametrize(("price", "choice"), [(2, 1), (1e4, 0)])
 def test_the_router_buys_the_better_corrector_only_at_the_right_price(price, choice):
     correctors = [Priced(dm.Multigrid(), 1), Priced(dm.Direct(), price)]
-    router = fit_cost_router(correctors, unseen(ZONES), None, lambda: Priced.now)
+    router = fit_cost_router(correctors, Examples.of(unseen(ZONES)), None, lambda: Priced.now)
     solution = dm.solve(unseen(ZONES), method=dm.Method(correctors, router), history=True)
     assert set(solution.choices.unique().tolist()) - {-1} == {choice}

@@ -51,7 +51,7 @@ class _Stopwatch:
 
 
 def ablations(model: Model, one_leaf: Model) -> Rows:
-    """Every path, whether or not it won, and the coarse spaces without their tree or their guess."""
+    """Every path, winner or not, and the coarse spaces without their tree or their guess."""
     system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
     variants: dict[str, Any] = {"classical": None}
     variants |= {path: Forced(model, path) for path in PATHS if model.follow(path, system)}
