@@ -69,7 +69,7 @@ def test_assigning_here_and_answering_elsewhere_equals_predict(saved):
 def test_gradients_equal_differences(saved):
     model = dm.load(saved)
     with torch.inference_mode():
-        model.predict(torch.from_numpy(X))
+        model.predict(torch.from_numpy(X[:8]))
     x = BURGERS.grid.resample(torch.from_numpy(X[:8]), dm.Grid(48, "periodic")).requires_grad_()
     torch.testing.assert_close(model.predict(x), model.predict(x.detach()))
     model.predict(x).square().sum().backward()

@@ -75,6 +75,7 @@ class Experts:
         self.blueprint, self.read, self.memory = blueprint, read, memory
         self._size, self._room = 0, sys.maxsize  # known once an expert has been read
         self._held: OrderedDict[tuple[int, torch.device], Any] = OrderedDict()
+        self._last_stack: tuple[Any, Any] = None, None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,10 +125,20 @@ class Experts:
         for start in range(0, len(asked), step):
             rows = table[start : start + step]
             inputs = x.index_select(0, torch.from_numpy(rows.ravel()).to(x.device))
-            experts = [self.get(number, x.device) for number in asked[start : start + step]]
-            answers.append(PackedNetwork.together(experts, inputs.view(*rows.shape, -1)))
+            experts = self._together(asked[start : start + step], x.device)
+            answers.append(experts(inputs.view(*rows.shape, -1)))
         y = answers[0] if len(answers) == 1 else torch.cat(answers)
         return y.flatten(0, 1), np.flatnonzero(used)
+
+    def _together(self, leaves: list[int], device: torch.device) -> Callable[[Tensor], Tensor]:
+        """The next batch often wants the same stack, so it is kept if there is no budget."""
+        key, stack = self._last_stack
+        if key != (leaves, device):
+            with torch.inference_mode(False):
+                stack = PackedNetwork.together([self.get(leaf, device) for leaf in leaves])
+            if self.memory is None:
+                self._last_stack = (leaves, device), stack
+        return stack
 
     def get(self, leaf: int, device: torch.device) -> Any:
         """A leaf's expert, as a function of a batch on `device`."""

@@ -98,13 +98,13 @@ class MoNO:
 
     def info(self) -> dict[str, Any]:
         """What it is, with the paper's active, total and routing complexity."""
-        blueprint, depths = self.experts.blueprint, self.tree.depths()
+        blueprint = self.experts.blueprint
         tested = [(leaf.error, leaf.samples) for leaf in self.leaves if leaf.error is not None]
         weight = sum(samples for _, samples in tested)
         return {
             "leaves": len(self.leaves),
             "valency": max(map(len, self.tree.children)),
-            "routing_complexity": max(depths),
+            "routing_complexity": self.tree.height,
             "active_parameters": max(leaf.parameters for leaf in self.leaves),
             "total_parameters": sum(leaf.parameters for leaf in self.leaves),
             "active_bytes": max(leaf.bytes for leaf in self.leaves),

@@ -12,6 +12,8 @@ from distmono.networks import Space, load_weights, weights
 
 _RESTARTS = 3
 _ITERATIONS = 40
+# Up to this size, one product with every centre is quicker than one for each node visited.
+_FEW_NODES = 32
 
 
 class Tree:
@@ -30,16 +32,18 @@ class Tree:
         if not once or any(child <= parent for parent, child in links):
             raise ValueError("its nodes do not form a tree")
         self.leaves = self.leaves_under(0)
-        self._number = {node: leaf for leaf, node in enumerate(self.leaves)}
-        values = centres if isinstance(centres, Tensor) else centres.values()
+        self._numbers = np.zeros(len(children), dtype=np.int64)
+        self._numbers[self.leaves] = range(len(self.leaves))
+        # Each node's children, padded with the first. A leaf leads to itself.
+        valency, self.height = max(map(len, children)), max(self.depths())
+        self._next = np.array(
+            [own + (own[:1] or [n]) * (valency - len(own)) for n, own in enumerate(self.children)]
+        )
         # |u - c|^2 is |u|^2 - 2 (u, c) + |c|^2, and the first term is the same for every child.
         # Double precision keeps an input's leaf from depending on the batch that it came in.
-        self._queries, quadrature = {}, space.weights()
-        for node, own in enumerate(self.children):
-            if own:
-                rivals = values[own].double()
-                sizes = (rivals.square() @ quadrature).numpy()
-                self._queries[node] = (sizes, -2 * (rivals * quadrature).T)
+        values = (centres if isinstance(centres, Tensor) else centres.values()).double()
+        self._sizes = (values.square() @ space.weights()).numpy()
+        self._directions = -2 * values * space.weights()
 
     def leaves_under(self, node: int) -> list[int]:
         """The nodes at the bottom of a subtree, from left to right."""
@@ -57,20 +61,28 @@ class Tree:
         """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
         points = x.detach().flatten(1).double()
         # The bookkeeping is on short arrays, where NumPy's calls are several times quicker.
-        leaf = np.zeros(len(x), dtype=np.int64)
-        waiting = [(0, np.arange(len(x)))] if self.children[0] else []
-        while waiting:
-            node, rows = waiting.pop()
-            sizes, directions = self._queries[node]
-            here = points.index_select(0, torch.from_numpy(rows).to(x.device)) if node else points
-            nearest = ((here @ directions.to(x.device)).numpy(force=True) + sizes).argmin(1)
-            for index, child in enumerate(self.children[node]):
-                onward = rows[nearest == index]
-                if not self.children[child]:
-                    leaf[onward] = self._number[child]
-                elif len(onward):
-                    waiting.append((child, onward))
-        return torch.from_numpy(leaf).to(x.device)
+        nodes, rows = np.zeros(len(x), dtype=np.int64), np.arange(len(x))
+        if len(self.children) > _FEW_NODES:
+            self._descend(points, rows, 0, nodes)
+        elif self.height:
+            scores = self._scores(points, slice(None))
+            for _ in range(self.height):
+                rivals = self._next[nodes]
+                nodes = rivals[rows, scores[rows[:, None], rivals].argmin(1)]
+        return torch.from_numpy(self._numbers[nodes]).to(x.device)
+
+    def _descend(self, points: Tensor, rows: np.ndarray, node: int, nodes: np.ndarray) -> None:
+        """Write into `nodes` where the inputs `rows`, which have come to `node`, end."""
+        nodes[rows] = node
+        if (children := self.children[node]) and len(rows):
+            here = points.index_select(0, torch.from_numpy(rows).to(points.device))
+            nearest = self._scores(here, children).argmin(1)
+            for index, child in enumerate(children):
+                self._descend(points, rows[nearest == index], child, nodes)
+
+    def _scores(self, points: Tensor, nodes: slice | list[int]) -> np.ndarray:
+        products = points @ self._directions[nodes].to(points.device).T
+        return products.numpy(force=True) + self._sizes[nodes]
 
     def pruned(self, splits: Collection[int]) -> tuple["Tree", list[int]]:
         """The tree in which only `splits` keep their children, and its nodes' old numbers."""

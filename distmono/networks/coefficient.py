@@ -1,6 +1,7 @@
 """The fast special case of Definition 2, in which hidden functions are constant."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -86,10 +87,10 @@ class PackedNetwork:
         return self._apply(self._parts, x[None])[0]
 
     @staticmethod
-    def together(networks: "Sequence[PackedNetwork]", x: Tensor) -> Tensor:
-        """Networks of one blueprint in one pass; `x` has a batch for each."""
+    def together(networks: "Sequence[PackedNetwork]") -> Callable[[Tensor], Tensor]:
+        """Networks of one blueprint as one function, whose argument has a batch for each."""
         first = networks[0]
-        return first._apply(first._unpack(torch.stack([each.values for each in networks])), x)
+        return partial(first._apply, first._unpack(torch.stack([each.values for each in networks])))
 
     def _unpack(self, stacked: Tensor) -> list[Tensor]:
         parts = stacked.split_with_sizes(self._sizes, dim=1)

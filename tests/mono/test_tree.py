@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from distmono import Grid
@@ -25,6 +25,7 @@ def algorithm_one(tree, u):
 
 
 @given(st.integers(1, 40), st.integers(2, 5), st.none() | st.integers(0, 3), st.integers(1, 20))
+@example(40, 3, None, 1)
 def test_trees_keep_their_limits_and_descend_by_algorithm_one(leaves, valency, height, smallest):
     sample, x = noise(120), noise(20, seed=1)
     tree = grow(SPACE, sample, leaves, valency, height, smallest)
