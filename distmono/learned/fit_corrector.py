@@ -57,14 +57,14 @@ def fit_corrector(
     rounds = max(1, settings.rollouts)
     for done in range(rounds):
         ensemble = [*classical, corrector] if done else classical
-        pairs = [
+        pairs, held_out = [
             _rolled_out(corrector, ensemble, examples, generator)
             if settings.rollouts
             else _pairs(corrector, examples.system, examples.system.f, examples.solution)
             for examples in (training, validation)
         ]
         if not done and callable(adapt := getattr(network, "adapt", None)):
-            adapt(*pairs[0])
+            adapt(*pairs)
         schedule = Schedule(
             max(1, settings.steps // rounds),
             settings.batch_size,
@@ -73,7 +73,7 @@ def fit_corrector(
             checks=2 if settings.rollouts else 20,
             seed=seed + done,
         )
-        fit(network, _loss, *pairs, schedule, device)
+        fit(network, _loss, pairs, held_out, schedule, device)
     corrector = replace(corrector, network=network.cpu().requires_grad_(False))
     state = validation.start([corrector.prepare(validation.system)])
     state.step(0)

@@ -76,8 +76,9 @@ def fit_router(
         checks=settings.epochs,
         seed=seed,
     )
-    courses = (Course(examples, correctors) for examples in (training, validation))
-    curriculum = _Curriculum(*courses, settings=settings, steps_an_epoch=steps_an_epoch)
+    curriculum = _Curriculum(
+        Course(training, correctors), Course(validation, correctors), settings, steps_an_epoch
+    )
     # The batches are numbers of samples; validation is a single roll-out of all of its own.
     rows = [torch.arange(len(training))]
     score = fit(scorer, curriculum, rows, [torch.zeros(1)], schedule, device)
@@ -112,14 +113,14 @@ class _Curriculum:
             teacher = self._settings.teacher(done + 1)
             lesson = self._training.roll_out(scorer, self._settings.horizon, teacher)
             self._targets = [part.to(rows.device) for part in self._targets_of(lesson)]
-        batch = (part[rows] for part in self._targets)
-        return _loss(scorer, *batch, window=self._settings.window(done + 1))
+        features, targets = (part[rows] for part in self._targets)
+        return _loss(scorer, features, targets, self._settings.window(done + 1))
 
     def _validate(self, scorer: Scorer, device: torch.device) -> Tensor:
         lesson = self._validation.roll_out(scorer, self._settings.horizon, teacher=0)
         if self._settings.loss == "paper":
-            targets = (part.to(device) for part in self._targets_of(lesson))
-            return _loss(scorer, *targets, window=self._settings.horizon)
+            features, targets = (part.to(device) for part in self._targets_of(lesson))
+            return _loss(scorer, features, targets, self._settings.horizon)
         after = lesson.costs.gather(2, lesson.choices[..., None])[..., 0]
         left = ratio(after, lesson.before[:, :1]).sqrt().clamp_min(ROUND_OFF)
         # The area under the curve is settled early on, and the mean logarithm later.
