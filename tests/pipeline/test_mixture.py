@@ -1,4 +1,6 @@
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -223,3 +225,14 @@ def test_real_darcy_files(real_data):
 def test_bad_data_is_named(data, settings, message):
     with pytest.raises(dm.InputError, match=message):
         dm.fit(data, **settings)
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "mixture.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("distmono.networks.blueprint._registered", {})
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["x"].grad.abs().sum() > 0
+    assert names["own"].info()["expert"]["kind"] == "pointwise"
+    assert all(f"`{name}`" in page for name in MixtureSettings.model_fields)
