@@ -1,16 +1,14 @@
 """JSON, validated YAML and safetensors."""
 
-import difflib
 import json
 import re
-import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import yaml
 
 from distmono.errors import InputError
-from distmono.files.storage import parsing, read_bytes, shown, write_bytes
+from distmono.files.storage import about, parsing, read_bytes, shown, write_bytes
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -64,7 +62,7 @@ _Loader.add_implicit_resolver(
 
 def read_config(path: str, model: type[Config]) -> Config:
     """Read YAML into a pydantic model. An unknown key, at any depth, is an error."""
-    from pydantic import ValidationError
+    from distmono.settings import validated
 
     with parsing(path, "YAML"):
         try:
@@ -74,31 +72,5 @@ def read_config(path: str, model: type[Config]) -> Config:
             raise InputError(f"{shown(path)}{line}: {error.problem}") from error
     if not isinstance(settings, dict | None):
         raise InputError(f"{shown(path)} must hold `key: value` lines")
-    faults = list(_unknown_keys(settings, model, ""))
-    if not faults:
-        try:
-            return model.model_validate(settings or {})
-        except ValidationError as error:
-            faults = [
-                f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ")
-                for fault in error.errors()
-            ]
-    raise InputError(f"{shown(path)}: " + "; ".join(faults).replace("Value error, ", ""))
-
-
-def _unknown_keys(value: Any, annotation: Any, where: str) -> Iterator[str]:
-    parts = [part for part in typing.get_args(annotation) if part not in (type(None), ...)]
-    if isinstance(value, dict) and hasattr(annotation, "model_fields"):
-        fields = {field.alias or name: field for name, field in annotation.model_fields.items()}
-        for key, inner in value.items():
-            if key in fields:
-                yield from _unknown_keys(inner, fields[key].annotation, f"{where}{key}.")
-            elif close := difflib.get_close_matches(str(key).lower(), fields, 1):
-                yield f"unknown key {where}{key} (did you mean {close[0]}?)"
-            else:
-                yield f"unknown key {where}{key} (the keys are {', '.join(fields)})"
-    elif isinstance(value, list) and typing.get_origin(annotation) in (list, tuple) and parts:
-        for index, inner in enumerate(value):
-            yield from _unknown_keys(inner, parts[0], f"{where}{index}.")
-    elif len(parts) == 1:
-        yield from _unknown_keys(value, parts[0], where)
+    with about(path):
+        return validated(model, settings or {})

@@ -68,6 +68,17 @@ def blamed(path: str, action: str) -> Iterator[None]:
 
 
 @contextmanager
+def about(path: str, start: int = 0) -> Iterator[None]:
+    """Add to an `InputError` the file that it is about, and the sample where its block starts."""
+    try:
+        yield
+    except InputError as error:
+        name = "" if shown(path) in str(error) else f"{shown(path)}: "
+        where = f" (counting from sample {start})" if start else ""
+        raise InputError(f"{name}{error}{where}") from error
+
+
+@contextmanager
 def parsing(path: str, kind: str) -> Iterator[None]:
     """Blame the file for whatever a parser raises: on damaged input that can be anything."""
     try:

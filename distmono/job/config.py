@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from distmono import files, problems
 from distmono.errors import InputError
@@ -12,15 +12,12 @@ from distmono.learned import HybridSettings
 from distmono.pipeline.coarse import CoarseSettings
 from distmono.pipeline.judging import TOLERANCES
 from distmono.pipeline.mixture import MixtureSettings
+from distmono.settings import Strict
 
 _EXAMPLES = Path(__file__).parent / "examples"
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class ProblemSection(_Section):
+class ProblemSection(Strict):
     name: str
     grid: int | list[int]
     boundary: str | list[str | list[str]] | None = None
@@ -32,12 +29,12 @@ class ProblemSection(_Section):
         return problems.create(self.name, Grid(self.grid, boundary, self.extent), self.options)
 
 
-class DataSection(_Section):
+class DataSection(Strict):
     samples: PositiveInt = 4000
     seed: NonNegativeInt = 0
 
 
-class BenchmarkSection(_Section):
+class BenchmarkSection(Strict):
     systems: PositiveInt = 64
     steps: PositiveInt = 60
     tolerances: Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(min_length=1)] = (
@@ -45,7 +42,7 @@ class BenchmarkSection(_Section):
     )
 
 
-class Config(_Section):
+class Config(Strict):
     """A section left out is a part of the model that is not trained."""
 
     problem: ProblemSection

@@ -3,29 +3,22 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
-from distmono.errors import InputError
 from distmono.learned.classical import classical
+from distmono.settings import Strict
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class CorrectorSettings(_Strict):
+class CorrectorSettings(Strict):
     """The neural corrector.
 
     Attributes:
@@ -48,7 +41,7 @@ class CorrectorSettings(_Strict):
     weight_decay: NonNegativeFloat = 0.0
 
 
-class RouterSettings(_Strict):
+class RouterSettings(Strict):
     """The LSTM router.
 
     Attributes:
@@ -132,7 +125,7 @@ _PAPER: dict[str, dict[str, Any]] = {
 }
 
 
-class HybridSettings(_Strict):
+class HybridSettings(Strict):
     """A neural corrector, the classical ones beside it, and the router that chooses among them.
 
     Attributes:
@@ -145,16 +138,6 @@ class HybridSettings(_Strict):
     corrector: CorrectorSettings = CorrectorSettings()
     router: RouterSettings = RouterSettings()
     seed: NonNegativeInt = 0
-
-    @classmethod
-    def of(cls, **values: Any) -> "HybridSettings":
-        """Like the constructor, but a fault is an `InputError`."""
-        try:
-            return cls(**values)
-        except ValidationError as error:
-            faults = (f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in error.errors())
-            message = "; ".join(faults).replace("Extra inputs are not permitted", "no such setting")
-            raise InputError(message.replace("Value error, ", "")) from error
 
     @model_validator(mode="before")
     @classmethod

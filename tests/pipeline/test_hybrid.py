@@ -101,7 +101,7 @@ def test_a_fitted_solver_is_a_model_that_can_be_saved(tmp_path):
     assert loaded.problem == DARCY
     assert loaded.info()["hybrid"]["correctors"] == ["v-cycle", "network"]
     assert torch.equal(*(solve(unseen(), one.hybrid).u for one in (model, loaded)))
-    with pytest.raises(dm.InputError, match=r"router\.epoch: no such setting"):
+    with pytest.raises(dm.InputError, match=r"unknown key router\.epoch"):
         dm.fit_solver(DARCY, router={"epoch": 1})
 
 

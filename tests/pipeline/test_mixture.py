@@ -218,7 +218,7 @@ def test_real_darcy_files(real_data):
         ({"x": waves(4), "y": waves(4) * np.nan}, {}, "y holds NaN"),
         ({"x": waves(4) * 1j, "y": waves(4)}, {}, "x is complex"),
         ({"x": waves(4), "y": waves(4)}, {"y": "u"}, "no array 'u'"),
-        ({"x": waves(4), "y": waves(4)}, {"leafs": 2}, "leafs: no such setting"),
+        ({"x": waves(4), "y": waves(4)}, {"leafs": 2}, "unknown key leafs"),
         ({"x": waves(4), "y": waves(4), "m": waves(4) > 0}, {"x_mask": "m"}, "differs between"),
     ],
 )

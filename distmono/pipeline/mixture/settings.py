@@ -1,25 +1,20 @@
 """What a user may say about a mixture, in a job's YAML, on the command line or in Python."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
 )
 
-from distmono.errors import InputError
+from distmono.settings import Strict
 
 _Dimensions = Annotated[int, Field(ge=1, le=3)]
 
 
-class MixtureSettings(BaseModel):
+class MixtureSettings(Strict):
     """Whatever is left as None is worked out from the data. docs/mixture.md explains each."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     leaves: PositiveInt = 16
     valency: int = Field(4, ge=2)
@@ -44,13 +39,3 @@ class MixtureSettings(BaseModel):
     y_dimensions: _Dimensions | None = None
     periodic: bool | None = None
     placement: Literal["ends", "near-end", "centres"] | None = None
-
-    @classmethod
-    def of(cls, **values: Any) -> "MixtureSettings":
-        """Like the constructor, but a fault is an `InputError`."""
-        try:
-            return cls(**values)
-        except ValidationError as error:
-            faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
-            message = "; ".join(faults).replace("Extra inputs are not permitted", "no such setting")
-            raise InputError(message) from error
