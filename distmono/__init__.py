@@ -8,11 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from distmono.client import Client
     from distmono.errors import ConvergenceWarning, InputError
     from distmono.grid import Grid
     from distmono.learned import NeuralCorrector
     from distmono.model import Model, load
     from distmono.networks import register_expert
+    from distmono.pipeline.coarse import fit_coarse
     from distmono.pipeline.hybrid import fit_solver
     from distmono.pipeline.mixture import fit, retrain
     from distmono.problems import Burgers, Corrosion, Darcy, Helmholtz, Poisson, ScreenedPoisson
@@ -26,11 +28,13 @@ if TYPE_CHECKING:
     from distmono.solvers.two_grid import TwoGrid
 
 _HOMES = {
+    "client": ["Client"],
     "errors": ["ConvergenceWarning", "InputError"],
     "grid": ["Grid"],
     "learned": ["NeuralCorrector"],
     "model": ["Model", "load"],
     "networks": ["register_expert"],
+    "pipeline.coarse": ["fit_coarse"],
     "pipeline.hybrid": ["fit_solver"],
     "pipeline.mixture": ["fit", "retrain"],
     "problems": ["Burgers", "Corrosion", "Darcy", "Helmholtz", "Poisson", "ScreenedPoisson"],

@@ -28,7 +28,7 @@ class Grid:
         extent: The length of every axis, or of each.
         placement: Where data's points lie on axes that are not periodic. "ends" includes both
             boundaries, "near-end" lacks the far one and "centres" lies at cell centres.
-            Equations are discretised on "ends".
+            Equations are discretised on "ends" or "centres".
     """
 
     shape: tuple[int, ...]
@@ -69,9 +69,10 @@ class Grid:
 
     @property
     def unknowns(self) -> tuple[slice, ...]:
-        """The index of the points that a solve finds: all but the Dirichlet sides."""
+        """The index of the points that a solve finds: all but those on Dirichlet sides."""
+        known = "dirichlet" if self.placement == "ends" else None
         return tuple(
-            slice(int(near == "dirichlet"), n - (far == "dirichlet"))
+            slice(int(near == known), n - (far == known))
             for n, (near, far) in zip(self.shape, self.boundary, strict=True)
         )
 

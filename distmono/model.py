@@ -18,8 +18,11 @@ from distmono.arrays import Array, as_numpy, as_tensor
 from distmono.errors import InputError
 from distmono.files.storage import shown
 from distmono.mono import MoNO, Prediction
+from distmono.plots import draw, figure
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from distmono.learned import Hybrid
     from distmono.learned.coarse import CoarseSpaces
     from distmono.learned.verdict import Verdict
@@ -78,6 +81,22 @@ class Model:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
         leaf, unfamiliar = self.mixture().assign(x)
         return _like(x, leaf), _like(x, unfamiliar)
+
+    def plot(self, x: Array, y: Array | None = None, sample: int = 0) -> "Figure":
+        """One of the inputs `x`, its prediction, and its error if given `y`; first channels."""
+        mono, x = self.mixture(), as_tensor(x, "x")[[sample]]
+        answer = mono.answer(x)
+        title = f"prediction, by leaf {int(answer.leaf)}" + " (unfamiliar)" * bool(
+            answer.unfamiliar
+        )
+        given, predicted = mono.source.arrange(x)[0, 0], mono.target.arrange(answer.y)[0, 0]
+        fields = [("input", mono.source, given), (title, mono.target, predicted)]
+        if y is not None:
+            fields.append(("error", mono.target, predicted - mono.target.arrange(y)[sample, 0]))
+        picture, panels = figure(len(fields))
+        for panel, (name, layout, values) in zip(panels, fields, strict=True):
+            draw(panel, values, layout.space.grid.with_shape(values.shape), name, name == "error")
+        return picture
 
     def assist(self, system: "System", rtol: float | None) -> "Assistance | None":
         """The path that won at `rtol`; with None, the most learned one that suits `system`."""

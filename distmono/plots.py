@@ -10,6 +10,17 @@ from distmono.grid import Grid
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def figure(panels: int) -> "tuple[Figure, list[Axes]]":
+    """A row of panels, made by pyplot so that a notebook shows it and `pyplot.show` finds it."""
+    from matplotlib import pyplot
+
+    picture, axes = pyplot.subplots(
+        1, panels, figsize=(4.5 * panels, 3.6), layout="constrained", squeeze=False
+    )
+    return picture, list(axes[0])
 
 
 def draw(axes: "Axes", field: Any, grid: Grid | None, title: str, signed: bool = False) -> None:

@@ -13,16 +13,19 @@ Boundary = Annotated[
         "dirichlet:neumann,periodic. Default: dirichlet, where the problem allows it."
     ),
 ]
-Extent = Annotated[str, typer.Option(help="The domain's size, as in 2 or 2x1.")]
+Extent = Annotated[str | None, typer.Option(help="The domain's size, as in 2 or 2x1. Default: 1.")]
 
 
-def shape(text: str) -> list[int]:
+def shape(text: str) -> tuple[int, ...]:
     try:
-        return [int(part) for part in text.lower().split("x")]
+        sizes = tuple(int(part) for part in text.lower().split("x"))
     except ValueError:
+        sizes = (0,)
+    if min(sizes) < 1:
         raise InputError(
-            f"--grid takes points along each axis, as in 65x65, not {text!r}"
-        ) from None
+            f"a grid is given by its points along each axis, as in 65x65, not {text!r}"
+        )
+    return sizes
 
 
 def extent(text: str) -> float | list[float]:

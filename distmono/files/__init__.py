@@ -20,8 +20,10 @@ from distmono.files.documents import (
     write_json,
     write_tensors,
 )
+from distmono.files.excerpts import Excerpt
 from distmono.files.matrices import read_matrix
 from distmono.files.storage import (
+    about,
     absolute,
     copy,
     each,
@@ -39,6 +41,8 @@ from distmono.files.storage import (
 __all__ = [
     "ArrayWriter",
     "Arrays",
+    "Excerpt",
+    "about",
     "absolute",
     "array_writer",
     "check_writable_format",

@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from distmono.errors import InputError
 from distmono.files import storage
+from distmono.files.excerpts import Excerpt, listed
 from distmono.files.formats import Column
+
+Value = TypeVar("Value")
 
 _FORMATS = {
     ".npz": "npz",
@@ -37,17 +40,34 @@ def _format(suffix: str) -> ModuleType:
     return import_module(f"distmono.files.formats.{_FORMATS[suffix]}")
 
 
+class _AnyCase(dict[str, Value]):
+    """Finds a key in another letter case too, if only one key fits."""
+
+    def __missing__(self, key: str) -> Value:
+        fitting = [value for name, value in self.items() if name.casefold() == key.casefold()]
+        if len(fitting) != 1:
+            raise KeyError(key)
+        return fitting[0]
+
+    def __contains__(self, key: object) -> bool:
+        try:
+            self[str(key)]
+        except KeyError:
+            return False
+        return True
+
+
 class Arrays:
     """An open file of arrays, read a slice at a time."""
 
     def __init__(self, path: str, kind: str, columns: Mapping[str, Column]) -> None:
-        self._path, self._kind, self._columns = path, kind, columns
-        self.shapes = {key: tuple(column.shape) for key, column in columns.items()}
+        self._path, self._kind, self._columns = path, kind, _AnyCase(columns)
+        self.shapes = _AnyCase({key: tuple(column.shape) for key, column in columns.items()})
 
     def read(self, key: str, rows: slice = slice(None)) -> np.ndarray:
         """Some samples of one array, in C order and this machine's byte order."""
         if key not in self.shapes:
-            found = ", ".join(f"{name} {shape}" for name, shape in self.shapes.items())
+            found = listed(self._columns)
             raise InputError(f"{storage.shown(self._path)} has no array {key!r}; it has {found}")
         shape = self.shapes[key]
         with storage.parsing(self._path, self._kind):
@@ -71,8 +91,9 @@ def _memory() -> float:
 
 
 @contextmanager
-def open_arrays(path: str) -> Iterator[Arrays]:
+def open_arrays(source: str | Excerpt) -> Iterator[Arrays]:
     """Open a file, or a folder of Parquet parts. A lone, unnamed array takes the file's stem."""
+    excerpt, path = source if isinstance(source, Excerpt) else Excerpt(source), str(source)
     suffix = ".parquet" if storage.is_folder(path) else extension(path)
     if suffix not in _FORMATS:
         if not storage.exists(path):
@@ -86,11 +107,13 @@ def open_arrays(path: str) -> Iterator[Arrays]:
             columns = module.read(path, stack)
         if not columns:
             raise InputError(f"{storage.shown(path)} holds no arrays")
+        with storage.parsing(path, module.KIND), storage.about(path):
+            columns = excerpt.cut(columns)
         yield Arrays(path, module.KIND, columns)
 
 
-def read_arrays(path: str) -> dict[str, np.ndarray]:
-    with open_arrays(path) as data:
+def read_arrays(source: str | Excerpt) -> dict[str, np.ndarray]:
+    with open_arrays(source) as data:
         return {key: data.read(key) for key in data.shapes}
 
 

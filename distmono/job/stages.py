@@ -16,10 +16,12 @@ from distmono.pipeline import data, mixture
 from distmono.pipeline.coarse import train_coarse
 from distmono.pipeline.hybrid import train_hybrid
 from distmono.pipeline.judging import judge
+from distmono.pipeline.tensorboard import Recording
 from distmono.problems import Elliptic
 from distmono.work import Runner
 
 _RECORD, _DATA, _WORK, _REPORT = "job.json", "data.parquet", "work", "report.html"
+_CURVES = "tensorboard"
 
 
 def claim(config: Config, out: str, overwrite: bool) -> None:
@@ -32,7 +34,7 @@ def claim(config: Config, out: str, overwrite: bool) -> None:
         return
     if files.exists(out) and files.listdir(out) and not overwrite:
         raise InputError(f"{shown(out)} exists; choose another --out, or add --overwrite")
-    for name in (_RECORD, _REPORT, "results.csv", _DATA, _WORK):
+    for name in (_RECORD, _REPORT, "results.csv", _DATA, _WORK, _CURVES):
         files.remove(files.join(out, name))  # The old model stays until the new one replaces it.
 
 
@@ -41,6 +43,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     out, problem, test = files.absolute(out), config.problem.build(), config.benchmark
     files.write_json(files.join(out, _RECORD), config.model_dump(mode="json"))
     work, pairs = files.join(out, _WORK), files.join(out, _DATA)
+    runner = Recording(runner, files.join(out, _CURVES))
     clock = _Clock(files.join(work, "seconds.json"))
     mono = hybrid = coarse = None
     if config.mixture:

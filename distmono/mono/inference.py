@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from distmono.errors import InputError
+from distmono.files.excerpts import MOST_CHANNELS
 
-_MOST_CHANNELS = 4
 _PLACES = {
     "ends": "include both boundaries",
     "near-end": "lie at i/n, without the far boundary",
@@ -19,7 +19,7 @@ _PLACES = {
 def channel_axis(key: str, shape: Sequence[int], dimensions: int | None) -> int | None:
     """Which axis of an array holds channels, if any. Short axes are taken to."""
     axes = len(shape) - 1
-    first, last = (axes > 1 and shape[axis] <= _MOST_CHANNELS for axis in (axes and 1, axes))
+    first, last = (axes > 1 and shape[axis] <= MOST_CHANNELS for axis in (axes and 1, axes))
     if dimensions is None:
         dimensions = axes - (first or last or axes == 4)
     if not 1 <= dimensions <= 3 or axes - dimensions not in (0, 1):

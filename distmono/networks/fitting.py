@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from distmono.networks import curves
 from distmono.networks.blueprint import load_weights, weights
 from distmono.networks.space import Space
 
@@ -86,6 +87,7 @@ def fit(
             if place >= min(checks):
                 checks = {check for check in checks if check > place}
                 score = _mean_loss(network, loss, validation, schedule, device)
+                curves.note(int(place), training=value.item(), validation=score)
                 if score < best:
                     best, kept = score, weights(network)
                 network.train()

@@ -1,30 +1,55 @@
 """Train the coarse spaces: find the family's terms, grow the tree, and fit a basis at each leaf."""
 
 from functools import partial
+from typing import Any
 
 import torch
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from distmono.errors import InputError
 from distmono.learned import Examples, affine, coarse, sources
 from distmono.learned.coarse import Basis, CoarseSpaces
 from distmono.learned.cost_router import CostRouter, fit_cost_router
+from distmono.model import Model
 from distmono.mono import grow
+from distmono.pipeline.judging import judge
+from distmono.settings import Strict
 from distmono.solvers import System
-from distmono.work import Runner
+from distmono.work import LocalRunner, Runner
 
+_VALIDATION = 64
 _SEED_STREAM = 7  # apart from those that the hybrid solver draws from
 
 
-class CoarseSettings(BaseModel):
+class CoarseSettings(Strict):
     """`rank` is the most vectors in a leaf's basis. A leaf needs more `samples` than that."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     leaves: PositiveInt = 16
     rank: PositiveInt = 80
     samples: PositiveInt = 1536
     seed: NonNegativeInt = 0
+
+
+def fit_coarse(source: sources.Source, **settings: Any) -> Model:
+    """Fit coarse spaces in this process and time them, for `solve(system, model=...)`.
+
+    Args:
+        source: A problem, whose random fields give the training systems, or a batch of one's own
+            from `problem.system`, of which the last eighth is kept back for the timing.
+        settings: `leaves`, `rank`, `samples` and `seed`.
+    """
+    chosen = CoarseSettings.of(**settings)
+    sources.check(source)
+    if not isinstance(source, System):
+        validation = sources.draw(source, _VALIDATION, (chosen.seed, _SEED_STREAM), held_out=True)
+    elif source.grid is None or len(source) < 16:
+        raise InputError("coarse spaces need a batch of 16 or more systems on a grid")
+    else:
+        cut = len(source) - min(_VALIDATION, len(source) // 8)
+        source, validation = source.select(slice(cut)), source.select(slice(cut, None))
+    spaces = train_coarse(source, chosen, LocalRunner())
+    return judge(Model(problem=validation.problem, coarse=spaces), validation)
 
 
 def train_coarse(source: sources.Source, settings: CoarseSettings, runner: Runner) -> CoarseSpaces:

@@ -16,7 +16,7 @@ from distmono.errors import InputError
 from distmono.model import Model, load
 from distmono.mono import Layout, Prediction
 from distmono.networks.fitting import relative_errors
-from distmono.pipeline.mixture.pairs import blaming, open_pairs
+from distmono.pipeline.mixture.pairs import USUAL_KEYS, open_pairs
 from distmono.work import Runner
 
 _BLOCK_VALUES = 1 << 21
@@ -25,7 +25,7 @@ _BLOCKS_AT_ONCE = 32
 
 def predict(
     folder: str,
-    data: str,
+    data: str | files.Excerpt,
     out: str,
     runner: Runner,
     key: str | None = None,
@@ -42,14 +42,14 @@ def predict(
     task, total, unfamiliar = partial(_answer, opening, shape), 0, 0
     with files.open_arrays(data) as arrays, files.array_writer(out) as writer:
         key = key or _input_key(arrays, mono.source.key)
-        with blaming(data):
+        with files.about(str(data)):
             if key not in arrays.shapes:
-                raise InputError(f"there is no array {key!r}, only {', '.join(arrays.shapes)}")
+                raise InputError(f"there is no array {key!r}, only {arrays.shapes}; use --x")
             samples, *points = arrays.shapes[key] or (0,)
             if not samples:
                 raise InputError(f"{key} holds no samples")
         largest = max(math.prod(points), math.prod(shape or ()), mono.target.space.size)
-        blocks = _blocks(arrays, data, key, mono.source, max(1, _BLOCK_VALUES // largest))
+        blocks = _blocks(arrays, str(data), key, mono.source, max(1, _BLOCK_VALUES // largest))
         while wave := list(islice(blocks, _BLOCKS_AT_ONCE)):
             for answer in runner.map(f"Predicting from sample {total:,}", task, wave):
                 writer.append(answer._asdict())
@@ -59,11 +59,15 @@ def predict(
 
 
 def _input_key(arrays: files.Arrays, trained: str) -> str:
-    """The name that the model was trained on, or else the only name, or else `x`."""
+    """The name that the model was trained on, or else the only name, or else a usual one."""
     names = list(arrays.shapes)
-    if trained in names:
+    if trained in arrays.shapes:
         return trained
-    return names[0] if len(names) == 1 else "x" if "x" in names else trained
+    return (
+        names[0]
+        if len(names) == 1
+        else next((x for x, _ in USUAL_KEYS if x in arrays.shapes), trained)
+    )
 
 
 def _blocks(
@@ -73,7 +77,7 @@ def _blocks(
         # A lone sample is read whole, so that the error shows its real shape.
         whole = len(arrays.shapes[key]) <= layout.space.grid.ndim
         block = arrays.read(key, slice(None) if whole else slice(start, start + step))
-        with blaming(path, start):
+        with files.about(path, start):
             layout.arrange(block)
         yield block
         if start + step >= arrays.shapes[key][0]:
@@ -100,7 +104,7 @@ def evaluate(model: Model, data: Any, x: str | None = None, y: str | None = None
             points = labels.shape[2:]
             answer = mono.answer(inputs.movedim(1, mono.source.channel_axis or 1), shape=points)
             root = mono.target.space.grid.with_shape(points).weights().sqrt()
-            errors.append(relative_errors(mono.target.arrange(answer.y), labels.double(), root))
+            errors.append(relative_errors(mono.target.arrange(answer.y), labels, root))
             leaves.append(answer.leaf)
             flags.append(answer.unfamiliar)
     error, leaf, unfamiliar = torch.cat(errors), torch.cat(leaves), torch.cat(flags)

@@ -76,10 +76,14 @@ def stencil(
         mean = 2 / (1 / before + 1 / after) if harmonic else torch.lerp(before, after, 0.5)
         pieces = [mean.mul_(1 / h**2)]
         for end in (0, -1):
-            if grid.boundary[axis][end] not in ("dirichlet", "periodic"):
-                q = robin.get((axis, end))
-                outer = 0 * on_side(lines, (axis, end)) if q is None else _across(grid, q, axis) / h
-                pieces.insert(len(pieces) if end else 0, outer)
+            kind, edge = grid.boundary[axis][end], on_side(lines, (axis, end))
+            if kind == "periodic" or (kind == "dirichlet" and grid.placement == "ends"):
+                continue
+            if kind == "dirichlet":
+                outer = 2 * edge / h**2  # The side lies half a cell away.
+            else:
+                outer = 0 * edge if kind == "neumann" else _across(grid, robin[axis, end], axis) / h
+            pieces.insert(len(pieces) if end else 0, outer)
         if len(pieces) > 1:
             samples = max(map(len, pieces))
             pieces = [torch.cat([piece.expand(samples, *piece.shape[1:]) for piece in pieces], dim)]
@@ -102,7 +106,8 @@ def boundary_terms(
     for (axis, end), values in data.items():
         inner = _across(grid, values, axis)
         if grid.boundary[axis][end] == "dirichlet":
-            on_side(frame, (axis, end)).copy_(values)
+            if grid.placement == "ends":
+                on_side(frame, (axis, end)).copy_(values)
             term = on_side(matrix.faces[axis], (axis, end)) * inner
         else:
             term = weighted(grid, inner, skip=axis) / grid.spacing[axis]

@@ -42,8 +42,10 @@ class Elliptic(ABC):
     def __post_init__(self) -> None:
         if not isinstance(self.grid, Grid):
             raise InputError(f"{self.name} needs a Grid, such as Grid((65, 65)), not {self.grid!r}")
-        if min(self.grid.shape) < 3 or self.grid.placement != "ends":
-            raise InputError(f'{self.name} needs 3 or more points an axis, placed at "ends"')
+        if min(self.grid.shape) < 3 or self.grid.placement == "near-end":
+            raise InputError(f'{self.name} needs 3 or more points an axis, at "ends" or "centres"')
+        if self.grid.placement == "centres" and assembly.sides_of(self.grid, "robin", "absorbing"):
+            raise InputError('robin and absorbing sides need points on them: placement "ends"')
 
     @property
     def output_grid(self) -> Grid:

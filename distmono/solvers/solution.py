@@ -2,10 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from distmono.arrays import Array
+from distmono.grid import Grid
+from distmono.plots import draw, figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 CONVERGED = "converged"
 FAILURES = {
@@ -39,10 +45,24 @@ class Solution:
     method: np.ndarray
     history: Array | None = None
     choices: Array | None = None
+    _grid: Grid | None = None
 
     @property
     def converged(self) -> np.ndarray:
         return self.status == CONVERGED
+
+    def plot(self, sample: int = 0) -> "Figure":
+        """One sample's `u`, beside its residuals if they were recorded."""
+        picture, panels = figure(1 + (self.history is not None))
+        if self._grid is None:
+            u = self.u.reshape(len(self.u), -1)[:, sample]
+        else:
+            u = self.u.reshape(-1, *self._grid.shape)[sample]
+        draw(panels[0], u, self._grid, f"u: {self.status[sample]}")
+        if self.history is not None:
+            panels[1].semilogy(self.history[sample].tolist(), marker=".")
+            panels[1].set(title=self.method[sample], xlabel="step", ylabel="relative residual")
+        return picture
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{n} {status}" for status, n in Counter(self.status).most_common())

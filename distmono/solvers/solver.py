@@ -153,7 +153,7 @@ class Solver:
             whole, u = system.blank()
             u.copy_(adjoint.differentiable(system, solved, lambda f: transposed.invert(f, rtol)))
         given = {k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()}
-        return Solution(system.present(whole), **given)
+        return Solution(system.present(whole), **given, _grid=system.grid)
 
     def _assistance(self, system: System, guess: Array | None, rtol: float) -> Assistance:
         forced, found = self._method == "learned", None

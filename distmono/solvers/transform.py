@@ -99,7 +99,7 @@ def _separate(matrix: Stencil) -> tuple[Tensor, list[Modes], Tensor]:
         ends: list[complex] = []
         for end in (0, -1):
             if grid.boundary[axis][end] in ("dirichlet", "periodic"):
-                ends.append(1.0)
+                ends.append(2.0 if grid.placement == "centres" else 1.0)
             else:
                 outer, model = face.narrow(axis + 1, end, 1), per_sample(scale, face) * unit
                 ends.append((outer / model).mean().item())

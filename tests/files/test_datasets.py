@@ -144,7 +144,7 @@ def test_an_absurd_size_is_refused_before_it_is_allocated(tmp_path):
 
 def test_csv(tmp_path):
     path = tmp_path / "b.csv"
-    path.write_bytes(b"\xef\xbb\xbf1, 2e-1\r\n\r\n3,4\r\n")
+    path.write_bytes(b"\xef\xbb\xbf1.0, 2e-1\r\n\r\n3,4\r\n")
     assert files.read_arrays(str(path))["b"].tolist() == [[1, 0.2], [3, 4]]
     for content in ("1,2\n3\n", "1,2\n3,x\n"):
         path.write_text(content)

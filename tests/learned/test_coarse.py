@@ -126,3 +126,11 @@ def test_the_router_buys_the_better_corrector_only_at_the_right_price(price, cho
     router = fit_cost_router(correctors, Examples.of(unseen(ZONES)), None, lambda: Priced.now)
     solution = dm.solve(unseen(ZONES), method=dm.Method(correctors, router), history=True)
     assert set(solution.choices.unique().tolist()) - {-1} == {choice}
+
+
+def test_fitting_to_ones_own_systems_gives_a_verdict():
+    model = dm.fit_coarse(ZONES.system(**ZONES.draw(64, 0)), leaves=1, rank=16)
+    assert [entry["rtol"] for entry in model.info()["verdict"]["winners"]] == [1e-3, 1e-6, 1e-8]
+    assert dm.solve(unseen(ZONES), model=model).converged.all()
+    with pytest.raises(dm.InputError, match="on a grid"):
+        dm.fit_coarse(dm.System(np.eye(3), np.ones((3, 20))))

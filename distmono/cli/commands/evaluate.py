@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distmono.cli import display, options
+from distmono.cli import display, excerpt, options
 
 
 def command(
@@ -15,13 +15,23 @@ def command(
     memory_mb: Annotated[
         float | None, typer.Option(help="Most MiB of experts in memory. Default: no limit.")
     ] = None,
+    samples: excerpt.Samples = None,
+    stride: excerpt.Stride = 1,
+    time: excerpt.Time = None,
+    shape: excerpt.Shape = None,
     json: options.Json = False,
 ) -> None:
-    """Measure relative L2 errors, overall and by leaf."""
+    """Measure relative L2 errors, overall and by leaf.
+
+    \b
+    Example:
+      distmono evaluate model pairs.npz --samples -100: --json
+    """
     from distmono.model import load
     from distmono.pipeline.prediction import evaluate
 
-    result = evaluate(load(model, memory_mb=memory_mb), data, x, y)
+    source = excerpt.of(data, samples, stride, time, shape)
+    result = evaluate(load(model, memory_mb=memory_mb), source, x, y)
     if json:
         display.as_json(result)
         return

@@ -16,7 +16,7 @@ def command(
     out: Annotated[str, typer.Option(help="A .parquet, .h5, .npz or .mat file.")],
     seed: options.Seed = 0,
     boundary: grids.Boundary = None,
-    extent: grids.Extent = "1",
+    extent: grids.Extent = None,
     settings: Annotated[
         list[str] | None,
         typer.Option(
@@ -44,7 +44,9 @@ def command(
             raise InputError(f"--set takes NAME=VALUE, not {setting!r}")
         chosen[name] = value.split(",") if "," in value else value
     sides = grids.boundary(boundary or problems.find(problem).default_boundary)
-    source = problems.create(problem, Grid(grids.shape(grid), sides, grids.extent(extent)), chosen)
+    source = problems.create(
+        problem, Grid(grids.shape(grid), sides, grids.extent(extent or "1")), chosen
+    )
     files.check_writable_format(out)
     options.check_output(out, overwrite)
     if address is None and len(data.pieces(source, samples, seed)) == 1:

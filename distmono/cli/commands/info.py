@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 def command(
     model: Annotated[str, typer.Argument(help="A model folder.")], json: options.Json = False
 ) -> None:
-    """Describe a model: its size, its data, and what was assumed about that data."""
+    """Describe a model: its size, its data, and what was assumed about that data.
+
+    \b
+    Example:
+      distmono info runs/darcy/model --json
+    """
     from distmono.model import load
 
     if json:
@@ -39,6 +44,13 @@ def show(model: "Model") -> None:
             lines["held-out error"] = f"{info['held_out_error']:.3g}"
     if info["hybrid"]:
         lines["hybrid solver"] = _pairs(info["hybrid"])
+    if info["coarse"]:
+        lines["coarse spaces"] = f"{info['coarse']['leaves']} leaves"
+    if info["verdict"]:
+        paths = (
+            f"{w['path'] or 'classical'} at {w['rtol']:.0e}" for w in info["verdict"]["winners"]
+        )
+        lines["fastest solve"] = ", ".join(paths)
     for name, text in lines.items():
         display.say(f"{name:<20}{text}")
     if info.get("assumed"):

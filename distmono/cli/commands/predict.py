@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from distmono.cli import display, options
-from distmono.errors import InputError
+from distmono.cli import display, excerpt, grids, options
 
 
 def command(
@@ -20,18 +19,27 @@ def command(
     memory_mb: Annotated[
         float | None, typer.Option(help="Most MiB of experts in memory. Default: no limit.")
     ] = None,
+    samples: excerpt.Samples = None,
+    stride: excerpt.Stride = 1,
+    time: excerpt.Time = None,
+    shape: excerpt.Shape = None,
     address: options.Address = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Predict outputs, approximately and at once. With --address, blocks run as Ray tasks."""
+    """Predict outputs, approximately and at once. With --address, blocks run as Ray tasks.
+
+    \b
+    Example:
+      distmono predict model inputs.npz --out predictions.h5
+    """
     from distmono.pipeline import prediction
     from distmono.work import LocalRunner
 
     options.check_output(out, overwrite)
-    sizes = grid.lower().split("x") if grid else []
-    if not all(size.isdecimal() for size in sizes):
-        raise InputError(f"--grid must look like 128 or 64x64, not {grid!r}")
-    shape = tuple(map(int, sizes)) or None
+    source, points = (
+        excerpt.of(data, samples, stride, time, shape),
+        grids.shape(grid) if grid else None,
+    )
     with options.connect(address) if address else nullcontext(LocalRunner()) as runner:
-        total, unfamiliar = prediction.predict(model, data, out, runner, x, shape, memory_mb)
+        total, unfamiliar = prediction.predict(model, source, out, runner, x, points, memory_mb)
     display.say(f"Wrote {total:,} predictions to {out}; {unfamiliar:,} inputs are unfamiliar.")

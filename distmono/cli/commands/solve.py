@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from distmono.cli import display, grids, options
+from distmono.cli import display, excerpt, grids, options
 from distmono.errors import InputError
 
 
@@ -19,10 +19,14 @@ def command(
         str | None, typer.Option(help="For a matrix: right-hand sides, (n,) or (n, k).")
     ] = None,
     boundary: grids.Boundary = None,
-    extent: grids.Extent = "1",
+    extent: grids.Extent = None,
     placement: Annotated[
-        str, typer.Option(help="ends, or near-end if the fields lack the far boundary.")
-    ] = "ends",
+        str | None,
+        typer.Option(
+            help="Where points lie: ends, near-end (no far boundary) or centres. "
+            "Default: by the file's coordinates, or else ends."
+        ),
+    ] = None,
     coefficient: Annotated[
         str | None, typer.Option(help="The key of a, c or k in INPUT, or its constant value.")
     ] = None,
@@ -47,6 +51,10 @@ def command(
     ] = "auto",
     rtol: Annotated[float, typer.Option(help="The relative residual to reach.")] = 1e-8,
     max_steps: Annotated[int | None, typer.Option(min=1, help="For each system.")] = None,
+    samples: excerpt.Samples = None,
+    stride: excerpt.Stride = 1,
+    time: excerpt.Time = None,
+    shape: excerpt.Shape = None,
     address: options.Address = None,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -62,14 +70,16 @@ def command(
     """
     if (problem is None) == (rhs is None):
         raise InputError("give either --problem, for a file of fields, or --rhs, for a matrix")
-    if placement not in ("ends", "near-end"):
-        raise InputError(f"--placement is ends or near-end, not {placement!r}")
-    if rhs and any((boundary, extent != "1", placement != "ends", coefficient, f, values, mean)):
+    cut = excerpt.of(source, samples, stride, time, shape)
+    if rhs and (
+        cut != type(cut)(source) or any((boundary, extent, placement, coefficient, f, values, mean))
+    ):
         raise InputError("a matrix has no grid or fields; leave out the options that describe them")
 
     from distmono import files, problems
     from distmono.model import load
     from distmono.pipeline import solving
+    from distmono.pipeline.fields import FieldFile
     from distmono.solvers.solution import complaint
     from distmono.work import LocalRunner, Runner
 
@@ -94,17 +104,16 @@ def command(
             sources = {
                 name: text for name, text in [(kind.fields[0], coefficient), ("f", f)] if text
             }
-            data = stack.enter_context(files.open_arrays(source))
-            fields = solving.FieldFile(source, data, kind, sources)
+            data = stack.enter_context(files.open_arrays(cut))
+            fields = FieldFile(cut, data, kind, sources)
             sides = grids.boundary(boundary or kind.default_boundary)
-            grid = solving.grid_for(fields.shape, sides, grids.extent(extent), placement == "ends")
+            grid = fields.grid(sides, grids.extent(extent) if extent else None, placement)
             given = {name: value for name, value in [("values", values), ("mean", mean)] if value}
             equation = problems.create(kind.name, grid, given)
             taken = ", ".join(f"{name} from {key}" for name, key in fields.keys.items())
             points = " x ".join(map(str, fields.shape))
-            display.note(
-                f"{fields.samples} systems in {grid.ndim}D on {points} points, with {taken}"
-            )
+            display.note(f"{fields.samples} systems on {points} points, with {taken}")
+            display.note(f"The domain is {grid.ndim}D, of extent {grid.extent}")
             record = solving.solve_fields(fields, equation, settings, out, runner())
     display.say(f"Wrote {files.storage.shown(out)}: {record}")
     if not record.converged.all():

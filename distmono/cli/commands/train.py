@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from distmono.cli import display, options
+from distmono.cli import display, excerpt, options
 from distmono.errors import InputError
 
 
@@ -30,7 +30,9 @@ def command(
     ] = None,
     problem: Annotated[
         str | None,
-        typer.Option(help="The equation behind DATA, so that `solve` can start from the model."),
+        typer.Option(
+            help="The equation behind DATA, so that `solve --method learned` starts from the model."
+        ),
     ] = None,
     others: Annotated[
         list[str] | None,
@@ -44,22 +46,38 @@ def command(
         int | None,
         typer.Option(min=0, metavar="LEAF", help="Fit only this leaf of the model --out again."),
     ] = None,
+    samples: excerpt.Samples = None,
+    stride: excerpt.Stride = 1,
+    time: excerpt.Time = None,
+    shape: excerpt.Shape = None,
+    tensorboard: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Record training curves there.")
+    ] = None,
     seed: options.Seed = 0,
     address: options.Address = None,
     workers: options.Workers = None,
     gpus: options.Gpus = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Train a mixture of neural operators. Repeat a stopped command to carry on."""
+    """Train a mixture of neural operators. Repeat a stopped command to carry on.
+
+    \b
+    Examples:
+      distmono train pairs.npz --out model
+      distmono train darcy_421.mat --stride 5 --samples 0:1000 --out model
+      distmono train trajectories.h5 --time -1 --leaves 64 --out model
+    """
     from distmono import files, model, problems
     from distmono.cli.commands.info import show
     from distmono.grid import Grid
     from distmono.pipeline import mixture
+    from distmono.pipeline.tensorboard import Recording
 
     named = {"leaves": leaves, "expert": expert, "x": x, "y": y, "placement": placement}
     values = {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
+    source = excerpt.of(data, samples, stride, time, shape)
     if retrain is not None:
-        trained = mixture.retrain(model.load(out), retrain, data, **values)
+        trained = mixture.retrain(model.load(out), retrain, source, **values)
         trained.save(out, overwrite=True)
         display.say(f"Fitted leaf {retrain} of {out} again.")
         return
@@ -71,11 +89,11 @@ def command(
     model.check_replaceable(out, overwrite)
     work = _beside(files.absolute(out))
     kind = problems.find(problem) if problem else None
-    candidates = mixture.prepare(data, settings, work)
+    candidates = mixture.prepare(source, settings, work)
     grid = candidates.survey.source.space.grid
     equation = kind(Grid(grid.shape, grid.boundary, grid.extent)) if kind else None
     with options.connect(address, work, gpus, workers) as runner:
-        candidates.train(runner)
+        candidates.train(Recording(runner, tensorboard) if tensorboard else runner)
     model.Model(candidates.pruned(), problem=equation).save(out, overwrite=overwrite)
     files.remove(work)
     show(model.load(out))

@@ -72,6 +72,6 @@ def _replaced(read: Callable[[int], bytes], new: int, content: bytes, leaf: int)
 def _as_data(data: Any) -> Data:
     if isinstance(data, str | os.PathLike):
         return os.fspath(data)
-    if not hasattr(data, "items"):
+    if not hasattr(data, "items") and not isinstance(data, files.Excerpt):
         raise InputError('the data must be a path, or named arrays such as {"x": x, "y": y}')
     return data

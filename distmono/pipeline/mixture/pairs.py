@@ -12,13 +12,12 @@ from torch import Tensor
 
 from distmono import files
 from distmono.errors import InputError
-from distmono.files.storage import shown
 from distmono.mono import Layout
 
-Data = str | Mapping[str, Any]
+Data = str | files.Excerpt | Mapping[str, Any]
 """A file's path, or named arrays."""
 
-_USUAL_KEYS = (("x", "y"), ("a", "u"), ("coeff", "sol"), ("nu", "tensor"), ("f", "u"))
+USUAL_KEYS = (("x", "y"), ("a", "u"), ("coeff", "sol"), ("nu", "tensor"), ("f", "u"))
 
 
 class _InMemory:
@@ -58,10 +57,11 @@ class Pairs:
         step = max(1, int(size // self.sample_bytes))
         for start in range(0, len(self), step):
             x, y = (self.arrays.read(key, slice(start, start + step)) for key in (self.x, self.y))
-            with blaming("", start):
+            with files.about("", start):
+                # In one precision, so that the type a file stores its numbers in changes nothing.
                 block = (
-                    replace(source, key=self.x).arrange(x),
-                    replace(target, key=self.y).arrange(y),
+                    replace(source, key=self.x).arrange(x).double(),
+                    replace(target, key=self.y).arrange(y).double(),
                 )
             yield block
 
@@ -86,28 +86,17 @@ def open_pairs(
     data: Data, x: str | None, y: str | None, usual: tuple[str, str] = ("x", "y")
 ) -> Iterator[Pairs]:
     """Open `data`, guessing keys that are not given. Faults in the block name the file."""
-    if not isinstance(data, str):
+    if not isinstance(data, str | files.Excerpt):
         yield _paired(_InMemory(data), x, y, usual)
         return
-    with files.open_arrays(data) as arrays, blaming(data):
+    with files.open_arrays(data) as arrays, files.about(str(data)):
         yield _paired(arrays, x, y, usual)
-
-
-@contextmanager
-def blaming(path: str, start: int = 0) -> Iterator[None]:
-    """Add to an `InputError` the file that it is about, and the sample where its block starts."""
-    try:
-        yield
-    except InputError as error:
-        name = "" if shown(path) in str(error) else f"{shown(path)}: "
-        where = f" (counting from sample {start})" if start else ""
-        raise InputError(f"{name}{error}{where}") from error
 
 
 def _paired(
     arrays: files.Arrays | _InMemory, x: str | None, y: str | None, usual: tuple[str, str]
 ) -> Pairs:
-    for usual_x, usual_y in (usual, *_USUAL_KEYS):
+    for usual_x, usual_y in (usual, *USUAL_KEYS):
         keys = (x or usual_x, y or usual_y)
         if (x and y) or (keys[0] != keys[1] and all(key in arrays.shapes for key in keys)):
             break
@@ -115,7 +104,8 @@ def _paired(
         for key in filter(None, (x, y)):
             _shape_of(arrays, key)
         raise InputError(
-            f"cannot tell the input and output among {_listed(arrays)}; name them with --x and --y"
+            f"cannot tell the input and output among {_listed(arrays)}; name them with --x and "
+            "--y, or pick the time that ends a trajectory with --time"
         )
     inputs, outputs = (_shape_of(arrays, key) for key in keys)
     if inputs[:1] != outputs[:1] or min(len(inputs), len(outputs)) < 2 or 0 in inputs + outputs:

@@ -1,0 +1,126 @@
+"""Part of a file: some of its samples, every few of its points, or one of its times."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from distmono.errors import InputError
+from distmono.files.formats import Column, in_memory
+
+MOST_CHANNELS = 4
+"""An axis as short as this is taken to hold channels, not points."""
+
+Columns = dict[str, Column]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A path, and what to read of it. The fields are the options of the commands that read."""
+
+    path: str
+    samples: tuple[int | None, int | None] | None = None
+    stride: int = 1
+    time: int | None = None
+    shape: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        return self.path
+
+    def cut(self, columns: Mapping[str, Column]) -> Columns:
+        axes = {k: _line(c) for k, c in columns.items() if k.lower().endswith("-coordinate")}
+        rest = {key: column for key, column in columns.items() if key not in axes}
+        if self.shape is not None:
+            rest = self._unflattened(rest, self.shape)
+        largest = max((c.shape for c in rest.values()), key=math.prod, default=())
+        # Beside the samples there may be numbers, and fields such as a mask that they all share.
+        batched = {k for k, c in rest.items() if c.shape[:1] == largest[:1] != () != c.shape}
+        batched -= {k for k in batched if rest[k].shape == largest[1:] and len(batched) > 2}
+        fields = {key: column for key, column in rest.items() if key in batched}
+        if self.time is not None:
+            fields = _at_time(fields, self.time)
+        if self.samples is not None:
+            fields = _some_samples(fields, slice(*self.samples), largest[0] if largest else 0)
+        shared = {key: column for key, column in rest.items() if key not in batched} | axes
+        if self.stride > 1:
+            fields = {k: _mapped(c, lambda x: self._strided(x, 1)) for k, c in fields.items()}
+            shared = {k: in_memory(self._strided(_whole(c), 0)) for k, c in shared.items()}
+        return fields | shared
+
+    def _strided(self, array: np.ndarray, first: int) -> np.ndarray:
+        steps = [self.stride if n > MOST_CHANNELS else 1 for n in array.shape[first:]]
+        return array[(..., *(slice(None, None, step) for step in steps))]
+
+    @staticmethod
+    def _unflattened(columns: Columns, shape: tuple[int, ...]) -> Columns:
+        flat = {k: c for k, c in columns.items() if c.shape[1:] == (math.prod(shape),)}
+        if not flat:
+            raise InputError(
+                f"--shape needs rows of {math.prod(shape)} values, not {listed(columns)}"
+            )
+        return columns | {
+            k: _mapped(c, lambda x: x.reshape(len(x), *shape)) for k, c in flat.items()
+        }
+
+
+def listed(columns: Mapping[str, Column]) -> str:
+    return ", ".join(f"{key} {tuple(column.shape)}" for key, column in columns.items())
+
+
+def _at_time(fields: Columns, time: int) -> Columns:
+    """Time is the axis after the samples, on the fields that have more axes than the others."""
+    ranks = {k: sum(n > 1 for n in c.shape[1:]) for k, c in fields.items()}
+    ranks = {key: rank for key, rank in ranks.items() if rank}
+    timed = [
+        k
+        for k, rank in ranks.items()
+        if rank > 1 and (len(ranks) == 1 or rank > min(ranks.values()))
+    ]
+    if not timed:
+        raise InputError(f"--time finds no axis of time among {listed(fields)}")
+    sliced = {}
+    for key in timed:
+        count = fields[key].shape[1]
+        if not -count <= time < count:
+            raise InputError(f"--time {time} is out of range: {key} has {count} times")
+        sliced[key] = _mapped(fields[key], lambda x: x[:, time])
+    if len(ranks) == 1:  # Whole trajectories: the task is to get from their start to that time.
+        return {"x": _mapped(fields[timed[0]], lambda x: x[:, 0]), "y": sliced[timed[0]]}
+    return fields | sliced
+
+
+def _some_samples(fields: Columns, wanted: slice, count: int) -> Columns:
+    kept = range(count)[wanted]
+    if not kept or (wanted.stop or 0) > count:
+        raise InputError(f"--samples must lie within the {count} that there are")
+
+    def some(column: Column) -> Column:
+        return Column(
+            (len(kept), *column.shape[1:]),
+            lambda start, stop: column.rows(kept.start + start, kept.start + stop),
+        )
+
+    return {key: some(column) for key, column in fields.items()}
+
+
+def _mapped(column: Column, change: Callable[[np.ndarray], np.ndarray]) -> Column:
+    """Change each sample, reading few at a time since the unchanged ones may be far larger."""
+    step = max(1, 2**23 // max(1, math.prod(column.shape[1:])))
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        starts = range(start, stop, step) or [start]
+        return np.concatenate(
+            [change(column.rows(at, min(at + step, stop))).copy() for at in starts]
+        )
+
+    return Column((column.shape[0], *change(np.empty((0, *column.shape[1:]))).shape[1:]), rows)
+
+
+def _whole(column: Column) -> np.ndarray:
+    return np.asarray(column.rows(0, column.shape[0] if column.shape else 1))
+
+
+def _line(column: Column) -> Column:
+    """MATLAB stores a line of coordinates as a matrix."""
+    return in_memory(_whole(column).ravel()) if 1 in column.shape else column

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from distmono import InputError, files
+
+
+def read(folder, content):
+    (folder / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return files.read_arrays(str(folder / "t.csv"))
+
+
+@given(
+    table=arrays(
+        float, st.tuples(st.integers(1, 5), st.integers(2, 5)), elements=st.floats(-1e30, 1e30)
+    ),
+    marks=st.sampled_from([",.", ";,", ";.", "\t.", "\t,"]),
+    ending=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    title=st.sampled_from(["", "Pressures in \N{DEGREE SIGN}C, run 7\n\n", "# made by a script\n"]),
+    trailing=st.booleans(),
+)
+def test_any_way_of_saving_gives_the_same_table(
+    tmp_path_factory, table, marks, ending, encoding, title, trailing
+):
+    cells = [[f"{value:.17e}".replace(".", marks[1]) for value in row] for row in table]
+    text = title + ending.join(marks[0].join(row) + marks[0] * trailing for row in cells)
+    found = read(tmp_path_factory.mktemp("csv"), text.encode(encoding))
+    assert np.array_equal(np.column_stack(list(found.values())), table)
+
+
+def test_a_header_groups_columns_into_arrays(tmp_path):
+    found = read(tmp_path, "Title\n,x_0,x_1,Y[0],Y[1]\n0,1,2,3,4\n1,5,6,7,8\n")
+    assert {k: v.tolist() for k, v in found.items()} == {
+        "x": [[1, 2], [5, 6]],
+        "Y": [[3, 4], [7, 8]],
+    }
+
+
+def test_pandas_labels_are_not_data(tmp_path):
+    assert read(tmp_path, ",0,1\n0,1.5,2\n1,3,4\n")["t"].tolist() == [[1.5, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1,5\n2,25\n", "line 1.*decimal comma"),
+        ("1,234;5\n2,500;6\n", "decimals or thousands"),
+        ("1.234,5;6\n", "line 1, column 1.*not a plain number"),
+        ("1,5;2.5\n", "has a point"),
+        ("0,1,2\n0.5,1,2\n", "columns' numbers"),
+        ("1.0,abc,3\n4,5,6\n", "line 1, column 2"),
+        ("1.0,,3\n", "column 2"),
+        ("1.0,2\ntotal,2\n", "line 2"),
+        ("nothing here\n", "holds no arrays"),
+    ],
+)
+def test_nothing_doubtful_is_guessed(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
