@@ -69,6 +69,8 @@ def embedded() -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         # Without a token in the environment Ray would write one into the user's home.
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # On a busy machine Serve would kill its own proxy for starting slowly.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     }
     keep_logs = False
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -96,8 +97,8 @@ class Cluster:
         with log.open("w") as output:
             node = psutil.Popen(command, cwd=folder, stdout=output, stderr=output)
         self.nodes.append(node)
-        _wait_until(lambda: "will now block" in log.read_text() or node.poll() is not None)
-        assert node.poll() is None, log.read_text()
+        _wait_until(lambda: re.search("will now block|Error", log.read_text()) or node.poll())
+        assert "will now block" in log.read_text(), log.read_text()
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +123,8 @@ def environment():
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_worker_niceness": "0",
             "RAY_health_check_period_ms": "500",
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+            "RAY_raylet_start_wait_time_s": "120",
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{_free_port()}",
             "AWS_ACCESS_KEY_ID": "test",

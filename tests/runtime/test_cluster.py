@@ -1,24 +1,35 @@
 """Tasks, training, jobs and faults on a cluster from `ray start`, with logical GPUs."""
 
 import os
+import re
+import shlex
+import subprocess
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import ray
 import torch
+import yaml
 
+import distmono as dm
 from distmono import files, runtime
+from distmono.client import Client
 from distmono.errors import InputError
+from distmono.pipeline import mixture
 from distmono.work import Fit
 
 pytestmark = pytest.mark.ray
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+ROOT = Path(__file__).parents[2]
+DARCY = dm.Darcy(dm.Grid((17, 17)))
 
 
 def whereabouts():
@@ -71,6 +82,14 @@ def test_map_keeps_order_bounds_its_work_and_returns_errors(cluster, tmp_path):
         assert [next(results) for _ in range(49)] == [(number, 1) for number in range(1, 50)]
         with pytest.raises(InputError, match=r"^fifty is refused$"):
             next(results)
+
+
+def test_a_prepared_solver_reaches_a_task(cluster):
+    solver = dm.Solver(DARCY.system(a=DARCY.draw(1, 0)["a"].numpy(), f=1.0))
+    here = solver.solve(2.0).u
+    with runtime.connect(cluster.address) as runner:
+        (there,) = runner.map("solving", solver.solve, [2.0])
+    np.testing.assert_array_equal(there.u, here)
 
 
 def test_each_fit_gets_its_own_actor_and_its_share_of_a_gpu(cluster, tmp_path):
@@ -163,3 +182,120 @@ def test_a_folder_is_replaced_on_s3(bucket):
     assert files.listdir(files.join(folder, "leaves")) == ["2"]
     files.remove(folder)
     assert not files.exists(files.join(folder, "model.json"))
+
+
+def submit(cluster, folder, entrypoint):
+    command = [
+        "ray",
+        "job",
+        "submit",
+        "--address",
+        cluster.dashboard,
+        "--working-dir",
+        folder,
+        "--",
+    ]
+    done = subprocess.run([*command, *entrypoint], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "succeeded" in done.stdout
+    return done.stdout
+
+
+def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wait_until):
+    data = {name: field.numpy() for name, field in DARCY.sample(400, 0).items()}
+    # Four groups with unrelated outputs, which one expert of output rank 1 cannot give.
+    groups = np.random.default_rng(0).normal(size=(2, 4, 17, 17))[:, np.arange(400) % 4]
+    data |= {"x": data["a"] + 100 * groups[0], "y": data["u"] + groups[1]}
+    files.write_arrays(f"{bucket}/data.parquet", data)
+    train = f"distmono train {bucket}/data.parquet --out {bucket}/model --x x --y y --leaves 4"
+    train += " --expert coefficient --set options.output_rank=1 --set min_samples=20"
+    train += " --set steps=1000 --workers 1"
+
+    def finished():
+        work = f"{bucket}/model.distmono-work"
+        folders = (
+            [f"{work}/{name}/evidence" for name in files.listdir(work)]
+            if files.exists(work)
+            else []
+        )
+        return sum(len(files.listdir(folder)) for folder in folders if files.exists(folder))
+
+    with subprocess.Popen([*train.split(), "--address", cluster.address]) as driver:
+        try:
+            wait_until(lambda: finished() >= 2 or driver.poll() is not None, pause=0.3)
+        finally:
+            driver.kill()
+    predict = f"distmono predict {bucket}/model {bucket}/data.parquet --out {bucket}/y.h5"
+    solve = f"distmono solve {bucket}/data.parquet --problem darcy --out {bucket}/u.parquet"
+    script = tmp_path / "job.sh"
+    script.write_text(f"set -e\n{train}\n{predict} --address auto\n{solve} --address auto\n")
+    log = submit(cluster, tmp_path, ["sh", script.name])
+
+    assert re.search(r"Fitting experts: (\d+)/5", log)[1] in "234"
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        settings = {"leaves": 4, "expert": "coefficient", "steps": 1000, "min_samples": 20}
+        whole = mixture.fit(data, x="x", y="y", options={"output_rank": 1}, **settings)
+    finally:
+        torch.set_num_threads(threads)
+    resumed = dm.load(f"{bucket}/model").mixture()
+    for leaf in range(4):
+        assert resumed.experts.read(leaf) == whole.mixture().experts.read(leaf)
+    y, u = files.read_arrays(f"{bucket}/y.h5")["y"], files.read_arrays(f"{bucket}/u.parquet")["u"]
+    np.testing.assert_allclose(y, whole.predict(data["x"]), atol=1e-4)
+    np.testing.assert_allclose(u, data["u"], atol=1e-8)
+
+
+def test_a_wrong_token_is_bad_input(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
+    with pytest.raises(InputError, match="RAY_AUTH_TOKEN"), runtime.connect(cluster.address):
+        pass
+
+
+SMALL_JOB = """
+problem: {name: darcy, grid: [17, 17]}
+data: {samples: 64}
+mixture: {leaves: 1, expert: coefficient, steps: 100}
+hybrid:
+  corrector: {samples: 16, validation: 4, steps: 10, rollouts: 1}
+  router: {samples: 8, validation: 4, horizon: 4, epochs: 1, passes: 1}
+benchmark: {systems: 4, steps: 8, tolerances: [1e-6]}
+"""
+
+
+def test_the_entry_points_of_the_kuberay_files(cluster, bucket, tmp_path, free_port, wait_until):
+    """The RayJob with a smaller configuration; then the RayService, on loopback, on its model."""
+
+    def spec(name):
+        text = (ROOT / "cluster" / name).read_text().replace("s3://my-bucket", bucket)
+        return yaml.safe_load(text)["spec"]
+
+    files.write_bytes(f"{tmp_path}/jobs/darcy.yaml", SMALL_JOB.encode())
+    submit(cluster, tmp_path, shlex.split(spec("ray-job.yaml")["entrypoint"]))
+    assert files.exists(f"{bucket}/darcy/report.html")
+
+    config, port = yaml.safe_load(spec("ray-service.yaml")["serveConfigV2"]), free_port()
+    config |= {"http_options": {"host": "127.0.0.1", "port": port}, "proxy_location": "HeadOnly"}
+    config["applications"][0]["args"]["replicas"] = 1
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+    deploy = ["serve", "deploy", "--address", cluster.dashboard, tmp_path / "serve.yaml"]
+    subprocess.run(deploy, check=True, capture_output=True)
+    client = Client(f"http://127.0.0.1:{port}")
+
+    def answers():
+        try:
+            return client.info()
+        except (OSError, InputError):
+            return None
+
+    wait_until(answers, pause=0.5)
+    model = dm.load(f"{bucket}/darcy/model")
+    a = model.problem.draw(3, 0)["a"].numpy()
+    np.testing.assert_allclose(client.predict(a)["y"], model.predict(a), atol=1e-6)
+    assert set(client.solve(a=a, f=1.0)["status"]) == {"converged"}
+    with pytest.raises(InputError, match="token"):
+        Client(f"http://127.0.0.1:{port}", "wrong").info()
+    with runtime.connect(cluster.address):
+        # The one expert and the solver each hold a quarter of a GPU.
+        assert ray.available_resources()["GPU"] == 1.5

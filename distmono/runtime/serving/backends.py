@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from distmono.arrays import as_numpy, as_tensor
-from distmono.errors import ConvergenceWarning, InputError
+from distmono.errors import ConvergenceWarning
 from distmono.model import Model
 from distmono.problems import Elliptic
 from distmono.runtime import worker
 from distmono.runtime.serving.replica import keep_on_loopback
 from distmono.runtime.serving.settings import Settings
-from distmono.runtime.serving.versions import ModelChanged, open_version
+from distmono.runtime.serving.versions import ModelChanged, open_version, reading_model
 from distmono.solvers import solve
 from distmono.work import Result
 
@@ -37,10 +37,8 @@ class _Backend:
 
     def _model(self, version: str) -> Model:
         if version not in self._models:
-            try:
+            with reading_model():
                 name, model, _ = open_version(self._settings)
-            except InputError as error:
-                raise ModelChanged(str(error)) from None
             if name != version:
                 raise ModelChanged("another version has been published")
             self._models = dict([*self._models.items(), (version, model)][-2:])
@@ -62,7 +60,8 @@ class Experts(_Backend):
             # The ingress has checked x, so any NaN lies outside the model's mask.
             finite = x if mono.source.mask is None else np.nan_to_num(x, posinf=0, neginf=0)
             inputs = self._on_device(finite, "x"), self._on_device(leaf, "leaf")
-            return as_numpy(mono.answer(*inputs, judged=False).y)
+            with reading_model():
+                return as_numpy(mono.answer(*inputs, judged=False).y)
 
         return await self._in_turn(work)
 
@@ -89,7 +88,10 @@ class Solver(_Backend):
             model = self._model(version)
             problem = replace(model.problem, grid=model.problem.grid.with_shape(shape))
             system = problem.system(**{k: self._on_device(v, k) for k, v in fields.items()})
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            with (
+                reading_model(),
+                warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+            ):
                 solution = solve(system, model=model, **options)
             numbers = {k: as_numpy(getattr(solution, k)) for k in ("u", "residual", "steps")}
             return numbers | {"status": solution.status}

@@ -1,15 +1,14 @@
 """A model's version is a digest of its manifest, which holds the checksum of every other file."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from distmono import files
 from distmono.errors import InputError
 from distmono.model import Model, load
-from distmono.mono import Experts
 from distmono.runtime.serving.settings import Settings
 
 
@@ -28,23 +27,23 @@ def published(folder: str) -> str:
 
 
 def open_version(settings: Settings) -> Version:
-    """The version that is published now. Reading an expert later may raise `ModelChanged`."""
+    """The version that is published now. Its experts are read later, on demand."""
     name = published(settings.model)
     model = load(settings.model, memory_mb=settings.memory_mb)
     if published(settings.model) != name:
         raise InputError("the model was replaced while it was being read")
     info = model.info()
     if mono := model.mono:
-        held = mono.experts
-        experts = Experts(held.blueprint, partial(_read_expert, held.read), held.memory)
         # Messages must name the request's field, whatever the training data called it.
         source = replace(mono.source, key="x")
-        model = replace(model, mono=replace(mono, experts=experts, source=source))
+        model = replace(model, mono=replace(mono, source=source))
     return Version(name, model, info)
 
 
-def _read_expert(read: Callable[[int], bytes], leaf: int) -> bytes:
+@contextmanager
+def reading_model() -> Iterator[None]:
+    """For work on input that has been checked, where a fault can only lie in the model's files."""
     try:
-        return read(leaf)
+        yield
     except InputError as error:
         raise ModelChanged(str(error)) from None
