@@ -1,8 +1,9 @@
 """The second pass over the data: the tree sends each sample to its leaf's shard."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,8 +42,13 @@ def write_shards(
             for number in leaf.unique().tolist()
             if only in (None, number)
         }
-        files.each(lambda part: files.write_tensors(*part), list(parts.items()))
+        _each(folder, lambda part: files.write_tensors(*part), list(parts.items()))
     return torch.stack(counts, dim=1)
+
+
+def _each(place: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Threads only pay on remote storage, and each one's heap keeps the memory that it used."""
+    return list(map(function, items)) if files.is_local(place) else files.each(function, items)
 
 
 def _part(folder: str, leaf: int, block: int) -> str:
@@ -66,7 +72,8 @@ class Shard:
         """Read several at a time, since on an object store each is a round trip."""
         step = max(1, len(self.paths) * self.most // (16 * self.count))
         for start in range(0, len(self.paths), step):
-            yield from files.each(files.read_tensors, self.paths[start : start + step])
+            some = self.paths[start : start + step]
+            yield from _each(some[0], files.read_tensors, some)
 
     def load(self) -> dict[str, Tensor]:
         """An even share of every part, with the held-out samples last.

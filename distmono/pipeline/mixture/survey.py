@@ -45,13 +45,16 @@ def survey(pairs: Pairs, settings: MixtureSettings, grids: tuple[Grid, Grid] | N
     generator = torch.Generator().manual_seed(settings.seed)
     chosen = torch.randperm(len(pairs), generator=generator) < count
 
-    digest, kept, start = hashlib.sha256(), [], 0
+    # Allocated at once: small pieces kept from every block would pin the heap between them.
+    size, digest, start, filled = int(chosen.sum()), hashlib.sha256(), 0, 0
+    x, y = (torch.empty(size, *side.space.shape, dtype=torch.float64) for side in (source, target))
     for block in pairs.blocks(source, target, block_bytes(settings)):
         for fields in block:
             digest.update(fields.contiguous().numpy().data)
-        kept.append([fields[chosen[start : start + len(fields)]].double() for fields in block])
-        start += len(block[0])
-    x, y = (torch.cat(parts) for parts in zip(*kept, strict=True))
+        rows = chosen[start : start + len(block[0])]
+        end = filled + int(rows.sum())
+        x[filled:end], y[filled:end] = (fields[rows] for fields in block)
+        start, filled = start + len(rows), end
     for layout in (source, target):
         digest.update(b"" if layout.mask is None else layout.mask.contiguous().numpy().data)
 
