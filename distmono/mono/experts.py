@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from distmono.errors import InputError
+from distmono.linalg.compiled import runs_compiled
 from distmono.networks import Blueprint, CoefficientNetwork, load_weights
-from distmono.networks.coefficient import PackedNetwork
+from distmono.networks.packed import PackedNetwork
 
 # An expert's hidden state is many times its input, so it takes this many values at a time.
 _CHUNK = 1 << 18
-# Small experts run side by side while their weights, and their rows, still fit in cache.
-_STACK_BYTES = 1 << 20
-_STACK_ROWS = 64
+# Below this many bytes of weights times inputs, calling torch takes longer than the arithmetic.
+_SMALL_WORK = 1 << 22
 
 
 class _Standardised(nn.Module):
@@ -75,7 +75,6 @@ class Experts:
         self.blueprint, self.read, self.memory = blueprint, read, memory
         self._size, self._room = 0, sys.maxsize  # known once an expert has been read
         self._held: OrderedDict[tuple[int, torch.device], Any] = OrderedDict()
-        self._last_stack: tuple[Any, Any] = None, None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,53 +91,29 @@ class Experts:
         counts, held = np.bincount(numbers), self.held()
         # Experts in memory go first, before loading the others evicts them.
         asked = sorted(counts.nonzero()[0].tolist(), key=lambda number: number not in held)
-        turn = np.zeros_like(counts)
-        turn[asked] = range(len(asked))
-        order, counts = turn[numbers].argsort(kind="stable"), counts[asked]
+        order, ends = numbers.argsort(kind="stable"), counts.cumsum().tolist()
+        groups = {number: order[ends[number] - counts[number] : ends[number]] for number in asked}
         packed = isinstance(self.get(asked[0], x.device), PackedNetwork)
-        small = packed and 4 * self._size <= _STACK_BYTES
-        stacked = small and len(asked) > 1 and counts.max() <= _STACK_ROWS
-        y, rows = (self._side_by_side if stacked else self._in_turn)(x, asked, counts, order)
-        return y.index_select(0, torch.from_numpy(rows[order.argsort()]).to(x.device))
+        small = len(asked) > 1 and self._size * len(x) <= _SMALL_WORK * len(asked)
+        return (self._compiled if packed and small and runs_compiled(x) else self._torch)(x, groups)
 
-    def _in_turn(
-        self, x: Tensor, asked: list[int], counts: np.ndarray, order: np.ndarray
-    ) -> tuple[Tensor, np.ndarray]:
-        """Answers, and which row of them belongs to each of the inputs `order`."""
-        groups = x.index_select(0, torch.from_numpy(order).to(x.device)).split(counts.tolist())
+    def _torch(self, x: Tensor, groups: dict[int, np.ndarray]) -> Tensor:
+        order = torch.from_numpy(np.concatenate(list(groups.values()))).to(x.device)
+        inputs = x.index_select(0, order).split([len(rows) for rows in groups.values()])
         rows = max(1, _CHUNK // self.blueprint.source.size)
         answers = [
             self.get(number, x.device)(part)
-            for number, group in zip(asked, groups, strict=True)
+            for number, group in zip(groups, inputs, strict=True)
             for part in group.split(rows)
         ]
-        return torch.cat(answers), np.arange(len(order))
+        return torch.cat(answers).index_select(0, order.argsort())
 
-    def _side_by_side(
-        self, x: Tensor, asked: list[int], counts: np.ndarray, order: np.ndarray
-    ) -> tuple[Tensor, np.ndarray]:
-        """Like `_in_turn`, with every expert's inputs padded to one length."""
-        used = np.arange(counts.max()) < counts[:, None]
-        table = np.zeros(used.shape, dtype=np.int64)
-        table[used] = order
-        step, answers = min(self._room, _STACK_BYTES // self._size), []
-        for start in range(0, len(asked), step):
-            rows = table[start : start + step]
-            inputs = x.index_select(0, torch.from_numpy(rows.ravel()).to(x.device))
-            experts = self._together(asked[start : start + step], x.device)
-            answers.append(experts(inputs.view(*rows.shape, -1)))
-        y = answers[0] if len(answers) == 1 else torch.cat(answers)
-        return y.flatten(0, 1), np.flatnonzero(used)
-
-    def _together(self, leaves: list[int], device: torch.device) -> Callable[[Tensor], Tensor]:
-        """The next batch often wants the same stack, so it is kept if there is no budget."""
-        key, stack = self._last_stack
-        if key != (leaves, device):
-            with torch.inference_mode(False):
-                stack = PackedNetwork.together([self.get(leaf, device) for leaf in leaves])
-            if self.memory is None:
-                self._last_stack = (leaves, device), stack
-        return stack
+    def _compiled(self, x: Tensor, groups: dict[int, np.ndarray]) -> Tensor:
+        inputs, device = x.detach().flatten(1).contiguous().numpy(), x.device
+        y = np.empty((len(inputs), self.blueprint.target.size), np.float32)
+        for number, rows in groups.items():
+            self.get(number, device).fill(y, inputs, rows)
+        return torch.from_numpy(y.reshape(-1, *self.blueprint.target.shape))
 
     def get(self, leaf: int, device: torch.device) -> Any:
         """A leaf's expert, as a function of a batch on `device`."""

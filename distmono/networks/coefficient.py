@@ -1,11 +1,7 @@
 """The fast special case of Definition 2, in which hidden functions are constant."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from distmono.networks.bases import check_basis, make_basis
 from distmono.networks.mlp import mlp
@@ -64,42 +60,3 @@ class CoefficientNetwork(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         coefficients = self.mlp(torch.addmm(self.offset, x.flatten(1), self.encoder.T))
         return torch.addmm(self.mean, coefficients, self.decoder).view(-1, *self.target.shape)
-
-
-class PackedNetwork:
-    """A fitted `CoefficientNetwork` as one vector, without the modules.
-
-    A leaf's arithmetic takes less time than calling torch does, so prediction makes few calls.
-    """
-
-    def __init__(self, network: CoefficientNetwork) -> None:
-        linear = [(part.bias, part.weight.T) for part in network.mlp if isinstance(part, nn.Linear)]
-        layers = [(network.offset, network.encoder.T), *linear, (network.mean, network.decoder)]
-        self._shapes = [
-            shape for _, matrix in layers for shape in ((1, matrix.shape[1]), matrix.shape)
-        ]
-        self._sizes = [rows * columns for rows, columns in self._shapes]
-        self._output = network.target.shape
-        self.values = torch.cat([part.detach().flatten() for layer in layers for part in layer])
-        self._parts = self._unpack(self.values[None])
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._apply(self._parts, x[None])[0]
-
-    @staticmethod
-    def together(networks: "Sequence[PackedNetwork]") -> Callable[[Tensor], Tensor]:
-        """Networks of one blueprint as one function, whose argument has a batch for each."""
-        first = networks[0]
-        return partial(first._apply, first._unpack(torch.stack([each.values for each in networks])))
-
-    def _unpack(self, stacked: Tensor) -> list[Tensor]:
-        parts = stacked.split_with_sizes(self._sizes, dim=1)
-        return [part.view(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
-
-    def _apply(self, parts: Sequence[Tensor], x: Tensor) -> Tensor:
-        values = x.flatten(2)
-        for index in range(0, len(parts), 2):
-            values = torch.baddbmm(parts[index], values, parts[index + 1])
-            if 0 < index < len(parts) - 4:
-                values = silu(values)
-        return values.view(*x.shape[:2], *self._output)
