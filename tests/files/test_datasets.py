@@ -1,5 +1,7 @@
 import os
 import pickle
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -197,3 +199,18 @@ def test_real_files(real_data):
     bus = files.read_matrix(f"{real_data}/matrices/494_bus.mtx")
     assert bus.nnz == 1666
     assert (bus != bus.T).nnz == 0
+
+
+@pytest.mark.parametrize("suffix", WRITABLE)
+def test_a_full_disk_leaves_nothing(tmp_path, suffix):
+    """A limit on the size of files fails a write part of the way through, as a full disk does."""
+    program = (
+        "import resource, sys, numpy; from distmono import InputError, files\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))\n"
+        "try: files.write_arrays(sys.argv[1], {'x': numpy.random.rand(100, 1000)})\n"
+        "except InputError as error: print(error)"
+    )
+    command = [sys.executable, "-B", "-c", program, tmp_path / f"x.{suffix}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout[:12]) == (0, "cannot write"), done.stderr
+    assert list(tmp_path.iterdir()) == []

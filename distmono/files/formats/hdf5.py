@@ -1,7 +1,9 @@
 """HDF5. A data set inside a group is named by its path."""
 
+import io
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import h5py
 import numpy as np
@@ -60,6 +62,38 @@ def writer(path: str) -> Iterator[Callable[[Block], None]]:
                 file.create_dataset(
                     key, data=array, maxshape=(None, *sample), chunks=(rows, *sample)
                 )
+        disk.check()
 
-    with h5py.File(path, "w") as file:
-        yield append
+    with _Disk(path, "w+") as disk:
+        with h5py.File(disk, "w") as file:
+            yield append
+        disk.check()
+
+
+class _Disk(io.FileIO):
+    """Holds a failed write back from HDF5, which crashes if it cannot flush on closing."""
+
+    _failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        with self._noting():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._noting():
+            return super().truncate(size)
+        return 0
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = error
