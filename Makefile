@@ -1,9 +1,9 @@
-# Both targets make their own environment in .venv, with the versions in constraints.txt.
+# Each target sets up the environment .venv, with the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint install
+.PHONY: demo test lint wheel check-wheel install
 
 demo: .venv/runtime
 	$(BIN)/distmono run jobs/darcy.yaml --out runs/darcy --overwrite
@@ -16,6 +16,13 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel: install
+	rm -rf build dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
+check-wheel: install
+	$(BIN)/python tests/check_wheel.py dist/*.whl
 
 install: .venv/tools
 

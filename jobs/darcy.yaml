@@ -21,4 +21,4 @@ hybrid:
 
 benchmark:
   systems: 64
-  steps: 60
+  steps: 80

@@ -93,7 +93,7 @@ def _follow(
         laps.append(time.perf_counter() - started)
         lacking = error(state, examples.solution)
         probed = lacking.new_empty(len(lacking), 0) if probe is None else probe(lacking)
-        records.append((norm(lacking), norm(state.residual), probed))
+        records.append((norm(lacking), norm(system.residual(state.u)), probed))
         if state.choice is not None:
             choices.append(state.choice)
     errors, residuals, probes, chosen = (

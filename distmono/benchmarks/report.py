@@ -21,8 +21,9 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c2024; background: #fff;
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #d8dce0 }
 img { max-width: 100% }
 div { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 1rem 0 }
-th, td { padding: .25rem .8rem; text-align: left; border-bottom: 1px solid #e6e8eb }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums;
+        font-size: 14px; margin: 1rem 0 }
+th, td { padding: .25rem .6rem; text-align: left; border-bottom: 1px solid #e6e8eb }
 .number { text-align: right; white-space: nowrap }
 """
 

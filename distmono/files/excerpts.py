@@ -50,7 +50,7 @@ class Excerpt:
 
     def _strided(self, array: np.ndarray, first: int) -> np.ndarray:
         steps = [self.stride if n > MOST_CHANNELS else 1 for n in array.shape[first:]]
-        return array[(..., *(slice(None, None, step) for step in steps))]
+        return array[tuple(slice(None, None, step) for step in [1] * first + steps)]
 
     @staticmethod
     def _unflattened(columns: Columns, shape: tuple[int, ...]) -> Columns:

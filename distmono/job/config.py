@@ -36,7 +36,7 @@ class DataSection(Strict):
 
 class BenchmarkSection(Strict):
     systems: PositiveInt = 64
-    steps: PositiveInt = 60
+    steps: PositiveInt = 80
     tolerances: Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(min_length=1)] = (
         TOLERANCES
     )

@@ -84,7 +84,8 @@ def convergence(
     steps = {row["method"]: row["steps to 1e-8"] or f"over {settings.steps}" for row in table}
     shown = {"learned": "learned router", "oracle": "oracle", "hints": "HINTS", rival: rival}
     return [
-        "steps to 1e-8: " + ", ".join(f"{label} {steps[name]}" for name, label in shown.items())
+        "steps until every system is at 1e-8: "
+        + ", ".join(f"{label} {steps[name]}" for name, label in shown.items())
     ]
 
 
@@ -104,7 +105,7 @@ def _row(name: str, curve: Curves) -> dict[str, Any]:
     return {
         "method": name,
         "AUC": float(curve.auc.mean()),
-        "final residual": float(relative[:, -1].max()),
+        "worst final residual": float(relative[:, -1].max()),
         "steps to 1e-8": steps,
         "ms a system to 1e-8": steps and 1e3 * float(curve.seconds[steps]) / len(relative),
         "ms a step": 1e3 * float(curve.seconds[-1]) / curve.choices.numel(),

@@ -66,7 +66,8 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     model.save(files.join(out, "model"), overwrite=True)
 
     report = Report(f"{problem.name} on {' x '.join(map(str, problem.grid.shape))} points")
-    summary, rows = [], []
+    summary: list[str] = []
+    rows: sections.Rows = []
     with clock.stage("benchmark"):
         if mono:
             summary += sections.predictions(report, rows, model, test.systems)

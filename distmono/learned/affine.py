@@ -45,7 +45,7 @@ class Weights:
         for part in _parts(system):
             stop = start + math.prod(part.shape[1:])
             places = self.probes[(self.probes >= start) & (self.probes < stop)] - start
-            found = part[:, *torch.unravel_index(places, part.shape[1:])]
+            found = part.movedim(0, -1)[torch.unravel_index(places, part.shape[1:])].T
             columns.append(found.to("cpu", self.terms.dtype).expand(len(system), -1))
             start = stop
         values = torch.cat(columns, 1) * self.scales

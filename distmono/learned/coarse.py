@@ -5,6 +5,7 @@ is then linear in the residual. This is a reduced-basis method with a mixture's 
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -164,14 +165,11 @@ class CoarseSpaces:
         tree, follows = Tree.restore(space(len(weights.terms)), tensors), tuple(record["router"])
         if len(follows) != 3 or not set(follows) <= {0, 1}:
             raise ValueError("its cost-aware router is not one for two correctors")
-        return cls(record["kind"], weights, tree, _Reader(read), CostRouter(follows))
+        return cls(record["kind"], weights, tree, partial(_read_basis, read), CostRouter(follows))
 
 
-class _Reader(NamedTuple):
-    read: Callable[[str], bytes]
-
-    def __call__(self, leaf: int) -> Basis:
-        return Basis(**_decoded(self.read(_LEAF.format(leaf))))
+def _read_basis(read: Callable[[str], bytes], leaf: int) -> Basis:
+    return Basis(**_decoded(read(_LEAF.format(leaf))))
 
 
 def kind_of(system: System) -> str:

@@ -71,8 +71,10 @@ class Sparse(Matrix):
         joined = scipy.sparse.block_diag(self.matrices, format="csr")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse")
-            parts = map(torch.from_numpy, (joined.indptr, joined.indices, joined.data))
-            return torch.sparse_csr_tensor(*parts, joined.shape).to(self.device)
+            starts, columns, values = map(
+                torch.tensor, (joined.indptr, joined.indices, joined.data)
+            )
+            return torch.sparse_csr_tensor(starts, columns, values, joined.shape).to(self.device)
 
     def select(self, rows: Rows) -> Self:
         if self.samples == 1:

@@ -9,12 +9,11 @@ from typing import Self
 import numpy as np
 import scipy.sparse
 import torch
-from numba import uint64 as index
 from torch import Tensor
 
 from distmono.arrays import as_numpy
 from distmono.grid import Grid
-from distmono.linalg.compiled import kernel, runs_compiled
+from distmono.linalg.compiled import index, kernel, runs_compiled
 from distmono.linalg.matrix import ALL, Matrix, Rows, take
 
 

@@ -18,8 +18,8 @@ from distmono.networks.packed import PackedNetwork
 
 # An expert's hidden state is many times its input, so it takes this many values at a time.
 _CHUNK = 1 << 18
-# Below this many bytes of weights times inputs, calling torch takes longer than the arithmetic.
-_SMALL_WORK = 1 << 22
+# With fewer bytes of weights than this, calling torch takes longer than the arithmetic.
+_SMALL = 1 << 17
 
 
 class _Standardised(nn.Module):
@@ -93,9 +93,8 @@ class Experts:
         asked = sorted(counts.nonzero()[0].tolist(), key=lambda number: number not in held)
         order, ends = numbers.argsort(kind="stable"), counts.cumsum().tolist()
         groups = {number: order[ends[number] - counts[number] : ends[number]] for number in asked}
-        packed = isinstance(self.get(asked[0], x.device), PackedNetwork)
-        small = len(asked) > 1 and self._size * len(x) <= _SMALL_WORK * len(asked)
-        return (self._compiled if packed and small and runs_compiled(x) else self._torch)(x, groups)
+        small = isinstance(self.get(asked[0], x.device), PackedNetwork) and self._size <= _SMALL
+        return (self._compiled if small and runs_compiled(x) else self._torch)(x, groups)
 
     def _torch(self, x: Tensor, groups: dict[int, np.ndarray]) -> Tensor:
         order = torch.from_numpy(np.concatenate(list(groups.values()))).to(x.device)

@@ -1,7 +1,7 @@
 """Solve the systems in a file, block by block, so that they need not fit in memory."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -105,6 +105,6 @@ def _solve_columns(matrix: Any, settings: Settings, columns: np.ndarray) -> Resu
     return settings.solve(System(matrix, columns))
 
 
-def _joined(records: Iterable[Results]) -> Solution:
-    columns = zip(*([record[name] for name in _RECORD] for record in records), strict=True)
-    return Solution(np.empty(0), *map(np.concatenate, columns))
+def _joined(records: Sequence[Results]) -> Solution:
+    joined: dict[str, Any] = {k: np.concatenate([record[k] for record in records]) for k in _RECORD}
+    return Solution(np.empty(0), **joined)

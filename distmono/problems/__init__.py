@@ -72,7 +72,9 @@ def create(name: str, grid: Grid, options: Mapping[str, Any]) -> Any:
     from pydantic import TypeAdapter, ValidationError
 
     kind = find(name)
-    types = {field.name: field.type for field in dataclasses.fields(kind) if field.name != "grid"}
+    types: dict[str, Any] = {
+        field.name: field.type for field in dataclasses.fields(kind) if field.name != "grid"
+    }
     checked = {}
     for option, value in options.items():
         if option not in types:

@@ -105,11 +105,11 @@ def for_unfinished(method: Method, system: System) -> Run:
 
     def run(task: Task) -> tuple[Tensor, Tensor]:
         if not prepared:
-            rows = task.goal.isfinite().nonzero()[:, 0]
-            if len(rows) == len(system) or task.trace is not None:
+            unfinished = task.goal.isfinite().nonzero()[:, 0]
+            if len(unfinished) == len(system) or task.trace is not None:
                 prepared.append((None, method.prepare(system)))
             else:
-                prepared.append((rows, method.prepare(system.select(rows))))
+                prepared.append((unfinished, method.prepare(system.select(unfinished))))
         rows, inner = prepared[0]
         if rows is None:
             return inner(task)

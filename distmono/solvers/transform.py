@@ -131,7 +131,7 @@ def _modes(grid: Grid, axis: int, near: complex, far: complex) -> Modes:
 
 def _lowest(eigenvalues: Tensor, limit: float) -> Tensor:
     """The flat places of the modes up to `limit`: at least one, and not too many."""
-    below = (eigenvalues.flatten() <= max(limit, eigenvalues.min())).nonzero()[:, 0]
+    below = (eigenvalues.flatten() <= max(limit, float(eigenvalues.min()))).nonzero()[:, 0]
     return below[eigenvalues.flatten()[below].argsort()[:MOST_COUPLED_MODES]]
 
 

@@ -21,7 +21,7 @@ from distmono.problems import Darcy, Elliptic, Helmholtz
 from distmono.work import Runner
 
 _SYSTEMS = 64
-_MIXTURE = mixture.MixtureSettings(leaves=1, expert="coefficient", steps=500)
+_MIXTURE = mixture.MixtureSettings.of(leaves=1, expert="coefficient", steps=500)
 _HYBRID = HybridSettings.of(
     corrector={"samples": 64, "steps": 300, "rollouts": 2, "batch_size": 16},
     router={"samples": 32, "validation": 16, "horizon": 24, "epochs": 4},

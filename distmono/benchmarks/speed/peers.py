@@ -16,11 +16,11 @@ Solve = Callable[[scipy.sparse.csr_array, np.ndarray], np.ndarray]
 def settings(peer: str, shape: tuple[int, ...], rtol: float) -> dict[str, Solve]:
     """A peer's settings by name, for unknowns of this shape; none if it is not installed."""
     if peer == "pyamg":
-        one_way = {
+        one_way: dict[str, Any] = {
             "presmoother": ("gauss_seidel", {"sweep": "forward"}),
             "postsmoother": ("gauss_seidel", {"sweep": "backward"}),
         }
-        shallow = {"rtol": rtol, "max_coarse": 400, "coarse_solver": "splu"}
+        shallow: dict[str, Any] = {"rtol": rtol, "max_coarse": 400, "coarse_solver": "splu"}
         return {
             "defaults": partial(_ruge_stuben, rtol=rtol),
             "coarse LU": partial(_ruge_stuben, **shallow),
@@ -33,7 +33,10 @@ def settings(peer: str, shape: tuple[int, ...], rtol: float) -> dict[str, Solve]
             ),
         }
     if peer == "SuperLU":
-        symmetric = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
+        symmetric: dict[str, Any] = {
+            "permc_spec": "MMD_AT_PLUS_A",
+            "options": {"SymmetricMode": True},
+        }
         return {
             # In 3D the default ordering takes several times as long, which is too long to try.
             **({"defaults": _superlu} if len(shape) < 3 else {}),
@@ -74,7 +77,7 @@ class _PetscMultigrid:
         from petsc4py import PETSc
 
         self._petsc, self._matrix = PETSc, None
-        steps = []
+        steps: list[scipy.sparse.csr_array] = []
         while min(shape) > 7:
             steps.insert(0, reduce(scipy.sparse.kron, map(_linear_interpolation, shape)).tocsr())
             shape = tuple(n // 2 for n in shape)

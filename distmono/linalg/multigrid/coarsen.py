@@ -1,9 +1,8 @@
 """The kernels that fill a table with the coarse levels, as `reference._halve` does in torch."""
 
 import numpy as np
-from numba import uint64 as index
 
-from distmono.linalg.compiled import kernel
+from distmono.linalg.compiled import index, kernel
 from distmono.linalg.multigrid.layout import (
     INVERSE,
     SHIFT,

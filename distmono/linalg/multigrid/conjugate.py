@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64 as index
 
-from distmono.linalg.compiled import kernel
+from distmono.linalg.compiled import index, kernel
 from distmono.linalg.multigrid.coarsen import build
 from distmono.linalg.multigrid.cycle import Axes, cycle, dot, outflow, reach
 from distmono.linalg.multigrid.layout import INVERSE, Layout, pack, unpack, wrap

@@ -5,9 +5,8 @@
 
 import numba
 import numpy as np
-from numba import uint64 as index
 
-from distmono.linalg.compiled import kernel
+from distmono.linalg.compiled import index, kernel
 from distmono.linalg.multigrid.layout import (
     DOWN,
     INVERSE,

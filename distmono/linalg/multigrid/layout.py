@@ -7,8 +7,6 @@ zero, or a copy of the far end on a periodic axis. All levels lie end to end in 
 
 A *view* is (start, outer, n, inner): the level seen as `outer` lines of `n` unknowns and two
 ghosts, each entry being `inner` values long.
-
-Indices in hot loops are unsigned, or numba's check for negative ones would stop vectorisation.
 """
 
 import math
@@ -16,10 +14,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64 as index
 
 from distmono.grid import Grid
-from distmono.linalg.compiled import kernel
+from distmono.linalg.compiled import index, kernel
 from distmono.linalg.multigrid.plan import plan
 
 SHIFT, INVERSE, WEIGHT = 0, 1, 2

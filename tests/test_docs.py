@@ -1,0 +1,66 @@
+"""The manual's examples run, and its links lead somewhere.
+
+The examples of serving.md and clusters.md need servers, and are covered under runtime/.
+"""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import distmono as dm
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("name", "with_commands"),
+    [
+        ("README.md", False),
+        ("docs/mixture.md", False),
+        ("docs/payoff.md", False),
+        ("docs/routing.md", False),
+        ("docs/solving.md", True),
+        pytest.param("docs/tutorial.md", True, marks=pytest.mark.ray),
+    ],
+)
+def test_examples_run(name, with_commands, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in blocks(ROOT / name):
+        if language == "python":
+            exec(code, names)
+        elif language == "sh" and with_commands:
+            for line in code.replace("\\\n", " ").splitlines():
+                subprocess.run([sys.executable, "-m", *shlex.split(line)], check=True)
+    assert names
+
+
+def test_the_example_job_is_valid(tmp_path):
+    from distmono.job import read_config
+
+    (tmp_path / "job.yaml").write_text(dict(blocks(ROOT / "docs/jobs.md"))["yaml"])
+    assert read_config(str(tmp_path / "job.yaml")).mixture.leaves == 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_api_page_names_all_that_is_public():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in dm.__all__ if not re.search(rf"`{name}\b", text)] == []
