@@ -88,7 +88,7 @@ def stencil(
             samples = max(map(len, pieces))
             pieces = [torch.cat([piece.expand(samples, *piece.shape[1:]) for piece in pieces], dim)]
         faces.append(weighted(grid, pieces[0], skip=axis).contiguous())
-    shift = None if c is None else weighted(grid, c[:, *grid.unknowns]).contiguous()
+    shift = None if c is None else weighted(grid, c[:, *grid.unknowns].clone()).contiguous()
     return Stencil(tuple(faces), shift, grid)
 
 

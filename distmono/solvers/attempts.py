@@ -14,6 +14,7 @@ from distmono.solvers.system import System
 
 _EPSILON = torch.finfo(torch.float64).eps
 _RESTARTS = 4
+_MOST_GROWTH = 1e-2 / _EPSILON  # of u over f, in rows of unit size; beyond it no digit is left
 
 
 class Attempts:
@@ -91,19 +92,23 @@ class Attempts:
 
     def result(self) -> tuple[Tensor, Tensor, np.ndarray, list[str]]:
         """The solutions, their relative residuals, their statuses and the methods used."""
-        u = self._iterates()
-        error = self._error if self._asked is self._system else norm(self._asked.residual(u))
-        residual = ratio(error, self._size)
+        u, error, scale = self._iterates(), self._error, self._scale
+        if scale is not None:
+            u = torch.where(per_sample(self._size.isfinite(), u), u / scale, math.nan)
+            error = norm(self._asked.residual(u * scale))  # Scaling back may have lost digits.
+            self._close(~error.isfinite() | (error > 2 * self._error + self._goal), "overflow")
+        elif self._asked is not self._system:
+            error = norm(self._asked.residual(u))
+        residual = torch.where(error == 0, 0, error / self._size)
         self._close(self._inconsistent, "inconsistent")
-        if isinstance(self._asked.matrix, Sparse) and not self.finished:
+        if isinstance(matrix := self._asked.matrix, Sparse) and not self.finished:
             # A residual that the adjoint takes to zero has no part in the matrix's range.
-            matrix = self._asked.matrix
-            slope = norm(matrix.adjoint().apply(self._asked.residual(u)))
-            flat = slope <= 1e-9 * matrix.magnitudes().amax(1) * error
+            slope = matrix.adjoint().apply(self._asked.residual(self._iterates()))
+            flat = norm(ratio(slope, matrix.magnitudes().amax(1, keepdim=True))) <= 1e-9 * error
             self._close(self._open & flat, "inconsistent")
         status = np.where(as_numpy(residual <= self._rtol), CONVERGED, self._failure)
         methods = ["+".join(names) or "none" for names in self._methods]
-        return u if self._scale is None else u / self._scale, residual, status, methods
+        return u, residual, status, methods
 
     def history(self) -> list[tuple[Tensor, Tensor]]:
         """Each sample's relative residuals and choices."""
@@ -129,24 +134,26 @@ class Attempts:
         self._error = torch.where(sane, error, self._error)
 
     def _consider(self, u: Tensor, tried: Tensor) -> None:
-        error = norm(self._system.residual(u))
+        residual = self._system.residual(u)
+        error = norm(residual)
         met = error <= self._goal
         if not met.all():
-            magnitudes = self._system.matrix.magnitudes()
-            old = self._iterates()
+            magnitudes, old = self._system.matrix.magnitudes(), self._iterates()
             # A singular matrix can give an enormous u, whose residual is nothing but round-off.
             noise, old_noise = (_EPSILON * norm(magnitudes * x) for x in (u, old))
             allowed = (self._error + old_noise) * (DIVERGED / 2 if self._alone else 1)
-            kept = tried & (met | (error + noise <= allowed))
+            # Row by row, u may be as good as the arithmetic allows, whatever its residual's norm.
+            left, load = (norm(x / magnitudes.clamp_min(1e-300)) for x in (residual, self._system.f))
+            exact = (left <= 2 * _EPSILON * norm(u)) & (norm(u) < _MOST_GROWTH * load)
+            exact &= error.isfinite()
+            kept = tried & (met | exact | (error + noise <= allowed))
             if self._alone:
                 self._close(tried & ~kept, "diverged")
-            u = torch.where(per_sample(kept, u), u, old)
-            error, noise = (
+            self._close(tried & exact & (error > self._error / 2), "round-off")
+            u, error = (
+                torch.where(per_sample(kept, u), u, old),
                 torch.where(kept, error, self._error),
-                torch.where(kept, noise, old_noise),
             )
-            at_floor = (error <= noise) & (error > self._error / 2) & (error < 1e-5 * self._size)
-            self._close(tried & at_floor, "round-off")
         self._u, self._error = u, error
         self._open = self._open & (error > self._goal)
 

@@ -14,7 +14,7 @@ from distmono.solvers.transform import MOST_COUPLED_MODES, Transform, resonant_m
 TRANSFORM = Method([Transform()], max_steps=150, name="transform")
 AMG = Method([AlgebraicMultigrid()], max_steps=100, name="amg")
 # One step solves; any more refine, or mend the factors of a singular matrix.
-DIRECT = Method([Direct()], update="gmres", max_steps=10, name="direct")
+DIRECT = Method([Direct()], update="plain", max_steps=4, name="direct")
 LEAST_SQUARES = Method([LeastSquares()], update="plain", max_steps=1, name="least-squares")
 
 _MANY = 16  # right-hand sides, from which one factorisation is cheap for each

@@ -18,6 +18,7 @@ FAILURES = {
     "max-steps": "the steps ran out; allow more, or use another method",
     "round-off": "double precision cannot reach this rtol on this matrix; ask for less",
     "inconsistent": "the matrix is singular and f lies outside its range; u is a least-squares fit",
+    "overflow": "f or u is beyond the range of double precision; change the units",
     "diverged": "the method made the residual grow; use another",
     "stalled": "no method made further progress; the matrix may be nearly singular",
 }

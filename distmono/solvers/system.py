@@ -115,7 +115,9 @@ class System:
         samples = self.matrix.samples
         if samples > 1 and len(f) not in (1, samples):
             raise InputError(f"f has {len(f)} samples, but there are {samples} matrices")
-        f = f.to(torch.promote_types(f.dtype, self.matrix.dtype))
+        # A copy, since callers refill their arrays for the next batch.
+        dtype = torch.promote_types(f.dtype, self.matrix.dtype)
+        f = f.to(dtype, memory_format=torch.contiguous_format, copy=True)
         return f.expand(max(len(f), samples), *f.shape[1:])
 
 

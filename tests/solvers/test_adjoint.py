@@ -42,3 +42,10 @@ def test_a_nonsymmetric_matrix():
 def test_asking_for_gradients_changes_no_value():
     darcy, (a,) = dm.Darcy(dm.Grid((9, 9))), inputs((9, 9))
     assert torch.equal(dm.solve(darcy.system(a, 1)).u, dm.solve(darcy.system(a.detach(), 1)).u)
+
+
+def test_a_nan_in_the_loss_reaches_the_gradient():
+    (a,) = inputs((5, 5))
+    with pytest.warns(dm.ConvergenceWarning):
+        (dm.solve(dm.Darcy(dm.Grid((5, 5))).system(a, 1)).u * np.nan).sum().backward()
+    assert a.grad[2, 2].isnan()

@@ -234,3 +234,23 @@ def test_a_harmful_corrector_only_wastes_its_steps(update, rubbish):
 def test_bad_options_are_named(options, message):
     with pytest.raises(dm.InputError, match=message):
         dm.solve(DARCY.system(A, 1), **options)
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        DARCY.system(1e-20 * A, 1e300),
+        DARCY.system(1e30 * A, 1e-300),
+        DARCY.system(A, 1, boundary=1.7e308),
+    ],
+)
+def test_numbers_out_of_range_never_pass_for_converged(system):
+    with pytest.warns(dm.ConvergenceWarning, match="change the units"):
+        assert set(dm.solve(system).status) == {"overflow"}
+
+
+def test_a_system_keeps_its_values_when_the_callers_arrays_change():
+    c, f = A.copy(), A.copy()
+    system = dm.ScreenedPoisson(dm.Grid(GRID.shape, "periodic")).system(c, f)
+    c[:], f[:] = -1, np.nan
+    np.testing.assert_allclose(dm.solve(system).u, 1, atol=1e-6)

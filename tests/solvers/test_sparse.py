@@ -135,3 +135,10 @@ def test_the_operator_and_its_adjoint():
 def test_bad_systems_are_named(matrix, f, message):
     with pytest.raises(dm.InputError, match=message):
         dm.System(matrix, f)
+
+
+def test_badly_scaled_rows_keep_their_solution():
+    scales, f = 10 ** np.random.default_rng(0).uniform(-8, 8, 50), np.ones(50)
+    with pytest.warns(dm.ConvergenceWarning, match="round-off"):
+        u = dm.solve(dm.System(scipy.sparse.diags_array(scales) @ laplacian(52), f)).u
+    np.testing.assert_allclose(u, np.linalg.solve(laplacian(52).toarray(), f / scales), rtol=1e-9)
