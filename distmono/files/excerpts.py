@@ -36,7 +36,8 @@ class Excerpt:
         largest = max((c.shape for c in rest.values()), key=math.prod, default=())
         # Beside the samples there may be numbers, and fields such as a mask that they all share.
         batched = {k for k, c in rest.items() if c.shape[:1] == largest[:1] != () != c.shape}
-        batched -= {k for k in batched if rest[k].shape == largest[1:] and len(batched) > 2}
+        if len(largest) > 2 and len(set(largest)) == 1:  # as many samples as points
+            batched -= {k for k in batched if rest[k].shape == largest[1:]}
         fields = {key: column for key, column in rest.items() if key in batched}
         if self.time is not None:
             fields = _at_time(fields, self.time)

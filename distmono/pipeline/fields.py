@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class FieldFile(Sequence[tuple[int, Fields]]):
                 self.keys[name] = given
         for key in self.keys.values():
             data.read(key, slice(0))  # says what the file has, if it lacks this
+        if not self.keys:
+            raise InputError(f"every field is a number, so nothing in {self.path} sets the grid")
         shapes = {key: _without_channel(data.shapes[key]) for key in self.keys.values()}
         largest = max(shapes.values(), key=lambda shape: (len(shape), shape), default=())
         if not 2 <= len(largest) <= 4 or not largest[0]:
@@ -73,36 +76,29 @@ class FieldFile(Sequence[tuple[int, Fields]]):
 
     def grid(self, boundary: Any, extent: Any, placement: str | None) -> Grid:
         """The grid to solve on. Coordinates in the file stand in for whatever is not given."""
-        spacings = []
-        for name, n in zip("xyz", self.shape, strict=False):
-            if (key := f"{name}-coordinate") in self._data.shapes and self._data.shapes[key] == (
-                n,
-            ):
-                with files.about(self.path):
-                    spacing, seen = coordinate_spacing(key, self._data.read(key))
-                spacings.append(spacing)
-                placement = placement or seen
-        unit = Grid(self.shape, boundary, 1.0, placement or "ends")
-        if self._source.stride > 1 and not all(unit.periodic):
-            self._check_stride(unit)
-        if extent is None and len(spacings) == unit.ndim:
-            extent = [
-                float(f"{h / step:.6g}") for h, step in zip(spacings, unit.spacing, strict=True)
-            ]
+        stride = self._source.stride
+        with files.open_arrays(replace(self._source, stride=1)) as whole, files.about(self.path):
+            stored = _without_channel(whole.shapes[next(iter(self._batched))])[1:]
+            keys = [f"{name}-coordinate" for name in "xyz"[: len(stored)]]
+            found = [whole.shapes[key] for key in keys if key in whole.shapes]
+            spacings: list[float] = []
+            if found == [(n,) for n in stored]:
+                lines = [coordinate_spacing(key, whole.read(key)) for key in keys]
+                spacings = [spacing for spacing, _ in lines]
+                placement = placement or next(filter(None, (seen for _, seen in lines)), None)
+            elif found and extent is None:
+                raise InputError(f"{', '.join(keys)} do not fit the grid {stored}; give --extent")
+            self.placement = placement or "ends"
+            unit = Grid(stored, boundary, 1.0, self.placement)
+            cells = [round(1 / h) for h in unit.spacing]
+            if stride > 1 and (unit.placement == "centres" or any(n % stride for n in cells)):
+                raise InputError(f"--stride {stride} would move the boundary")
+        if extent is None:
+            extent = [float(f"{h * n:.6g}") for h, n in zip(spacings, cells, strict=False)] or 1.0
         if unit.placement != "near-end":
-            return Grid(self.shape, boundary, extent or 1.0, unit.placement)
-        whole = [n + (not wraps) for n, wraps in zip(self.shape, unit.periodic, strict=True)]
-        return Grid(whole, boundary, extent or 1.0)
-
-    def _check_stride(self, grid: Grid) -> None:
-        with files.open_arrays(self._source.path) as whole:
-            key = next(iter(self._batched))
-            stored = (
-                _without_channel(whole.shapes[key])[-grid.ndim :] if key in whole.shapes else ()
-            )
-        cells = [n - (grid.placement == "ends") for n in stored]
-        if grid.placement == "centres" or any(count % self._source.stride for count in cells):
-            raise InputError(f"{self.path}: --stride {self._source.stride} would move the boundary")
+            return Grid(self.shape, boundary, extent, unit.placement)
+        points = [n + (not wraps) for n, wraps in zip(self.shape, unit.periodic, strict=True)]
+        return Grid(points, boundary, extent)
 
     def _find(self, name: str, first: bool) -> str:
         shapes = self._data.shapes

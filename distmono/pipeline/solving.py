@@ -67,6 +67,8 @@ def solve_matrix(matrix: str, rhs: str, settings: Settings, out: str, runner: Ru
     if len(named) != 1:
         raise InputError(f"{shown(rhs)} holds {', '.join(arrays)}; name the right-hand sides b")
     f = arrays[named[0]]
+    if f.shape == (1, a.shape[0]) != (1, 1):  # MATLAB's and a spreadsheet's row of values
+        f = f[0]
     with files.about(f"{shown(matrix)} with {shown(rhs)}"):
         System(a, f)
     columns, size = f.reshape(len(f), -1), max(256, POINTS_IN_A_BLOCK // len(f))

@@ -22,9 +22,10 @@ class Darcy(Elliptic):
     """`-div(a grad u) = f` with `a > 0`.
 
     Args:
-        values: The coefficient where a mask is false and where it is true. With them, `a` may be
-            such a mask. A random `a` takes them (3 and 12 by default) where a Gaussian field is
-            negative and positive, with `f = 1`, or a random `f` if no side lets fluid out.
+        values: The coefficient where a mask is false and where it is true. With them, an `a` of
+            only zeros and ones is such a mask. A random `a` takes them (3 and 12 by default)
+            where a Gaussian field is negative and positive, with `f = 1`, or a random `f` if no
+            side lets fluid out.
         mean: How a face's coefficient follows from its two points: "arithmetic" or "harmonic".
         zones: With this, a random `a` has that many fixed regions instead, in each of which it is
             log-uniform between the two values.
@@ -73,7 +74,7 @@ class Darcy(Elliptic):
         if self.values is None and dtype not in (torch.bool, np.dtype(bool)):
             return a
         mask = as_tensor(a, "a")
-        if mask.dtype != torch.bool and (mask.all() or not ((mask == 0) | (mask == 1)).all()):
+        if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
             return a
         if self.values is None:
             raise InputError(

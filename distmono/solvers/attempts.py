@@ -143,7 +143,9 @@ class Attempts:
             noise, old_noise = (_EPSILON * norm(magnitudes * x) for x in (u, old))
             allowed = (self._error + old_noise) * (DIVERGED / 2 if self._alone else 1)
             # Row by row, u may be as good as the arithmetic allows, whatever its residual's norm.
-            left, load = (norm(x / magnitudes.clamp_min(1e-300)) for x in (residual, self._system.f))
+            left, load = (
+                norm(x / magnitudes.clamp_min(1e-300)) for x in (residual, self._system.f)
+            )
             exact = (left <= 2 * _EPSILON * norm(u)) & (norm(u) < _MOST_GROWTH * load)
             exact &= error.isfinite()
             kept = tried & (met | exact | (error + noise <= allowed))

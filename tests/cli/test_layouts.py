@@ -96,6 +96,10 @@ def test_coordinates_at_cell_centres_set_the_domain():
         assert run(f"solve {n}.h5 --problem poisson --out u{n}.npz") == 0
         assert np.load(f"u{n}.npz")["steps"] == [1]
         errors.append(abs(np.load(f"u{n}.npz")["u"] - u).max())
+    assert run("solve 32.h5 --problem poisson --stride 2 --out v.npz") == 2
+    with h5py.File("32.h5", "a") as file:
+        del file["y-coordinate"]
+    assert run("solve 32.h5 --problem poisson --out v.npz") == 2
     assert errors[0] / errors[1] == pytest.approx(4, rel=0.02)
 
 

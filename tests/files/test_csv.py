@@ -16,7 +16,7 @@ def read(folder, content):
     table=arrays(
         float, st.tuples(st.integers(1, 5), st.integers(2, 5)), elements=st.floats(-1e30, 1e30)
     ),
-    marks=st.sampled_from([",.", ";,", ";.", "\t.", "\t,"]),
+    marks=st.sampled_from([",.", " .", ";,", ";.", "\t.", "\t,"]),
     ending=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     title=st.sampled_from(["", "Pressures in \N{DEGREE SIGN}C, run 7\n\n", "# made by a script\n"]),
@@ -39,8 +39,12 @@ def test_a_header_groups_columns_into_arrays(tmp_path):
     }
 
 
+def test_columns_follow_their_numbers_past_a_line_of_units(tmp_path):
+    assert read(tmp_path, "X10,x2,x1\nm,m,m\n3.0,2,1\n")["X"].tolist() == [[1, 2, 3]]
+
+
 def test_pandas_labels_are_not_data(tmp_path):
-    assert read(tmp_path, ",0,1\n0,1.5,2\n1,3,4\n")["t"].tolist() == [[1.5, 2], [3, 4]]
+    assert read(tmp_path, ",0,1\n500,1.5,2\n7,3,4\n")["t"].tolist() == [[1.5, 2], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +58,8 @@ def test_pandas_labels_are_not_data(tmp_path):
         ("1.0,abc,3\n4,5,6\n", "line 1, column 2"),
         ("1.0,,3\n", "column 2"),
         ("1.0,2\ntotal,2\n", "line 2"),
+        ("1.5,2.5\n#N/A,1.5\n", "line 2, column 1"),
+        ("0,1\n0.5,1\n", "columns' numbers"),
         ("nothing here\n", "holds no arrays"),
     ],
 )

@@ -170,6 +170,8 @@ def test_sides_need_what_their_kind_needs():
 @pytest.mark.parametrize("dtype", [bool, "u1", ">f4"])
 def test_a_mask_takes_its_two_values(dtype):
     grid, mask = dm.Grid((9, 9)), np.random.default_rng(0).random((2, 9, 9)) > 0.5
+    alone = dm.Darcy(grid, values=(1, 19)).system(np.ones((9, 9), dtype), 1)
+    assert (alone.fields["a"] == 19).all()
     u = dm.solve(dm.Darcy(grid, values=(1, 19)).system(mask.astype(dtype), 1)).u
     assert np.array_equal(u, dm.solve(dm.Darcy(grid).system(np.where(mask, 19, 1), 1)).u)
 

@@ -113,7 +113,7 @@ def command(
             taken = ", ".join(f"{name} from {key}" for name, key in fields.keys.items())
             points = " x ".join(map(str, fields.shape))
             display.note(f"{fields.samples} systems on {points} points, with {taken}")
-            display.note(f"The domain is {grid.ndim}D, of extent {grid.extent}")
+            display.note(f"{grid.ndim}D, extent {grid.extent}, placement {fields.placement}")
             record = solving.solve_fields(fields, equation, settings, out, runner())
     display.say(f"Wrote {files.storage.shown(out)}: {record}")
     if not record.converged.all():

@@ -17,6 +17,7 @@ KIND = "CSV"
 
 _NUMERIC = re.compile(r"[+-]?([\d.,]*\d[\d.,]*(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")  # but not a spreadsheet's #N/A or #DIV/0!
 _WHOLE = re.compile(r"[+-]?\d+")
 
 
@@ -32,11 +33,16 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
         names, table = _parse(text)
     except InputError as error:
         raise InputError(f"{shown(path)}, {error}") from error
-    groups: dict[str, list[int]] = {}
+    groups: dict[str, list[tuple[list[int], int]]] = {}
+    spelling: dict[str, str] = {}
     for column, name in enumerate(names):
-        groups.setdefault(re.sub(r"[\W_]*\d*\W*$", "", name) or stem(path), []).append(column)
+        key = re.sub(r"[\W_\d]*$", "", name)
+        numbers = [int(number) for number in re.findall(r"\d+", name[len(key) :])]
+        key = spelling.setdefault(key.casefold(), key) or stem(path)
+        groups.setdefault(key, []).append((numbers, column))
+    ordered = {key: [column for _, column in sorted(own)] for key, own in groups.items()}
     return {
-        key: in_memory(table[:, own[0] if len(own) == 1 else own]) for key, own in groups.items()
+        key: in_memory(table[:, own[0] if len(own) == 1 else own]) for key, own in ordered.items()
     }
 
 
@@ -53,10 +59,10 @@ def _parse(text: str) -> tuple[list[str], np.ndarray]:
     """The columns' names, empty without a header, and the numbers."""
     text = text.replace("\N{MINUS SIGN}", "-").rstrip("\x1a")
     last = next((line for line in reversed(text.splitlines()) if re.search(r"\d", line)), "")
-    delimiter = next((mark for mark in ";\t|" if mark in last), ",")
+    delimiter = next((mark for mark in ";\t|, " if mark in last.strip()), ",")
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     lines = [_Line(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    lines = [line for line in lines if any(line.cells) and not line.cells[0].startswith("#")]
+    lines = [line for line in lines if any(line.cells) and not _COMMENT.match(line.cells[0])]
     for line in lines:
         while not line.cells[-1]:
             line.cells.pop()
@@ -67,11 +73,13 @@ def _parse(text: str) -> tuple[list[str], np.ndarray]:
     if first is None:
         return [], np.empty((0, 0))
     rows, width = lines[first:], len(lines[first].cells)
-    header = lines[first - 1].cells if first and len(lines[first - 1].cells) == width else None
+    # Under the names there may be a line of units.
+    full = [line.cells for line in lines[max(0, first - 2) : first] if len(line.cells) == width]
+    header = full[0 if width > 1 else -1] if full else None
     counted = [str(i) for i in range(width)]
     if not header and rows[0].cells == ["", *counted[:-1]]:  # pandas' labels, with its index
         header, rows = rows[0].cells, rows[1:]
-    elif not header and width > 2 and rows[0].cells == counted:
+    elif not header and width > 1 and rows[0].cells == counted:
         raise InputError(
             f"line {rows[0].number} may be data or the columns' numbers; "
             "delete it, or write its values as 0.0, 1.0, ..."
@@ -79,8 +87,8 @@ def _parse(text: str) -> tuple[list[str], np.ndarray]:
     table = _numbers(rows, width)
     if delimiter == "," and not header and width == 2:
         _refuse_decimal_commas(rows)
-    if header and not header[0] and np.array_equal(table[:, 0], range(len(table))):
-        return header[1:], table[:, 1:]  # an index column
+    if header and not header[0]:
+        return header[1:], table[:, 1:]  # pandas' index
     return header or [""] * width, table
 
 
