@@ -1,5 +1,6 @@
 """The door for callers' arrays: NumPy in, NumPy out; tensors in, tensors out."""
 
+import cmath
 import warnings
 from typing import Any, TypeAlias
 
@@ -21,7 +22,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     if tensor.numel() == 0:
         raise InputError(f"{name} is empty: its shape is {tuple(tensor.shape)}")
     # A sum is finite only if every term is, and needs no temporary array.
-    if (tensor.is_floating_point() or tensor.is_complex()) and not tensor.detach().sum().isfinite():
+    if not cmath.isfinite(tensor.detach().sum().item()):
         bad = (~tensor.isfinite()).nonzero()
         if len(bad):
             where = f", first at index {tuple(bad[0].tolist())}" if tensor.ndim else ""
@@ -59,8 +60,15 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """A large new array. NumPy's come in huge pages, which are several times cheaper to touch."""
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    return torch.from_numpy(np.empty(shape, as_numpy(like.new_empty(0)).dtype))
+
+
 def zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """A large array of zeros. NumPy's are cheaper: they come in huge pages, and only once used."""
+    """Like `empty`. NumPy's zeros cost nothing until they are used."""
     if not like.is_cpu:
         return like.new_zeros(shape)
     return torch.from_numpy(np.zeros(shape, as_numpy(like.new_empty(0)).dtype))

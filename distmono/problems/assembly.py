@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distmono.arrays import empty
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.linalg import Stencil
@@ -73,8 +74,11 @@ def stencil(
             lines = torch.cat([lines.narrow(dim, -1, 1), lines, lines.narrow(dim, 0, 1)], dim)
         count = lines.shape[dim] - 1
         before, after = lines.narrow(dim, 0, count), lines.narrow(dim, 1, count)
-        mean = 2 / (1 / before + 1 / after) if harmonic else torch.lerp(before, after, 0.5)
-        pieces = [mean.mul_(1 / h**2)]
+        if harmonic:
+            pieces = [2 / h**2 / (1 / before + 1 / after)]
+        else:
+            room = None if a.requires_grad else empty(before.shape, a)
+            pieces = [torch.add(before, after, out=room).mul_(0.5 / h**2)]
         for end in (0, -1):
             kind, edge = grid.boundary[axis][end], on_side(lines, (axis, end))
             if kind == "periodic" or (kind == "dirichlet" and grid.placement == "ends"):

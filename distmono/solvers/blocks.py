@@ -1,7 +1,11 @@
 """Cut a batch into blocks that fit the cache, and run them on threads."""
 
+import math
+import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -10,14 +14,18 @@ from distmono.solvers.system import System
 
 Result = TypeVar("Result")
 
-_UNKNOWNS_ON_A_CPU = 2**17
+_WORTH_A_THREAD = 2**15  # unknowns; fewer take less time than the Python around them
+_UNKNOWNS_ON_A_CPU = 2**18
 _UNKNOWNS_ON_A_GPU = 2**23
 
 
 def split(system: System) -> list[slice]:
-    """The blocks. They do not depend on the number of threads, so neither does any result."""
-    unknowns = _UNKNOWNS_ON_A_CPU if system.f.is_cpu else _UNKNOWNS_ON_A_GPU
-    count = max(1, unknowns // system.matrix.size)
+    """Blocks of about one size, as many for each thread."""
+    threads = torch.get_num_threads() if system.f.is_cpu else 1
+    most = _UNKNOWNS_ON_A_CPU if system.f.is_cpu else _UNKNOWNS_ON_A_GPU
+    unknowns = len(system) * system.matrix.size
+    threads = max(1, min(threads, unknowns // _WORTH_A_THREAD))
+    count = math.ceil(len(system) / (threads * math.ceil(unknowns / most / threads)))
     return [slice(start, start + count) for start in range(0, len(system), count)]
 
 
@@ -26,14 +34,24 @@ def run_all(work: Callable[[slice], Result], blocks: Sequence[slice], cpu: bool)
     threads = torch.get_num_threads()
     if not cpu or threads == 1 or len(blocks) == 1:
         return [work(block) for block in blocks]
-    pool = ThreadPoolExecutor(threads, initializer=_one_torch_thread)
+    futures = [_pool(threads, os.getpid()).submit(work, block) for block in blocks]
     try:
-        return list(pool.map(work, blocks))
+        return [future.result() for future in futures]
     finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # Workers' calls also changed the default for new threads.
+        for future in futures:
+            future.cancel()
 
 
-def _one_torch_thread() -> None:
-    torch.get_num_threads()  # A thread's first call would otherwise come later and reset the count.
-    torch.set_num_threads(1)
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Workers whose own torch operations use one thread. A forked `process` needs new ones."""
+    pool, everyone = ThreadPoolExecutor(threads, "distmono"), threading.Barrier(threads)
+
+    def settle(_: int) -> None:
+        torch.get_num_threads()  # A thread's first call would otherwise come later and reset it.
+        torch.set_num_threads(1)
+        everyone.wait()
+
+    list(pool.map(settle, range(threads)))
+    torch.set_num_threads(threads)  # The workers' calls also changed the default for new threads.
+    return pool

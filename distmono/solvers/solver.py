@@ -90,7 +90,7 @@ class Solver:
         else:
             with torch.no_grad():
                 self._methods = automatic.chain(system)
-        self._runs: dict[tuple[str, int], Run] = {}
+        self._runs: dict[tuple[str, int, int], Run] = {}
         self._keeps_blocks = True
         self._lock = threading.Lock()
 
@@ -213,7 +213,7 @@ class Solver:
         shared = self._system.matrix.samples == 1
         if not shared and not self._keeps_blocks:
             return for_unfinished(method, block)
-        key = method.name, 0 if shared else rows.start
+        key = (method.name, 0, 0) if shared else (method.name, rows.start, rows.stop)
         with self._lock:
             if key not in self._runs:
                 self._runs[key] = method.prepare(block)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.arrays import Array, as_double, as_numpy, per_sample, zeros
+from distmono.arrays import Array, as_double, as_numpy, empty, per_sample, zeros
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.linalg import Matrix, Rows, Sparse, Stencil, take
@@ -117,7 +117,7 @@ class System:
             raise InputError(f"f has {len(f)} samples, but there are {samples} matrices")
         # A copy, since callers refill their arrays for the next batch.
         dtype = torch.promote_types(f.dtype, self.matrix.dtype)
-        f = f.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        f = empty(f.shape, f.new_empty(0, dtype=dtype)).copy_(f)
         return f.expand(max(len(f), samples), *f.shape[1:])
 
 

@@ -8,12 +8,13 @@ import sys
 import tempfile
 import timeit
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from distmono.benchmarks.speed.race import ROUNDS, Fields, Race, threads, timed
+from distmono.benchmarks.speed.race import ROUNDS, Fields, Race, timed
 from distmono.grid import Grid
 from distmono.linalg.compiled import kernel
 from distmono.linalg.multigrid import cycle
@@ -43,18 +44,23 @@ def growth() -> Rows:
 
 
 def two_threads() -> Rows:
-    rows = []
-    for n in (129, 257):
-        problem, fields = _darcy(n)
-        seconds = {1: 0.0, 2: 0.0}
-        for turn in range(1 + 5 * ROUNDS):
-            for count in seconds:
-                with threads(count):
-                    seconds[count] += timed(problem, fields)[0] * (turn > 0)
-        gain = seconds[1] / seconds[2]
-        rows.append(
-            {"measure": f"speed of two threads over one at {n}", "value": gain, "at least": 1.7}
-        )
+    """Median ratios of alternating runs. A matrix product shows what the two cores can give."""
+    matrix, rows = torch.ones(1024, 1024), []
+    works: dict[str, Callable[[], Any]] = {
+        f"at {n}": partial(timed, *_darcy(n)) for n in (129, 257)
+    }
+    for name, work in (works | {"for a matrix product": lambda: matrix @ matrix}).items():
+        ratios = []
+        for _ in range(7 * ROUNDS):
+            torch.set_num_threads(2)
+            two = timeit.timeit(work, number=1)
+            torch.set_num_threads(1)
+            ratios.append(timeit.timeit(work, number=1) / two)
+        row = {
+            "measure": f"speed of two threads over one {name}",
+            "value": float(np.median(ratios)),
+        }
+        rows.append(row | ({"at least": 1.7} if name in works else {}))
     return rows
 
 

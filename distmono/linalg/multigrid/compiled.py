@@ -1,16 +1,20 @@
 """The multigrid kernels, behind tensors."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distmono.arrays import as_numpy
+from distmono.grid import Grid
 from distmono.linalg.matrix import Rows
 from distmono.linalg.multigrid import coarsen, conjugate, cycle
 from distmono.linalg.multigrid.layout import layout
 from distmono.linalg.stencil import Stencil
+
+_KEPT_BETWEEN_SOLVES = 300_000  # unknowns, whose workspace takes about 40 MB a thread
 
 
 class CompiledHierarchy:
@@ -54,7 +58,8 @@ class CompiledCG:
     def __init__(self, like: Stencil) -> None:
         self._layout, self._parts = layout(like.grid, 1), len(like.parts)
         # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
-        self._idle: list[conjugate.Workspace] = []
+        small = like.size <= _KEPT_BETWEEN_SOLVES
+        self._idle = _kept(like.grid, self._parts) if small else []
 
     def solve(
         self, matrix: Stencil, residual: Tensor, goal: Tensor, max_steps: Tensor
@@ -87,6 +92,12 @@ class CompiledCG:
         return conjugate.Workspace(
             table, scratch, work, np.zeros(finest, np.float32), matrix, vectors
         )
+
+
+@lru_cache(maxsize=1)
+def _kept(grid: Grid, parts: int) -> list[conjugate.Workspace]:
+    """The idle workspaces of the last grid that was solved on."""
+    return []
 
 
 def _boxes(batch: Tensor) -> np.ndarray:
