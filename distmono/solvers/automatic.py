@@ -48,7 +48,10 @@ def chain(system: System) -> list[Method]:
     # Beyond these sizes the factors of one matrix take minutes and gigabytes.
     direct = [DIRECT] if axes == 1 or matrix.size <= (4_000_000 if axes == 2 else 150_000) else []
     if not matrix.definite:
-        awkward = many or max(matrix.shape) > 1500 or resonant_modes(matrix) > MOST_COUPLED_MODES
+        # With few unknowns for each resonant mode, the sparse factors are the cheaper ones.
+        crowded = resonant_modes(matrix) > min(MOST_COUPLED_MODES, matrix.size / 10)
+        uneven = not _has_constant_coefficients(system)
+        awkward = max(matrix.shape) > 1500 or (uneven and (many or crowded))
         return direct if axes == 1 or (axes == 2 and awkward and direct) else [TRANSFORM, *direct]
     # Many small islands at high contrast defeat any geometric coarse grid.
     if axes < 3 and matrix.size <= 500_000:

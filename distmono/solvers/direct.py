@@ -1,5 +1,6 @@
 """Factorisations: sparse LU, and least squares for a singular matrix."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,14 @@ import scipy.sparse
 from distmono.solvers.on_host import Inverse, OnHost
 
 _LARGEST_DENSE = 2000
+# This ordering halves the fill, as long as pivots mostly stay on the diagonal.
+_SYMMETRIC_PATTERN = {
+    "permc_spec": "MMD_AT_PLUS_A",
+    "diag_pivot_thresh": 1e-3,
+    "options": {"SymmetricMode": True},
+    "panel_size": 4,
+    "relax": 4,
+}
 
 
 @dataclass(frozen=True)
@@ -17,18 +26,17 @@ class Direct(OnHost):
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
         from scipy.sparse.linalg import splu
 
-        pattern = matrix.astype(bool)
-        if matrix.diagonal().all() and (pattern != pattern.T).nnz == 0:
-            # This ordering halves the fill, as long as pivots mostly stay on the diagonal.
-            options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 1e-3}
-        else:
-            options = {}
+        columns, options = matrix.tocsc(), {}
+        same = map(
+            np.array_equal, (matrix.indptr, matrix.indices), (columns.indptr, columns.indices)
+        )
+        if all(same) and matrix.diagonal().all():
+            options = _SYMMETRIC_PATTERN
+        with suppress(RuntimeError):  # which says that it is exactly singular
+            return splu(columns, **options).solve
         nudge = 1e-10 * (abs(matrix).max() or 1) * scipy.sparse.eye_array(matrix.shape[0])
-        for attempt in (lambda: matrix, lambda: matrix + nudge):
-            try:
-                return splu(attempt().tocsc(), **options).solve
-            except RuntimeError:  # exactly singular
-                continue
+        with suppress(RuntimeError):
+            return splu((columns + nudge).tocsc(), **options).solve
         return np.zeros_like
 
 

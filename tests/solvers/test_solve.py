@@ -54,7 +54,7 @@ def test_methods_are_picked_from_the_matrix():
     def used(system):
         return set(dm.solve(system).method)
 
-    k = 10 + A / 4
+    k = 4 + A / 4
     assert used(DARCY.system(A, 1)) == {"multigrid"}
     assert used(DARCY.system(3.0, A)) == used(dm.Helmholtz(GRID).system(k, 1)) == {"transform"}
     assert used(dm.Helmholtz(GRID).system(k[0], np.ones((40, *GRID.shape)))) == {"direct"}
