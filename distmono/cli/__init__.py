@@ -16,6 +16,15 @@ import typer
 from distmono.cli import commands, display, suites
 from distmono.errors import InputError
 
+_DESCRIPTION = """Solve one PDE thousands of times.
+
+\b
+Examples:
+  distmono run darcy --out runs/darcy
+  distmono train pairs.npz --out model
+  distmono solve fields.npz --problem darcy --out u.npz
+"""
+
 
 def _group(package: ModuleType, description: str) -> typer.Typer:
     app = typer.Typer(
@@ -34,7 +43,7 @@ def _group(package: ModuleType, description: str) -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: 0 done, 1 failed, 2 bad input, 3 some system did not converge."""
-    app = _group(commands, "Solve one PDE thousands of times.")
+    app = _group(commands, _DESCRIPTION)
     app.add_typer(_group(suites, "Run a benchmark suite."), name="bench")
     terminated = False
 

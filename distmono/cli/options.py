@@ -22,6 +22,9 @@ Address = Annotated[str | None, typer.Option(help="A running Ray cluster, as HOS
 Workers = Annotated[
     int | None, typer.Option(min=1, help="Most workers at once. Default: as many as fit.")
 ]
+MemoryMb = Annotated[
+    float | None, typer.Option(help="Most MiB of experts in memory. Default: no limit.")
+]
 Gpus = Annotated[
     float | None,
     typer.Option(min=0, help="GPUs a worker: 1, a share such as 0.25, or 0. Default: 1 if any."),

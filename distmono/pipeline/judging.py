@@ -19,7 +19,8 @@ TOLERANCES = (1e-3, 1e-6, 1e-8)
 
 _MARGIN = 0.85  # A path must take less than this share of the time, or it may be noise.
 _HOPELESS = 3.0  # times slower than the first contender; such a one gets no more turns
-_LEAST_TURNS, _MOST_TURNS, _SECONDS = 3, 25, 1.0
+_MOST_TURNS = 25
+_ENOUGH = 9.0  # turns times seconds: short turns are noisy, so they are repeated more often
 
 
 class Timing(NamedTuple):
@@ -54,7 +55,7 @@ def race(contenders: Mapping[str, Callable[[], Solution]]) -> dict[str, Timing]:
                 laps, began = {name: [] for name in laps}, time.perf_counter()
                 continue
             running = [n for n in running if min(laps[n]) < _HOPELESS * max(laps[running[0]])]
-            if turn >= _LEAST_TURNS and time.perf_counter() - began > _SECONDS:
+            if turn * (time.perf_counter() - began) > _ENOUGH:
                 break
     return {
         name: Timing(float(np.median(laps[name])) / len(solution.status), solution)

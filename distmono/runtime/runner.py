@@ -58,35 +58,35 @@ class RayRunner:
 
     def train(self, label: str, fits: Sequence[Fit]) -> None:
         """Run one trainer; after a fault, another for what is unfinished, on the nodes left."""
-        todo = sorted(_unfinished(fits), key=lambda fit: -fit.cost)
-        self._progress(label, len(fits) - len(todo), len(fits))
+        pending = sorted(_unfinished(fits), key=lambda fit: -fit.cost)
+        self._progress(label, len(fits) - len(pending), len(fits))
         strikes, may_grow = 0, True
-        while todo:
-            wanted = min(len(todo), self._demand.workers or len(todo))
+        while pending:
+            wanted = min(len(pending), self._demand.workers or len(pending))
             ceiling = self._demand.room(resources.possible())
             if not ceiling:
                 raise RuntimeError("the cluster has lost every node that could train")
             grows = may_grow and ceiling > self._demand.room(resources.present())
             room = ceiling if grows else self._demand.free_room(wanted)
-            outcome = self._attempt(label, todo, len(fits), max(1, min(wanted, room)), grows)
-            left = _unfinished(todo)
+            outcome = self._attempt(label, pending, len(fits), max(1, min(wanted, room)), grows)
+            left = _unfinished(pending)
             if outcome.kind == "finished" and left:
                 raise InputError(
                     f"a worker finished {shown(left[0].output)}, but it cannot be seen from here; "
                     "use a URI such as s3://bucket/run, or a shared disk"
                 )
-            strikes = 0 if len(left) < len(todo) else strikes + (outcome.kind == "died")
+            strikes = 0 if len(left) < len(pending) else strikes + (outcome.kind == "died")
             if strikes == _ATTEMPTS:
                 raise RuntimeError(f"training workers died {strikes} times: {outcome.reason}")
             if outcome.kind == "no room":
                 may_grow = False
                 self._progress(f"{label} (waiting for busy workers)", 0, len(left))
-            todo = left
-            if not todo:
+            pending = left
+            if not pending:
                 self._progress(label, len(fits), len(fits))
 
     def _attempt(
-        self, label: str, todo: list[Fit], total: int, workers: int, grows: bool
+        self, label: str, pending: list[Fit], total: int, workers: int, grows: bool
     ) -> Outcome:
         if self._stage is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
@@ -95,14 +95,14 @@ class RayRunner:
             )
             self._stage = stage.remote()
         # By reference, so that each worker fetches only its own fits and the trainer none.
-        runs = [ray.put(fit.run) for fit in todo]
+        runs = [ray.put(fit.run) for fit in pending]
         ray.get(self._stage.load.remote(runs, workers))
         running = self._stage.run.remote(self._demand.gpus, 600 if grows else 30)
         shown_done = 0
         while not ray.wait([running], timeout=0.25)[0]:
             done = ray.get(self._stage.done.remote())
-            if shown_done < done < len(todo):
-                self._progress(label, total - len(todo) + done, total)
+            if shown_done < done < len(pending):
+                self._progress(label, total - len(pending) + done, total)
                 shown_done = done
         with worker.plain_input_errors():
             return ray.get(running)

@@ -12,9 +12,7 @@ def command(
     data: Annotated[str, typer.Argument(help="A file of inputs and outputs, on any grid.")],
     x: Annotated[str | None, typer.Option(help="The input's name in DATA.")] = None,
     y: Annotated[str | None, typer.Option(help="The output's name in DATA.")] = None,
-    memory_mb: Annotated[
-        float | None, typer.Option(help="Most MiB of experts in memory. Default: no limit.")
-    ] = None,
+    memory_mb: options.MemoryMb = None,
     samples: excerpt.Samples = None,
     stride: excerpt.Stride = 1,
     time: excerpt.Time = None,

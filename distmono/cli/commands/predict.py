@@ -16,9 +16,7 @@ def command(
     grid: Annotated[
         str | None, typer.Option(help="The output's points, as 64x64. Default: like the input's.")
     ] = None,
-    memory_mb: Annotated[
-        float | None, typer.Option(help="Most MiB of experts in memory. Default: no limit.")
-    ] = None,
+    memory_mb: options.MemoryMb = None,
     samples: excerpt.Samples = None,
     stride: excerpt.Stride = 1,
     time: excerpt.Time = None,
