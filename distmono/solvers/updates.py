@@ -81,12 +81,13 @@ class FlexibleGMRES(Plain):
     def step(self, residual: Tensor, correction: Tensor) -> tuple[Tensor, Tensor]:
         direction, image = correction.flatten(1), self.matrix.apply(correction).flatten(1)
         self._make_room(image)
-        before = norm(image)
-        # One pass is enough: a skew basis costs steps, but `image` stays that of `direction`.
-        if self._count:
-            overlaps = (image.conj()[:, None] @ self._images[:, : self._count].mT).conj()
-            image = image - (overlaps @ self._images[:, : self._count])[:, 0]
-            direction = direction - (overlaps @ self._directions[:, : self._count])[:, 0]
+        # One pass of Gram-Schmidt leaves the basis a little skew, so the residual keeps parts along
+        # it and would stall. They are taken out in the same pass over memory.
+        images, directions = self._images[:, : self._count], self._directions[:, : self._count]
+        overlaps = (torch.stack([image, residual.flatten(1)], 1).conj() @ images.mT).conj()
+        old_image, missed_image = (overlaps @ images).unbind(1)
+        old_direction, missed_direction = (overlaps @ directions).unbind(1)
+        before, image, direction = norm(image), image - old_image, direction - old_direction
         size = norm(image)
         new = size > 1e-8 * before  # Less would magnify round-off in the direction too much.
         scale = torch.where(new, 1 / size, 0)[:, None]
@@ -95,7 +96,8 @@ class FlexibleGMRES(Plain):
         self._count += 1
         length = dot(image, residual)[:, None]
         self._stagnant = new & (length[:, 0].abs() < 0.1 * norm(residual))
-        return (length * direction).view_as(residual), (length * image).view_as(residual)
+        change = missed_direction.addcmul(length, direction), missed_image.addcmul(length, image)
+        return change[0].view_as(residual), change[1].view_as(residual)
 
     def _make_room(self, like: Tensor) -> None:
         self._count %= self.RESTART

@@ -254,3 +254,9 @@ def test_a_system_keeps_its_values_when_the_callers_arrays_change():
     system = dm.ScreenedPoisson(dm.Grid(GRID.shape, "periodic")).system(c, f)
     c[:], f[:] = -1, np.nan
     np.testing.assert_allclose(dm.solve(system).u, 1, atol=1e-6)
+
+
+def test_gmres_does_not_stall_near_a_resonance():
+    waves = dm.Helmholtz(dm.Grid((25, 25, 25)), 15)
+    system = waves.system(**waves.draw(26, 1002)).select(slice(25, 26))
+    assert dm.solve(system).steps.max() <= 30
