@@ -60,6 +60,7 @@ def test_pandas_labels_are_not_data(tmp_path):
         ("1.0,2\ntotal,2\n", "line 2"),
         ("1.5,2.5\n#N/A,1.5\n", "line 2, column 1"),
         ("0,1\n0.5,1\n", "columns' numbers"),
+        ("f0,f1,f2\n1.5,2.5,\n", "under more names"),
         ("nothing here\n", "holds no arrays"),
     ],
 )

@@ -73,6 +73,8 @@ def _parse(text: str) -> tuple[list[str], np.ndarray]:
     if first is None:
         return [], np.empty((0, 0))
     rows, width = lines[first:], len(lines[first].cells)
+    if first and 1 < width < len(lines[first - 1].cells) and delimiter != " ":
+        raise InputError(f"line {rows[0].number}: {width} values, under more names than that")
     # Under the names there may be a line of units.
     full = [line.cells for line in lines[max(0, first - 2) : first] if len(line.cells) == width]
     header = full[0 if width > 1 else -1] if full else None
