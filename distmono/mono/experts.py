@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from distmono.errors import InputError
-from distmono.linalg.compiled import runs_compiled
 from distmono.networks import Blueprint, CoefficientNetwork, load_weights
 from distmono.networks.packed import PackedNetwork
 
@@ -94,7 +93,9 @@ class Experts:
         order, ends = numbers.argsort(kind="stable"), counts.cumsum().tolist()
         groups = {number: order[ends[number] - counts[number] : ends[number]] for number in asked}
         small = isinstance(self.get(asked[0], x.device), PackedNetwork) and self._size <= _SMALL
-        return (self._compiled if small and runs_compiled(x) else self._torch)(x, groups)
+        return (self._compiled if small and x.is_cpu and not x.requires_grad else self._torch)(
+            x, groups
+        )
 
     def _torch(self, x: Tensor, groups: dict[int, np.ndarray]) -> Tensor:
         order = torch.from_numpy(np.concatenate(list(groups.values()))).to(x.device)
@@ -108,10 +109,13 @@ class Experts:
         return torch.cat(answers).index_select(0, order.argsort())
 
     def _compiled(self, x: Tensor, groups: dict[int, np.ndarray]) -> Tensor:
-        inputs, device = x.detach().flatten(1).contiguous().numpy(), x.device
+        from distmono.mono.kernels import forward
+
+        inputs, device = x.flatten(1).contiguous().numpy(), x.device
         y = np.empty((len(inputs), self.blueprint.target.size), np.float32)
         for number, rows in groups.items():
-            self.get(number, device).fill(y, inputs, rows)
+            expert = self.get(number, device)
+            forward(y, inputs, rows, expert.values, expert.widths)
         return torch.from_numpy(y.reshape(-1, *self.blueprint.target.shape))
 
     def get(self, leaf: int, device: torch.device) -> Any:

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.linalg.compiled import index, kernel, runs_compiled
 from distmono.mono.centres import CentreNetworks
 from distmono.networks import Space, load_weights, weights
 
+_FEW_VALUES = 512  # in an input, for a kernel to be worth loading
+_FEW_NODES = 32  # for one product with all the centres to beat a product a node
 _RESTARTS = 3
 _ITERATIONS = 40
 
@@ -59,11 +60,19 @@ class Tree:
     def assign(self, x: Tensor) -> Tensor:
         """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
         points, nodes = x.detach().flatten(1), np.zeros(len(x), dtype=np.int64)
-        if self.height and runs_compiled(points):
+        rows = np.arange(len(x))
+        if self.height and points.is_cpu and points.shape[1] <= _FEW_VALUES:
+            from distmono.mono.kernels import descend
+
             flat, directions = points.contiguous().numpy(), self._directions.numpy()
-            _descend_each(nodes, flat, directions, self._sizes, self._next)
+            descend(nodes, flat, directions, self._sizes, self._next)
+        elif len(self.children) > _FEW_NODES:
+            self._descend(points.double(), rows, 0, nodes)
         elif self.height:
-            self._descend(points.double(), np.arange(len(x)), 0, nodes)
+            scores = self._scores(points.double(), slice(None))
+            for _ in range(self.height):
+                rivals = self._next[nodes]
+                nodes = rivals[rows, scores[rows[:, None], rivals].argmin(1)]
         return torch.from_numpy(self._numbers[nodes]).to(x.device)
 
     def _descend(self, points: Tensor, rows: np.ndarray, node: int, nodes: np.ndarray) -> None:
@@ -71,10 +80,13 @@ class Tree:
         nodes[rows] = node
         if (children := self.children[node]) and len(rows):
             here = points.index_select(0, torch.from_numpy(rows).to(points.device))
-            products = here @ self._directions[children].to(points.device).T
-            nearest = (products.numpy(force=True) + self._sizes[children]).argmin(1)
+            nearest = self._scores(here, children).argmin(1)
             for place, child in enumerate(children):
                 self._descend(points, rows[nearest == place], child, nodes)
+
+    def _scores(self, points: Tensor, nodes: slice | list[int]) -> np.ndarray:
+        products = points @ self._directions[nodes].to(points.device).T
+        return products.numpy(force=True) + self._sizes[nodes]
 
     def pruned(self, splits: Collection[int]) -> tuple["Tree", list[int]]:
         """The tree in which only `splits` keep their children, and its nodes' old numbers."""
@@ -107,26 +119,6 @@ class Tree:
         networks = CentreNetworks(space, len(children))
         load_weights(networks, {k[4:]: v for k, v in tensors.items() if k.startswith("mlp.")})
         return cls(space, children, networks)
-
-
-@kernel
-def _descend_each(
-    nodes: np.ndarray,
-    points: np.ndarray,
-    directions: np.ndarray,
-    sizes: np.ndarray,
-    onward: np.ndarray,
-) -> None:
-    for row in range(len(points)):
-        while onward[nodes[row], 0] != nodes[row]:
-            rivals, least = onward[nodes[row]], np.inf
-            nodes[row] = rivals[0]
-            for child in rivals:
-                score = 0.0
-                for k in range(index(points.shape[1])):
-                    score += points[row, k] * directions[child, k]
-                if score + sizes[child] < least:
-                    nodes[row], least = child, score + sizes[child]
 
 
 def grow(

@@ -85,3 +85,13 @@ def test_splits_need_evidence():
     assert splits(1, 2, 1, 0.5, 0.5) == {0, 1}  # a poor middle level does not hide good leaves
     assert splits(1, 1, 1, luck, luck) == set()
     assert splits(1, 1, 1, 0.999, 0.999) == set()
+
+
+@pytest.mark.parametrize("leaves", [7, 64])
+def test_the_kernel_and_torch_assign_alike(leaves, monkeypatch):
+    x = torch.randn(400, 1, 12, generator=torch.Generator().manual_seed(0))
+    tree = grow(Space(Grid(12)), x, leaves)
+    compiled = tree.assign(x)
+    monkeypatch.setattr("distmono.mono.tree._FEW_VALUES", 0)
+    assert torch.equal(tree.assign(x), compiled)
+    assert len(compiled.unique()) == leaves

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import distmono as dm
+from distmono.mono.kernels import forward
 from distmono.networks import Blueprint, Space
 from distmono.networks.packed import PackedNetwork
 
@@ -17,7 +18,7 @@ def test_the_kernel_and_the_torch_form_equal_the_module(depth, size):
     network.adapt(x, y)
     expected, packed = network(size * x).detach(), PackedNetwork(network)
     filled, rows = np.zeros((40, 9), np.float32), np.array([30, 2, 11])
-    packed.fill(filled, (size * x).flatten(1).numpy(), rows)
+    forward(filled, (size * x).flatten(1).numpy(), rows, packed.values, packed.widths)
     assert torch.allclose(packed(size * x), expected, atol=1e-5 * size)
     np.testing.assert_allclose(filled[rows], expected[rows, 0], atol=1e-5 * size)
     assert np.count_nonzero(filled.any(1)) == 3
