@@ -7,7 +7,7 @@ from distmono.cli import display, options
 
 def command(
     out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
-    steps: Annotated[int, typer.Option(min=1, help="The job's size: steps for an expert.")] = 2800,
+    steps: Annotated[int, typer.Option(min=1, help="The job's size: steps for an expert.")] = 5600,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Time training on one worker and on two. Run it on an idle machine."""
