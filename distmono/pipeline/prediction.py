@@ -100,7 +100,8 @@ def evaluate(model: Model, data: Any, x: str | None = None, y: str | None = None
     """Relative L2 errors on a file or named arrays, in their own units and on their own grid."""
     mono, errors, leaves, flags = model.mixture(), [], [], []
     with open_pairs(data, x, y, usual=(mono.source.key, mono.target.key)) as pairs:
-        for inputs, labels in pairs.blocks(mono.source, mono.target, 4 * _BLOCK_VALUES):
+        for rows in pairs.spans(4 * _BLOCK_VALUES):
+            inputs, labels = pairs.read(rows, mono.source, mono.target)
             points = labels.shape[2:]
             answer = mono.answer(inputs.movedim(1, mono.source.channel_axis or 1), shape=points)
             root = mono.target.space.grid.with_shape(points).weights().sqrt()

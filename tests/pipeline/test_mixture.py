@@ -151,6 +151,20 @@ def test_shards_hold_each_sample_once_and_inner_nodes_are_thinned(tmp_path):
     assert len(candidates.fits[0].shard.load()["x"]) == max(leaf.bincount().max(), 245) < 800
 
 
+def test_tasks_that_read_the_data_make_the_same_shards_as_one_process(tmp_path):
+    x = waves(900)
+    files.write_arrays(path := str(tmp_path / "pairs.h5"), {"x": x, "y": x**2})
+    settings, stages = MixtureSettings.of(**FRONTS, memory_mb=0.05), []
+    readers = LocalRunner(lambda label, done, total: stages.append((label, total)))
+    alone = prepare(path, settings, str(tmp_path / "alone"))
+    spread = prepare(path, settings, str(tmp_path / "spread"), readers=readers)
+    (_, blocks), (_, spans) = dict(stages).items()
+    assert blocks > spans > 1  # Several blocks make a part, so that files are not tiny.
+    assert Path(alone.folder).name == Path(spread.folder).name
+    for one, other in zip(alone.fits, spread.fits, strict=True):
+        assert torch.equal(one.shard.load()["x"], other.shard.load()["x"])
+
+
 def test_retraining_touches_one_leaf():
     data = burgers(1200)
     model = dm.fit(data, **FRONTS, centres="mlp")

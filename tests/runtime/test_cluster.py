@@ -209,7 +209,7 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
     files.write_arrays(f"{bucket}/data.parquet", data)
     train = f"distmono train {bucket}/data.parquet --out {bucket}/model --x x --y y --leaves 4"
     train += " --expert coefficient --set options.output_rank=1 --set min_samples=20"
-    train += " --set steps=1000 --workers 1"
+    train += " --set steps=1000 --set memory_mb=1 --workers 1"
 
     def finished():
         work = f"{bucket}/model.distmono-work"
@@ -232,11 +232,12 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
     log = submit(cluster, tmp_path, ["sh", script.name])
 
     assert re.search(r"Fitting experts: (\d+)/5", log)[1] in "234"
+    assert "Checking the data" in log  # by tasks, since every node can read it
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         settings = {"leaves": 4, "expert": "coefficient", "steps": 1000, "min_samples": 20}
-        whole = mixture.fit(data, x="x", y="y", options={"output_rank": 1}, **settings)
+        whole = mixture.fit(data, x="x", y="y", options={"output_rank": 1}, memory_mb=1, **settings)
     finally:
         torch.set_num_threads(threads)
     resumed = dm.load(f"{bucket}/model").mixture()

@@ -14,8 +14,8 @@ from distmono.mono import Envelopes, Experts
 from distmono.pipeline.mixture.node import NodeFit, chosen_recipe
 from distmono.pipeline.mixture.pairs import Data, open_pairs
 from distmono.pipeline.mixture.settings import MixtureSettings
-from distmono.pipeline.mixture.shards import Shard, write_shards
-from distmono.pipeline.mixture.stages import encoded, train
+from distmono.pipeline.mixture.shards import Shard, Sharding
+from distmono.pipeline.mixture.stages import train
 from distmono.work import Fit, LocalRunner
 
 _RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay", "seed"}
@@ -48,8 +48,8 @@ def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: 
     with tempfile.TemporaryDirectory() as work:
         usual = mono.source.key, mono.target.key
         with open_pairs(_as_data(data), chosen.x, chosen.y, usual) as pairs:
-            blocks = encoded(pairs, mono.source, mono.target, chosen)
-            counts = write_shards(work, blocks, mono.tree, mono.probe, chosen.seed, only=leaf)
+            sharding = Sharding(work, mono.source, mono.target, mono.tree, mono.probe, chosen, leaf)
+            counts = sharding.write(pairs)
             if not counts[leaf].any():
                 raise InputError(f"no sample reaches leaf {leaf}")
         shard = Shard.of(work, counts, [leaf], len(pairs))

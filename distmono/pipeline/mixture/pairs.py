@@ -1,9 +1,10 @@
 """Pairs of inputs and outputs, read block by block from a file or from arrays in memory."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from distmono import files
 from distmono.errors import InputError
+from distmono.files.datasets import extension
 from distmono.mono import Layout
+from distmono.work import Result, Runner
 
 Data = str | files.Excerpt | Mapping[str, Any]
 """A file's path, or named arrays."""
@@ -37,8 +40,9 @@ class _InMemory:
 
 @dataclass(frozen=True)
 class Pairs:
-    """The arrays named `x` and `y`, among others."""
+    """The arrays named `x` and `y`, among the others of the open `data`."""
 
+    data: Data
     arrays: files.Arrays | _InMemory
     x: str
     y: str
@@ -50,20 +54,33 @@ class Pairs:
     def sample_bytes(self) -> int:
         return 4 * sum(math.prod(self.arrays.shapes[key][1:]) for key in (self.x, self.y))
 
-    def blocks(
-        self, source: Layout, target: Layout, size: float
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Checked and arranged pairs, about `size` bytes at a time."""
-        step = max(1, int(size // self.sample_bytes))
-        for start in range(0, len(self), step):
-            x, y = (self.arrays.read(key, slice(start, start + step)) for key in (self.x, self.y))
-            with files.about("", start):
-                # In one precision, so that the type a file stores its numbers in changes nothing.
-                block = (
-                    replace(source, key=self.x).arrange(x).double(),
-                    replace(target, key=self.y).arrange(y).double(),
-                )
-            yield block
+    def spans(self, size: float, within: range | None = None) -> list[range]:
+        """The samples, or those `within` a span, in runs of about `size` bytes."""
+        rows, step = within or range(len(self)), max(1, int(size // self.sample_bytes))
+        return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+    def read(self, rows: range, source: Layout, target: Layout) -> tuple[Tensor, Tensor]:
+        """Some pairs, checked and arranged."""
+        x, y = (self.arrays.read(key, slice(rows.start, rows.stop)) for key in (self.x, self.y))
+        with files.about("", rows.start):
+            # In one precision, so that the type a file stores its numbers in changes nothing.
+            return (
+                replace(source, key=self.x).arrange(x).double(),
+                replace(target, key=self.y).arrange(y).double(),
+            )
+
+    def map(
+        self,
+        label: str,
+        function: Callable[["Pairs", range], Result],
+        size: float,
+        runner: Runner | None,
+    ) -> Iterator[Result]:
+        """Yield `function(pairs, span)` for each span: from here, or from a runner's tasks."""
+        spans = self.spans(size)
+        if runner is None or len(spans) == 1:
+            return (function(self, span) for span in spans)
+        return runner.map(label, partial(_reopened, self.data, self.x, self.y, function), spans)
 
     def mask(self, key: str | None, points: tuple[int, ...]) -> Tensor | None:
         """The data set's one mask `key`, which a file may repeat for each sample."""
@@ -81,21 +98,36 @@ class Pairs:
         return torch.from_numpy(masks[0] != 0)
 
 
+def workers_can_read(data: Data) -> bool:
+    """Whether any node can read a span of the data, without reading what comes before it."""
+    if not isinstance(data, str | files.Excerpt) or files.is_local(str(data)):
+        return False
+    return extension(str(data)) in (".parquet", ".h5", ".hdf5") or files.is_folder(str(data))
+
+
+def _reopened(
+    data: Data, x: str, y: str, function: Callable[[Pairs, range], Result], span: range
+) -> Result:
+    with open_pairs(data, x, y) as pairs:
+        return function(pairs, span)
+
+
 @contextmanager
 def open_pairs(
     data: Data, x: str | None, y: str | None, usual: tuple[str, str] = ("x", "y")
 ) -> Iterator[Pairs]:
     """Open `data`, guessing keys that are not given. Faults in the block name the file."""
     if not isinstance(data, str | files.Excerpt):
-        yield _paired(_InMemory(data), x, y, usual)
+        in_memory = _InMemory(data)
+        yield Pairs(data, in_memory, *_keys(in_memory, x, y, usual))
         return
     with files.open_arrays(data) as arrays, files.about(str(data)):
-        yield _paired(arrays, x, y, usual)
+        yield Pairs(data, arrays, *_keys(arrays, x, y, usual))
 
 
-def _paired(
+def _keys(
     arrays: files.Arrays | _InMemory, x: str | None, y: str | None, usual: tuple[str, str]
-) -> Pairs:
+) -> tuple[str, str]:
     for usual_x, usual_y in (usual, *USUAL_KEYS):
         keys = (x or usual_x, y or usual_y)
         if (x and y) or (keys[0] != keys[1] and all(key in arrays.shapes for key in keys)):
@@ -113,7 +145,7 @@ def _paired(
             f"{keys[0]} has shape {inputs} and {keys[1]} has {outputs}; each needs a first axis "
             "that counts the same samples, and then its grid"
         )
-    return Pairs(arrays, *keys)
+    return keys
 
 
 def _shape_of(arrays: files.Arrays | _InMemory, key: str) -> tuple[int, ...]:

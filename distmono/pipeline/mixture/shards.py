@@ -1,17 +1,24 @@
 """The second pass over the data: the tree sends each sample to its leaf's shard."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distmono import files
-from distmono.mono import Probe, Tree
+from distmono.mono import Layout, Probe, Tree
+from distmono.pipeline.mixture.pairs import Pairs
+from distmono.pipeline.mixture.settings import MixtureSettings
+from distmono.pipeline.mixture.survey import block_bytes
+from distmono.work import Runner
 
 _HELD_OUT_ONE_IN = 8
+_PART_BYTES = 1 << 20  # On an object store, a smaller file costs mostly its round trip.
 
 
 def held_out(x: Tensor, seed: int) -> Tensor:
@@ -22,28 +29,47 @@ def held_out(x: Tensor, seed: int) -> Tensor:
     return torch.tensor(draws) % _HELD_OUT_ONE_IN == 0
 
 
-def write_shards(
-    folder: str,
-    blocks: Iterable[tuple[Tensor, Tensor]],
-    tree: Tree,
-    probe: Probe,
-    seed: int,
-    only: int | None = None,
-) -> Tensor:
-    """Write a part for each leaf and block, and return their sizes as a table of that shape."""
-    counts, start = [], 0
-    for block, (x, y) in enumerate(blocks):
-        leaf = tree.assign(x)
-        columns = {"x": x, "y": y, "held": held_out(x, seed), "readings": probe.read(x)}
-        columns["number"], start = start + torch.arange(len(x)), start + len(x)
-        counts.append(leaf.bincount(minlength=len(tree.leaves)))
-        parts = {
-            _part(folder, number, block): {k: rows[leaf == number] for k, rows in columns.items()}
-            for number in leaf.unique().tolist()
-            if only in (None, number)
-        }
-        _each(folder, lambda part: files.write_tensors(*part), list(parts.items()))
-    return torch.stack(counts, dim=1)
+@dataclass(frozen=True)
+class Sharding:
+    """Writes the shards of a tree's leaves, or `only` of one, into `folder`."""
+
+    folder: str
+    source: Layout
+    target: Layout
+    tree: Tree
+    probe: Probe
+    settings: MixtureSettings
+    only: int | None = None
+
+    def write(self, pairs: Pairs, runner: Runner | None = None) -> Tensor:
+        """Write a part for each leaf and span, and return their sizes as a table of that shape."""
+        block = block_bytes(self.settings)
+        size = min(max(block, len(self.tree.leaves) * _PART_BYTES), 8 * block)
+        write = partial(self._write_span, len(pairs.spans(size)[0]))
+        return torch.stack(list(pairs.map("Sorting it by leaf", write, size, runner)), dim=1)
+
+    def _write_span(self, length: int, pairs: Pairs, span: range) -> Tensor:
+        counts = torch.zeros(len(self.tree.leaves), dtype=torch.long)
+        waiting = defaultdict(list)
+        for rows in pairs.spans(block_bytes(self.settings), span):
+            x, y = pairs.read(rows, self.source, self.target)
+            x, y = self.source.encode(x), self.target.encode(y)
+            columns = {"x": x, "y": y, "held": held_out(x, self.settings.seed)}
+            columns |= {"readings": self.probe.read(x), "number": torch.tensor(rows)}
+            leaves = self.tree.assign(x)
+            counts += leaves.bincount(minlength=len(counts))
+            for leaf in leaves.unique().tolist():
+                if self.only in (None, leaf):
+                    own = (leaves == leaf).nonzero()[:, 0]
+                    waiting[leaf].append({name: part[own] for name, part in columns.items()})
+
+        def write(leaf: int) -> None:
+            pieces = waiting.pop(leaf)
+            part = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+            files.write_tensors(_part(self.folder, leaf, span.start // length), part)
+
+        _each(self.folder, write, list(waiting))
+        return counts
 
 
 def _each(place: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -51,8 +77,8 @@ def _each(place: str, function: Callable[[Any], Any], items: Sequence[Any]) -> l
     return list(map(function, items)) if files.is_local(place) else files.each(function, items)
 
 
-def _part(folder: str, leaf: int, block: int) -> str:
-    return files.join(folder, "shards", f"{leaf}-{block}.safetensors")
+def _part(folder: str, leaf: int, span: int) -> str:
+    return files.join(folder, "shards", f"{leaf}-{span}.safetensors")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,16 +12,16 @@ from torch import Tensor
 from distmono import files
 from distmono.errors import InputError
 from distmono.grid import Grid
-from distmono.mono import Envelopes, Experts, Layout, MoNO, Probe, Tree, grow
+from distmono.mono import Envelopes, Experts, MoNO, Probe, Tree, grow
 from distmono.mono.centres import CentreNetworks
 from distmono.mono.evidence import helpful_splits
 from distmono.mono.recipes import choose_expert
 from distmono.networks import Blueprint
 from distmono.pipeline.mixture.node import NodeFit, chosen_recipe
-from distmono.pipeline.mixture.pairs import Data, Pairs, open_pairs
+from distmono.pipeline.mixture.pairs import Data, open_pairs, workers_can_read
 from distmono.pipeline.mixture.settings import MixtureSettings
-from distmono.pipeline.mixture.shards import Shard, write_shards
-from distmono.pipeline.mixture.survey import Survey, block_bytes, survey
+from distmono.pipeline.mixture.shards import Shard, Sharding
+from distmono.pipeline.mixture.survey import Survey, survey
 from distmono.work import Fit, Runner
 
 
@@ -38,7 +38,7 @@ def train(
     what was finished and gives the same mixture. `grids` are the input's and the output's, if
     the caller knows them.
     """
-    candidates = prepare(data, settings, work, grids)
+    candidates = prepare(data, settings, work, grids, runner if workers_can_read(data) else None)
     candidates.train(runner)
     return candidates.pruned()
 
@@ -89,11 +89,18 @@ def _read(paths: Sequence[str], leaf: int) -> bytes:
 
 
 def prepare(
-    data: Data, settings: MixtureSettings, work: str, grids: tuple[Grid, Grid] | None = None
+    data: Data,
+    settings: MixtureSettings,
+    work: str,
+    grids: tuple[Grid, Grid] | None = None,
+    readers: Runner | None = None,
 ) -> Candidates:
-    """Everything before fitting, so that bad input is refused before any worker starts."""
+    """Everything before fitting, so that bad input is refused before any expert is begun.
+
+    The two passes over the data run in this process, or else as tasks of `readers`.
+    """
     with open_pairs(data, settings.x, settings.y) as pairs:
-        found = survey(pairs, settings, grids)
+        found = survey(pairs, settings, grids, readers)
     source, target, kind = found.source, found.target, settings.expert
     if kind == "auto":
         if settings.options:
@@ -112,8 +119,7 @@ def prepare(
         smallest = -(-recipe.min_samples * len(found.sample) // len(pairs))
         tree, probe = _grow(found, settings, smallest), Probe.of(source.space, found.sample)
         with open_pairs(data, pairs.x, pairs.y) as pairs:
-            blocks = encoded(pairs, source, target, settings)
-            counts = write_shards(folder, blocks, tree, probe, settings.seed)
+            counts = Sharding(folder, source, target, tree, probe, settings).write(pairs, readers)
         files.write_tensors(plan_file, tree.tensors() | vars(probe) | {"counts": counts})
 
     plan = files.read_tensors(plan_file)
@@ -128,13 +134,6 @@ def prepare(
         fits.append(NodeFit(folder, node, shard, blueprint, schedule, target.mask))
     probe = Probe(plan["mean"], plan["root"], plan["basis"])
     return Candidates(folder, found, tree, probe, fits)
-
-
-def encoded(
-    pairs: Pairs, source: Layout, target: Layout, settings: MixtureSettings
-) -> Iterator[tuple[Tensor, Tensor]]:
-    for x, y in pairs.blocks(source, target, block_bytes(settings)):
-        yield source.encode(x), target.encode(y)
 
 
 def _grow(found: Survey, settings: MixtureSettings, smallest: int) -> Tree:

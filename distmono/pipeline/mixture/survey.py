@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from distmono.mono import Layout, inference
 from distmono.networks import Space
 from distmono.pipeline.mixture.pairs import Pairs
 from distmono.pipeline.mixture.settings import MixtureSettings
+from distmono.work import Runner
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ def block_bytes(settings: MixtureSettings) -> float:
     return settings.memory_mb * 2**20 / 16
 
 
-def survey(pairs: Pairs, settings: MixtureSettings, grids: tuple[Grid, Grid] | None) -> Survey:
+def survey(
+    pairs: Pairs, settings: MixtureSettings, grids: tuple[Grid, Grid] | None, runner: Runner | None
+) -> Survey:
     dimensions = (
         [g.ndim for g in grids] if grids else [settings.x_dimensions, settings.y_dimensions]
     )
@@ -46,15 +50,13 @@ def survey(pairs: Pairs, settings: MixtureSettings, grids: tuple[Grid, Grid] | N
     chosen = torch.randperm(len(pairs), generator=generator) < count
 
     # Allocated at once: small pieces kept from every block would pin the heap between them.
-    size, digest, start, filled = int(chosen.sum()), hashlib.sha256(), 0, 0
+    size, digest, filled = int(chosen.sum()), hashlib.sha256(), 0
     x, y = (torch.empty(size, *side.space.shape, dtype=torch.float64) for side in (source, target))
-    for block in pairs.blocks(source, target, block_bytes(settings)):
-        for fields in block:
-            digest.update(fields.contiguous().numpy().data)
-        rows = chosen[start : start + len(block[0])]
-        end = filled + int(rows.sum())
-        x[filled:end], y[filled:end] = (fields[rows] for fields in block)
-        start, filled = start + len(rows), end
+    look = partial(_look, source, target, chosen)
+    for mark, *some in pairs.map("Checking the data", look, block_bytes(settings), runner):
+        digest.update(mark)
+        start, filled = filled, filled + len(some[0])
+        x[start:filled], y[start:filled] = some
     for layout in (source, target):
         digest.update(b"" if layout.mask is None else layout.mask.contiguous().numpy().data)
 
@@ -63,6 +65,17 @@ def survey(pairs: Pairs, settings: MixtureSettings, grids: tuple[Grid, Grid] | N
     source = replace(source, space=Space(grids[0], x.shape[1]), scale=_sizes(x - x.mean(0), x))
     target = replace(target, space=Space(grids[1], y.shape[1]), scale=_sizes(y, y))
     return Survey(source, target, source.encode(x), digest.hexdigest(), assumed)
+
+
+def _look(
+    source: Layout, target: Layout, chosen: Tensor, pairs: Pairs, rows: range
+) -> tuple[bytes, Tensor, Tensor]:
+    """A block's fingerprint, and those of its pairs that are `chosen`."""
+    x, y = pairs.read(rows, source, target)
+    digest, kept = hashlib.sha256(), chosen[rows.start : rows.stop]
+    for fields in (x, y):
+        digest.update(fields.contiguous().numpy().data)
+    return digest.digest(), x[kept], y[kept]
 
 
 def _provisional(pairs: Pairs, key: str, dimensions: int | None, mask: str | None) -> Layout:
