@@ -11,6 +11,7 @@ import torch
 
 import distmono as dm
 from distmono.benchmarks.mono.use import roughened
+from distmono.learned.paths import mixture_guess
 
 BURGERS = dm.Burgers(dm.Grid(32, "periodic"))
 X = BURGERS.sample(400, seed=1)["x"].numpy()
@@ -141,7 +142,7 @@ def test_a_mixture_guesses_for_its_own_problem_only(tmp_path):
     dm.Model(mono, problem=darcy).save(tmp_path / "model")
     model, data = dm.load(tmp_path / "model"), finer.sample(4, seed=1)
     system = finer.system(a=data["a"], f=data["f"])
-    assert (model.guess(system) - data["u"]).norm() < 0.3 * data["u"].norm()
+    assert (mixture_guess(model, system) - data["u"]).norm() < 0.3 * data["u"].norm()
     assert set(dm.solve(system, model=model).status) == {"converged"}
-    assert model.guess(dm.Poisson(finer.grid).system(f=data["f"])) is None
-    assert model.guess(dm.Darcy(dm.Grid((9, 9), extent=2)).system(a=1, f=1)) is None
+    assert mixture_guess(model, dm.Poisson(finer.grid).system(f=data["f"])) is None
+    assert mixture_guess(model, dm.Darcy(dm.Grid((9, 9), extent=2)).system(a=1, f=1)) is None

@@ -1,20 +1,19 @@
 """A trained hybrid solver, and how its two networks are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import safetensors.torch
+from torch import Tensor, nn
 
-from distmono import files
-from distmono.errors import InputError
 from distmono.learned.classical import classical
 from distmono.learned.corrector import NeuralCorrector
 from distmono.learned.router import LearnedRouter, Scorer
 from distmono.networks import Blueprint, load_weights, weights
 from distmono.solvers import Corrector, Method, System
 
-_CORRECTOR, _ROUTER = "corrector.safetensors", "router.safetensors"
+_CORRECTOR, _ROUTER = "hybrid/corrector.safetensors", "hybrid/router.safetensors"
 _MAX_STEPS = 100  # by then a classical method would have been the better bet
 
 
@@ -74,61 +73,58 @@ class Hybrid:
             "router_parameters": _parameters(self.router.scorer),
         }
 
-    def save(self, folder: str) -> dict[str, Any]:
-        """Write the weights into `folder`, and return the JSON values that `load` also needs."""
+    def describe(self) -> dict[str, Any]:
+        """What `restore` needs beside the `contents`."""
         return {
             "problem": self.problem,
             "classical": list(self.classical),
             "network": self.blueprint.describe(),
-            "corrector": save_corrector(self.corrector, files.join(folder, _CORRECTOR)),
-            "router": save_router(self.router, files.join(folder, _ROUTER)),
+            "corrector": describe_corrector(self.corrector),
+            "router": self.router.scorer.describe(),
         }
 
+    def contents(self) -> Iterator[tuple[str, bytes]]:
+        """Its files by name."""
+        yield _CORRECTOR, safetensors.torch.save(corrector_weights(self.corrector))
+        yield _ROUTER, safetensors.torch.save(weights(self.router.scorer))
+
     @classmethod
-    def load(cls, folder: str, record: Mapping[str, Any]) -> "Hybrid":
-        try:
-            blueprint = Blueprint.restore(record["network"])
-            hybrid = cls(
-                record["problem"],
-                tuple(record["classical"]),
-                blueprint,
-                load_corrector(blueprint, files.join(folder, _CORRECTOR), record["corrector"]),
-                load_router(files.join(folder, _ROUTER), record["router"]),
-            )
-            if len(hybrid.correctors) != hybrid.router.scorer.correctors:
-                raise ValueError("the router is for another number of correctors")
-        except InputError:
-            raise
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"the record of the hybrid solver is damaged: {error!r}") from error
+    def restore(cls, record: Mapping[str, Any], read: Callable[[str], bytes]) -> "Hybrid":
+        blueprint = Blueprint.restore(record["network"])
+        network, scorer = (safetensors.torch.load(read(name)) for name in (_CORRECTOR, _ROUTER))
+        corrector = restore_corrector(blueprint, record["corrector"], network)
+        router = restore_router(record["router"], scorer)
+        hybrid = cls(record["problem"], tuple(record["classical"]), blueprint, corrector, router)
+        if len(hybrid.correctors) != router.scorer.correctors:
+            raise ValueError("its router is for another number of correctors")
         return hybrid
 
 
-def save_corrector(corrector: NeuralCorrector, path: str) -> dict[str, Any]:
-    assert isinstance(corrector.network, nn.Module)
-    files.write_tensors(path, weights(corrector.network))
+def describe_corrector(corrector: NeuralCorrector) -> dict[str, Any]:
     # A list, because the order of the channels must survive any JSON writer.
     coefficients = [[name, *scales] for name, scales in corrector.coefficients.items()]
     return {"size": corrector.size, "gain": corrector.gain, "coefficients": coefficients}
 
 
-def load_corrector(blueprint: Blueprint, path: str, record: Mapping[str, Any]) -> NeuralCorrector:
+def corrector_weights(corrector: NeuralCorrector) -> dict[str, Tensor]:
+    assert isinstance(corrector.network, nn.Module)
+    return weights(corrector.network)
+
+
+def restore_corrector(
+    blueprint: Blueprint, record: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> NeuralCorrector:
     return NeuralCorrector(
-        blueprint.load(files.read_tensors(path)),
+        blueprint.load(tensors),
         float(record["size"]),
         float(record["gain"]),
         {name: (float(mean), float(spread)) for name, mean, spread in record["coefficients"]},
     )
 
 
-def save_router(router: LearnedRouter, path: str) -> dict[str, Any]:
-    files.write_tensors(path, weights(router.scorer))
-    return router.scorer.describe()
-
-
-def load_router(path: str, record: Mapping[str, Any]) -> LearnedRouter:
+def restore_router(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> LearnedRouter:
     scorer = Scorer.seeded(0, **record)
-    load_weights(scorer, files.read_tensors(path))
+    load_weights(scorer, tensors)
     return LearnedRouter(scorer.requires_grad_(False))
 
 

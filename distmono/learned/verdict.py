@@ -5,14 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from distmono.learned.coarse import kind_of
+from distmono.learned.paths import PATHS
 from distmono.solvers import System
-
-PATHS = {
-    "mixture": "the mixture's first guess, then the classical method",
-    "hybrid": "the LSTM router with the neural corrector, after any mixture's guess",
-    "coarse": "a leaf's coarse space gives the first guess, then the classical method",
-    "routed": "the same guess, then the cost-aware router over both correctors",
-}
 
 
 @dataclass(frozen=True)

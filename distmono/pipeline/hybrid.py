@@ -14,10 +14,17 @@ from distmono.learned import Examples, Hybrid, HybridSettings, NeuralCorrector, 
 from distmono.learned.classical import classical
 from distmono.learned.fit_corrector import blueprint_for, fit_corrector
 from distmono.learned.fit_router import fit_router
-from distmono.learned.hybrid import load_corrector, load_router, save_corrector, save_router
+from distmono.learned.hybrid import (
+    corrector_weights,
+    describe_corrector,
+    restore_corrector,
+    restore_router,
+)
 from distmono.learned.settings import CorrectorSettings, RouterSettings
 from distmono.learned.sources import Source
 from distmono.model import Model
+from distmono.networks import weights
+from distmono.pipeline.judging import judge
 from distmono.work import Fit, LocalRunner, Runner
 
 __all__ = ["HybridSettings", "Plan", "fit_solver", "train_hybrid", "train_hybrids"]
@@ -39,7 +46,7 @@ class Plan:
 
 
 def fit_solver(source: Source, **settings: Any) -> Model:
-    """Fit a neural corrector and its router in this process, as a model for `solve`.
+    """Fit a neural corrector and its router in this process and time them, for `solve`.
 
     Args:
         source: A problem, whose random fields give the training systems, or a `System` of one's
@@ -49,7 +56,8 @@ def fit_solver(source: Source, **settings: Any) -> Model:
     chosen = HybridSettings.of(**settings)
     with tempfile.TemporaryDirectory() as work:
         hybrid = train_hybrid(source, chosen, LocalRunner(), work)
-    return Model(hybrid=hybrid, problem=sources.problem_of(source))
+    validation = sources.draw(source, chosen.router.validation, (chosen.seed, 2), held_out=True)
+    return judge(Model(hybrid=hybrid, problem=sources.problem_of(source)), validation)
 
 
 def train_hybrid(source: Source, settings: HybridSettings, runner: Runner, folder: str) -> Hybrid:
@@ -109,7 +117,7 @@ class _Job:
             self.settings.classical,
             self.blueprint,
             self._load_corrector(),
-            load_router(f"{self._router}.safetensors", record),
+            restore_router(record, files.read_tensors(f"{self._router}.safetensors")),
         )
 
     def _fit_corrector(self, device: torch.device) -> None:
@@ -119,20 +127,22 @@ class _Job:
         corrector, left = fit_corrector(
             self.blueprint, partners, training, validation, settings, self.settings.seed, device
         )
-        record = save_corrector(corrector, f"{self._corrector}.safetensors")
-        files.write_json(f"{self._corrector}.json", {"corrector": record, "error_left": left})
+        files.write_tensors(f"{self._corrector}.safetensors", corrector_weights(corrector))
+        record = {"corrector": describe_corrector(corrector), "error_left": left}
+        files.write_json(f"{self._corrector}.json", record)
 
     def _fit_router(self, device: torch.device) -> None:
         settings = self.settings.router
         ensemble = [*map(classical, self.settings.classical), self._load_corrector()]
         training, validation = self._examples(settings, stage=1)
         router, _ = fit_router(ensemble, training, validation, settings, self.settings.seed, device)
-        record = save_router(router, f"{self._router}.safetensors")
-        files.write_json(f"{self._router}.json", {"router": record})
+        files.write_tensors(f"{self._router}.safetensors", weights(router.scorer))
+        files.write_json(f"{self._router}.json", {"router": router.scorer.describe()})
 
     def _load_corrector(self) -> NeuralCorrector:
         record = files.read_json(f"{self._corrector}.json")["corrector"]
-        return load_corrector(self.blueprint, f"{self._corrector}.safetensors", record)
+        tensors = files.read_tensors(f"{self._corrector}.safetensors")
+        return restore_corrector(self.blueprint, record, tensors)
 
     def _examples(self, settings: CorrectorSettings | RouterSettings, stage: int) -> list[Examples]:
         # The router gets systems of its own, on which the network is no better than it will be.

@@ -3,17 +3,17 @@
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from distmono.errors import ConvergenceWarning
 from distmono.learned.coarse import kind_of
-from distmono.learned.verdict import PATHS, Verdict
+from distmono.learned.paths import PATHS, Forced, follow
+from distmono.learned.verdict import Verdict
 from distmono.model import Model
 from distmono.solvers import Solution, System, solve
-from distmono.solvers.solver import Assistance
 
 TOLERANCES = (1e-3, 1e-6, 1e-8)
 
@@ -28,17 +28,6 @@ class Timing(NamedTuple):
 
     seconds: float
     solution: Solution
-
-
-@dataclass(frozen=True)
-class Forced:
-    """A model that takes one path, whatever its verdict says."""
-
-    model: Model
-    path: str
-
-    def assist(self, system: System, rtol: float | None) -> Assistance | None:
-        return self.model.follow(self.path, system)
 
 
 def race(contenders: Mapping[str, Callable[[], Solution]]) -> dict[str, Timing]:
@@ -66,7 +55,7 @@ def race(contenders: Mapping[str, Callable[[], Solution]]) -> dict[str, Timing]:
 def judge(model: Model, validation: System, tolerances: Iterable[float] = TOLERANCES) -> Model:
     """The model with its verdict, and without coarse spaces if they never win."""
     # A few systems are enough to rule out a path that is many times slower.
-    few, paths = validation.select(slice(8)), [p for p in PATHS if model.follow(p, validation)]
+    few, paths = validation.select(slice(8)), [p for p in PATHS if follow(model, p, validation)]
     winners: dict[float, str | None] = {}
     for rtol in tolerances:
         trial = _race_paths(model, paths, few, rtol)

@@ -7,10 +7,10 @@ import torch
 import distmono as dm
 from distmono.learned import Examples, affine
 from distmono.learned.cost_router import fit_cost_router
+from distmono.learned.paths import Forced, follow
 from distmono.learned.verdict import Verdict
 from distmono.pipeline import judging
 from distmono.pipeline.coarse import CoarseSettings, train_coarse
-from distmono.pipeline.judging import Forced
 from distmono.work import LocalRunner
 
 WAVES = dm.Helmholtz(dm.Grid((17, 15), "absorbing"), wavenumber=6, parameters=2)
@@ -71,7 +71,7 @@ def test_strangers_get_the_classical_answer_beside_members(model):
     solution = dm.solve(problem.system(**fields), model=Forced(model, "coarse"))
     assert [name.startswith("coarse") for name in solution.method] == [True, False, False, True]
     other_grid = dm.Poisson(dm.Grid((9, 9))).system(1)
-    assert model.follow("coarse", other_grid) is None
+    assert follow(model, "coarse", other_grid) is None
 
 
 def test_a_ruined_basis_cannot_spoil_a_solve(model):

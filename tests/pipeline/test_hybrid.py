@@ -11,7 +11,7 @@ import torch
 import distmono as dm
 from distmono import files
 from distmono.benchmarks.curves import contenders, roll_out
-from distmono.learned import Examples, Hybrid, HybridSettings, sources
+from distmono.learned import Examples, HybridSettings, sources
 from distmono.pipeline.hybrid import Plan, train_hybrid, train_hybrids
 from distmono.work import LocalRunner
 
@@ -84,14 +84,15 @@ def test_it_declines_other_systems(hybrid):
 
 
 def test_saved_and_loaded_it_gives_the_same_bits(hybrid, tmp_path):
-    record = json.loads(json.dumps(hybrid.save(str(tmp_path))))
-    assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors"}
-    loaded = Hybrid.load(str(tmp_path), record)
+    dm.Model(hybrid=hybrid).save(tmp_path / "model")
+    loaded = dm.load(tmp_path / "model").hybrid
     assert loaded.info() == hybrid.info()
     assert torch.equal(*(solve(unseen(), one).u for one in (hybrid, loaded)))
+    manifest = json.loads((path := tmp_path / "model" / "manifest.json").read_text())
     for damage in ({"router": {}}, {"classical": ["jacobi"]}, {"corrector": None}):
+        path.write_text(json.dumps(manifest | {"hybrid": manifest["hybrid"] | damage}))
         with pytest.raises(dm.InputError, match="damaged"):
-            Hybrid.load(str(tmp_path), record | damage)
+            dm.load(tmp_path / "model")
 
 
 def test_a_fitted_solver_is_a_model_that_can_be_saved(tmp_path):

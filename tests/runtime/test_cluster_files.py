@@ -57,7 +57,7 @@ def test_serve_accepts_both_and_they_build_one_application():
     applications = [ServeDeploySchema.model_validate(config).applications[0] for config in configs]
     assert len({application.import_path for application in applications}) == 1
     for application in applications:
-        Settings.checked(application.args)
+        Settings.of(**application.args)
 
 
 def test_the_image_has_the_files_and_the_ray_that_the_resources_name():

@@ -19,10 +19,10 @@ import distmono as dm
 from distmono import files
 from distmono.client import Client
 from distmono.files import bodies
+from distmono.files.model_folder import digest
 from distmono.mono import Envelopes, Experts, grow
 from distmono.pipeline.mixture import fit
 from distmono.runtime.serving.application import running
-from distmono.runtime.serving.versions import published
 
 pytestmark = pytest.mark.ray
 
@@ -279,7 +279,7 @@ def test_a_new_version_takes_over_with_no_failure_and_no_mixture(service, models
     with under_load(service, judge) as verdicts:
         for number in (1, 0):
             models[number].save(service.folder, overwrite=True)
-            new = (published(service.folder), (number == 0, number == 1))
+            new = (digest(service.folder), (number == 0, number == 1))
             wait_until(lambda new=new: verdicts[-30:] == [new] * 30, 60)
     assert sorted(matches for _, matches in set(verdicts)) == [(False, True), (True, False)]
 
@@ -292,7 +292,7 @@ def test_a_damaged_manifest_leaves_the_old_version_serving(service, models):
     threading.Event().wait(2.5)
     response = service.ask("/v1/model")
     files.write_bytes(path, sound)
-    assert response.headers["X-Model-Version"] == published(service.folder)
+    assert response.headers["X-Model-Version"] == digest(service.folder)
 
 
 def test_a_killed_expert_replica_costs_no_request(service, models, wait_until):

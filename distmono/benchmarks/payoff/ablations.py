@@ -9,9 +9,9 @@ from typing import Any
 
 from distmono.benchmarks.payoff.verdicts import TEST_SEED, Rows
 from distmono.errors import ConvergenceWarning
-from distmono.learned.verdict import PATHS
+from distmono.learned.paths import PATHS, Forced, follow
 from distmono.model import Model
-from distmono.pipeline.judging import TOLERANCES, Forced, race
+from distmono.pipeline.judging import TOLERANCES, race
 from distmono.problems import Elliptic
 from distmono.solvers import Choice, Router, State, System, solve
 from distmono.solvers.solver import Assistance
@@ -28,7 +28,7 @@ class _Changed:
     change: Callable[[Assistance], Assistance]
 
     def assist(self, system: System, rtol: float | None) -> Assistance | None:
-        routed = self.model.follow("routed", system)
+        routed = follow(self.model, "routed", system)
         return routed and self.change(routed)
 
 
@@ -54,7 +54,7 @@ def ablations(model: Model, one_leaf: Model) -> Rows:
     """Every path, winner or not, and the coarse spaces without their tree or their guess."""
     system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
     variants: dict[str, Any] = {"classical": None}
-    variants |= {path: Forced(model, path) for path in PATHS if model.follow(path, system)}
+    variants |= {path: Forced(model, path) for path in PATHS if follow(model, path, system)}
     variants["coarse, no tree"] = Forced(one_leaf, "coarse")
     variants["routed, no guess"] = _Changed(model, lambda routed: Assistance(method=routed.method))
     rows = []

@@ -8,7 +8,7 @@ from typing import Any
 
 from distmono.benchmarks.report import Report
 from distmono.benchmarks.speed.race import Race, threads
-from distmono.learned.verdict import PATHS
+from distmono.learned.paths import PATHS
 from distmono.model import Model
 from distmono.pipeline.judging import race
 from distmono.solvers import Solution, solve

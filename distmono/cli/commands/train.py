@@ -2,6 +2,8 @@
 
 import json
 import shlex
+from contextlib import ExitStack
+from functools import cache
 from typing import Annotated, Any
 
 import typer
@@ -69,8 +71,10 @@ def command(
     """
     from distmono import files, model, problems
     from distmono.cli.commands.info import show
+    from distmono.files import model_folder
     from distmono.grid import Grid
     from distmono.pipeline import mixture
+    from distmono.pipeline.mixture.pairs import workers_can_read
     from distmono.pipeline.tensorboard import Recording
 
     named = {"leaves": leaves, "expert": expert, "x": x, "y": y, "placement": placement}
@@ -83,17 +87,19 @@ def command(
         return
 
     settings = mixture.MixtureSettings.of(**values)
-    # On an object store a run stopped while publishing leaves files but no manifest.
-    if files.exists(files.join(out, "manifest.json")):
+    if files.exists(files.join(out, model_folder.MANIFEST)):
         options.check_output(out, overwrite)
-    model.check_replaceable(out, overwrite)
+    model_folder.check_replaceable(out, overwrite)
     work = _beside(files.absolute(out))
     kind = problems.find(problem) if problem else None
-    candidates = mixture.prepare(source, settings, work)
-    grid = candidates.survey.source.space.grid
-    equation = kind(Grid(grid.shape, grid.boundary, grid.extent)) if kind else None
-    with options.connect(address, work, gpus, workers) as runner:
-        candidates.train(Recording(runner, tensorboard) if tensorboard else runner)
+    with ExitStack() as stack:
+        # Unless workers are to read the data, bad data is refused before Ray starts.
+        connect = cache(lambda: stack.enter_context(options.connect(address, work, gpus, workers)))
+        readers = connect() if workers_can_read(source) else None
+        candidates = mixture.prepare(source, settings, work, readers=readers)
+        grid = candidates.survey.source.space.grid
+        equation = kind(Grid(grid.shape, grid.boundary, grid.extent)) if kind else None
+        candidates.train(Recording(connect(), tensorboard) if tensorboard else connect())
     model.Model(candidates.pruned(), problem=equation).save(out, overwrite=overwrite)
     files.remove(work)
     show(model.load(out))

@@ -33,7 +33,7 @@ _KEEP_FREED_MEMORY = {
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    settings = Settings.checked(args)
+    settings = Settings.of(**args)
     settings = settings.model_copy(update={"model": files.absolute(settings.model)})
     model = load(settings.model)
     leaves = len(model.mono.leaves) if model.mono else 1
@@ -121,7 +121,7 @@ def _gpu_share(settings: Settings, computing: int) -> float:
 @contextmanager
 def running(args: Mapping[str, Any], host: str, port: int, address: str | None) -> Iterator[None]:
     """Serve for the length of the block, which starts when every replica is ready."""
-    settings = Settings.checked(args)
+    settings = Settings.of(**args)
     if not (is_loopback(host) or settings.allow_anonymous or os.environ.get("DISTMONO_TOKEN")):
         raise InputError(
             f"anyone who reaches {host} could use the service; "

@@ -8,19 +8,15 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from distmono.errors import InputError
+from distmono.files import model_folder
 from distmono.runtime.serving import requests
 from distmono.runtime.serving.batching import Answer, Batcher, detached
 from distmono.runtime.serving.guard import Guard
 from distmono.runtime.serving.metrics import Tally
-from distmono.runtime.serving.replica import (
-    Unavailable,
-    call,
-    keep_on_loopback,
-    logger,
-)
+from distmono.runtime.serving.replica import Unavailable, call, keep_on_loopback, logger
 from distmono.runtime.serving.routes import routes
 from distmono.runtime.serving.settings import Settings
-from distmono.runtime.serving.versions import ModelChanged, Version, open_version, published
+from distmono.runtime.serving.versions import ModelChanged, Version, open_version
 
 _SECONDS_BETWEEN_LOOKS = 2
 
@@ -119,7 +115,8 @@ class Ingress:
         """Change to a newly published version. False if there is no whole model at present."""
         async with self._looking:
             try:
-                if await asyncio.to_thread(published, self._settings.model) != self.version.name:
+                published = await asyncio.to_thread(model_folder.digest, self._settings.model)
+                if published != self.version.name:
                     self.version = await asyncio.to_thread(open_version, self._settings)
                     logger.info("Serving version %s.", self.version.name)
             except InputError as error:

@@ -1,17 +1,12 @@
 """What can be set in the service: the `args` of a Serve configuration."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
-
-from distmono.errors import InputError
+from distmono.settings import Strict
 
 
-class Limits(BaseModel):
+class Limits(Strict):
     """What one request may ask, and how many requests an ingress replica holds at once."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     body_bytes: PositiveInt = 64 << 20
     json_bytes: PositiveInt = 16 << 20
@@ -26,10 +21,8 @@ class Limits(BaseModel):
     pending_bytes: PositiveInt = 512 << 20
 
 
-class Settings(BaseModel):
+class Settings(Strict):
     """Replica counts, CPUs and GPU shares hold for each pool and for the solver."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str
     pools: PositiveInt | None = None
@@ -40,11 +33,3 @@ class Settings(BaseModel):
     memory_mb: PositiveFloat = 1024
     allow_anonymous: bool = False
     limits: Limits = Limits()
-
-    @classmethod
-    def checked(cls, arguments: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(arguments)
-        except ValidationError as error:
-            faults = (f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in error.errors())
-            raise InputError("; ".join(faults)) from error

@@ -1,13 +1,12 @@
-"""A model's version is a digest of its manifest, which holds the checksum of every other file."""
+"""The versions of a served model, each named by its folder's digest."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from distmono import files
 from distmono.errors import InputError
+from distmono.files.model_folder import digest
 from distmono.model import Model, load
 from distmono.runtime.serving.settings import Settings
 
@@ -22,15 +21,11 @@ class Version(NamedTuple):
     info: dict[str, Any]
 
 
-def published(folder: str) -> str:
-    return hashlib.sha256(files.read_bytes(files.join(folder, "manifest.json"))).hexdigest()[:16]
-
-
 def open_version(settings: Settings) -> Version:
     """The version that is published now. Its experts are read later, on demand."""
-    name = published(settings.model)
+    name = digest(settings.model)
     model = load(settings.model, memory_mb=settings.memory_mb)
-    if published(settings.model) != name:
+    if digest(settings.model) != name:
         raise InputError("the model was replaced while it was being read")
     info = model.info()
     if mono := model.mono:
