@@ -24,6 +24,13 @@ from distmono.errors import InputError
 
 # A socket's path holds about 104 characters, and Ray adds 64 to its folder's.
 _LONGEST_FOLDER = 24
+_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    # At Ray's usual niceness, any other busy process would starve the workers.
+    "worker_niceness": 0,
+    # Ray frees objects once a second, by when a busy service has used hundreds of megabytes.
+    "free_objects_period_milliseconds": 0,
+}
 
 
 @contextmanager
@@ -90,8 +97,7 @@ def embedded() -> Iterator[None]:
                 address="local",
                 include_dashboard=False,
                 _temp_dir=folder,
-                # At Ray's usual niceness, any other busy process would starve the workers.
-                _system_config={"enable_metrics_collection": False, "worker_niceness": 0},
+                _system_config=_SYSTEM_CONFIG,
             ),
         ):
             yield
