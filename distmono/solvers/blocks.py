@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import threadpoolctl
 import torch
 
 from distmono.solvers.system import System
@@ -17,6 +18,7 @@ Result = TypeVar("Result")
 _WORTH_A_THREAD = 2**15  # unknowns; fewer take less time than the Python around them
 _UNKNOWNS_ON_A_CPU = 2**18
 _UNKNOWNS_ON_A_GPU = 2**23
+_SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 
 def split(system: System) -> list[slice]:
@@ -34,12 +36,28 @@ def run_all(work: Callable[[slice], Result], blocks: Sequence[slice], cpu: bool)
     threads = torch.get_num_threads()
     if not cpu or threads == 1 or len(blocks) == 1:
         return [work(block) for block in blocks]
-    futures = [_pool(threads, os.getpid()).submit(work, block) for block in blocks]
+    inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def in_callers_mode(block: slice) -> Result:
+        with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+            return work(block)
+
+    for pause in _openmp_pauses():
+        pause(_SOFT_PAUSE)
+    futures = [_pool(threads, os.getpid()).submit(in_callers_mode, block) for block in blocks]
     try:
         return [future.result() for future in futures]
     finally:
         for future in futures:
             future.cancel()
+
+
+@cache
+def _openmp_pauses() -> list[Any]:
+    """After an operation, torch's idle threads spin for milliseconds on cores that blocks need."""
+    runtimes = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
+    found = (getattr(runtime.dynlib, "omp_pause_resource_all", None) for runtime in runtimes)
+    return [pause for pause in found if pause is not None]
 
 
 @cache

@@ -148,6 +148,16 @@ def test_blocks_and_threads_change_no_bit(monkeypatch):
         torch.set_num_threads(before)
 
 
+def test_threads_work_in_the_callers_inference_mode_and_leave_gradients_possible(monkeypatch):
+    monkeypatch.setattr("distmono.solvers.blocks._UNKNOWNS_ON_A_CPU", 1)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    with torch.inference_mode():
+        u = dm.solve(DARCY.system(A, 1)).u
+    f = torch.ones((), dtype=torch.float64, requires_grad=True)
+    dm.solve(DARCY.system(A, f)).u.sum().backward()
+    assert f.grad.item() == pytest.approx(u.sum())  # u is linear in f
+
+
 def test_a_solver_sets_up_once_and_takes_a_guess():
     class Counted:
         prepared = 0
