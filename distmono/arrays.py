@@ -44,6 +44,8 @@ def _from_numpy(value: Any, name: str) -> Tensor:
         array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
     elif not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
@@ -58,20 +60,6 @@ def as_double(value: Any, name: str) -> Tensor:
 def as_numpy(tensor: Tensor) -> np.ndarray:
     """Return a tensor's values on the CPU, without a copy if they are there already."""
     return tensor.numpy(force=True)
-
-
-def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """A large new array. NumPy's come in huge pages, which are several times cheaper to touch."""
-    if not like.is_cpu:
-        return like.new_empty(shape)
-    return torch.from_numpy(np.empty(shape, as_numpy(like.new_empty(0)).dtype))
-
-
-def zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """Like `empty`. NumPy's zeros cost nothing until they are used."""
-    if not like.is_cpu:
-        return like.new_zeros(shape)
-    return torch.from_numpy(np.zeros(shape, as_numpy(like.new_empty(0)).dtype))
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:

@@ -12,13 +12,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from distmono.arrays import norm, zeros
+from distmono.arrays import norm
 from distmono.grid import Grid
 from distmono.learned.affine import Weights
 from distmono.learned.cost_router import CostRouter
 from distmono.learned.examples import Examples
 from distmono.linalg import Rows, Stencil
 from distmono.linalg.dense import Factors
+from distmono.memory import empty
 from distmono.mono import Tree
 from distmono.networks import Space
 from distmono.solvers import Correct, Corrector, System, automatic
@@ -104,7 +105,7 @@ class CoarseSpaces:
         """Each system's Galerkin solution, or zero for a stranger; None if all are strangers."""
         u = None
         for rows, basis, weights in self._groups(system):
-            u = zeros((len(system), system.matrix.size), system.f) if u is None else u
+            u = empty((len(system), system.matrix.size), system.f).zero_() if u is None else u
             u.index_copy_(0, rows, basis.solve(weights))
         return None if u is None else u.view(system.f.shape)
 

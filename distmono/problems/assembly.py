@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distmono.arrays import empty
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.linalg import Stencil
 from distmono.linalg.stencil import weighted
+from distmono.memory import empty
 from distmono.solvers.system import as_field, has_samples
 
 Side = tuple[int, int]

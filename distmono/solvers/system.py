@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.arrays import Array, as_double, as_numpy, empty, per_sample, zeros
+from distmono.arrays import Array, as_double, as_numpy, per_sample
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.linalg import Matrix, Rows, Sparse, Stencil, take
 from distmono.linalg.stencil import weighted
+from distmono.memory import empty
 
 
 class System:
@@ -176,9 +177,11 @@ class GridSystem(System):
         return u - per_sample(self.matrix.floating * mean, u)
 
     def blank(self) -> tuple[Tensor, Tensor]:
-        whole = zeros((len(self), *self.grid.shape), self.f)
-        if self._frame is not None:
-            whole += self._frame
+        whole = empty((len(self), *self.grid.shape), self.f)
+        for axis, kept in enumerate(self.grid.unknowns):
+            for known in (slice(kept.start), slice(kept.stop, None)):
+                side = (*[slice(None)] * (axis + 1), known)
+                whole[side] = 0 if self._frame is None else self._frame[side]
         return whole, whole[:, *self.grid.unknowns]
 
     def present(self, whole: Tensor) -> Array:
