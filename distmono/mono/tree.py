@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from distmono.mono.centres import CentreNetworks
+from distmono.mono.k_means import k_means, nearest
 from distmono.networks import Space, load_weights, weights
 
 _FEW_VALUES = 512  # in an input, for a kernel to be worth loading
 _FEW_NODES = 32  # for one product with all the centres to beat a product a node
-_RESTARTS = 3
-_ITERATIONS = 40
 
 
 class Tree:
@@ -80,9 +79,9 @@ class Tree:
         nodes[rows] = node
         if (children := self.children[node]) and len(rows):
             here = points.index_select(0, torch.from_numpy(rows).to(points.device))
-            nearest = self._scores(here, children).argmin(1)
+            closest = self._scores(here, children).argmin(1)
             for place, child in enumerate(children):
-                self._descend(points, rows[nearest == place], child, nodes)
+                self._descend(points, rows[closest == place], child, nodes)
 
     def _scores(self, points: Tensor, nodes: slice | list[int]) -> np.ndarray:
         products = points @ self._directions[nodes].to(points.device).T
@@ -145,62 +144,16 @@ def grow(
         most = min(valency, leaves - count + 1, len(rows) // smallest)
         if most < 2 or depth == height:
             continue
-        points = flat[rows] * root
-        found = _k_means(points, most, smallest, generator)
+        # About their centre, so that a large common offset does not cancel the differences.
+        points = flat[rows].sub_(centres[node]).mul_(root)
+        found = k_means(points, most, smallest, generator)
         if len(found) > 1:
             count += len(found) - 1
-            labels = _nearest(points, found)[1]
+            labels = nearest(points, found)[1]
             for label, centre in enumerate(found):
                 group = rows[labels == label]
                 heapq.heappush(waiting, (depth + 1, -len(group), len(children), group))
                 children[node].append(len(children))
                 children.append([])
-                centres.append(centre / root)
+                centres.append(centres[node] + centre / root)
     return Tree(space, children, torch.stack(centres))
-
-
-def _k_means(points: Tensor, most: int, smallest: int, generator: torch.Generator) -> Tensor:
-    """The centres of the tightest clustering found that has no cluster under `smallest`."""
-    voters = points
-    for _ in range(_RESTARTS):
-        for count in range(most, 1, -1):
-            tries = [_lloyd(voters, _seeds(voters, count, generator)) for _ in range(_RESTARTS)]
-            tries.sort(key=lambda centres: float(_nearest(voters, centres)[0].sum()))
-            for centres in tries:
-                if _nearest(points, centres)[1].bincount(minlength=len(centres)).min() >= smallest:
-                    return centres
-        # A few outliers drew a centre of their own every time, so they lose their say.
-        labels = _nearest(voters, tries[0])[1]
-        voters = voters[labels == labels.mode().values]
-    return points[:0]
-
-
-def _seeds(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """k-means++. It gives fewer than `count` centres if there are fewer distinct points."""
-    odds, chosen = torch.ones(len(points)), []
-    for _ in range(count):
-        chosen.append(points[torch.multinomial(odds, 1, generator=generator)[0]])
-        squares = (points - chosen[-1]).square().sum(1)
-        odds = squares if len(chosen) == 1 else odds.minimum(squares)
-        if not odds.any():
-            break
-    return torch.stack(chosen)
-
-
-def _lloyd(points: Tensor, centres: Tensor) -> Tensor:
-    """Move each centre to the mean of its points until none moves. One with no points goes."""
-    for _ in range(_ITERATIONS):
-        members = torch.nn.functional.one_hot(_nearest(points, centres)[1], len(centres)).T.float()
-        members = members[members.any(1)]
-        before, centres = centres, members @ points / members.sum(1, keepdim=True)
-        if torch.equal(before, centres):
-            break
-    return centres
-
-
-def _nearest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
-    """Each point's squared distance to its nearest centre, and which that is."""
-    # About a point of the data, so that a large common offset does not cancel the differences.
-    points, centres = points - centres[0], centres - centres[0]
-    scores, labels = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).min(1)
-    return scores + points.square_().sum(1), labels

@@ -1,0 +1,51 @@
+"""k-means that leaves no cluster too small, for points that lie about the origin."""
+
+import torch
+from torch import Tensor
+
+_RESTARTS = 3
+_ITERATIONS = 40
+
+
+def k_means(points: Tensor, most: int, smallest: int, generator: torch.Generator) -> Tensor:
+    """The centres of the tightest clustering found that has no cluster under `smallest`."""
+    voters = points
+    for _ in range(_RESTARTS):
+        for count in range(most, 1, -1):
+            tries = [_lloyd(voters, _seeds(voters, count, generator)) for _ in range(_RESTARTS)]
+            tries.sort(key=lambda centres: float(nearest(voters, centres)[0].sum()))
+            for centres in tries:
+                if nearest(points, centres)[1].bincount(minlength=len(centres)).min() >= smallest:
+                    return centres
+        # A few outliers drew a centre of their own every time, so they lose their say.
+        labels = nearest(voters, tries[0])[1]
+        voters = voters[labels == labels.mode().values]
+    return points[:0]
+
+
+def nearest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's least squared distance to a centre, less its own square; and that centre."""
+    return torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).min(1)
+
+
+def _seeds(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """k-means++. It gives fewer than `count` centres if there are fewer distinct points."""
+    odds, chosen = torch.ones(len(points)), []
+    for _ in range(count):
+        chosen.append(points[torch.multinomial(odds, 1, generator=generator)[0]])
+        squares = (points - chosen[-1]).square_().sum(1)
+        odds = squares if len(chosen) == 1 else odds.minimum(squares)
+        if not odds.any():
+            break
+    return torch.stack(chosen)
+
+
+def _lloyd(points: Tensor, centres: Tensor) -> Tensor:
+    """Move each centre to the mean of its points until none moves. One with no points goes."""
+    for _ in range(_ITERATIONS):
+        members = torch.nn.functional.one_hot(nearest(points, centres)[1], len(centres)).T.float()
+        members = members[members.any(1)]
+        before, centres = centres, members @ points / members.sum(1, keepdim=True)
+        if torch.equal(before, centres):
+            break
+    return centres
