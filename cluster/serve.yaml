@@ -13,5 +13,6 @@ applications:
     import_path: distmono.runtime.serving.application:build
     args:
       model: runs/darcy/model
+      pools: 2  # fixed, so that deploying another model removes no pool that is in use
       replicas: 1
       max_replicas: 2

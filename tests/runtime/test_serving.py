@@ -14,6 +14,7 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
+from ray import serve
 
 import distmono as dm
 from distmono import files
@@ -23,6 +24,7 @@ from distmono.files.model_folder import digest
 from distmono.mono import Envelopes, Experts, grow
 from distmono.pipeline.mixture import fit
 from distmono.runtime.serving.application import running
+from distmono.runtime.serving.versions import Reference
 
 pytestmark = pytest.mark.ray
 
@@ -282,6 +284,13 @@ def test_a_new_version_takes_over_with_no_failure_and_no_mixture(service, models
             new = (digest(service.folder), (number == 0, number == 1))
             wait_until(lambda new=new: verdicts[-30:] == [new] * 30, 60)
     assert sorted(matches for _, matches in set(verdicts)) == [(False, True), (True, False)]
+
+
+def test_a_pool_answers_an_ingress_that_was_deployed_with_another_folder(service, models, tmp_path):
+    models[1].save(other := str(tmp_path / "model"))
+    pool = serve.get_deployment_handle("experts-0", "distmono")
+    y = pool.remote(Reference(other, digest(other)), X, models[1].assign(X)[0]).result()
+    assert close(y, models[1].predict(X))
 
 
 def test_a_damaged_manifest_leaves_the_old_version_serving(service, models):

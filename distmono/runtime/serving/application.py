@@ -38,7 +38,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     model = load(settings.model)
     leaves = len(model.mono.leaves) if model.mono else 1
     # A replica takes 300 MB before it loads anything, so many leaves share few deployments.
-    pools = min(leaves, settings.pools or (4 if leaves <= 4 else 2))
+    pools = settings.pools or (leaves if leaves <= 4 else 2)
     gpus = _gpu_share(settings, pools + 1)
     token = os.environ.get("DISTMONO_TOKEN", "").strip()
 

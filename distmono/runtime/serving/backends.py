@@ -12,12 +12,12 @@ import torch
 
 from distmono.arrays import as_numpy, as_tensor
 from distmono.errors import ConvergenceWarning
-from distmono.model import Model
+from distmono.model import Model, load
 from distmono.problems import Elliptic
 from distmono.runtime import worker
 from distmono.runtime.serving.replica import keep_on_loopback
 from distmono.runtime.serving.settings import Settings
-from distmono.runtime.serving.versions import ModelChanged, open_version, reading_model
+from distmono.runtime.serving.versions import ModelChanged, Reference, open_version, reading_model
 from distmono.solvers import solve
 from distmono.work import Result
 
@@ -28,18 +28,18 @@ class _Backend:
     def __init__(self, settings: Settings) -> None:
         keep_on_loopback()
         self._settings, self._device = settings, worker.device()
-        self._models: dict[str, Model] = {}
+        self._models: dict[Reference, Model] = {}
         # One call computes at a time, while the event loop stays free for Serve's own probes.
         self._thread = ThreadPoolExecutor(1)
 
     async def ping(self) -> None:
         pass
 
-    def _model(self, version: str) -> Model:
+    def _model(self, version: Reference) -> Model:
         if version not in self._models:
             with reading_model():
-                name, model, _ = open_version(self._settings)
-            if name != version:
+                found, model, _ = open_version(version.folder, self._settings.memory_mb)
+            if found != version:
                 raise ModelChanged("another version has been published")
             self._models = dict([*self._models.items(), (version, model)][-2:])
         return self._models[version]
@@ -54,7 +54,7 @@ class _Backend:
 class Experts(_Backend):
     """Answers for whichever leaves it is sent, loading each expert when it is first needed."""
 
-    async def __call__(self, version: str, x: np.ndarray, leaf: np.ndarray) -> np.ndarray:
+    async def __call__(self, version: Reference, x: np.ndarray, leaf: np.ndarray) -> np.ndarray:
         def work() -> np.ndarray:
             mono = self._model(version).mixture()
             # The ingress has checked x, so any NaN lies outside the model's mask.
@@ -71,7 +71,7 @@ class Solver(_Backend):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        problem = open_version(settings).model.problem
+        problem = load(settings.model).problem
         if isinstance(problem, Elliptic):
             # The kernels compile now, and not within the first request's time limit.
             with warnings.catch_warnings(action="ignore"):
@@ -79,7 +79,7 @@ class Solver(_Backend):
 
     async def __call__(
         self,
-        version: str,
+        version: Reference,
         shape: tuple[int, ...],
         fields: Mapping[str, np.ndarray],
         options: Mapping[str, Any],

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import numpy as np
 from fastapi import FastAPI
@@ -33,7 +34,8 @@ class Ingress:
         keep_on_loopback()
         self._settings, self._token_digest = settings, token_digest
         self._pools, self._solver, self._metrics = pools, solver, metrics
-        self.version = open_version(settings)
+        self._open = partial(open_version, settings.model, settings.memory_mb)
+        self.version = self._open()
         self._batcher, self._tally = Batcher(self._predict_batch), Tally()
         self._looking = asyncio.Lock()
         self._upkeep = detached(self._keep_up())
@@ -55,7 +57,7 @@ class Ingress:
     async def solve(self, fields: requests.Fields) -> Answer:
         def ask(version: Version) -> Awaitable[dict[str, np.ndarray]]:
             arguments = requests.solve_arguments(fields, version.model, self._settings.limits)
-            return call(self._solver, version.name, *arguments)
+            return call(self._solver, version.reference, *arguments)
 
         arrays, version = await self._with_one_version(ask)
         self._tally.statuses.update(arrays["status"].tolist())
@@ -89,7 +91,7 @@ class Ingress:
         pool = leaf % len(self._pools)
         rows = {number: np.flatnonzero(pool == number) for number in set(pool.tolist())}
         parts = await asyncio.gather(
-            *(call(self._pools[n], version.name, x[own], leaf[own]) for n, own in rows.items())
+            *(call(self._pools[n], version.reference, x[own], leaf[own]) for n, own in rows.items())
         )
         y = np.empty((len(x), *parts[0].shape[1:]), parts[0].dtype)
         for own, part in zip(rows.values(), parts, strict=True):
@@ -117,7 +119,7 @@ class Ingress:
             try:
                 published = await asyncio.to_thread(model_folder.digest, self._settings.model)
                 if published != self.version.name:
-                    self.version = await asyncio.to_thread(open_version, self._settings)
+                    self.version = await asyncio.to_thread(self._open)
                     logger.info("Serving version %s.", self.version.name)
             except InputError as error:
                 logger.warning("Keeping version %s: %s", self.version.name, error)

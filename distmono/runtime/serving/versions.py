@@ -8,31 +8,41 @@ from typing import Any, NamedTuple
 from distmono.errors import InputError
 from distmono.files.model_folder import digest
 from distmono.model import Model, load
-from distmono.runtime.serving.settings import Settings
 
 
 class ModelChanged(Exception):
     """The model's files are not those of the version that was asked for."""
 
 
-class Version(NamedTuple):
+class Reference(NamedTuple):
+    """How a call names its version. During a `serve deploy`, replicas differ in their settings."""
+
+    folder: str
     name: str
+
+
+class Version(NamedTuple):
+    reference: Reference
     model: Model
     info: dict[str, Any]
 
+    @property
+    def name(self) -> str:
+        return self.reference.name
 
-def open_version(settings: Settings) -> Version:
+
+def open_version(folder: str, memory_mb: float) -> Version:
     """The version that is published now. Its experts are read later, on demand."""
-    name = digest(settings.model)
-    model = load(settings.model, memory_mb=settings.memory_mb)
-    if digest(settings.model) != name:
+    name = digest(folder)
+    model = load(folder, memory_mb=memory_mb)
+    if digest(folder) != name:
         raise InputError("the model was replaced while it was being read")
     info = model.info()
     if mono := model.mono:
         # Messages must name the request's field, whatever the training data called it.
         source = replace(mono.source, key="x")
         model = replace(model, mono=replace(mono, source=source))
-    return Version(name, model, info)
+    return Version(Reference(folder, name), model, info)
 
 
 @contextmanager
