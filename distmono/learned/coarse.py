@@ -128,8 +128,9 @@ class CoarseSpaces:
         return correct
 
     def correctors(self, system: System) -> tuple[Corrector, Corrector]:
-        """The ensemble that the router chooses from."""
-        return automatic.chain(system)[0].correctors[0], self
+        """The ensemble that the router chooses from. A factorisation would waste the guess."""
+        first = automatic.chain(system)[0]
+        return (automatic.TRANSFORM if first is automatic.DIRECT else first).correctors[0], self
 
     def _groups(self, system: System) -> Iterator[tuple[Tensor, Basis, Tensor]]:
         """The systems of the family, leaf by leaf: their rows, their basis and their weights."""

@@ -49,7 +49,8 @@ def chain(system: System) -> list[Method]:
     direct = [DIRECT] if axes == 1 or matrix.size <= (4_000_000 if axes == 2 else 150_000) else []
     if not matrix.definite:
         # With few unknowns for each resonant mode, the sparse factors are the cheaper ones.
-        crowded = resonant_modes(matrix) > min(MOST_COUPLED_MODES, matrix.size / 10)
+        few = 40 if matrix.dtype.is_complex else 10
+        crowded = resonant_modes(matrix) > min(MOST_COUPLED_MODES, matrix.size / few)
         uneven = not _has_constant_coefficients(system)
         awkward = max(matrix.shape) > 1500 or (uneven and (many or crowded))
         return direct if axes == 1 or (axes == 2 and awkward and direct) else [TRANSFORM, *direct]

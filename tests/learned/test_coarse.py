@@ -48,10 +48,8 @@ def test_the_guess_alone_meets_a_tolerance(model):
 @pytest.mark.parametrize("path", ["coarse", "routed"])
 def test_classical_steps_finish_what_the_guess_leaves(model, path):
     system = unseen(model.problem)
-    helped, plain = (
-        dm.solve(system, rtol=1e-12, model=Forced(model, path)),
-        dm.solve(system, rtol=1e-12),
-    )
+    helped = dm.solve(system, rtol=1e-12, model=Forced(model, path))
+    plain = dm.solve(system, rtol=1e-12, method="transform" if model.problem is WAVES else "auto")
     assert helped.steps.sum() < 0.7 * plain.steps.sum()
     assert (helped.u - plain.u).abs().max() < 1e-10 * plain.u.abs().max()
 
