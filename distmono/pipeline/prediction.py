@@ -78,7 +78,7 @@ def _blocks(
         whole = len(arrays.shapes[key]) <= layout.space.grid.ndim
         block = arrays.read(key, slice(None) if whole else slice(start, start + step))
         with files.about(path, start):
-            layout.arrange(block)
+            layout.encode(layout.arrange(block))
         yield block
         if start + step >= arrays.shapes[key][0]:
             return

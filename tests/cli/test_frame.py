@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import sys
 import pytest
 
 from distmono import files
-from distmono.cli import commands, display, main, options
+from distmono.cli import commands, display, main, options, suites
 from distmono.errors import InputError
 
 COMMAND = """
@@ -64,6 +65,14 @@ def test_help_loads_nothing_slow():
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "ray", "scipy", "matplotlib"}
+
+
+@pytest.mark.parametrize(("package", "prefix"), [(commands, []), (suites, ["bench"])])
+def test_every_commands_help_has_an_example(package, prefix, capsys):
+    for module in pkgutil.iter_modules(package.__path__):
+        with pytest.raises(SystemExit):
+            main([*prefix, module.name, "--help"])
+        assert f"\n    {' '.join(['distmono', *prefix, module.name])} " in capsys.readouterr().out
 
 
 def test_a_log_gets_few_lines(capsys):

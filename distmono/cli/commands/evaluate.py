@@ -1,5 +1,3 @@
-"""`distmono evaluate`: a model's errors on labelled data."""
-
 from typing import Annotated
 
 import typer

@@ -1,5 +1,3 @@
-"""`distmono info`: what a model is."""
-
 import json as json_module
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +12,7 @@ if TYPE_CHECKING:
 def command(
     model: Annotated[str, typer.Argument(help="A model folder.")], json: options.Json = False
 ) -> None:
-    """Describe a model: its size, its data, and what was assumed about that data.
+    """Describe a model: its size, its data and what was assumed.
 
     \b
     Example:

@@ -1,5 +1,3 @@
-"""`distmono predict`: a model's answers for a file of inputs."""
-
 from contextlib import nullcontext
 from typing import Annotated
 

@@ -19,7 +19,7 @@ def command(
     workers: options.Workers = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Generate data, train a model on Ray, benchmark it, and write a report.
+    """Generate data, train on Ray, benchmark, and write a report.
 
     If it is stopped, the same command carries on.
 

@@ -26,7 +26,12 @@ def command(
     ] = False,
     address: options.Address = None,
 ) -> None:
-    """Serve predictions and solves over HTTP. DISTMONO_TOKEN, if set, guards the routes."""
+    """Serve predictions and solves over HTTP. DISTMONO_TOKEN, if set, guards the routes.
+
+    \b
+    Example:
+      distmono serve runs/darcy/model --port 8000
+    """
     display.note("Starting the service...")
     from distmono.runtime.serving.application import running
 

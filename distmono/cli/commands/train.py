@@ -1,5 +1,3 @@
-"""`distmono train`: a mixture from a file of inputs and outputs."""
-
 import json
 import shlex
 from contextlib import ExitStack

@@ -20,7 +20,12 @@ def command(
     seeds: Annotated[int, typer.Option(min=1, help="How many seeds for each problem.")] = 3,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Compare mixtures with single networks. Repeat the command to resume, or to add a case."""
+    """Compare mixtures with single networks. Repeat the command to resume, or to add a case.
+
+    \b
+    Example:
+      distmono bench mono --case burgers --seeds 1 --out runs/mono
+    """
     from distmono import files
     from distmono.benchmarks import mono
 

@@ -20,7 +20,12 @@ def command(
     gpus: options.Gpus = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Train and run the greedy router paper's experiments. Repeat the command to resume."""
+    """Train and run the greedy router paper's experiments. Repeat the command to resume.
+
+    \b
+    Example:
+      distmono bench paper --case poisson-1d --out runs/paper
+    """
     from distmono import files
     from distmono.benchmarks import paper
 

@@ -11,7 +11,12 @@ def command(
     address: options.Address = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Train on several families, and time solves with and without the model."""
+    """Time solves with and without a model, on several families.
+
+    \b
+    Example:
+      distmono bench payoff --case helmholtz-few --out runs/payoff
+    """
     from distmono import files
     from distmono.benchmarks.payoff import suite
 

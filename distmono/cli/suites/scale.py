@@ -7,10 +7,15 @@ from distmono.cli import display, options
 
 def command(
     out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
-    steps: Annotated[int, typer.Option(min=1, help="The job's size: steps for an expert.")] = 5600,
+    steps: Annotated[int, typer.Option(min=1, help="The job's size: steps for an expert.")] = 11000,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Time training on one worker and on two. Run it on an idle machine."""
+    """Time training on one worker and on two. Run it on an idle machine.
+
+    \b
+    Example:
+      distmono bench scale --out runs/scale
+    """
     from distmono.runtime.suites import scale
 
     options.check_output(out, overwrite)

@@ -11,7 +11,12 @@ def command(
     seconds: Annotated[float, typer.Option(min=0.1, help="How long each load lasts.")] = 15,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Load the HTTP service, on this machine. Run it when the machine is idle."""
+    """Load the HTTP service, on this machine. Run it when the machine is idle.
+
+    \b
+    Example:
+      distmono bench serve --case leaves-16 --out runs/serve
+    """
     from distmono.errors import InputError
     from distmono.runtime.suites import serve
 

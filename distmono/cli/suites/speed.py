@@ -10,7 +10,12 @@ def command(
     case: Annotated[str | None, typer.Option(help="One case, such as darcy-129.")] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Time solve beside pyamg, SuperLU and PETSc. Run it on an idle machine."""
+    """Time solve beside pyamg, SuperLU and PETSc. Run it on an idle machine.
+
+    \b
+    Example:
+      distmono bench speed --case darcy-129 --out runs/speed
+    """
     from distmono import files
     from distmono.benchmarks import speed
 
