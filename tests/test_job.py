@@ -25,7 +25,6 @@ SMALL = {
 
 @pytest.mark.ray
 def test_the_command_runs_on_an_embedded_ray(tmp_path):
-
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(SMALL))
     command = [sys.executable, "-m", "distmono", "run", "job.yaml", "--out", "out"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -54,7 +53,7 @@ class Interrupted(LocalRunner):
 
 
 def test_a_stopped_job_carries_on_and_a_finished_one_is_kept(tmp_path):
-    config, out = job.Config(**SMALL | {"hybrid": None}), str(tmp_path)
+    config, out = job.Config(**{k: v for k, v in SMALL.items() if k != "hybrid"}), str(tmp_path)
     with pytest.raises(KeyboardInterrupt):
         job.run(config, out, Interrupted())
     assert not (tmp_path / "model").exists()
@@ -73,17 +72,21 @@ def test_a_stopped_job_carries_on_and_a_finished_one_is_kept(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"coarse": None}, "coarse: the section is empty"),
+        ({"mixture": {"expert": "Coefficient"}}, "unknown expert kind"),
+        ({"hybrid": {"corrector": {"options": {"mode": 4}}}}, "its options are: modes"),
         ({"mixture": {"leafs": 2}}, "leaves"),
         ({"benchmarks": {}}, "benchmark"),
         ({"problem": {"name": "darcy", "grid": [9, 9], "options": {"value": 1}}}, "no option"),
         ({"problem": {"name": "burgers", "grid": 32}}, "no linear system"),
         ({"problem": {"name": "helmholtz", "grid": 9, "boundary": "absorbing"}}, "complex"),
-        ({"mixture": None, "hybrid": None}, "nothing to train"),
+        ({"mixture": ..., "hybrid": ...}, "nothing to train"),
         ({"data": {"samples": -1}}, "samples"),
     ],
 )
 def test_a_bad_configuration_is_refused_before_any_work(change, message, tmp_path, capsys):
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(SMALL | change))
+    config = {key: section for key, section in (SMALL | change).items() if section is not ...}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(config))
     with pytest.raises(SystemExit) as stop:
         main(["run", str(tmp_path / "job.yaml"), "--out", str(tmp_path / "out")])
     assert stop.value.code == 2

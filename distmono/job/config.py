@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from distmono import files, problems
 from distmono.errors import InputError
 from distmono.grid import Grid
 from distmono.learned import HybridSettings
+from distmono.learned.fit_corrector import blueprint_for
+from distmono.networks import Blueprint, Space
 from distmono.pipeline.coarse import CoarseSettings
 from distmono.pipeline.judging import TOLERANCES
 from distmono.pipeline.mixture import MixtureSettings
@@ -52,6 +54,13 @@ class Config(Strict):
     coarse: CoarseSettings | None = None
     benchmark: BenchmarkSection = BenchmarkSection()
 
+    @field_validator("mixture", "hybrid", "coarse", mode="before")
+    @classmethod
+    def _refuse_a_bare_heading(cls, section: Any) -> Any:
+        if section is None:
+            raise InputError("the section is empty; write {} for the defaults, or leave it out")
+        return section
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         problem = self.problem.build()
@@ -62,6 +71,12 @@ class Config(Strict):
                 raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
         elif problem.system(**problem.draw(1, 0)).f.is_complex() and self.mixture:
             raise InputError("a mixture learns real fields, but these solutions are complex")
+        # A misspelt network would otherwise be found only when its stage comes.
+        if self.mixture and self.mixture.expert != "auto":
+            spaces = Space(problem.grid), Space(problem.output_grid)
+            Blueprint(self.mixture.expert, *spaces, self.mixture.options)
+        if self.hybrid:
+            blueprint_for(problem.system(**problem.draw(2, 0)), self.hybrid.corrector)
         return self
 
 
