@@ -34,7 +34,7 @@ def _from_numpy(value: Any, name: str) -> Tensor:
     if np.ma.is_masked(value):
         raise InputError(f"{name} has masked entries; fill them first")
     try:
-        array = np.asarray(value)
+        array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
     except ValueError as error:
         raise InputError(f"{name} is not a rectangular array of numbers") from error
     if array.dtype.kind not in "biufc":

@@ -15,7 +15,7 @@ from distmono.arrays import Array, as_numpy, as_tensor
 from distmono.errors import InputError
 from distmono.files import model_folder
 from distmono.mono import MoNO, Prediction
-from distmono.plots import draw, figure
+from distmono.plots import check_sample, draw, figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,6 +72,7 @@ class Model:
 
     def plot(self, x: Array, y: Array | None = None, sample: int = 0) -> "Figure":
         """One of the inputs `x`, its prediction, and its error if given `y`; first channels."""
+        check_sample(sample, len(x))
         mono, x = self.mixture(), as_tensor(x, "x")[[sample]]
         answer = mono.answer(x)
         warning = " (unfamiliar)" if answer.unfamiliar else ""

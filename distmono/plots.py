@@ -6,11 +6,17 @@ import numpy as np
 import torch
 
 from distmono.arrays import as_numpy
+from distmono.errors import InputError
 from distmono.grid import Grid
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+
+def check_sample(sample: int, count: int) -> None:
+    if not -count <= sample < count:
+        raise InputError(f"there is no sample {sample} to plot, among {count}")
 
 
 def figure(panels: int) -> "tuple[Figure, list[Axes]]":

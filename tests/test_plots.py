@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from matplotlib import pyplot
 from tensorboardX.proto.event_pb2 import Event
@@ -25,6 +26,11 @@ def test_a_solution_shows_its_field_and_its_history():
     assert np.array_equal(history.lines[0].get_ydata(), solution.history[2], equal_nan=True)
     column = dm.solve(dm.System(np.diag([1, 2, 4]), np.ones((3, 2)))).plot(1).axes[0].lines[0]
     np.testing.assert_allclose(column.get_ydata(), [1, 0.5, 0.25])
+
+
+def test_a_sample_that_is_not_there_is_named():
+    with pytest.raises(dm.InputError, match="no sample 2"):
+        dm.solve(dm.System(np.eye(3), scipy.sparse.eye(3, 2))).plot(2)
 
 
 def test_a_model_shows_its_error():

@@ -15,10 +15,14 @@ Samples = Annotated[
 ]
 Stride = Annotated[int, typer.Option(min=1, help="Read every n-th point along each axis.")]
 Time = Annotated[
-    int | None, typer.Option(help="Read this index of the axis of time; -1 is the last.")
+    int | None,
+    typer.Option(
+        help="Read this index of time; -1 is the last. "
+        "Lone trajectories give their start as x and this time as y."
+    ),
 ]
 Shape = Annotated[
-    str | None, typer.Option(help="The grid of samples that are stored as flat rows, as in 16x16.")
+    str | None, typer.Option(help="The grid of flat rows, or of one lone field, as in 16x16.")
 ]
 
 

@@ -36,7 +36,7 @@ class Excerpt:
         largest = max((c.shape for c in rest.values()), key=math.prod, default=())
         # Beside the samples there may be numbers, and fields such as a mask that they all share.
         batched = {k for k, c in rest.items() if c.shape[:1] == largest[:1] != () != c.shape}
-        if len(largest) > 2 and len(set(largest)) == 1:  # as many samples as points
+        if len(largest) > 2 and self.time is None:  # There may be as many samples as points.
             batched -= {k for k in batched if rest[k].shape == largest[1:]}
         fields = {key: column for key, column in rest.items() if key in batched}
         if self.time is not None:
@@ -56,13 +56,14 @@ class Excerpt:
     @staticmethod
     def _unflattened(columns: Columns, shape: tuple[int, ...]) -> Columns:
         flat = {k: c for k, c in columns.items() if c.shape[1:] == (math.prod(shape),)}
-        if not flat:
+        lone = {k: in_memory(_whole(c)[None]) for k, c in columns.items() if c.shape == shape}
+        if not flat and not lone:
             raise InputError(
-                f"--shape needs rows of {math.prod(shape)} values, not {listed(columns)}"
+                f"--shape needs rows of {math.prod(shape)} values, or a field of that shape, "
+                f"not {listed(columns)}"
             )
-        return columns | {
-            k: _mapped(c, lambda x: x.reshape(len(x), *shape)) for k, c in flat.items()
-        }
+        rows = {k: _mapped(c, lambda x: x.reshape(len(x), *shape)) for k, c in flat.items()}
+        return columns | rows | lone
 
 
 def listed(columns: Mapping[str, Column]) -> str:

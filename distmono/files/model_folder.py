@@ -80,6 +80,12 @@ def read_checked(folder: str, checksums: Mapping[str, str], name: str) -> bytes:
     return content
 
 
+def verify(folder: str) -> None:
+    """Check every file now, though a loaded model reads a leaf only when it is needed."""
+    checksums = read_manifest(folder)["sha256"]
+    storage.each(lambda name: len(read_checked(folder, checksums, name)), checksums)
+
+
 def digest(folder: str) -> str:
     """A short name for the whole content, since the manifest holds every file's checksum."""
     return hashlib.sha256(storage.read_bytes(storage.join(folder, MANIFEST))).hexdigest()[:16]

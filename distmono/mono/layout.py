@@ -34,6 +34,16 @@ class Layout:
         points, channels = points or self.space.grid.shape, self.space.channels
         return {None: [*points], 1: [channels, *points], -1: [*points, channels]}[self.channel_axis]
 
+    def points_of(self, shape: Sequence[int]) -> tuple[int, ...] | None:
+        """The grid of a batch of this shape, or None. A lone channel needs no axis."""
+        sizes, channels = list(shape[1:]), self.space.channels
+        if len(sizes) == self.space.grid.ndim + 1:
+            last = sizes[-1] == 1 if channels == 1 else self.channel_axis == -1
+            fits = sizes.pop(-1 if last else 0) == channels
+        else:
+            fits = channels == 1 and len(sizes) == self.space.grid.ndim
+        return tuple(sizes) if fits and min(sizes) > 1 else None
+
     def arrange(self, values: Any) -> Tensor:
         """Check a batch on any grid, put its channels on axis 1, and zero it outside the mask."""
         if self.mask is None:
@@ -70,20 +80,15 @@ class Layout:
     def _channels_first(self, tensor: Tensor) -> Tensor:
         if tensor.is_complex():
             raise InputError(f"{self.key} is complex; give its two parts as two real channels")
-        ndim, channels, axis = self.space.grid.ndim, self.space.channels, self.channel_axis or 1
-        if tensor.ndim == ndim + 2 and tensor.shape[axis] == channels:
-            fields = tensor.movedim(axis, 1)
-        elif tensor.ndim == ndim + 1 and channels == 1:
-            fields = tensor[:, None]
-        else:
-            fields = tensor.new_empty(0, 0, 0)
-        if min(fields.shape[2:]) < 2:
+        if (points := self.points_of(tensor.shape)) is None:
             wanted = ", ".join(map(str, ["samples", *self.shape()]))
             raise InputError(
                 f"{self.key} has shape {tuple(tensor.shape)}, but the model takes ({wanted}), "
                 "or the same on another grid"
             )
-        return fields
+        if self.space.channels == 1:
+            return tensor.reshape(len(tensor), 1, *points)
+        return tensor.movedim(self.channel_axis or 1, 1)
 
     def _scale(self, like: Tensor) -> Tensor | float:
         if len(self.scale) == 1:

@@ -12,6 +12,7 @@ from distmono.errors import InputError
 from distmono.files.storage import shown
 from distmono.grid import Grid
 from distmono.mono.inference import coordinate_spacing
+from distmono.pipeline.domain import check_stride
 from distmono.problems import Elliptic
 
 POINTS_IN_A_BLOCK = 2**22
@@ -91,8 +92,7 @@ class FieldFile(Sequence[tuple[int, Fields]]):
             self.placement = placement or "ends"
             unit = Grid(stored, boundary, 1.0, self.placement)
             cells = [round(1 / h) for h in unit.spacing]
-            if stride > 1 and (unit.placement == "centres" or any(n % stride for n in cells)):
-                raise InputError(f"--stride {stride} would move the boundary")
+            check_stride(stride, unit)
         if extent is None:
             extent = [float(f"{h * n:.6g}") for h, n in zip(spacings, cells, strict=False)] or 1.0
         if unit.placement != "near-end":

@@ -1,7 +1,7 @@
 """A model applied to a whole file, a block at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import count, islice
 from typing import Any
@@ -16,18 +16,24 @@ from distmono.errors import InputError
 from distmono.model import Model, load
 from distmono.mono import Layout, Prediction
 from distmono.networks.fitting import relative_errors
+from distmono.pipeline.domain import remarks
 from distmono.pipeline.mixture.pairs import USUAL_KEYS, open_pairs
 from distmono.work import Runner
 
 _BLOCK_VALUES = 1 << 21
 _BLOCKS_AT_ONCE = 32
+_REMEDY = "name it with --x, or take the starts of trajectories with --time"
+
+Note = Callable[[str], object]
+"""Takes each remark on how a file was read."""
 
 
 def predict(
     folder: str,
-    data: str | files.Excerpt,
+    data: files.Excerpt,
     out: str,
     runner: Runner,
+    note: Note,
     key: str | None = None,
     shape: tuple[int, ...] | None = None,
     memory_mb: float | None = None,
@@ -44,10 +50,12 @@ def predict(
         key = key or _input_key(arrays, mono.source.key)
         with files.about(str(data)):
             if key not in arrays.shapes:
-                raise InputError(f"there is no array {key!r}, only {arrays.shapes}; use --x")
+                raise InputError(f"there is no array {key!r}, only {arrays.shapes}; {_REMEDY}")
             samples, *points = arrays.shapes[key] or (0,)
             if not samples:
                 raise InputError(f"{key} holds no samples")
+            for remark in remarks(data, arrays, key, mono.source):
+                note(remark)
         largest = max(math.prod(points), math.prod(shape or ()), mono.target.space.size)
         blocks = _blocks(arrays, str(data), key, mono.source, max(1, _BLOCK_VALUES // largest))
         while wave := list(islice(blocks, _BLOCKS_AT_ONCE)):
@@ -96,10 +104,15 @@ def _answer(
     return _opened(*opening).answer(x, shape=shape)
 
 
-def evaluate(model: Model, data: Any, x: str | None = None, y: str | None = None) -> dict[str, Any]:
+def evaluate(
+    model: Model, data: Any, x: str | None = None, y: str | None = None, note: Note | None = None
+) -> dict[str, Any]:
     """Relative L2 errors on a file or named arrays, in their own units and on their own grid."""
     mono, errors, leaves, flags = model.mixture(), [], [], []
     with open_pairs(data, x, y, usual=(mono.source.key, mono.target.key)) as pairs:
+        if note and isinstance(data, files.Excerpt):
+            for remark in remarks(data, pairs.arrays, pairs.x, mono.source):
+                note(remark)
         for rows in pairs.spans(4 * _BLOCK_VALUES):
             inputs, labels = pairs.read(rows, mono.source, mono.target)
             points = labels.shape[2:]

@@ -8,7 +8,7 @@ import numpy as np
 
 from distmono.arrays import Array
 from distmono.grid import Grid
-from distmono.plots import draw, figure
+from distmono.plots import check_sample, draw, figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,6 +54,7 @@ class Solution:
 
     def plot(self, sample: int = 0) -> "Figure":
         """One sample's `u`, beside its residuals if they were recorded."""
+        check_sample(sample, len(self.status))
         picture, panels = figure(1 + (self.history is not None))
         if self._grid is None:
             u = self.u.reshape(len(self.u), -1)[:, sample]

@@ -94,6 +94,9 @@ class Solver:
         self._keeps_blocks = True
         self._lock = threading.Lock()
 
+    def __repr__(self) -> str:
+        return f"Solver({self._system}, by {' then '.join(one.name for one in self._methods)})"
+
     def __getstate__(self) -> tuple[Any, ...]:
         return self._system, self._model, self._method
 

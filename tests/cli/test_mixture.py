@@ -97,3 +97,42 @@ def test_ray_trains_the_model_that_a_local_fit_gives(data, run):
     np.testing.assert_allclose(
         dm.load("model").predict(data["x"]), local.predict(data["x"]), atol=1e-3
     )
+
+
+@pytest.fixture
+def model(data):
+    dm.fit(data, leaves=1, expert="coefficient", steps=20).save("model")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "predict model data.h5 --out y.npz",
+        "evaluate model data.h5",
+        "train data.h5 --out model --retrain 0",
+    ],
+)
+def test_a_stride_may_not_change_the_models_domain(model, run, line):
+    assert "--stride 3 would move the boundary" in run(f"{line} --stride 3", 2)
+
+
+def test_another_grid_or_extent_is_remarked_on(model, data, capsys):
+    for length, warnings in [(1, 0), (2, 1)]:
+        files.write_arrays("own.npz", data | {"x-coordinate": np.arange(32) / 32 * length})
+        with pytest.raises(SystemExit):
+            main(["evaluate", "model", "own.npz", "--stride", "2", "--json"])
+        output = capsys.readouterr()
+        assert json.loads(output.out)["samples"] == 1000
+        assert "16 points a sample, resampled to the model's 32" in output.err
+        assert output.err.count("warning: x-coordinate spans") == warnings
+
+
+def test_a_lone_channel_may_come_first_or_last(model, data):
+    loaded, x = dm.load("model"), data["x"][:5]
+    for arranged in (x[:, None], x[..., None]):
+        assert np.array_equal(loaded.predict(arranged), loaded.predict(x))
+
+
+def test_info_finds_a_damaged_leaf(model, run):
+    files.write_bytes("model/leaves/0.safetensors", b"cut short")
+    assert "checksum" in run("info model", 2)

@@ -81,3 +81,12 @@ def test_bad_input_exits_with_2_and_writes_nothing(arrays, flags, message, capsy
     assert status_of(f"solve in.npz --out u.npz {flags}") == 2
     assert message in capsys.readouterr().err
     assert files.listdir(".") == ["in.npz"]
+
+
+@pytest.mark.parametrize(("f", "flags"), [(None, "--shape 7x9 --f 1"), (7, "--samples 0:1")])
+def test_one_field_is_not_taken_for_a_batch_of_lines(f, flags):
+    darcy = dm.Darcy(dm.Grid((7, 9)))
+    a = darcy.draw(1, 0)["a"][0].numpy()
+    np.savez("one.npz", a=a, **({"f": np.ones((f, 7, 9))} if f else {}))
+    assert status_of(f"solve one.npz --problem darcy --out u.npz {flags}") == 0
+    np.testing.assert_allclose(np.load("u.npz")["u"], dm.solve(darcy.system(a[None], 1)).u)

@@ -27,7 +27,7 @@ def command(
     from distmono.pipeline.prediction import evaluate
 
     source = excerpt.of(data, samples, stride, time, shape)
-    result = evaluate(load(model, memory_mb=memory_mb), source, x, y)
+    result = evaluate(load(model, memory_mb=memory_mb), source, x, y, display.note)
     if json:
         display.as_json(result)
         return

@@ -12,14 +12,16 @@ if TYPE_CHECKING:
 def command(
     model: Annotated[str, typer.Argument(help="A model folder.")], json: options.Json = False
 ) -> None:
-    """Describe a model: its size, its data and what was assumed.
+    """Check a model's files, and describe its size and its data.
 
     \b
     Example:
       distmono info runs/darcy/model --json
     """
+    from distmono.files import model_folder
     from distmono.model import load
 
+    model_folder.verify(model)
     if json:
         display.as_json(load(model).info())
     else:

@@ -32,10 +32,12 @@ def command(
     from distmono.work import LocalRunner
 
     options.check_output(out, overwrite)
-    source, points = (
-        excerpt.of(data, samples, stride, time, shape),
-        grids.shape(grid) if grid else None,
-    )
+    source = excerpt.of(data, samples, stride, time, shape)
+    points = grids.shape(grid) if grid else None
+    if time is not None:
+        display.note("--time picks the inputs; the outputs are for the time of the training data.")
     with options.connect(address) if address else nullcontext(LocalRunner()) as runner:
-        total, unfamiliar = prediction.predict(model, source, out, runner, x, points, memory_mb)
+        total, unfamiliar = prediction.predict(
+            model, source, out, runner, display.note, x, points, memory_mb
+        )
     display.say(f"Wrote {total:,} predictions to {out}; {unfamiliar:,} inputs are unfamiliar.")

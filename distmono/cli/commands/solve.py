@@ -114,6 +114,8 @@ def command(
             points = " x ".join(map(str, fields.shape))
             display.note(f"{fields.samples} systems on {points} points, with {taken}")
             display.note(f"{grid.ndim}D, extent {grid.extent}, placement {fields.placement}")
+            if grid.ndim == 1 and fields.samples > 2 and shape is None:
+                display.note(f"If that is one 2D field, add --shape {fields.samples}x{points}.")
             record = solving.solve_fields(fields, equation, settings, out, runner())
     display.say(f"Wrote {files.storage.shown(out)}: {record}")
     if not record.converged.all():

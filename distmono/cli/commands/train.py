@@ -72,15 +72,20 @@ def command(
     from distmono.files import model_folder
     from distmono.grid import Grid
     from distmono.pipeline import mixture
-    from distmono.pipeline.mixture.pairs import workers_can_read
+    from distmono.pipeline.domain import remarks
+    from distmono.pipeline.mixture.pairs import open_pairs, workers_can_read
     from distmono.pipeline.tensorboard import Recording
 
     named = {"leaves": leaves, "expert": expert, "x": x, "y": y, "placement": placement}
     values = {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
     source = excerpt.of(data, samples, stride, time, shape)
     if retrain is not None:
-        trained = mixture.retrain(model.load(out), retrain, source, **values)
-        trained.save(out, overwrite=True)
+        old = model.load(out)
+        layout = old.mixture().source
+        with open_pairs(source, x, y, (layout.key, old.mixture().target.key)) as pairs:
+            for remark in remarks(source, pairs.arrays, pairs.x, layout):
+                display.note(remark)
+        mixture.retrain(old, retrain, source, **values).save(out, overwrite=True)
         display.say(f"Fitted leaf {retrain} of {out} again.")
         return
 
