@@ -42,8 +42,7 @@ def run_all(work: Callable[[slice], Result], blocks: Sequence[slice], cpu: bool)
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             return work(block)
 
-    for pause in _openmp_pauses():
-        pause(_SOFT_PAUSE)
+    _quieten_openmp()
     futures = [_pool(threads, os.getpid()).submit(in_callers_mode, block) for block in blocks]
     try:
         return [future.result() for future in futures]
@@ -52,12 +51,23 @@ def run_all(work: Callable[[slice], Result], blocks: Sequence[slice], cpu: bool)
             future.cancel()
 
 
-@cache
-def _openmp_pauses() -> list[Any]:
+def _quieten_openmp() -> None:
     """After an operation, torch's idle threads spin for milliseconds on cores that blocks need."""
-    runtimes = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
-    found = (getattr(runtime.dynlib, "omp_pause_resource_all", None) for runtime in runtimes)
-    return [pause for pause in found if pause is not None]
+    for runtime in _openmp_runtimes():
+        if hasattr(runtime, "kmp_set_blocktime"):
+            # LLVM's would wake from a pause, but sleeps after an operation with no time to spin.
+            usual = runtime.kmp_get_blocktime()
+            runtime.kmp_set_blocktime(0)
+            torch.ones(2**16, dtype=torch.uint8)
+            runtime.kmp_set_blocktime(usual)
+        elif hasattr(runtime, "omp_pause_resource_all"):
+            runtime.omp_pause_resource_all(_SOFT_PAUSE)
+
+
+@cache
+def _openmp_runtimes() -> list[Any]:
+    found = threadpoolctl.ThreadpoolController().select(user_api="openmp")
+    return [runtime.dynlib for runtime in found.lib_controllers]
 
 
 @cache
