@@ -66,7 +66,7 @@ class Tree:
             flat, directions = points.contiguous().numpy(), self._directions.numpy()
             descend(nodes, flat, directions, self._sizes, self._next)
         elif len(self.children) > _FEW_NODES:
-            self._descend(points.double(), rows, 0, nodes)
+            self._descend(points, rows, 0, nodes)
         elif self.height:
             scores = self._scores(points.double(), slice(None))
             for _ in range(self.height):
@@ -79,7 +79,7 @@ class Tree:
         nodes[rows] = node
         if (children := self.children[node]) and len(rows):
             here = points.index_select(0, torch.from_numpy(rows).to(points.device))
-            closest = self._scores(here, children).argmin(1)
+            closest = self._scores(here.double(), children).argmin(1)
             for place, child in enumerate(children):
                 self._descend(points, rows[closest == place], child, nodes)
 

@@ -23,7 +23,7 @@ from distmono.files import bodies
 from distmono.files.model_folder import digest
 from distmono.mono import Envelopes, Experts, grow
 from distmono.pipeline.mixture import fit
-from distmono.runtime.serving.application import running
+from distmono.runtime.serving.lifetime import running
 from distmono.runtime.serving.versions import Reference
 
 pytestmark = pytest.mark.ray

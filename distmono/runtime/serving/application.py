@@ -1,11 +1,7 @@
 """The Serve application, which `distmono serve`, `serve run` and `serve deploy` all build here."""
 
-import logging
 import math
-import os
-import socket
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -14,15 +10,13 @@ from ray import serve
 from distmono import files
 from distmono.errors import InputError
 from distmono.model import load
-from distmono.runtime import resources, session
+from distmono.runtime import resources
 from distmono.runtime.serving.backends import Experts, Solver
-from distmono.runtime.serving.guard import digest, is_loopback
+from distmono.runtime.serving.guard import own_token_digest
 from distmono.runtime.serving.ingress import Ingress
 from distmono.runtime.serving.metrics import Metrics
 from distmono.runtime.serving.settings import Settings
 
-_NAME = "distmono"
-_QUIET = {"log_level": "WARNING", "enable_access_log": False}
 # By default glibc returns each large array to the system, and a replica then spends a third of
 # its time on faulting the next one's pages in.
 _KEEP_FREED_MEMORY = {
@@ -33,14 +27,18 @@ _KEEP_FREED_MEMORY = {
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
+    """The entry point of Serve's configuration files."""
     settings = Settings.of(**args)
     settings = settings.model_copy(update={"model": files.absolute(settings.model)})
+    return assemble(settings, own_token_digest())
+
+
+def assemble(settings: Settings, token_digest: bytes | None) -> serve.Application:
     model = load(settings.model)
     leaves = len(model.mono.leaves) if model.mono else 1
     # A replica takes 300 MB before it loads anything, so many leaves share few deployments.
     pools = settings.pools or (leaves if leaves <= 4 else 2)
     gpus = _gpu_share(settings, pools + 1)
-    token = os.environ.get("DISTMONO_TOKEN", "").strip()
 
     def deployment(
         kind: type, name: str, fewest: int, target: int, gpus: float = 0, **options: Any
@@ -91,7 +89,6 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         max_queued_requests=pending + 64,
         backpressure_config={"retry_after_s": 1},
     )
-    token_digest = digest(token.encode()) if token else None
     return ingress.bind(settings, token_digest, experts, solver.bind(settings), metrics.bind())
 
 
@@ -116,34 +113,3 @@ def _gpu_share(settings: Settings, computing: int) -> float:
             "lower pools, replicas or gpus"
         )
     return share
-
-
-@contextmanager
-def running(args: Mapping[str, Any], host: str, port: int, address: str | None) -> Iterator[None]:
-    """Serve for the length of the block, which starts when every replica is ready."""
-    settings = Settings.of(**args)
-    if not (is_loopback(host) or settings.allow_anonymous or os.environ.get("DISTMONO_TOKEN")):
-        raise InputError(
-            f"anyone who reaches {host} could use the service; "
-            "set DISTMONO_TOKEN, or add --allow-anonymous"
-        )
-    load(settings.model)
-    if not address:
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            socket.create_server((host, port), family=family).close()
-        except OSError as error:
-            raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-    with session.attach(address), deployed(build(args), host, port):
-        yield
-
-
-@contextmanager
-def deployed(application: serve.Application, host: str, port: int) -> Iterator[None]:
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
-    try:
-        serve.run(application, name=_NAME, logging_config=_QUIET)
-        yield
-    finally:
-        serve.delete(_NAME)

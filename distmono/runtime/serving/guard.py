@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import ipaddress
+import os
 import time
 from collections.abc import Callable
 
@@ -29,6 +30,11 @@ class Refusal(Exception):
 def digest(token: bytes) -> bytes:
     """Replicas are given this, so that the token itself is never stored in the cluster."""
     return hashlib.sha256(token).digest()
+
+
+def own_token_digest() -> bytes | None:
+    token = os.environ.get("DISTMONO_TOKEN", "").strip()
+    return digest(token.encode()) if token else None
 
 
 class Guard:

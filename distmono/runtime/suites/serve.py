@@ -28,7 +28,7 @@ from distmono.mono import Envelopes, Experts, grow
 from distmono.pipeline.mixture import fit
 from distmono.problems.random_fields import gaussian_field
 from distmono.runtime import session
-from distmono.runtime.serving.application import deployed
+from distmono.runtime.serving.lifetime import deploy, listening
 from distmono.runtime.serving.replica import keep_on_loopback
 from distmono.work import Progress
 
@@ -57,6 +57,7 @@ def run(out: str, seconds: float, progress: Progress, sizes: Sequence[int] = LEA
         "Inputs and outputs are 64 x 64 in single precision, sent as Arrow. The clients share the "
         "machine with the service, and the library uses all its cores. Every leaf has its own copy "
         "of one briefly fitted coefficient expert, since speed does not depend on the weights. "
+        "Replicas do not autoscale here. "
         "Memory is summed over all the processes of the service after the load; PSS counts a "
         "shared page once and RSS once for each process. The replicas set glibc to keep freed "
         "memory; the library runs with its defaults."
@@ -182,5 +183,6 @@ def _idle_application(seconds: float) -> Load:
     port = _free_port()
     idle = serve.deployment(Idle, max_ongoing_requests=100, ray_actor_options={"num_cpus": 0})
     front, back = idle.options(name="front"), idle.options(name="back")
-    with session.embedded(), deployed(front.bind(back.bind()), "127.0.0.1", port):
+    with session.embedded(), listening("127.0.0.1", port):
+        deploy(front.bind(back.bind()))
         return _warm_load(port, [b""], _CLIENTS, seconds)

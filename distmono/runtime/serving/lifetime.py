@@ -1,0 +1,66 @@
+"""Starting and stopping the service, from a process that then only waits and so loads no torch."""
+
+import logging
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray import serve
+
+from distmono import files
+from distmono.errors import InputError
+from distmono.files import model_folder
+from distmono.runtime import session
+from distmono.runtime.serving.guard import is_loopback, own_token_digest
+from distmono.runtime.serving.settings import Settings
+from distmono.runtime.worker import plain_input_errors
+
+_NAME = "distmono"
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+@contextmanager
+def running(args: Mapping[str, Any], host: str, port: int, address: str | None) -> Iterator[None]:
+    """Serve for the length of the block, which starts when every replica is ready."""
+    settings, token_digest = Settings.of(**args), own_token_digest()
+    if not (is_loopback(host) or settings.allow_anonymous or token_digest):
+        raise InputError(
+            f"anyone who reaches {host} could use the service; "
+            "set DISTMONO_TOKEN, or add --allow-anonymous"
+        )
+    settings = settings.model_copy(update={"model": files.absolute(settings.model)})
+    model_folder.read_manifest(settings.model)
+    if not address:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host, port), family=family).close()
+        except OSError as error:
+            raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+    with session.attach(address), listening(host, port):
+        with plain_input_errors():
+            ray.get(_start.remote(settings, token_digest))
+        yield
+
+
+@contextmanager
+def listening(host: str, port: int) -> Iterator[None]:
+    """Open the port, and at the end remove whatever was given to `deploy`."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
+    try:
+        yield
+    finally:
+        serve.delete(_NAME)
+
+
+def deploy(application: serve.Application) -> None:
+    serve.run(application, name=_NAME, logging_config=_QUIET)
+
+
+@ray.remote(num_cpus=0, max_calls=1, max_retries=0)
+def _start(settings: Settings, token_digest: bytes | None) -> None:
+    from distmono.runtime.serving.application import assemble
+
+    deploy(assemble(settings, token_digest))
