@@ -151,7 +151,8 @@ def test_shards_hold_each_sample_once_and_inner_nodes_are_thinned(tmp_path):
     assert len(candidates.fits[0].shard.load()["x"]) == max(leaf.bincount().max(), 245) < 800
 
 
-def test_tasks_that_read_the_data_make_the_same_shards_as_one_process(tmp_path):
+def test_tasks_that_read_the_data_make_the_same_shards_as_one_process(tmp_path, monkeypatch):
+    monkeypatch.setattr("distmono.pipeline.mixture.shards._LEAVES_A_BLOCK", 1)
     x = waves(900)
     files.write_arrays(path := str(tmp_path / "pairs.h5"), {"x": x, "y": x**2})
     settings, stages = MixtureSettings.of(**FRONTS, memory_mb=0.05), []

@@ -1,6 +1,7 @@
 """The second pass over the data: the tree sends each sample to its leaf's shard."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from distmono.pipeline.mixture.survey import block_bytes
 from distmono.work import Runner
 
 _HELD_OUT_ONE_IN = 8
-_PART_BYTES = 1 << 20  # On an object store, a smaller file costs mostly its round trip.
+_LEAVES_A_BLOCK = 256  # More would cut a block into files that cost mostly their round trips.
 
 
 def held_out(x: Tensor, seed: int) -> Tensor:
@@ -43,8 +44,8 @@ class Sharding:
 
     def write(self, pairs: Pairs, runner: Runner | None = None) -> Tensor:
         """Write a part for each leaf and span, and return their sizes as a table of that shape."""
-        block = block_bytes(self.settings)
-        size = min(max(block, len(self.tree.leaves) * _PART_BYTES), 8 * block)
+        blocks = min(8, math.ceil(len(self.tree.leaves) / _LEAVES_A_BLOCK))
+        size = blocks * block_bytes(self.settings)
         write = partial(self._write_span, len(pairs.spans(size)[0]))
         return torch.stack(list(pairs.map("Sorting it by leaf", write, size, runner)), dim=1)
 
