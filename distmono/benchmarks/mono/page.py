@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import mean
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from distmono.benchmarks.mono.accuracy import EQUAL_ACTIVE, EQUAL_TOTAL, FNO, LEAVES
@@ -118,11 +119,17 @@ def _plot(curves: dict[str, dict[str, Any]]) -> Figure:
                 if points:
                     axis.loglog(*zip(*points, strict=True), style, label=kind)
                 if kind == "mixture":
-                    # Mixtures that were pruned to the same tree share a point, and its label.
-                    for point in dict.fromkeys(points):
-                        label = ", ".join(
-                            str(n) for n, p in zip(LEAVES, points, strict=True) if p == point
-                        )
-                        axis.annotate(label, point, (7, -3), textcoords="offset points")
+                    _label_leaves(axis, points)
+            axis.tick_params("x", which="minor", labelbottom=False)
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
+
+
+def _label_leaves(axis: Axes, points: list[tuple[float, float]]) -> None:
+    """Mixtures with about the same error share a label."""
+    groups: dict[tuple[float, float], list[str]] = {}
+    for leaves, point in zip(LEAVES, points, strict=True):
+        near = next((other for other in groups if abs(other[1] / point[1] - 1) < 0.05), point)
+        groups.setdefault(near, []).append(str(leaves))
+    for point, labels in groups.items():
+        axis.annotate(", ".join(labels), point, (7, -3), textcoords="offset points")
