@@ -89,7 +89,8 @@ def test_a_prepared_solver_reaches_a_task(cluster):
     here = solver.solve(2.0).u
     with runtime.connect(cluster.address) as runner:
         (there,) = runner.map("solving", solver.solve, [2.0])
-    np.testing.assert_array_equal(there.u, here)
+    # This process may have compiled the kernels that the task loads, which moves the last bits.
+    np.testing.assert_allclose(there.u, here, rtol=1e-12)
 
 
 def test_each_fit_gets_its_own_actor_and_its_share_of_a_gpu(cluster, tmp_path):
@@ -298,5 +299,5 @@ def test_the_entry_points_of_the_kuberay_files(cluster, bucket, tmp_path, free_p
     with pytest.raises(InputError, match="token"):
         Client(f"http://127.0.0.1:{port}", "wrong").info()
     with runtime.connect(cluster.address):
-        # The one expert and the solver each hold a quarter of a GPU.
-        assert ray.available_resources()["GPU"] == 1.5
+        # The two pools and the solver each hold a quarter of a GPU.
+        assert ray.available_resources()["GPU"] == 1.25
