@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import psutil
 import pytest
+import ray
 import safetensors.torch
 import torch
 from ray import serve
@@ -288,8 +289,13 @@ def test_a_new_version_takes_over_with_no_failure_and_no_mixture(service, models
 
 def test_a_pool_answers_an_ingress_that_was_deployed_with_another_folder(service, models, tmp_path):
     models[1].save(other := str(tmp_path / "model"))
-    pool = serve.get_deployment_handle("experts-0", "distmono")
-    y = pool.remote(Reference(other, digest(other)), X, models[1].assign(X)[0]).result()
+
+    # In a task, since a handle's thread would outlive this Ray and start another.
+    @ray.remote(num_cpus=0, max_calls=1)
+    def ask(*arguments):
+        return serve.get_deployment_handle("experts-0", "distmono").remote(*arguments).result()
+
+    y = ray.get(ask.remote(Reference(other, digest(other)), X, models[1].assign(X)[0]))
     assert close(y, models[1].predict(X))
 
 
