@@ -133,6 +133,12 @@ def test_a_lone_channel_may_come_first_or_last(model, data):
         assert np.array_equal(loaded.predict(arranged), loaded.predict(x))
 
 
+def test_retraining_takes_its_keys_from_set_too(model, data, run):
+    files.write_arrays("own.npz", {"start": data["x"], "end": data["y"]})
+    line = "train own.npz --out model --retrain 0 --set x=start --set y=end --set steps=5"
+    assert "Fitted leaf 0" in run(line)
+
+
 def test_info_finds_a_damaged_leaf(model, run):
     files.write_bytes("model/leaves/0.safetensors", b"cut short")
     assert "checksum" in run("info model", 2)

@@ -81,9 +81,9 @@ def command(
     source = excerpt.of(data, samples, stride, time, shape)
     if retrain is not None:
         old = model.load(out)
-        layout = old.mixture().source
-        with open_pairs(source, x, y, (layout.key, old.mixture().target.key)) as pairs:
-            for remark in remarks(source, pairs.arrays, pairs.x, layout):
+        mono, keys = old.mixture(), mixture.MixtureSettings.of(**values)
+        with open_pairs(source, keys.x, keys.y, (mono.source.key, mono.target.key)) as pairs:
+            for remark in remarks(source, pairs.arrays, pairs.x, mono.source):
                 display.note(remark)
         mixture.retrain(old, retrain, source, **values).save(out, overwrite=True)
         display.say(f"Fitted leaf {retrain} of {out} again.")
