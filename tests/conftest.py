@@ -25,4 +25,4 @@ def real_data():
 @pytest.fixture
 def torch_path(monkeypatch):
     """Turn the compiled kernels off, so that CPU tensors take the path of CUDA ones."""
-    monkeypatch.setattr("distmono.linalg.compiled._DEVICES", set())
+    monkeypatch.setattr("distmono.backends.numba.compiler._DEVICES", set())

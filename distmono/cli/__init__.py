@@ -14,7 +14,7 @@ from types import ModuleType
 import typer
 
 from distmono.cli import commands, display, suites
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 _DESCRIPTION = """Solve one PDE thousands of times.
 

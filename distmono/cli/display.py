@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distmono.work import Progress
+    from distmono.core.runner import Progress
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -27,7 +27,7 @@ def as_json(value: Any) -> None:
 
 def table(rows: Sequence[Mapping[str, Any]]) -> None:
     """Show rows in aligned columns. Nothing is cut to fit, so a log holds every figure."""
-    from distmono.benchmarks.report import columns, display
+    from distmono.bench.report import columns, display
 
     lines: list[list[str]] = [[] for _ in range(len(rows) + 1)]
     for name in columns(rows):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from distmono.cli import grids
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 if TYPE_CHECKING:
     from distmono.files import Excerpt

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 Boundary = Annotated[
     str | None,

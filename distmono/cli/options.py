@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from distmono.cli import display
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 if TYPE_CHECKING:
-    from distmono.work import Runner
+    from distmono.core.runner import Runner
 
 NOT_CONVERGED = 3
 """The exit status when results are written but some system missed its tolerance."""

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json, to_json
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.formats import Block, npy, npz, parquet
 from distmono.files.storage import parsing
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files import storage
 from distmono.files.excerpts import Excerpt, listed
 from distmono.files.formats import Column

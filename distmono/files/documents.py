@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import yaml
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.storage import about, parsing, read_bytes, shown, write_bytes
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ _Loader.add_implicit_resolver(
 
 def read_config(path: str, model: type[Config]) -> Config:
     """Read YAML into a pydantic model. An unknown key, at any depth, is an error."""
-    from distmono.settings import validated
+    from distmono.core.settings import validated
 
     with parsing(path, "YAML"):
         try:

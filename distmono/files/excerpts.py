@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.formats import Column, in_memory
 
 MOST_CHANNELS = 4

@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.datasets import extension
 from distmono.files.storage import parsing, read_bytes, shown
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

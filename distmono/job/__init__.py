@@ -2,5 +2,3 @@
 
 from distmono.job.config import Config, read_config
 from distmono.job.stages import claim, run
-
-__all__ = ["Config", "claim", "read_config", "run"]

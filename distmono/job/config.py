@@ -6,15 +6,15 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from distmono import files, problems
-from distmono.errors import InputError
-from distmono.grid import Grid
-from distmono.learned import HybridSettings
-from distmono.learned.fit_corrector import blueprint_for
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.core.settings import Strict
+from distmono.learned.judging import TOLERANCES
+from distmono.learned.neural.fit_corrector import blueprint_for
+from distmono.learned.neural.settings import HybridSettings
+from distmono.learned.reduced.training import CoarseSettings
+from distmono.mixture.training.settings import MixtureSettings
 from distmono.networks import Blueprint, Space
-from distmono.pipeline.coarse import CoarseSettings
-from distmono.pipeline.judging import TOLERANCES
-from distmono.pipeline.mixture import MixtureSettings
-from distmono.settings import Strict
 
 _EXAMPLES = Path(__file__).parent / "examples"
 

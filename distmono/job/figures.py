@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from torch import Tensor
 
-from distmono.benchmarks.curves import Curves
-from distmono.plots import draw
+from distmono.bench.curves import Curves
+from distmono.core.plots import draw
 
 
 def samples(problem: Any, x: Tensor, y: Tensor, predicted: Tensor) -> Figure:

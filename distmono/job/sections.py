@@ -6,17 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from distmono.benchmarks.curves import Curves, contenders, roll_out
-from distmono.benchmarks.payoff import TEST_SEED
-from distmono.benchmarks.report import Report
+from distmono.bench.curves import Curves, contenders, roll_out
+from distmono.bench.payoff import TEST_SEED
+from distmono.bench.report import Report
+from distmono.core.runner import Runner
 from distmono.job import figures
 from distmono.job.config import BenchmarkSection
-from distmono.learned import Examples, Hybrid
-from distmono.model import Model
-from distmono.pipeline.prediction import evaluate
+from distmono.learned.examples import Examples
+from distmono.learned.neural.hybrid import Hybrid
+from distmono.model.model import Model
+from distmono.model.prediction import evaluate
 from distmono.problems import Elliptic
 from distmono.solvers import Method, automatic
-from distmono.work import Runner
 
 Rows = list[dict[str, Any]]
 

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from distmono import files
-from distmono.benchmarks import payoff
-from distmono.benchmarks.report import Report
-from distmono.errors import InputError
+from distmono.bench import payoff
+from distmono.bench.report import Report
+from distmono.core.errors import InputError
+from distmono.core.runner import Runner
 from distmono.files.storage import shown
 from distmono.job import sections
 from distmono.job.config import Config
-from distmono.model import Model
-from distmono.pipeline import data, mixture
-from distmono.pipeline.coarse import train_coarse
-from distmono.pipeline.hybrid import train_hybrid
-from distmono.pipeline.judging import judge
-from distmono.pipeline.tensorboard import Recording
-from distmono.problems import Elliptic
-from distmono.work import Runner
+from distmono.learned.judging import judge
+from distmono.learned.neural.training import train_hybrid
+from distmono.learned.reduced.training import train_coarse
+from distmono.mixture.training.stages import train
+from distmono.model.model import Model
+from distmono.networks.curves import Recording
+from distmono.problems import Elliptic, generation
 
 _RECORD, _DATA, _WORK, _REPORT = "job.json", "data.parquet", "work", "report.html"
 _CURVES = "tensorboard"
@@ -49,10 +49,10 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     if config.mixture:
         with clock.stage("data"):
             if not files.exists(pairs):
-                data.generate(problem, config.data.samples, config.data.seed, pairs, runner)
+                generation.generate(problem, config.data.samples, config.data.seed, pairs, runner)
         with clock.stage("mixture"):
             settings = config.mixture.model_copy(update=dict(zip("xy", problem.pair, strict=True)))
-            mono = mixture.train(pairs, settings, runner, work, (problem.grid, problem.output_grid))
+            mono = train(pairs, settings, runner, work, (problem.grid, problem.output_grid))
     if config.hybrid:
         with clock.stage("hybrid"):
             hybrid = train_hybrid(problem, config.hybrid, runner, work)

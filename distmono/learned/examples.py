@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distmono.arrays import norm
-from distmono.errors import ConvergenceWarning, InputError
+from distmono.core.arrays import norm
+from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.solvers import Correct, State, System
 from distmono.solvers.solver import Solver
 

@@ -10,7 +10,7 @@ from distmono.solvers.solver import Assistance
 from distmono.solvers.updates import Guarded
 
 if TYPE_CHECKING:
-    from distmono.model import Model
+    from distmono.model.model import Model
 
 PATHS = {
     "mixture": "the mixture's first guess, then the classical method",

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from distmono.arrays import as_numpy, norm, per_sample
-from distmono.errors import InputError
+from distmono.core.arrays import as_numpy, norm, per_sample
+from distmono.core.errors import InputError
 from distmono.problems import Elliptic
 from distmono.solvers import System
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distmono.learned.coarse import kind_of
 from distmono.learned.paths import PATHS
+from distmono.learned.reduced.coarse import kind_of
 from distmono.solvers import System
 
 

@@ -3,5 +3,3 @@
 from distmono.linalg.matrix import ALL, Matrix, Rows, take
 from distmono.linalg.sparse import Sparse
 from distmono.linalg.stencil import Stencil
-
-__all__ = ["ALL", "Matrix", "Rows", "Sparse", "Stencil", "take"]

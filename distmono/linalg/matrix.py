@@ -9,7 +9,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from distmono.arrays import per_sample
+from distmono.core.arrays import per_sample
 
 Rows: TypeAlias = slice | Tensor
 """Some of a batch's samples: a slice, or a tensor of their numbers."""

@@ -10,9 +10,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from distmono.arrays import as_double, as_numpy
-from distmono.errors import InputError
-from distmono.linalg.compiled import runs_compiled
+from distmono.backends.numba.compiler import runs_compiled
+from distmono.core.arrays import as_double, as_numpy
+from distmono.core.errors import InputError
 from distmono.linalg.matrix import ALL, Matrix, Rows
 
 _ROUND_OFF = 1e-13

@@ -11,9 +11,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from distmono.arrays import as_numpy
-from distmono.grid import Grid
-from distmono.linalg.compiled import index, kernel, runs_compiled
+from distmono.backends.numba.compiler import index, kernel, runs_compiled
+from distmono.core.arrays import as_numpy
+from distmono.core.grid import Grid
 from distmono.linalg.matrix import ALL, Matrix, Rows, take
 
 

@@ -7,8 +7,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from distmono.arrays import as_numpy
-from distmono.linalg.compiled import kernel, runs_compiled
+from distmono.backends.numba.compiler import kernel, runs_compiled
+from distmono.core.arrays import as_numpy
 from distmono.linalg.matrix import ALL, Matrix, Rows, take
 from distmono.linalg.stencil import Stencil
 

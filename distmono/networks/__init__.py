@@ -7,18 +7,3 @@ from distmono.networks.finite_rank import FiniteRankNetwork
 from distmono.networks.fitting import Schedule, fit, relative_loss
 from distmono.networks.fno import FNO
 from distmono.networks.space import Space
-
-__all__ = [
-    "FNO",
-    "Blueprint",
-    "CoefficientNetwork",
-    "DeepONet",
-    "FiniteRankNetwork",
-    "Schedule",
-    "Space",
-    "fit",
-    "load_weights",
-    "register_expert",
-    "relative_loss",
-    "weights",
-]

@@ -12,8 +12,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from distmono.errors import InputError
-from distmono.grid import Grid
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
 from distmono.networks.space import Space
 
 BASES = ("pod", "fourier", "polynomial")

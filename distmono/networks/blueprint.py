@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.networks.coefficient import CoefficientNetwork
 from distmono.networks.deeponet import DeepONet
 from distmono.networks.finite_rank import FiniteRankNetwork

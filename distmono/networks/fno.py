@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, pad
 
-from distmono.errors import InputError
-from distmono.grid import Grid
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
 from distmono.networks.mlp import mlp
 from distmono.networks.space import Space
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.networks.space import Space
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distmono.grid import Grid
+from distmono.core.grid import Grid
 
 
 @dataclass(frozen=True)

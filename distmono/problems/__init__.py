@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from distmono.errors import InputError
-from distmono.grid import Grid
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
 from distmono.problems.burgers import Burgers
 from distmono.problems.corrosion import Corrosion
 from distmono.problems.darcy import Darcy
@@ -16,18 +16,6 @@ from distmono.problems.elliptic import Elliptic
 from distmono.problems.helmholtz import Helmholtz
 from distmono.problems.poisson import Poisson
 from distmono.problems.screened_poisson import ScreenedPoisson
-
-__all__ = [
-    "PROBLEMS",
-    "Burgers",
-    "Corrosion",
-    "Darcy",
-    "Elliptic",
-    "Helmholtz",
-    "Poisson",
-    "Problem",
-    "ScreenedPoisson",
-]
 
 
 class Problem(Protocol):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distmono.errors import InputError
-from distmono.grid import Grid
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.core.memory import empty
 from distmono.linalg import Stencil
 from distmono.linalg.stencil import weighted
-from distmono.memory import empty
 from distmono.solvers.system import as_field, has_samples
 
 Side = tuple[int, int]

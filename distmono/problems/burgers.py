@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distmono.errors import InputError
-from distmono.grid import Grid
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
 
 _TOLERANCE = 1e-6
 _MOST_POINTS = 1 << 14

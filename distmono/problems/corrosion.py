@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distmono.errors import InputError
-from distmono.grid import Grid
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
 
 _PITS = 2
 _SOUND_WALL = 0.5

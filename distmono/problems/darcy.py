@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.arrays import as_numpy, as_tensor
-from distmono.errors import InputError
+from distmono.core.arrays import as_numpy, as_tensor
+from distmono.core.errors import InputError
 from distmono.problems.assembly import sides_of
 from distmono.problems.elliptic import Elliptic, require_sign
 from distmono.problems.random_fields import forcing, gaussian_field

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from distmono.errors import InputError
-from distmono.grid import Grid
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
 from distmono.problems import assembly
 from distmono.solvers import GridSystem, solve
 from distmono.solvers.system import as_field, has_samples, sample_count

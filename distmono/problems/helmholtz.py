@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.problems.elliptic import Elliptic
 from distmono.problems.random_fields import gaussian_field
 from distmono.solvers import GridSystem

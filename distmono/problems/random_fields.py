@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.grid import Grid
+from distmono.core.grid import Grid
 
 
 def gaussian_field(

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from distmono.work import Progress, Runner
+    from distmono.core.runner import Progress, Runner
 
 
 @contextmanager

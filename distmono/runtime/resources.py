@@ -11,7 +11,7 @@ from ray._private import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.storage import shown
 
 Resources = Mapping[str, float]

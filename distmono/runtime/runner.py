@@ -8,11 +8,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
-from distmono.errors import InputError
+from distmono.core.errors import InputError
+from distmono.core.runner import Fit, Item, Progress, Result
 from distmono.files.storage import shown
 from distmono.runtime import resources, worker
 from distmono.runtime.stage import Outcome, Stage
-from distmono.work import Fit, Item, Progress, Result
 
 _ATTEMPTS = 4
 """How often a piece's worker may die before the piece itself is taken to be the cause."""

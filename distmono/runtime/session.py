@@ -20,7 +20,7 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 # A socket's path holds about 104 characters, and Ray adds 64 to its folder's.
 _LONGEST_FOLDER = 24

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import ray
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.runtime import worker
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import RayTaskError
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 if TYPE_CHECKING:
     import torch

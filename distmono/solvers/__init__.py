@@ -5,17 +5,3 @@ from distmono.solvers.solution import Solution
 from distmono.solvers.solver import Solver, solve
 from distmono.solvers.state import Choice, Correct, Corrector, Router, State
 from distmono.solvers.system import GridSystem, System
-
-__all__ = [
-    "Choice",
-    "Correct",
-    "Corrector",
-    "GridSystem",
-    "Method",
-    "Router",
-    "Solution",
-    "Solver",
-    "State",
-    "System",
-    "solve",
-]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.arrays import as_numpy, norm, per_sample, ratio
+from distmono.core.arrays import as_numpy, norm, per_sample, ratio
 from distmono.linalg import Sparse
 from distmono.solvers.method import DIVERGED, Method, Run, Task
 from distmono.solvers.solution import CONVERGED

@@ -2,14 +2,14 @@
 
 import dataclasses
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.linalg import Stencil
-from distmono.solvers.algebraic import AlgebraicMultigrid
-from distmono.solvers.direct import Direct, LeastSquares
+from distmono.solvers.correctors.algebraic import AlgebraicMultigrid
+from distmono.solvers.correctors.direct import Direct, LeastSquares
+from distmono.solvers.correctors.multigrid import MultigridCG
+from distmono.solvers.correctors.transform import MOST_COUPLED_MODES, Transform, resonant_modes
 from distmono.solvers.method import Method
-from distmono.solvers.multigrid import MultigridCG
 from distmono.solvers.system import System
-from distmono.solvers.transform import MOST_COUPLED_MODES, Transform, resonant_modes
 
 TRANSFORM = Method([Transform()], max_steps=150, name="transform")
 AMG = Method([AlgebraicMultigrid()], max_steps=100, name="amg")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distmono.arrays import norm
-from distmono.errors import InputError
-from distmono.linalg.compiled import runs_compiled
+from distmono.backends.numba.compiler import runs_compiled
+from distmono.core.arrays import norm
+from distmono.core.errors import InputError
 from distmono.solvers.state import Correct, Corrector, Router, State
 from distmono.solvers.system import System
 from distmono.solvers.updates import UPDATES

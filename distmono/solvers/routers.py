@@ -7,8 +7,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from distmono.arrays import dot, norm, per_sample, ratio
-from distmono.errors import InputError
+from distmono.core.arrays import dot, norm, per_sample, ratio
+from distmono.core.errors import InputError
 from distmono.solvers.state import Choice, State
 from distmono.solvers.system import System
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from distmono.arrays import Array
-from distmono.grid import Grid
-from distmono.plots import check_sample, draw, figure
+from distmono.core.arrays import Array
+from distmono.core.grid import Grid
+from distmono.core.plots import check_sample, draw, figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distmono.arrays import Array, as_double, as_numpy
-from distmono.errors import ConvergenceWarning, InputError
+from distmono.core.arrays import Array, as_double, as_numpy
+from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.linalg import take
 from distmono.solvers import adjoint, automatic, blocks
 from distmono.solvers.attempts import Attempts

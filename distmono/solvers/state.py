@@ -6,10 +6,10 @@ from typing import Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from distmono.arrays import norm, per_sample
-from distmono.errors import InputError
+from distmono.backends.numba.compiler import runs_compiled
+from distmono.core.arrays import norm, per_sample
+from distmono.core.errors import InputError
 from distmono.linalg import ALL, Rows
-from distmono.linalg.compiled import runs_compiled
 from distmono.solvers.system import System
 from distmono.solvers.updates import UPDATES
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.arrays import Array, as_double, as_numpy, per_sample
-from distmono.errors import InputError
-from distmono.grid import Grid
+from distmono.core.arrays import Array, as_double, as_numpy, per_sample
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.core.memory import empty
 from distmono.linalg import Matrix, Rows, Sparse, Stencil, take
 from distmono.linalg.stencil import weighted
-from distmono.memory import empty
 
 
 class System:

@@ -6,7 +6,7 @@ None of these reads a value back from the device.
 import torch
 from torch import Tensor
 
-from distmono.arrays import dot, norm, per_sample, ratio
+from distmono.core.arrays import dot, norm, per_sample, ratio
 from distmono.linalg import Matrix
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from distmono import files
 from distmono.cli import commands, display, main, options, suites
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 COMMAND = """
 import os

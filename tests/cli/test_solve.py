@@ -21,7 +21,7 @@ def status_of(line, *more):
 
 @pytest.mark.parametrize("suffix", ["npz", "h5", "parquet"])
 def test_generated_data_is_solved_in_blocks(suffix, monkeypatch):
-    monkeypatch.setattr("distmono.pipeline.fields.POINTS_IN_A_BLOCK", 500)
+    monkeypatch.setattr("distmono.problems.field_file.POINTS_IN_A_BLOCK", 500)
     assert (
         status_of(f"generate darcy --grid 17x12 --samples 5 --set values=1,50 --out d.{suffix}")
         == 0

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files import bodies
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from distmono import files
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 WRITABLE = ["npz", "h5", "mat", "parquet"]
 X = np.arange(84.0).reshape(7, 3, 4)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from distmono import files
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 
 def test_names_join_before_a_query():

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import distmono as dm
-from distmono.mono.kernels import forward
+from distmono.backends.numba.mixture import forward
 from distmono.networks import Blueprint, Space
 from distmono.networks.packed import PackedNetwork
 

@@ -20,10 +20,9 @@ import yaml
 
 import distmono as dm
 from distmono import files, runtime
-from distmono.client import Client
-from distmono.errors import InputError
-from distmono.pipeline import mixture
-from distmono.work import Fit
+from distmono.core.errors import InputError
+from distmono.core.runner import Fit
+from distmono.runtime.client import Client
 
 pytestmark = pytest.mark.ray
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -238,7 +237,7 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
     torch.set_num_threads(1)
     try:
         settings = {"leaves": 4, "expert": "coefficient", "steps": 1000, "min_samples": 20}
-        whole = mixture.fit(data, x="x", y="y", options={"output_rank": 1}, memory_mb=1, **settings)
+        whole = dm.fit(data, x="x", y="y", options={"output_rank": 1}, memory_mb=1, **settings)
     finally:
         torch.set_num_threads(threads)
     resumed = dm.load(f"{bucket}/model").mixture()

@@ -19,11 +19,11 @@ from ray import serve
 
 import distmono as dm
 from distmono import files
-from distmono.client import Client
 from distmono.files import bodies
-from distmono.files.model_folder import digest
-from distmono.mono import Envelopes, Experts, grow
-from distmono.pipeline.mixture import fit
+from distmono.mixture import Envelopes, Experts, grow
+from distmono.model.fitting import fit
+from distmono.model.folder import digest
+from distmono.runtime.client import Client
 from distmono.runtime.serving.lifetime import running
 from distmono.runtime.serving.versions import Reference
 

@@ -11,14 +11,14 @@ import psutil
 import pytest
 
 from distmono import runtime
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 pytestmark = pytest.mark.ray
 
 SCRIPT = """
 import signal, sys, time
 from distmono import runtime
-from distmono.work import Fit
+from distmono.core.runner import Fit
 
 def stay(_):
     open("started", "w").close()

@@ -23,8 +23,8 @@ def command(
     Example:
       distmono evaluate model pairs.npz --samples -100: --json
     """
-    from distmono.model import load
-    from distmono.pipeline.prediction import evaluate
+    from distmono.model.model import load
+    from distmono.model.prediction import evaluate
 
     source = excerpt.of(data, samples, stride, time, shape)
     result = evaluate(load(model, memory_mb=memory_mb), source, x, y, display.note)

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from distmono.cli import display, grids, options
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 
 def command(
@@ -33,9 +33,9 @@ def command(
       distmono generate darcy --grid 65x65 --samples 1000 --out darcy.parquet
     """
     from distmono import files, problems
-    from distmono.grid import Grid
-    from distmono.pipeline import data
-    from distmono.work import LocalRunner
+    from distmono.core.grid import Grid
+    from distmono.files.local_runner import LocalRunner
+    from distmono.problems import generation
 
     chosen = {}
     for setting in settings or []:
@@ -49,9 +49,11 @@ def command(
     )
     files.check_writable_format(out)
     options.check_output(out, overwrite)
-    if address is None and len(data.pieces(source, samples, seed)) == 1:
-        data.generate(source, samples, seed, out, LocalRunner())  # sooner than Ray could start
+    if address is None and len(generation.pieces(source, samples, seed)) == 1:
+        generation.generate(
+            source, samples, seed, out, LocalRunner()
+        )  # sooner than Ray could start
     else:
         with options.connect(address) as runner:
-            data.generate(source, samples, seed, out, runner)
+            generation.generate(source, samples, seed, out, runner)
     display.say(f"Wrote {samples} samples of {problem} to {files.storage.shown(out)}")

@@ -6,7 +6,7 @@ import typer
 from distmono.cli import display, options
 
 if TYPE_CHECKING:
-    from distmono.model import Model
+    from distmono.model.model import Model
 
 
 def command(
@@ -18,8 +18,8 @@ def command(
     Example:
       distmono info runs/darcy/model --json
     """
-    from distmono.files import model_folder
-    from distmono.model import load
+    from distmono.model import folder as model_folder
+    from distmono.model.model import load
 
     model_folder.verify(model)
     if json:

@@ -28,8 +28,8 @@ def command(
     Example:
       distmono predict model inputs.npz --out predictions.h5
     """
-    from distmono.pipeline import prediction
-    from distmono.work import LocalRunner
+    from distmono.files.local_runner import LocalRunner
+    from distmono.model import prediction
 
     options.check_output(out, overwrite)
     source = excerpt.of(data, samples, stride, time, shape)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from distmono.cli import display, excerpt, grids, options
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 
 def command(
@@ -77,15 +77,16 @@ def command(
         raise InputError("a matrix has no grid or fields; leave out the options that describe them")
 
     from distmono import files, problems
-    from distmono.model import load
-    from distmono.pipeline import solving
-    from distmono.pipeline.fields import FieldFile
+    from distmono.core.runner import Runner
+    from distmono.files.local_runner import LocalRunner
+    from distmono.model.model import load
+    from distmono.problems import file_solves
+    from distmono.problems.field_file import FieldFile
     from distmono.solvers.solution import complaint
-    from distmono.work import LocalRunner, Runner
 
     files.check_writable_format(out)
     options.check_output(out, overwrite)
-    settings = solving.Settings(rtol, method, max_steps, load(model) if model else None)
+    settings = file_solves.Settings(rtol, method, max_steps, load(model) if model else None)
     with ExitStack() as stack:
 
         def runner() -> Runner:
@@ -94,7 +95,7 @@ def command(
             return stack.enter_context(options.connect(address, storage=model))
 
         if rhs is not None:
-            record = solving.solve_matrix(source, rhs, settings, out, runner())
+            record = file_solves.solve_matrix(source, rhs, settings, out, runner())
         else:
             kind = problems.find(problem or "")
             if not issubclass(kind, problems.Elliptic):
@@ -116,7 +117,7 @@ def command(
             display.note(f"{grid.ndim}D, extent {grid.extent}, placement {fields.placement}")
             if grid.ndim == 1 and fields.samples > 2 and shape is None:
                 display.note(f"If that is one 2D field, add --shape {fields.samples}x{points}.")
-            record = solving.solve_fields(fields, equation, settings, out, runner())
+            record = file_solves.solve_fields(fields, equation, settings, out, runner())
     display.say(f"Wrote {files.storage.shown(out)}: {record}")
     if not record.converged.all():
         display.note(complaint(record.status))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from distmono.cli import display, excerpt, options
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 
 def command(
@@ -67,29 +67,32 @@ def command(
       distmono train darcy_421.mat --stride 5 --samples 0:1000 --out model
       distmono train trajectories.h5 --time -1 --leaves 64 --out model
     """
-    from distmono import files, model, problems
+    from distmono import files, problems
     from distmono.cli.commands.info import show
-    from distmono.files import model_folder
-    from distmono.grid import Grid
-    from distmono.pipeline import mixture
-    from distmono.pipeline.domain import remarks
-    from distmono.pipeline.mixture.pairs import open_pairs, workers_can_read
-    from distmono.pipeline.tensorboard import Recording
+    from distmono.core.grid import Grid
+    from distmono.mixture.domain import remarks
+    from distmono.mixture.training.pairs import open_pairs, workers_can_read
+    from distmono.mixture.training.settings import MixtureSettings
+    from distmono.mixture.training.stages import prepare
+    from distmono.model import fitting
+    from distmono.model import folder as model_folder
+    from distmono.model.model import Model, load
+    from distmono.networks.curves import Recording
 
     named = {"leaves": leaves, "expert": expert, "x": x, "y": y, "placement": placement}
     values = {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
     source = excerpt.of(data, samples, stride, time, shape)
     if retrain is not None:
-        old = model.load(out)
-        mono, keys = old.mixture(), mixture.MixtureSettings.of(**values)
+        old = load(out)
+        mono, keys = old.mixture(), MixtureSettings.of(**values)
         with open_pairs(source, keys.x, keys.y, (mono.source.key, mono.target.key)) as pairs:
             for remark in remarks(source, pairs.arrays, pairs.x, mono.source):
                 display.note(remark)
-        mixture.retrain(old, retrain, source, **values).save(out, overwrite=True)
+        fitting.retrain(old, retrain, source, **values).save(out, overwrite=True)
         display.say(f"Fitted leaf {retrain} of {out} again.")
         return
 
-    settings = mixture.MixtureSettings.of(**values)
+    settings = MixtureSettings.of(**values)
     if files.exists(files.join(out, model_folder.MANIFEST)):
         options.check_output(out, overwrite)
     model_folder.check_replaceable(out, overwrite)
@@ -99,13 +102,13 @@ def command(
         # Unless workers are to read the data, bad data is refused before Ray starts.
         connect = cache(lambda: stack.enter_context(options.connect(address, work, gpus, workers)))
         readers = connect() if workers_can_read(source) else None
-        candidates = mixture.prepare(source, settings, work, readers=readers)
+        candidates = prepare(source, settings, work, readers=readers)
         grid = candidates.survey.source.space.grid
         equation = kind(Grid(grid.shape, grid.boundary, grid.extent)) if kind else None
         candidates.train(Recording(connect(), tensorboard) if tensorboard else connect())
-    model.Model(candidates.pruned(), problem=equation).save(out, overwrite=overwrite)
+    Model(candidates.pruned(), problem=equation).save(out, overwrite=overwrite)
     files.remove(work)
-    show(model.load(out))
+    show(load(out))
     display.say(f"\nNext: distmono evaluate {shlex.quote(out)} TEST_DATA")
 
 

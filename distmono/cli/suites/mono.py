@@ -27,7 +27,7 @@ def command(
       distmono bench mono --case burgers --seeds 1 --out runs/mono
     """
     from distmono import files
-    from distmono.benchmarks import mono
+    from distmono.bench import mono
 
     work = files.join(out, mono.WORK)
     if overwrite:

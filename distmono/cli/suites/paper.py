@@ -27,7 +27,7 @@ def command(
       distmono bench paper --case poisson-1d --out runs/paper
     """
     from distmono import files
-    from distmono.benchmarks import paper
+    from distmono.bench import paper
 
     paper.cells(case, preset)
     work, report = files.join(out, paper.WORK), files.join(out, "report.html")

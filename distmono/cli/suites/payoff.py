@@ -18,7 +18,7 @@ def command(
       distmono bench payoff --case helmholtz-few --out runs/payoff
     """
     from distmono import files
-    from distmono.benchmarks.payoff import suite
+    from distmono.bench.payoff import suite
 
     suite.chosen(case)
     options.check_output(out, overwrite)

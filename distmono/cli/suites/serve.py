@@ -17,7 +17,7 @@ def command(
     Example:
       distmono bench serve --case leaves-16 --out runs/serve
     """
-    from distmono.errors import InputError
+    from distmono.core.errors import InputError
     from distmono.runtime.suites import serve
 
     cases = {f"leaves-{leaves}": leaves for leaves in serve.LEAVES}

@@ -17,7 +17,7 @@ def command(
       distmono bench speed --case darcy-129 --out runs/speed
     """
     from distmono import files
-    from distmono.benchmarks import speed
+    from distmono.bench import speed
 
     options.check_output(out, overwrite)
     with display.progress() as progress:

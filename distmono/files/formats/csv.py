@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.formats import Column, in_memory, stem
 from distmono.files.storage import read_bytes, shown
 

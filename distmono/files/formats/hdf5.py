@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.formats import Block, Column
 from distmono.files.storage import open_input, shown
 

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.formats import Block, Column, collected, hdf5, in_memory
 from distmono.files.storage import open_input, shown
 

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.formats import Column, stem
 from distmono.files.storage import open_input, shown
 

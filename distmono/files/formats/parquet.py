@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.formats import Block, Column
 from distmono.files.storage import is_folder, join, listdir, open_input, parsing, shown
 

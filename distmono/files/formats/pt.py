@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.formats import Column, in_memory, stem
 from distmono.files.storage import open_input, shown
 

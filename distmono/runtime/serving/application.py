@@ -8,11 +8,11 @@ import ray
 from ray import serve
 
 from distmono import files
-from distmono.errors import InputError
-from distmono.model import load
+from distmono.core.errors import InputError
+from distmono.model.model import load
 from distmono.runtime import resources
 from distmono.runtime.serving.backends import Experts, Solver
-from distmono.runtime.serving.guard import own_token_digest
+from distmono.runtime.serving.gate import own_token_digest
 from distmono.runtime.serving.ingress import Ingress
 from distmono.runtime.serving.metrics import Metrics
 from distmono.runtime.serving.settings import Settings

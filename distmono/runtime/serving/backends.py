@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from distmono.arrays import as_numpy, as_tensor
-from distmono.errors import ConvergenceWarning
-from distmono.model import Model, load
+from distmono.core.arrays import as_numpy, as_tensor
+from distmono.core.errors import ConvergenceWarning
+from distmono.core.runner import Result
+from distmono.model.model import Model, load
 from distmono.problems import Elliptic
 from distmono.runtime import worker
 from distmono.runtime.serving.replica import keep_on_loopback
 from distmono.runtime.serving.settings import Settings
 from distmono.runtime.serving.versions import ModelChanged, Reference, open_version, reading_model
 from distmono.solvers import solve
-from distmono.work import Result
 
 
 class _Backend:

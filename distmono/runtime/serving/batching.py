@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 
 Answer = tuple[dict[str, np.ndarray], str]
 """Arrays with a row for each sample, and the version of the model that gave them."""

@@ -8,11 +8,11 @@ import numpy as np
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
-from distmono.errors import InputError
-from distmono.files import model_folder
+from distmono.core.errors import InputError
+from distmono.model import folder as model_folder
 from distmono.runtime.serving import requests
 from distmono.runtime.serving.batching import Answer, Batcher, detached
-from distmono.runtime.serving.guard import Guard
+from distmono.runtime.serving.gate import Guard
 from distmono.runtime.serving.metrics import Tally
 from distmono.runtime.serving.replica import Unavailable, call, keep_on_loopback, logger
 from distmono.runtime.serving.routes import routes

@@ -10,10 +10,10 @@ import ray
 from ray import serve
 
 from distmono import files
-from distmono.errors import InputError
-from distmono.files import model_folder
+from distmono.core.errors import InputError
+from distmono.model import folder as model_folder
 from distmono.runtime import session
-from distmono.runtime.serving.guard import is_loopback, own_token_digest
+from distmono.runtime.serving.gate import is_loopback, own_token_digest
 from distmono.runtime.serving.settings import Settings
 from distmono.runtime.worker import plain_input_errors
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from distmono.errors import InputError
+from distmono.core.errors import InputError
 from distmono.files.bodies import TooLarge
-from distmono.model import Model
+from distmono.model.model import Model
 from distmono.problems import Elliptic
 from distmono.runtime.serving.settings import Limits
 

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from distmono.files import bodies
 from distmono.runtime.serving.batching import Answer
-from distmono.runtime.serving.guard import Refusal
+from distmono.runtime.serving.gate import Refusal
 from distmono.runtime.serving.settings import Limits
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from distmono.settings import Strict
+from distmono.core.settings import Strict
 
 
 class Limits(Strict):

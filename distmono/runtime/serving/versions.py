@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from distmono.errors import InputError
-from distmono.files.model_folder import digest
-from distmono.model import Model, load
+from distmono.core.errors import InputError
+from distmono.model.folder import digest
+from distmono.model.model import Model, load
 
 
 class ModelChanged(Exception):

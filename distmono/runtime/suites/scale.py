@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 
 from distmono import files, runtime
-from distmono.benchmarks.report import Report, Row
-from distmono.grid import Grid
-from distmono.pipeline.mixture import MixtureSettings, train
+from distmono.bench.report import Report, Row
+from distmono.core.grid import Grid
+from distmono.core.runner import Fit, Progress
+from distmono.mixture.training.settings import MixtureSettings
+from distmono.mixture.training.stages import train
 from distmono.problems.random_fields import gaussian_field
-from distmono.work import Fit, Progress
 
 _SAMPLES, _EMPTY_FITS = 4096, 512
 

@@ -17,20 +17,20 @@ import torch
 from ray import serve
 
 from distmono import files
-from distmono.benchmarks.load import Load, load
-from distmono.benchmarks.report import Report, Row
-from distmono.client import Client
+from distmono.bench.load import Load, load
+from distmono.bench.report import Report, Row
+from distmono.core.grid import Grid
+from distmono.core.runner import Progress
 from distmono.files import bodies
-from distmono.grid import Grid
-from distmono.model import Model
-from distmono.model import load as load_model
-from distmono.mono import Envelopes, Experts, grow
-from distmono.pipeline.mixture import fit
+from distmono.mixture import Envelopes, Experts, grow
+from distmono.model.fitting import fit
+from distmono.model.model import Model
+from distmono.model.model import load as load_model
 from distmono.problems.random_fields import gaussian_field
 from distmono.runtime import session
+from distmono.runtime.client import Client
 from distmono.runtime.serving.lifetime import deploy, listening
 from distmono.runtime.serving.replica import keep_on_loopback
-from distmono.work import Progress
 
 LEAVES = (16, 256)
 _GRID = Grid((64, 64))

@@ -1,0 +1,128 @@
+"""The kernels that fill a table with the coarse levels, as `reference._halve` does in torch."""
+
+import numpy as np
+
+from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.numba.levels import (
+    INVERSE,
+    SHIFT,
+    WEIGHT,
+    Layout,
+    copy_layer,
+    fill_layer,
+    pack,
+    restrict,
+    span,
+)
+
+
+@kernel
+def build(
+    table: np.ndarray,
+    scratch: np.ndarray,
+    parts: tuple[np.ndarray, ...],
+    sample: int,
+    layout: Layout,
+    periodic: np.ndarray,
+) -> float:
+    """Fill a table with a sample's levels, scaled to suit single precision, and return the scale.
+
+    The table must be zero, or hold the finite levels of another sample.
+    """
+    faces = parts[0][sample % len(parts[0])].ravel()
+    scale = 1 / faces[len(faces) // 2]
+    for row, part in enumerate(parts):
+        pack(table[row], part[sample % len(part)], layout.views[0], scale)
+    axes = len(periodic)
+    shift, weight = table[axes + SHIFT], table[axes + WEIGHT]
+    for level, axis in enumerate(layout.axes):
+        views = layout.views[level]
+        if axis < 0 or layout.sweeps[level, 0]:
+            _invert_diagonal(table, views)
+        if axis >= 0:
+            coarse = layout.views[level + 1]
+            _halve(table, scratch, views[axis], coarse, axis, periodic)
+            if len(parts) > axes:
+                restrict(shift, shift, weight, views[axis], coarse[0, 0], periodic[axis])
+    return scale
+
+
+@kernel
+def _invert_diagonal(table: np.ndarray, views: np.ndarray) -> None:
+    axes = len(views)
+    inverse, shift = table[axes + INVERSE], table[axes + SHIFT]
+    start, stop = span(views[0])
+    stop -= index(views[0, 3])
+    for i in range(start, stop):
+        inverse[i] = shift[i]
+    for axis in range(axes):
+        face, step = table[axis], index(views[axis, 3])
+        for i in range(start, stop):
+            inverse[i] += face[i] + face[i + step]
+    for i in range(start, stop):
+        inverse[i] = np.float32(1) / inverse[i] if inverse[i] > 0 else np.float32(0)
+    for view in views:
+        fill_layer(inverse, view, 0, 0.0)
+        fill_layer(inverse, view, view[2] + 1, 0.0)
+
+
+@kernel
+def _halve(
+    table: np.ndarray,
+    scratch: np.ndarray,
+    fine: np.ndarray,
+    coarse: np.ndarray,
+    axis: int,
+    periodic: np.ndarray,
+) -> None:
+    face, weight, first, second = table[axis], table[len(coarse) + WEIGHT], scratch[0], scratch[1]
+    view, step, one = coarse[axis], index(coarse[axis, 3]), np.float32(1)
+    half, (start, stop) = view[2], span(view)
+
+    _every_other(first, face, fine, view[0], 1)
+    _every_other(second, face, fine, view[0], 2)
+    if fine[2] % 2 == 0:
+        fill_layer(second, view, half, np.inf)
+    elif periodic[axis]:
+        fill_layer(second, view, half, 0.0)
+        for line in range(view[0], np.int64(stop), (half + 2) * view[3]):
+            for i in range(line, line + view[3]):
+                first[i] = one / (one / first[i] + one / first[i + half * view[3]])
+    for i in range(start, stop - step):
+        weight[i] = first[i] / (first[i] + second[i]) if first[i] > 0 else np.float32(0)
+        face[i + step] = one / (one / first[i] + one / second[i])
+
+    for other, side in enumerate(coarse):
+        if other != axis:
+            n, across, half_ = side[2], index(side[3]), np.float32(0.5)
+            copy_layer(weight, side, 0, n if periodic[other] else 1)
+            copy_layer(weight, side, n + 1, 1 if periodic[other] else n)
+            _every_other(first, table[other], fine, view[0], 1)
+            for i in range(start + across, stop):
+                second[i] = half_ * (weight[i] + weight[i - across])
+                first[i] *= half_ * (weight[i] - weight[i - across]) ** 2
+            for i in range(start, stop - step - across):
+                face[i + step] += first[i] + first[i + across]
+            restrict(table[other], table[other], second, fine, view[0], periodic[axis])
+    if periodic[axis]:
+        if half == 1:
+            fill_layer(face, view, 1, 0.0)
+        copy_layer(face, view, half + 1, 1)
+
+
+@kernel
+def _every_other(out: np.ndarray, x: np.ndarray, view: np.ndarray, to: int, offset: int) -> None:
+    """Set coarse point j to fine point 2 j + offset, and to zero where there is none."""
+    start, outer, n, inner = view[0], view[1], view[2], view[3]
+    layers, found = n // 2 + 2, (n + 1 - offset) // 2 + 1
+    for o in range(outer):
+        line, into = start + (o * (n + 2) + offset) * inner, to + o * layers * inner
+        if inner == 1:
+            for j in range(index(found)):
+                out[index(into) + j] = x[index(line) + j + j]
+        else:
+            for j in range(found):
+                for k in range(index(inner)):
+                    out[index(into + j * inner) + k] = x[index(line + 2 * j * inner) + k]
+        for i in range(index(into + found * inner), index(into + layers * inner)):
+            out[i] = 0

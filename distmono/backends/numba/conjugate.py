@@ -1,0 +1,119 @@
+"""The kernels of conjugate gradients in double precision, around a cycle in single."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distmono.backends.numba.coarsen import build
+from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.numba.cycle import Axes, cycle, dot, outflow, reach
+from distmono.backends.numba.levels import INVERSE, Layout, pack, unpack, wrap
+
+
+class Workspace(NamedTuple):
+    """All the memory of one system's solve. It starts at zero, and serves system after system."""
+
+    table: np.ndarray
+    scratch: np.ndarray
+    work: np.ndarray
+    direction: np.ndarray
+    matrix: np.ndarray
+    vectors: np.ndarray
+
+
+@kernel
+def conjugate_gradients(
+    out: np.ndarray,
+    steps: np.ndarray,
+    residuals: np.ndarray,
+    goals: np.ndarray,
+    max_steps: np.ndarray,
+    parts: tuple[np.ndarray, ...],
+    space: Workspace,
+    layout: Layout,
+    periodic: Axes,
+) -> None:
+    """Solve `A out = residuals`, one system after another so that each stays in the cache.
+
+    This is `FlexibleCG` around a cycle. Directions are kept in single precision, which costs
+    nothing: their images and step lengths are exact, so the residual is too. A system's levels are
+    built on the spot, which takes about as long as one step, or as fetching stored ones would.
+    """
+    table, scratch, work, p, a, vectors = space
+    views, shifted, wraps = layout.views[0], len(parts) > len(periodic), np.array(periodic)
+    u, r, q, z = vectors[0], vectors[1], vectors[2], work[0][: len(p)]
+    shared, built = max([len(part) for part in parts]) == 1, False
+    for sample in range(len(residuals)):
+        if goals[sample] == np.inf:
+            out[sample] = 0
+            continue
+        if not (shared and built):
+            build(table, scratch, parts, sample, layout, wraps)
+            for row, part in enumerate(parts):
+                pack(a[row], part[sample % len(part)], views, 1.0)
+            built = True
+        pack(r, residuals[sample], views, 1.0)
+        for i in range(index(len(u))):
+            u[i], p[i] = 0, 0
+        length, curvature = np.sqrt(dot(r, r)), 1.0
+        pack(work[1], residuals[sample], views, 1 / length if length else 0.0)
+        while length > goals[sample] and steps[sample] < max_steps[sample]:
+            cycle(work, table, layout, periodic, shifted)
+            overlap = np.float32(dot(z, q) / curvature if steps[sample] else 0)
+            for i in range(index(len(p))):
+                p[i] = z[i] - overlap * p[i]
+            curvature, slope = _apply(q, p, r, a, table, views, periodic)
+            if not 0 < curvature < np.inf:
+                break
+            length = _advance(u, r, work[1], p, q, slope / curvature, 1 / length)
+            steps[sample] += 1
+        unpack(out[sample], u, views, 1.0)
+        if not (steps[sample] and length <= goals[sample]):
+            # Single precision may have overflowed. Leave no NaN behind for the next system.
+            table[:], scratch[:], work[:], vectors[:], built = 0, 0, 0, 0, False
+
+
+@kernel
+def _apply(
+    q: np.ndarray,
+    p: np.ndarray,
+    r: np.ndarray,
+    a: np.ndarray,
+    table: np.ndarray,
+    views: np.ndarray,
+    periodic: Axes,
+) -> tuple[float, float]:
+    """Set `q = A p`, with zero at ghosts, and return `p.q` and `p.r`."""
+    wrap(p, views, periodic)
+    start, stop, first, second = reach(views, periodic)
+    inverse, shifted = table[len(periodic) + INVERSE], len(a) > len(periodic)
+    curvature = slope = 0.0
+    for i in range(start, stop):
+        image = outflow(a, p, i, first, second, periodic)
+        if shifted:
+            image += a[len(periodic), i] * p[i]
+        image *= inverse[i] != 0
+        q[i] = image
+        curvature += image * p[i]
+        slope += r[i] * p[i]
+    return curvature, slope
+
+
+@kernel
+def _advance(
+    u: np.ndarray,
+    r: np.ndarray,
+    single: np.ndarray,
+    p: np.ndarray,
+    q: np.ndarray,
+    length: float,
+    scale: float,
+) -> float:
+    """Step along `p`, hand the scaled residual to the next cycle, and return its norm."""
+    squares = 0.0
+    for i in range(index(len(u))):
+        u[i] += length * p[i]
+        residual = r[i] - length * q[i]
+        r[i], single[i] = residual, scale * residual
+        squares += residual * residual
+    return np.sqrt(squares)

@@ -1,0 +1,133 @@
+"""The kernels of a cycle, in single precision.
+
+`periodic` is a tuple, so that its length, the dimension, is known when a kernel is compiled.
+"""
+
+import numba
+import numpy as np
+
+from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.numba.levels import (
+    DOWN,
+    INVERSE,
+    SHIFT,
+    SMOOTH,
+    SOLVE,
+    START,
+    WEIGHT,
+    Layout,
+    add_prolonged,
+    pack,
+    restrict,
+    span,
+    unpack,
+    wrap,
+)
+
+Axes = tuple[bool, ...]
+
+
+@numba.njit(inline="always")
+def reach(views: np.ndarray, periodic: Axes) -> tuple[int, int, int, int]:
+    """The range that holds a level's unknowns, and the strides of its first two axes."""
+    start, stop = span(views[0])
+    first = index(views[0, 3])
+    return start + first, stop - first, first, index(views[min(1, len(periodic) - 1), 3])
+
+
+@numba.njit(inline="always")
+def outflow(a: np.ndarray, x: np.ndarray, i: int, first: int, second: int, periodic: Axes) -> float:
+    """Entry i of `A x` without the shift, in the precision of the faces `a`."""
+    last, one, here = len(periodic) - 1, index(1), a.dtype.type(x[i])
+    total = a[last, i] * (here - x[i - one]) + a[last, i + one] * (here - x[i + one])
+    if last > 0:
+        total += a[0, i] * (here - x[i - first]) + a[0, i + first] * (here - x[i + first])
+    if last > 1:
+        total += a[1, i] * (here - x[i - second]) + a[1, i + second] * (here - x[i + second])
+    return total
+
+
+@kernel
+def sweep(
+    out: np.ndarray,
+    x: np.ndarray,
+    f: np.ndarray,
+    table: np.ndarray,
+    weight: float,
+    views: np.ndarray,
+    periodic: Axes,
+    shifted: bool,
+) -> None:
+    """A weighted Jacobi sweep from `x`; or, with no weight, the residual."""
+    wrap(x, views, periodic)
+    start, stop, first, second = reach(views, periodic)
+    shift, inverse = table[len(periodic) + SHIFT], table[len(periodic) + INVERSE]
+    for i in range(start, stop):
+        residual = f[i] - outflow(table, x, i, first, second, periodic)
+        if shifted:
+            residual -= shift[i] * x[i]
+        out[i] = x[i] + weight * inverse[i] * residual if weight else residual
+
+
+@kernel
+def cycle(
+    work: np.ndarray, table: np.ndarray, layout: Layout, periodic: Axes, shifted: bool
+) -> None:
+    """Turn the residual in the finest level of `work[1]` into a correction in `work[0]`."""
+    x, f, spare, residual = work[0], work[1], work[2], work[3]
+    inverse, weight = table[len(periodic) + INVERSE], table[len(periodic) + WEIGHT]
+    for step in range(len(layout.program)):
+        operation, level = layout.program[step, 0], layout.program[step, 1]
+        views, axis = layout.views[level], layout.axes[level]
+        one, two = layout.sweeps[level, 0], layout.sweeps[level, 1]
+        start, stop = span(views[0])
+        if operation == SOLVE:
+            for i in range(start, stop):
+                x[i] = inverse[i] * f[i]
+        elif operation == START:
+            for i in range(start, stop):
+                spare[i] = one * inverse[i] * f[i]
+            sweep(x, spare, f, table, two, views, periodic, shifted)
+        elif operation == SMOOTH:
+            sweep(spare, x, f, table, one, views, periodic, shifted)
+            sweep(x, spare, f, table, two, views, periodic, shifted)
+        elif operation == DOWN:
+            if one:
+                sweep(residual, x, f, table, np.float32(0), views, periodic, shifted)
+            coarse = layout.views[level + 1, 0, 0]
+            restrict(f, residual if one else f, weight, views[axis], coarse, periodic[axis])
+        else:
+            if not one:
+                for i in range(start, stop):
+                    x[i] = 0
+            wrap(x, layout.views[level + 1], periodic)
+            add_prolonged(x, weight, views[axis], layout.views[level + 1, 0, 0])
+
+
+@kernel
+def correct(
+    out: np.ndarray,
+    residuals: np.ndarray,
+    tables: np.ndarray,
+    scales: np.ndarray,
+    samples: np.ndarray,
+    layout: Layout,
+    periodic: Axes,
+    shifted: bool,
+) -> None:
+    """One cycle on each residual, with the table of its entry in `samples`."""
+    work = np.empty((4, layout.length), np.float32)
+    for row, sample in enumerate(samples):
+        work[:] = 0
+        size = np.sqrt(dot(residuals[row].ravel(), residuals[row].ravel()))
+        pack(work[1], residuals[row], layout.views[0], 1 / size if size else 0.0)
+        cycle(work, tables[sample], layout, periodic, shifted)
+        unpack(out[row], work[0], layout.views[0], size * scales[sample])
+
+
+@kernel
+def dot(x: np.ndarray, y: np.ndarray) -> float:
+    total = 0.0
+    for i in range(index(len(x))):
+        total += x[i] * y[i]
+    return total

@@ -1,0 +1,191 @@
+"""How the compiled levels lie in memory, and the kernels that only move values.
+
+A level is a box of unknowns inside one layer of ghosts, stored flat. A neighbour is then a fixed
+offset away, and a sweep is one long loop that vectorises whatever the box's shape. Ghosts hold
+zero, or a copy of the far end on a periodic axis. All levels lie end to end in the rows of a
+*table*: a row for each axis's faces, each stored at the point after it, and then the three below.
+
+A *view* is (start, outer, n, inner): the level seen as `outer` lines of `n` unknowns and two
+ghosts, each entry being `inner` values long.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from distmono.backends.coarsening import plan
+from distmono.backends.numba.compiler import index, kernel
+from distmono.core.grid import Grid
+
+SHIFT, INVERSE, WEIGHT = 0, 1, 2
+"""The rows after the faces. INVERSE is one over the diagonal, and zero at ghosts."""
+
+START, SMOOTH, DOWN, UP, SOLVE = range(5)
+"""The operations of a cycle."""
+
+
+class Layout(NamedTuple):
+    """`views` is (levels, axes, 4), `sweeps` (levels, 2), and `program` has (operation, level)."""
+
+    views: np.ndarray
+    axes: np.ndarray
+    sweeps: np.ndarray
+    program: np.ndarray
+    length: int
+
+
+@lru_cache(maxsize=64)
+def layout(grid: Grid, visits: int) -> Layout:
+    levels = plan(grid)
+    views, start = [], 0
+    for level in levels:
+        box = [n + 2 for n in level.shape]
+        views.append(
+            [
+                (start, math.prod(box[:axis]), n, math.prod(box[axis + 1 :]))
+                for axis, n in enumerate(level.shape)
+            ]
+        )
+        start += -(-math.prod(box) // 16) * 16
+
+    def descend(depth: int) -> list[tuple[int, int]]:
+        if levels[depth].axis < 0:
+            return [(SOLVE, depth)]
+        coarse = [(DOWN, depth), *descend(depth + 1), (UP, depth)]
+        if not levels[depth].sweeps:
+            return coarse
+        again = [(SMOOTH, depth), *coarse, (SMOOTH, depth)] * (visits - 1 if depth else 0)
+        return [(START, depth), *coarse, (SMOOTH, depth), *again]
+
+    return Layout(
+        np.array(views),
+        np.array([level.axis for level in levels]),
+        np.array([level.sweeps or (0, 0) for level in levels], np.float32),
+        np.array(descend(0)),
+        start,
+    )
+
+
+@kernel
+def span(view: np.ndarray) -> tuple[int, int]:
+    """Where a level starts and stops."""
+    return index(view[0]), index(view[0] + view[1] * (view[2] + 2) * view[3])
+
+
+@kernel
+def copy_layer(x: np.ndarray, view: np.ndarray, to: int, source: int) -> None:
+    start, outer, n, inner = view[0], view[1], view[2], view[3]
+    for line in range(start, start + outer * (n + 2) * inner, (n + 2) * inner):
+        here, there = index(line + to * inner), index(line + source * inner)
+        for k in range(index(inner)):
+            x[here + k] = x[there + k]
+
+
+@kernel
+def fill_layer(x: np.ndarray, view: np.ndarray, layer: int, value: float) -> None:
+    start, outer, n, inner = view[0], view[1], view[2], view[3]
+    for line in range(start, start + outer * (n + 2) * inner, (n + 2) * inner):
+        here = index(line + layer * inner)
+        for k in range(index(inner)):
+            x[here + k] = value
+
+
+@kernel
+def wrap(x: np.ndarray, views: np.ndarray, periodic: tuple[bool, ...]) -> None:
+    """Bring a level's periodic ghosts up to date."""
+    for axis in range(len(periodic)):
+        if periodic[axis]:
+            n = views[axis, 2]
+            copy_layer(x, views[axis], 0, n)
+            copy_layer(x, views[axis], n + 1, 1)
+
+
+@kernel
+def _origin(views: np.ndarray, i: int, j: int) -> int:
+    """Where line (i, j) of the finest level starts, with missing axes taken to come first."""
+    axes = len(views)
+    at = 1
+    if axes > 1:
+        at += (j + 1) * views[axes - 2, 3]
+    if axes > 2:
+        at += (i + 1) * views[0, 3]
+    return index(at)
+
+
+@kernel
+def pack(flat: np.ndarray, box: np.ndarray, views: np.ndarray, scale: float) -> None:
+    """Copy a three-axis array into the finest level."""
+    for i in range(box.shape[0]):
+        for j in range(box.shape[1]):
+            at = _origin(views, i, j)
+            for k in range(index(box.shape[2])):
+                flat[at + k] = scale * box[i, j, k]
+
+
+@kernel
+def unpack(box: np.ndarray, flat: np.ndarray, views: np.ndarray, scale: float) -> None:
+    for i in range(box.shape[0]):
+        for j in range(box.shape[1]):
+            at = _origin(views, i, j)
+            for k in range(index(box.shape[2])):
+                box[i, j, k] = scale * flat[at + k]
+
+
+@kernel
+def restrict(
+    coarse: np.ndarray, fine: np.ndarray, weight: np.ndarray, view: np.ndarray, to: int, wraps: bool
+) -> None:
+    """Restrict the level of `view` to the next, which starts at `to`, as do the weights.
+
+    Counting ghosts, coarse point j is fine point 2 j. Fine point 2 j + 1 takes `weight[j]` from
+    it, and the rest from coarse point j + 1.
+    """
+    start, outer, n, inner = view[0], view[1], view[2], view[3]
+    half, step, one = n // 2, index(inner), np.float32(1)
+    for o in range(outer):
+        line, out = start + o * (n + 2) * inner, to + o * (half + 2) * inner
+        if inner == 1:
+            for j in range(index(half)):
+                c, f = index(out) + j, index(line) + j + j + index(1)
+                coarse[c + index(1)] = (
+                    (one - weight[c]) * fine[f]
+                    + fine[f + index(1)]
+                    + weight[c + index(1)] * fine[f + index(2)]
+                )
+        else:
+            for j in range(half):
+                c, f = index(out + j * inner), index(line + (2 * j + 1) * inner)
+                for k in range(step):
+                    coarse[c + k + step] = (
+                        (one - weight[c + k]) * fine[f + k]
+                        + fine[f + k + step]
+                        + weight[c + k + step] * fine[f + k + step + step]
+                    )
+        if wraps:
+            for k in range(inner):
+                coarse[out + half * inner + k] += weight[out + k] * fine[line + inner + k]
+
+
+@kernel
+def add_prolonged(x: np.ndarray, weight: np.ndarray, view: np.ndarray, source: int) -> None:
+    """The transpose of `restrict`: add the level that starts at `source` to that of `view`."""
+    start, outer, n, inner = view[0], view[1], view[2], view[3]
+    half, step = n // 2, index(inner)
+    for o in range(outer):
+        line, origin = start + o * (n + 2) * inner, source + o * (half + 2) * inner
+        if inner == 1:
+            for j in range(index(half + 1)):
+                c, f = index(origin) + j, index(line) + j + j
+                before, after = x[c], x[c + index(1)]
+                x[f] += before
+                x[f + index(1)] += after + weight[c] * (before - after)
+        else:
+            for j in range(half + 1):
+                c, f = index(origin + j * inner), index(line + 2 * j * inner)
+                for k in range(step):
+                    x[f + k] += x[c + k]
+                for k in range(step):
+                    before, after = x[c + k], x[c + k + step]
+                    x[f + k + step] += after + weight[c + k] * (before - after)

@@ -1,0 +1,63 @@
+"""Prediction for small models, whose arithmetic takes less time than calling torch does.
+
+Import this only for them: numba costs a process over 100 MB, and a service has many processes.
+"""
+
+import numpy as np
+
+from distmono.backends.numba.compiler import index, kernel
+
+
+@kernel
+def descend(
+    nodes: np.ndarray,
+    points: np.ndarray,
+    directions: np.ndarray,
+    sizes: np.ndarray,
+    onward: np.ndarray,
+) -> None:
+    """Take each point from its entry of `nodes` down to a leaf."""
+    for row in range(len(points)):
+        while onward[nodes[row], 0] != nodes[row]:
+            rivals, least = onward[nodes[row]], np.inf
+            nodes[row] = rivals[0]
+            for child in rivals:
+                score = 0.0
+                for k in range(index(points.shape[1])):
+                    score += points[row, k] * directions[child, k]
+                if score + sizes[child] < least:
+                    nodes[row], least = child, score + sizes[child]
+
+
+@kernel
+def forward(
+    y: np.ndarray, x: np.ndarray, rows: np.ndarray, weights: np.ndarray, widths: np.ndarray
+) -> None:
+    """Write a `PackedNetwork`'s answers for some `rows` of `x` into those rows of `y`."""
+    values, at = np.empty((len(rows), widths[0]), np.float32), 0
+    for i, row in enumerate(rows):
+        for k in range(index(widths[0])):
+            values[i, k] = x[row, k]
+    for layer in range(len(widths) - 1):
+        n, m = widths[layer], widths[layer + 1]
+        bias, matrix = weights[at : at + m], weights[at + m : at + m + n * m].reshape(n, m)
+        values, at = values @ matrix, at + m + n * m
+        for i in range(len(rows)):
+            for k in range(index(m)):
+                values[i, k] += bias[k]
+        if 0 < layer < len(widths) - 3:
+            _silu(values.ravel())
+    for i, row in enumerate(rows):
+        for k in range(index(widths[-1])):
+            y[row, k] = values[i, k]
+
+
+@kernel
+def _silu(values: np.ndarray) -> None:
+    """The library's exp does not vectorise, so this squares a short series eight times."""
+    for i in range(index(len(values))):
+        t = min(max(-values[i], -30.0), 30.0) / 256
+        power = 1 + t * (1 + t * (1 / 2 + t * (1 / 6 + t * (1 / 24 + t / 120))))
+        for _ in range(8):
+            power *= power
+        values[i] /= np.float32(1 + power)

@@ -1,0 +1,103 @@
+"""Methods run for a fixed number of steps on systems whose solutions are known."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distmono.core.arrays import norm
+from distmono.learned.examples import Examples
+from distmono.learned.neural.hybrid import Hybrid
+from distmono.solvers import Method, Router, State
+from distmono.solvers.routers import Energy, Hints, Once, Oracle, error
+
+
+class Curves(NamedTuple):
+    """A method's course. Column `t` is the state after `t` steps, so there are steps + 1.
+
+    Attributes:
+        error: Each sample's Euclidean error, (samples, steps + 1). `residual` is alike.
+        choices: The corrector of each step, (samples, steps).
+        seconds: The wall time for the whole batch so far, from the set-up on, (steps + 1,).
+            Measuring the errors is not counted.
+        probes: What the caller's `probe` made of the errors, (samples, steps + 1, ...).
+    """
+
+    error: Tensor
+    residual: Tensor
+    choices: Tensor
+    seconds: Tensor
+    probes: Tensor
+
+    @property
+    def auc(self) -> Tensor:
+        """Each sample's errors, summed over the steps."""
+        return self.error[:, 1:].sum(1)
+
+    def steps_to(self, share: float) -> int | None:
+        """The first step at which every sample is down to this share of its first error."""
+        reached = (self.error <= share * self.error[:, :1]).all(0).nonzero()
+        return int(reached[0]) if len(reached) else None
+
+
+def contenders(hybrid: Hybrid, examples: Examples, period: int = 25) -> dict[str, Method]:
+    """Every way to use a hybrid's correctors, each with the update that it was trained for.
+
+    They are each corrector alone under its name, then "hints" and "once" with the last classical
+    corrector, then "energy", "learned" and "oracle".
+    """
+    correctors, update = hybrid.correctors, examples.update
+    routers: dict[str, Router] = {
+        "hints": Hints(period, classical=-2),
+        "once": Once(classical=-2),
+        "energy": Energy(),
+        "learned": hybrid.router,
+        "oracle": Oracle(examples.solution),
+    }
+    alone = {n: Method([c], update=update) for n, c in zip(hybrid.names, correctors, strict=True)}
+    return alone | {name: Method(correctors, one, update) for name, one in routers.items()}
+
+
+def roll_out(
+    methods: Mapping[str, Method],
+    examples: Examples,
+    steps: int,
+    probe: Callable[[Tensor], Tensor] | None = None,
+) -> dict[str, Curves]:
+    """Run each method from zero for `steps` steps."""
+    curves = {}
+    for name, method in methods.items():
+        _follow(method, examples, 2, None)  # compiles kernels, off the clock
+        curves[name] = _follow(method, examples, steps, probe)
+    return curves
+
+
+@torch.no_grad()
+def _follow(
+    method: Method, examples: Examples, steps: int, probe: Callable[[Tensor], Tensor] | None
+) -> Curves:
+    system, update = examples.system, method.update
+    if update == "auto":
+        update = "cg" if system.matrix.definite else "gmres"
+    started = time.perf_counter()
+    state = State(system, [one.prepare(system) for one in method.correctors], update)
+    choose = (lambda _: 0) if method.router is None else method.router.start(system)
+    records, choices, laps = [], [], []
+    for step in range(steps + 1):
+        if step:
+            started = time.perf_counter()
+            state.step(choose(state))
+        if state.u.is_cuda:
+            torch.cuda.synchronize()
+        laps.append(time.perf_counter() - started)
+        lacking = error(state, examples.solution)
+        probed = lacking.new_empty(len(lacking), 0) if probe is None else probe(lacking)
+        records.append((norm(lacking), norm(system.residual(state.u)), probed))
+        if state.choice is not None:
+            choices.append(state.choice)
+    errors, residuals, probes, chosen = (
+        torch.stack(list(part), dim=1).cpu() for part in (*zip(*records, strict=True), choices)
+    )
+    return Curves(errors, residuals, chosen, torch.tensor(laps).double().cumsum(0), probes)

@@ -1,0 +1,55 @@
+"""`distmono bench mono`: does the mixture help, and does it keep its promises of speed and size?
+
+Everything runs in this process on one thread, and times are its CPU seconds.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from distmono import files
+from distmono.bench.mono import accuracy, page, resources, use
+from distmono.bench.mono.studies import STUDIES, Rows
+from distmono.core.errors import InputError
+from distmono.core.runner import Progress
+
+WORK = "mono-work"
+CASES = (*STUDIES, "real-darcy", "unfamiliar", "memory", "scaling", "throughput")
+
+
+def run(case: str | None, out: str, data: str | None, seeds: int, progress: Progress) -> Rows:
+    """Measure one case or all, report on everything measured in `out`, and return the targets."""
+    if case not in (None, *CASES):
+        raise InputError(f"unknown case {case!r}; there are {', '.join(CASES)}")
+    if case == "real-darcy" and data is None:
+        raise InputError("real-darcy needs --data, the folder of neuraloperator's darcy_*.pt files")
+    work = files.join(out, WORK)
+    pieces: list[tuple[str, int, Callable[[], Rows]]] = [
+        (name, seed, partial(accuracy.compare, study, seed, work))
+        for seed in range(seeds)
+        for name, study in STUDIES.items()
+    ]
+    # The first seed of everything comes before any second one, so a short run shows the most.
+    pieces[len(STUDIES) : len(STUDIES)] = [
+        *([("real-darcy", 0, partial(use.real_darcy, data))] if data else []),
+        ("unfamiliar", 0, partial(use.unfamiliar, work)),
+        ("memory", 0, resources.memory),
+        ("scaling", 0, resources.scaling),
+        ("throughput", 0, partial(use.throughput, work)),
+    ]
+    pieces = [piece for piece in pieces if case in (None, piece[0])]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for done, (name, seed, measure) in enumerate(pieces):
+            progress("Measuring", done, len(pieces))
+            path = files.join(work, f"{name}-{seed}.json")
+            # A timing is cheap once its models exist, so asking for it by name repeats it.
+            if not files.exists(path) or case == "throughput":
+                files.write_json(path, [{"case": name} | row for row in measure()])
+        progress("Measuring", len(pieces), len(pieces))
+    finally:
+        torch.set_num_threads(threads)
+    names = [name for name in files.listdir(work) if name.endswith(".json")]
+    return page.write(out, [r for name in names for r in files.read_json(files.join(work, name))])

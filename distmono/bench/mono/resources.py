@@ -1,0 +1,118 @@
+"""Memory and time as models and data grow. Each figure comes from a fresh process."""
+
+import multiprocessing
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from distmono import files
+from distmono.bench.mono.studies import STUDIES, Rows
+from distmono.files.local_runner import LocalRunner
+from distmono.mixture.training.stages import prepare
+from distmono.model.model import Model, load
+
+_MIB = 2**20
+_BURGERS = STUDIES["burgers"]
+_BLOCK = 16000
+
+
+def memory() -> Rows:
+    """1,024 leaves, unpruned and barely fitted since only their size matters, 8 at a time."""
+    settings = _BURGERS.settings(leaves=1024, min_samples=2, steps=1, options={"width": 192})
+    x = _BURGERS.training()["x"][:4096].numpy()
+    with tempfile.TemporaryDirectory() as work:
+        candidates, folder = prepare(_BURGERS.training(), settings, work), files.join(work, "model")
+        leaves = candidates.tree.leaves
+        replace(candidates, fits=[candidates.fits[node] for node in leaves]).train(LocalRunner())
+        Model(candidates.mixture(candidates.tree, leaves)).save(folder)
+        info = load(folder).info()
+        budgets = {"8 experts": 8 * info["active_bytes"] / _MIB, "none": None}
+        runs = {name: _fresh(_predict, folder, size, x) for name, size in budgets.items()}
+    return [
+        {
+            "budget": name,
+            "leaves": info["leaves"],
+            "experts' MiB": info["total_bytes"] / _MIB,
+            "memory growth MiB": growth,
+            "largest difference": float(abs(y - runs["none"][0]).max()),
+        }
+        for name, (y, growth) in runs.items()
+    ]
+
+
+def _predict(folder: str, memory_mb: float | None, x: np.ndarray) -> tuple[np.ndarray, float]:
+    load(folder).predict(x[:1])  # pages in torch's own code, which is no part of the model
+    y = np.ones_like(x)
+
+    def run() -> None:
+        model = load(folder, memory_mb=memory_mb)
+        for row in range(0, len(x), 256):
+            y[row : row + 256] = model.predict(x[row : row + 256])
+
+    return y, _growth(run)
+
+
+def scaling() -> Rows:
+    """Few steps, so that streaming, the part that must grow with the data, weighs heavily."""
+    rows = []
+    with tempfile.TemporaryDirectory() as work:
+        for blocks in (1, 10):
+            path = files.join(work, f"{blocks}.h5")
+            with files.array_writer(path) as out:
+                for seed in range(blocks):
+                    block = _BURGERS.problem.sample(_BLOCK, seed)
+                    out.append({key: values.float() for key, values in block.items()})
+            rows.append({"samples": blocks * _BLOCK} | _fresh(_train, path, work))
+    return rows
+
+
+def _train(path: str, work: str) -> dict[str, float]:
+    settings, figures = _BURGERS.settings(steps=100, memory_mb=16), {}
+
+    def run(data: Any = path) -> None:
+        candidates = prepare(data, settings, work)
+        candidates.train(LocalRunner())
+        candidates.pruned()
+        size = 2 * 4 * _BURGERS.problem.grid.shape[0] / _MIB
+        counts = [node.shard.count for node in candidates.fits]
+        figures["data MiB"] = size * counts[0]
+        figures["largest shard MiB"] = size * max(counts[n] for n in candidates.tree.leaves)
+
+    with files.open_arrays(path) as data:
+        run({key: data.read(key, slice(64)) for key in "xy"})  # pages in torch's own code
+    start = time.process_time()
+    growth = _growth(run)
+    return figures | {"CPU s": time.process_time() - start, "memory growth MiB": growth}
+
+
+def _growth(run: Callable[[], None]) -> float:
+    """How many MiB the resident memory peaks above where it started."""
+    process, finished = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not finished.wait(0.005):
+            sizes.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        run()
+    finally:
+        finished.set()
+        watcher.join()
+    return (max(sizes) - sizes[0]) / _MIB
+
+
+def _fresh(function: Callable[..., Any], *arguments: Any) -> Any:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, (1,)) as pool:
+        return pool.submit(function, *arguments).result()

@@ -1,0 +1,86 @@
+"""The records as tables: the paper's figures beside ours, and each target beside its own."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from distmono.bench.paper.published import INDEPENDENT, MEASURES, PAPER, paper_gain
+from distmono.bench.paper.trials import INSTANCES, Record
+
+_ORACLE_RATIO = 1.25
+_STANDARD_ERRORS = 3
+_LEAST_GAIN = {"screened-2d": 10.0}  # where the paper gained nothing
+
+
+class Results:
+    """Records, each given its gain and the paper's figures where it has any."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = list(records)
+        for record in self.records:
+            same = {name: record[name] for name in ("case", "family", "forcing")}
+            for alone in self.where(method="only", **same):
+                record["gain"] = alone["auc"] / record["auc"]
+            printed = self.published(record)
+            record |= {f"paper_{name}": printed[name] for name in MEASURES if name in printed}
+
+    @staticmethod
+    def published(record: Record) -> dict[str, float | None]:
+        group = str(record["correctors"]) if record["case"] == "ensemble" else record["family"]
+        key = record["problem"], group, record["method"]
+        return PAPER.get(key, {}) if record["forcing"] == "paper" else {}
+
+    def where(self, **wanted: Any) -> list[Record]:
+        """The records with these values. By default: the paper's forcing, the preset's network."""
+        wanted = {"forcing": "paper", "control": False} | wanted
+        return [r for r in self.records if all(r[name] == v for name, v in wanted.items())]
+
+    def cells(self, **wanted: Any) -> list[dict[str, Record]]:
+        """For each router of Table 1, the records of its methods."""
+        return [
+            {r["method"]: r for r in self.where(case=own["case"], family=own["family"], **wanted)}
+            for own in self.where(method="learned", **wanted)
+            if own["case"] != "ensemble"
+        ]
+
+    def rows(self) -> list[Record]:
+        """For results.csv. A suffix on the method marks a departure from the paper's set-up."""
+        rows = []
+        for record in self.records:
+            suffix = f"-{record['network']}" if record["control"] else ""
+            suffix += "" if record["forcing"] == "paper" else f"-{record['forcing']}"
+            first = {"case": record["case"], "family": record["family"]}
+            first |= {"method": record["method"] + suffix}
+            rest = {k: v for k, v in record.items() if k not in (*first, "history", "control")}
+            rows.append(first | rest)
+        return rows
+
+    def targets(self) -> list[Record]:
+        rows = []
+
+        def add(target: str, where: str, figure: float, limit: float, least: bool = False) -> None:
+            met = figure >= limit if least else figure <= limit
+            rows.append(
+                {"target": target, "where": where, "figure": figure}
+                | {"limit": f"{'>=' if least else '<='} {limit:.3g}", "met": "yes" if met else "NO"}
+            )
+
+        for cell in self.cells():
+            learned, alone = cell["learned"], cell["only"]
+            key = learned["problem"], learned["family"]
+            where = ", ".join(key)
+            for measure, theirs in INDEPENDENT.get(key, {}).items():
+                spread = alone[f"{measure}_sd"] / math.sqrt(INSTANCES)
+                target = f"classical {measure}: standard errors from the independent figure"
+                add(target, where, abs(alone[measure] - theirs) / spread, _STANDARD_ERRORS)
+            least = max(2 * paper_gain(*key), _LEAST_GAIN.get(key[0], 0))
+            add("gain", where, learned["gain"], least, least=True)
+            for other, limit in (("oracle", _ORACLE_RATIO), ("hints", 1), ("once", 1)):
+                add(f"learned AUC / {other} AUC", where, learned["auc"] / cell[other]["auc"], limit)
+        for fewer, more in pairwise(self.where(case="ensemble", method="learned")):
+            if fewer["problem"] == more["problem"]:
+                where = f"{more['problem']}, {more['correctors']} correctors"
+                add("AUC / AUC with one corrector fewer", where, more["auc"] / fewer["auc"], 1)
+        order = list(dict.fromkeys(row["target"] for row in rows))
+        return sorted(rows, key=lambda row: order.index(row["target"]))

@@ -1,0 +1,122 @@
+"""The verdict for several families, with ablations."""
+
+import time
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from distmono import files
+from distmono.bench.payoff import ablations
+from distmono.bench.payoff.verdicts import VALIDATION_SEED, Rows, show, verdict
+from distmono.bench.report import Report
+from distmono.bench.speed.contest import threads
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.core.runner import Runner
+from distmono.learned.judging import judge
+from distmono.learned.neural.settings import HybridSettings
+from distmono.learned.neural.training import train_hybrid
+from distmono.learned.reduced.training import CoarseSettings, train_coarse
+from distmono.mixture.training.settings import MixtureSettings
+from distmono.mixture.training.stages import train
+from distmono.model.model import Model
+from distmono.problems import Darcy, Elliptic, Helmholtz, generation
+
+_SYSTEMS = 64
+_MIXTURE = MixtureSettings.of(leaves=1, expert="coefficient", steps=500)
+_HYBRID = HybridSettings.of(
+    corrector={"samples": 64, "steps": 300, "rollouts": 2, "batch_size": 16},
+    router={"samples": 32, "validation": 16, "horizon": 24, "epochs": 4},
+)
+# Random media have hundreds of parameters, so more vectors would only add to the time.
+_SMALL = CoarseSettings(leaves=4, rank=32, samples=256)
+
+
+@dataclass(frozen=True)
+class Family:
+    """`strangers` are problems on the same grid whose systems the model has never met."""
+
+    problem: Elliptic
+    coarse: CoarseSettings
+    mixture_samples: int = 0
+    hybrid: bool = False
+    strangers: tuple[Elliptic, ...] = ()
+
+
+_SQUARE, _OPEN, _FINE = Grid((65, 65)), Grid((65, 65), "absorbing"), Grid((129, 129))
+FAMILIES = {
+    "darcy": Family(Darcy(_SQUARE), _SMALL, 1000, hybrid=True),
+    "contrast": Family(Darcy(_SQUARE, (1, 1e4)), _SMALL, 1000),
+    "helmholtz-2d": Family(Helmholtz(_SQUARE), _SMALL, 500, hybrid=True),
+    "helmholtz-3d": Family(Helmholtz(Grid((25, 25, 25)), 15), _SMALL),
+    "helmholtz-few": Family(
+        Helmholtz(_OPEN, parameters=2),
+        CoarseSettings(),
+        strangers=(Helmholtz(_OPEN), Helmholtz(_OPEN, 15, 0.4, parameters=2)),
+    ),
+    "helmholtz-few-3d": Family(
+        Helmholtz(Grid((21, 21, 21), "absorbing"), 10, parameters=2),
+        CoarseSettings(rank=48, samples=1024),
+    ),
+    "darcy-zones": Family(
+        Darcy(_FINE, (1, 100), zones=3),
+        CoarseSettings(rank=64, samples=1280),
+        strangers=(Darcy(_FINE, (1, 1e3)), Darcy(_FINE, (1e-2, 1e3), zones=3)),
+    ),
+}
+
+
+def chosen(case: str | None) -> list[str]:
+    if case is not None and case not in FAMILIES:
+        raise InputError(f"unknown case {case!r}; there are {', '.join(FAMILIES)}")
+    return [case] if case else list(FAMILIES)
+
+
+def run(case: str | None, out: str, runner: Runner) -> Rows:
+    """Write the report, and return the verdicts. Training uses `runner`; timing is done here."""
+    report, work = (
+        Report("Does learning pay in wall time?"),
+        files.join(files.absolute(out), "work"),
+    )
+    rows: Rows = []
+    for name in chosen(case):
+        # Training that an earlier attempt finished would be skipped, and so go uncounted.
+        files.remove(work)
+        family, problem = FAMILIES[name], FAMILIES[name].problem
+        trained, seconds = _train(family, work, runner)
+        alone = family.coarse.model_copy(update={"leaves": 1, "samples": 256})
+        one_leaf = Model(problem=problem, coarse=train_coarse(problem, alone, runner))
+        with threads(1):
+            model = judge(trained, problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
+            tables = {
+                "verdict": verdict(model, _SYSTEMS, seconds),
+                "ablations": ablations.ablations(trained, one_leaf),
+                "router": [{"router's share of a solve": ablations.router_share(trained)}],
+            }
+            if family.strangers:
+                tables["guard"] = [ablations.guard(model, family.strangers)]
+        show(
+            report, f"{name}: {' x '.join(map(str, problem.grid.shape))} points", tables["verdict"]
+        )
+        for section, table in tables.items():
+            rows += [{"case": name, "section": section, **row} for row in table]
+            if section != "verdict":
+                report.table(table)
+    report.write(out, rows)
+    files.remove(work)
+    return [row for row in rows if row.pop("section") == "verdict"]
+
+
+def _train(family: Family, work: str, runner: Runner) -> tuple[Model, dict[str, float]]:
+    problem, model, marks = family.problem, Model(problem=family.problem), {"": time.perf_counter()}
+    if family.mixture_samples:
+        pairs, grids = files.join(work, "data.parquet"), (problem.grid, problem.grid)
+        generation.generate(problem, family.mixture_samples, 0, pairs, runner)
+        settings = _MIXTURE.model_copy(update=dict(zip("xy", problem.pair, strict=True)))
+        model = replace(model, mono=train(pairs, settings, runner, work, grids))
+    marks["mixture"] = time.perf_counter()
+    if family.hybrid:
+        model = replace(model, hybrid=train_hybrid(problem, _HYBRID, runner, work))
+    marks["hybrid"] = time.perf_counter()
+    model = replace(model, coarse=train_coarse(problem, family.coarse, runner))
+    marks["coarse"] = time.perf_counter()
+    return model, {name: marks[name] - marks[last] for last, name in pairwise(marks)}

@@ -1,0 +1,120 @@
+"""Measurements without a peer: growth with the grid, threads, the first call, the main kernel."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from distmono.backends.numba import cycle
+from distmono.backends.numba.compiler import kernel
+from distmono.backends.numba.levels import layout
+from distmono.bench.speed.contest import ROUNDS, Fields, Race, timed
+from distmono.core.grid import Grid
+from distmono.problems import Darcy
+
+Rows = list[dict[str, Any]]
+
+
+def growth() -> Rows:
+    """Time and memory for each unknown at 513 points a side, over those at 129."""
+    nanoseconds, memory = {}, {}
+    for n in (129, 513):
+        problem, fields = _darcy(n)
+        timed(problem, fields)
+        nanoseconds[n] = 1e9 * np.mean([timed(problem, fields)[0] for _ in range(ROUNDS)])
+        memory[n] = _in_new_process(fields)["bytes"]
+        for cost in (nanoseconds, memory):
+            cost[n] /= 64 * (n - 2) ** 2
+    rows: Rows = []
+    for unit, cost in {"nanoseconds": nanoseconds, "bytes": memory}.items():
+        rows += [{"measure": f"{unit} an unknown at {n}", "value": float(cost[n])} for n in cost]
+        rows.append(
+            {"measure": f"{unit}, 513 over 129", "value": cost[513] / cost[129], "at most": 2}
+        )
+    return rows
+
+
+def two_threads() -> Rows:
+    """Median ratios of alternating runs. A matrix product shows what the two cores can give."""
+    matrix, rows = torch.ones(1024, 1024), []
+    works: dict[str, Callable[[], Any]] = {
+        f"at {n}": partial(timed, *_darcy(n)) for n in (129, 257)
+    }
+    for name, work in (works | {"for a matrix product": lambda: matrix @ matrix}).items():
+        ratios = []
+        for _ in range(7 * ROUNDS):
+            torch.set_num_threads(2)
+            two = timeit.timeit(work, number=1)
+            torch.set_num_threads(1)
+            ratios.append(timeit.timeit(work, number=1) / two)
+        row = {
+            "measure": f"speed of two threads over one {name}",
+            "value": float(np.median(ratios)),
+        }
+        rows.append(row | ({"at least": 1.7} if name in works else {}))
+    return rows
+
+
+def first_call() -> Rows:
+    fields = _darcy(129, systems=1)[1]
+    _in_new_process(fields)  # fills the cache of kernels, if it is empty
+    seconds = float(np.mean([_in_new_process(fields)["first_call"] for _ in range(ROUNDS)]))
+    return [{"measure": "seconds of the first call, after imports", "value": seconds, "at most": 1}]
+
+
+def main_kernel() -> Rows:
+    """The smoothing sweep, against the machine's rates for plain streaming and for arithmetic."""
+    matrix = torch.ones(1024, 1024)
+    peak = 2 * 1024**3 / _best(lambda: matrix @ matrix)
+    rows: Rows = [{"measure": "GFLOP/s of a single-precision matrix product", "value": peak / 1e9}]
+    rng = np.random.default_rng(0)
+    for n in (129, 513, 4097):
+        views, points = layout(Grid((n, n)), 1).views[0], n * n
+        table, (out, x, f) = rng.random((5, points), "f4"), rng.random((3, points), "f4")
+        arguments = (out, x, f, table, np.float32(0.5), views, (False, False), False)
+        sweep = _best(lambda a=arguments: cycle.sweep(*a))
+        stream = _best(lambda a=(out, x, f, table): _stream(*a))
+        # A point of a sweep moves six values and takes 15 operations.
+        rows += [
+            {"measure": f"GB/s of a sweep at {n}", "value": 24 * points / sweep / 1e9},
+            {"measure": f"share of the streaming rate at {n}", "value": stream / sweep},
+            {
+                "measure": f"share of the matrix product's rate at {n}",
+                "value": 15 * points / sweep / peak,
+            },
+        ]
+    return rows
+
+
+@kernel
+def _stream(out: np.ndarray, x: np.ndarray, f: np.ndarray, table: np.ndarray) -> None:
+    """Moves the same memory as a sweep, and does next to nothing with it."""
+    for i in range(len(out)):
+        out[i] = x[i] + f[i] + table[0, i] + table[1, i] + table[3, i]
+
+
+def _best(work: Callable[..., Any]) -> float:
+    work()
+    repeats = math.ceil(0.02 / timeit.timeit(work, number=1))
+    return min(timeit.repeat(work, number=repeats, repeat=7)) / repeats
+
+
+def _darcy(n: int, systems: int = 64) -> tuple[Darcy, Fields]:
+    problem = Darcy(Grid((n, n)))
+    return problem, Race(problem, {}).fields(systems, seed=1)
+
+
+def _in_new_process(fields: Fields) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := os.path.join(folder, "a.npy"), fields["a"])
+        command = [sys.executable, "-m", f"{__package__}.probe", path]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

@@ -1,0 +1,53 @@
+"""Users' settings, checked in one way whether they come from YAML, a command or Python."""
+
+import difflib
+import typing
+from collections.abc import Iterator
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from distmono.core.errors import InputError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """Like the constructor, but a fault is an `InputError`."""
+        return validated(cls, values)
+
+
+def validated(model: type[Settings], values: dict[str, Any]) -> Settings:
+    """An unknown key, at any depth, is an error that suggests the nearest known one."""
+    faults = list(_unknown_keys(values, model, ""))
+    if not faults:
+        try:
+            return model.model_validate(values)
+        except ValidationError as error:
+            faults = [
+                f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ")
+                for fault in error.errors()
+            ]
+    raise InputError("; ".join(faults).replace("Value error, ", ""))
+
+
+def _unknown_keys(value: Any, annotation: Any, where: str) -> Iterator[str]:
+    parts = [part for part in typing.get_args(annotation) if part not in (type(None), ...)]
+    if isinstance(value, dict) and hasattr(annotation, "model_fields"):
+        fields = {field.alias or name: field for name, field in annotation.model_fields.items()}
+        for key, inner in value.items():
+            if key in fields:
+                yield from _unknown_keys(inner, fields[key].annotation, f"{where}{key}.")
+            elif close := difflib.get_close_matches(str(key).lower(), fields, 1):
+                yield f"unknown key {where}{key} (did you mean {close[0]}?)"
+            else:
+                yield f"unknown key {where}{key} (the keys are {', '.join(fields)})"
+    elif isinstance(value, list) and typing.get_origin(annotation) in (list, tuple) and parts:
+        for index, inner in enumerate(value):
+            yield from _unknown_keys(inner, parts[0], f"{where}{index}.")
+    elif len(parts) == 1:
+        yield from _unknown_keys(value, parts[0], where)

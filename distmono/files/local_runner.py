@@ -1,0 +1,30 @@
+"""The `Runner` of this process. Like Ray's, it skips the fits whose files exist."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from distmono import files
+from distmono.core.runner import Fit, Item, Progress, Result, silent
+
+
+@dataclass(frozen=True)
+class LocalRunner:
+    """Runs everything in this process, one piece after another."""
+
+    progress: Progress = silent
+
+    def map(
+        self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
+        self.progress(label, 0, len(items))
+        for done, item in enumerate(items, 1):
+            result = function(item)
+            self.progress(label, done, len(items))
+            yield result
+
+    def train(self, label: str, fits: Sequence[Fit]) -> None:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        unfinished = [fit for fit in fits if not files.exists(fit.output)]
+        list(self.map(label, lambda fit: fit.run(device), unfinished))

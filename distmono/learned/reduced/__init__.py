@@ -1,0 +1,1 @@
+"""Reduced bases: a tree assigns each system to a leaf, whose basis gives a Galerkin solution."""

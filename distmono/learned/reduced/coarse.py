@@ -1,0 +1,198 @@
+"""Learned coarse spaces: a tree sends each system, by its coefficients, to a small basis.
+
+A leaf's corrector looks at the coefficients once, to set up the Galerkin matrix of its basis, and
+is then linear in the residual. This is a reduced-basis method with a mixture's tree.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from distmono.core.arrays import norm
+from distmono.core.grid import Grid
+from distmono.core.memory import empty
+from distmono.learned.examples import Examples
+from distmono.learned.reduced.affine import Weights
+from distmono.learned.reduced.cost_router import CostRouter
+from distmono.linalg import Rows, Stencil
+from distmono.linalg.dense import Factors
+from distmono.mixture import Tree
+from distmono.networks import Space
+from distmono.solvers import Correct, Corrector, System, automatic
+
+_TREE, _LEAF = "coarse/tree.safetensors", "coarse/{}.safetensors"
+_VECTORS_A_ROUND = 8
+_GOOD_ENOUGH = 1e-10  # a residual on training systems that leaves room for 1e-8 on others
+
+
+class Basis(NamedTuple):
+    """A leaf's orthonormal `vectors`, (rank, unknowns), and each term's matrix and `f` in them."""
+
+    vectors: Tensor
+    matrices: Tensor
+    loads: Tensor
+
+    def factors(self, weights: Tensor) -> Factors:
+        return Factors(torch.tensordot(weights, self.matrices, 1))
+
+    def solve(self, weights: Tensor) -> Tensor:
+        """The Galerkin solutions of the systems with these weights."""
+        return self.factors(weights).solve(weights @ self.loads) @ self.vectors
+
+
+def fit_basis(examples: Examples, weights: Tensor, terms: System, rank: int) -> Basis:
+    """Grow a basis from roll-outs: each round adds the errors that the last one left behind."""
+    system, shape = examples.system, examples.system.matrix.shape
+    solutions, size = examples.solution.flatten(1), norm(system.f).clamp_min(1e-300)
+    vectors, errors, left = solutions[:0], solutions, torch.ones_like(size)
+    while True:
+        # Errors count by the residual that they leave, since that is what a solve is judged by.
+        new = errors * (left / norm(errors).clamp_min(1e-300))[:, None]
+        new = new - new @ vectors.mH @ vectors
+        count = min(_VECTORS_A_ROUND, rank - len(vectors))
+        leading = torch.linalg.eigh(new @ new.mH).eigenvectors.flip(1)[:, :count].mH @ new
+        vectors = torch.linalg.qr(torch.cat([vectors, leading]).T).Q.T.contiguous()
+        images = (
+            terms.matrix.apply(vectors.view(-1, *shape), slice(j, j + 1)) for j in range(len(terms))
+        )
+        matrices = torch.stack([vectors.conj() @ image.flatten(1).T for image in images])
+        basis = Basis(vectors, matrices, terms.f.flatten(1) @ vectors.mH)
+        u = basis.solve(weights).nan_to_num(0, 0, 0)
+        errors, left = solutions - u, norm(system.residual(u.view(-1, *shape))) / size
+        if len(vectors) >= min(rank, *solutions.shape) or left.max() < _GOOD_ENOUGH:
+            return basis
+
+
+def points(weights: Tensor) -> Tensor:
+    """Weights as the tree sees them. The terms are orthonormal, so distances are the systems'."""
+    parts = torch.view_as_real(weights.to(torch.complex128))
+    return parts.flatten(1)[:, None].float()
+
+
+def space(terms: int) -> Space:
+    return Space(Grid(2 * terms, "periodic"))  # a grid on which all points weigh the same
+
+
+class CoarseSpaces:
+    """The tree and its leaves' bases: a corrector, and a source of first guesses.
+
+    Args:
+        kind: What `kind_of` says of the systems that it was trained on.
+        load: Reads a leaf's basis, when it is first needed.
+        router: Chooses between the classical corrector, as 0, and this one.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        weights: Weights,
+        tree: Tree,
+        load: Callable[[int], Basis],
+        router: CostRouter,
+    ) -> None:
+        self.router = router
+        self.kind, self.weights, self.tree, self._load = kind, weights, tree, load
+        self._bases: dict[int, Basis] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_bases": {}}
+
+    def guess(self, system: System) -> Tensor | None:
+        """Each system's Galerkin solution, or zero for a stranger; None if all are strangers."""
+        u = None
+        for rows, basis, weights in self._groups(system):
+            u = empty((len(system), system.matrix.size), system.f).zero_() if u is None else u
+            u.index_copy_(0, rows, basis.solve(weights))
+        return None if u is None else u.view(system.f.shape)
+
+    def prepare(self, system: System) -> Correct:
+        groups = [(rows, b.vectors, b.factors(w)) for rows, b, w in self._groups(system)]
+        shared = system.matrix.samples == 1
+
+        def correct(residual: Tensor, rows: Rows) -> Tensor:
+            flat, correction = residual.flatten(1), torch.zeros_like(residual.flatten(1))
+            # With one matrix for all, any sample's set-up serves, and blocks may differ in size.
+            samples = torch.arange(len(flat if shared else system), device=flat.device)
+            samples = samples * 0 if shared else samples[rows]
+            for members, vectors, factors in groups:
+                asked, places = (samples[:, None] == members).nonzero().T
+                if len(asked):
+                    loads = (flat[asked].conj() @ vectors.T).conj()
+                    correction[asked] = factors.solve(loads, places) @ vectors
+            return correction.view(residual.shape)
+
+        return correct
+
+    def correctors(self, system: System) -> tuple[Corrector, Corrector]:
+        """The ensemble that the router chooses from. A factorisation would waste the guess."""
+        first = automatic.chain(system)[0]
+        return (automatic.TRANSFORM if first is automatic.DIRECT else first).correctors[0], self
+
+    def _groups(self, system: System) -> Iterator[tuple[Tensor, Basis, Tensor]]:
+        """The systems of the family, leaf by leaf: their rows, their basis and their weights."""
+        if kind_of(system) != self.kind:
+            return
+        weights, familiar = self.weights.read(system)
+        leaves, device = (
+            torch.where(familiar, self.tree.assign(points(weights)), -1),
+            system.f.device,
+        )
+        for leaf in leaves[familiar].unique().tolist():
+            if leaf not in self._bases:
+                self._bases[leaf] = self._load(leaf)
+            rows, basis = (leaves == leaf).nonzero()[:, 0], self._bases[leaf]
+            yield rows.to(device), Basis(*(x.to(device) for x in basis)), weights[rows].to(device)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "leaves": len(self.tree.leaves),
+            "router": list(self.router.follows),
+        }
+
+    def contents(self) -> Iterator[tuple[str, bytes]]:
+        """Its files by name, one at a time."""
+        yield _TREE, _encoded(self.tree.tensors() | vars(self.weights))
+        for leaf in range(len(self.tree.leaves)):
+            yield _LEAF.format(leaf), _encoded(self._load(leaf)._asdict())
+
+    @classmethod
+    def restore(cls, record: Mapping[str, Any], read: Callable[[str], bytes]) -> "CoarseSpaces":
+        tensors = _decoded(read(_TREE))
+        weights = Weights.restore(tensors)
+        tree, follows = Tree.restore(space(len(weights.terms)), tensors), tuple(record["router"])
+        if len(follows) != 3 or not set(follows) <= {0, 1}:
+            raise ValueError("its cost-aware router is not one for two correctors")
+        return cls(record["kind"], weights, tree, partial(_read_basis, read), CostRouter(follows))
+
+
+def _read_basis(read: Callable[[str], bytes], leaf: int) -> Basis:
+    return Basis(**_decoded(read(_LEAF.format(leaf))))
+
+
+def kind_of(system: System) -> str:
+    """Text that is equal for systems whose numbers mean the same. Models store it."""
+    matrix, numbers = system.matrix, "complex" if system.f.is_complex() else "real"
+    if not isinstance(matrix, Stencil):
+        return f"{numbers} sparse {matrix.size}"
+    grid = matrix.grid
+    return f"{numbers} {system.problem.name} {grid.shape} {grid.boundary} {grid.extent}"
+
+
+def _encoded(tensors: Mapping[str, Tensor]) -> bytes:
+    """safetensors has no complex doubles, so those are stored as pairs under a marked name."""
+    real = {name: x for name, x in tensors.items() if not x.is_complex()}
+    for name in tensors.keys() - real:
+        real[f"{name}.complex"] = torch.view_as_real(tensors[name].resolve_conj())
+    return safetensors.torch.save({name: x.contiguous() for name, x in real.items()})
+
+
+def _decoded(content: bytes) -> dict[str, Tensor]:
+    return {
+        name.removesuffix(".complex"): torch.view_as_complex(x) if name.endswith(".complex") else x
+        for name, x in safetensors.torch.load(content).items()
+    }

@@ -1,0 +1,7 @@
+"""The mixture of neural operators: a tree assigns each input to a leaf, whose expert answers."""
+
+from distmono.mixture.encoding import Layout
+from distmono.mixture.experts import Experts
+from distmono.mixture.familiar import Envelopes, Probe
+from distmono.mixture.mixture import Leaf, MoNO, Prediction
+from distmono.mixture.tree import Tree, grow

@@ -1,0 +1,38 @@
+"""Growth by evidence: a split stays only where held-out samples say that it helps."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distmono.mixture.tree import Tree
+
+_FEWEST = 8
+_STANDARD_ERRORS = 2.0
+_LEAST_GAIN = 0.01
+
+
+def helpful_splits(tree: Tree, errors: Sequence[Tensor]) -> set[int]:
+    """The nodes whose subtrees, themselves pruned, beat the node's own expert.
+
+    `errors[node]` is the error of that node's expert on each held-out sample under it, leaf by
+    leaf from left to right. A node and its children thus list the same samples in the same order.
+    """
+    best, splits = list(errors), set()
+    for node, children in reversed(list(enumerate(tree.children))):
+        if children:
+            below = torch.cat([best[child] for child in children])
+            if _beats(below, errors[node]):
+                best[node] = below
+                splits.add(node)
+    return splits
+
+
+def _beats(challenger: Tensor, holder: Tensor) -> bool:
+    """A paired test, so that luck in a small held-out set does not pass for a gain."""
+    if len(holder) < _FEWEST:
+        return False
+    gains = holder - challenger
+    luck = _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains))
+    return bool(gains.mean() > max(luck, _LEAST_GAIN * holder.mean()))

@@ -1,0 +1,59 @@
+"""Working out a grid from the data on it, since most files do not say."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from distmono.core.errors import InputError
+from distmono.files.excerpts import MOST_CHANNELS
+
+_PLACES = {
+    "ends": "include both boundaries",
+    "near-end": "lie at i/n, without the far boundary",
+    "centres": "lie at cell centres",
+}
+
+
+def channel_axis(key: str, shape: Sequence[int], dimensions: int | None) -> int | None:
+    """Which axis of an array holds channels, if any. Short axes are taken to."""
+    axes = len(shape) - 1
+    first, last = (axes > 1 and shape[axis] <= MOST_CHANNELS for axis in (axes and 1, axes))
+    if dimensions is None:
+        dimensions = axes - (first or last or axes == 4)
+    if not 1 <= dimensions <= 3 or axes - dimensions not in (0, 1):
+        raise InputError(
+            f"{key} has shape {tuple(shape)}; it needs an axis of samples, "
+            f"perhaps one of channels, and {dimensions if 1 <= dimensions <= 3 else '1 to 3'} "
+            "of points"
+        )
+    return None if axes == dimensions else -1 if last and not first else 1
+
+
+def looks_periodic(fields: Tensor, axis: int) -> bool:
+    """Whether the fields curve about as much across the two ends of an axis as inside it."""
+    along = fields.movedim(axis, -1).flatten(0, -2)
+    curvature = (along.roll(1, 1) - 2 * along + along.roll(-1, 1)).abs().mean(0)
+    if len(curvature) < 8:
+        return False
+    seam, beside = curvature[[0, -1]].mean(), curvature[[1, 2, -3, -2]].mean()
+    return bool(beside / 2 < seam < 1.5 * beside)
+
+
+def vanishing_placement(fields: Tensor, axes: Sequence[int]) -> str | None:
+    """The placement that puts the boundary where the fields die away, if they do on all `axes`."""
+    found = set()
+    for axis in axes:
+        size = fields.movedim(axis, -1).flatten(0, -2).square().mean(0).sqrt()
+        # How many cells beyond each end point a straight line reaches zero.
+        near, far = (size[[0, -1]] / (size[[1, -2]] - size[[0, -1]])).tolist()
+        if 0 <= near < 0.2 and 0 <= far < 0.2:
+            found.add("ends")
+        elif 0 <= near < 0.2 and 0.6 < far < 2.5:
+            found.add("near-end")
+        else:
+            found.add("centres" if 0.3 < near < 0.9 and 0.3 < far < 0.9 else "")
+    return (found.pop() or None) if len(found) == 1 else None
+
+
+def placement_note(placement: str, reason: str) -> str:
+    return f"Points {_PLACES[placement]} (placement {placement}): {reason}."

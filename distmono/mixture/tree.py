@@ -1,0 +1,159 @@
+"""The tree of centres: nested k-means builds it, and Algorithm 1 descends it."""
+
+import heapq
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.mixture.centres import CentreNetworks
+from distmono.mixture.k_means import k_means, nearest
+from distmono.networks import Space, load_weights, weights
+
+_FEW_VALUES = 512  # in an input, for a kernel to be worth loading
+_FEW_NODES = 32  # for one product with all the centres to beat a product a node
+
+
+class Tree:
+    """Node 0 is the root, and `children` lists each node's children.
+
+    `centres` has one flattened function a node, or is a ReLU MLP for each. Leaves are numbered
+    from left to right.
+    """
+
+    def __init__(
+        self, space: Space, children: Sequence[Sequence[int]], centres: Tensor | CentreNetworks
+    ) -> None:
+        self.space, self.children, self.centres = space, [list(c) for c in children], centres
+        links = [(parent, child) for parent, own in enumerate(children) for child in own]
+        once = sorted(child for _, child in links) == list(range(1, len(children)))
+        if not once or any(child <= parent for parent, child in links):
+            raise ValueError("its nodes do not form a tree")
+        self.leaves = self.leaves_under(0)
+        self._numbers = np.zeros(len(children), dtype=np.int64)
+        self._numbers[self.leaves] = range(len(self.leaves))
+        # Each node's children, padded with the first. A leaf leads to itself.
+        valency, self.height = max(map(len, children)), max(self.depths())
+        self._next = np.array(
+            [own + (own[:1] or [n]) * (valency - len(own)) for n, own in enumerate(self.children)]
+        )
+        # |u - c|^2 is |u|^2 - 2 (u, c) + |c|^2, and the first term is the same for every child.
+        # Double precision keeps an input's leaf from depending on the batch that it came in.
+        values = (centres if isinstance(centres, Tensor) else centres.values()).double()
+        self._sizes = (values.square() @ space.weights()).numpy()
+        self._directions = -2 * values * space.weights()
+
+    def leaves_under(self, node: int) -> list[int]:
+        """The nodes at the bottom of a subtree, from left to right."""
+        return [n for child in self.children[node] for n in self.leaves_under(child)] or [node]
+
+    def depths(self) -> list[int]:
+        """Each node's distance from the root."""
+        depths = [0] * len(self.children)
+        for node, own in enumerate(self.children):
+            for child in own:
+                depths[child] = depths[node] + 1
+        return depths
+
+    def assign(self, x: Tensor) -> Tensor:
+        """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
+        points, nodes = x.detach().flatten(1), np.zeros(len(x), dtype=np.int64)
+        rows = np.arange(len(x))
+        if self.height and points.is_cpu and points.shape[1] <= _FEW_VALUES:
+            from distmono.backends.numba.mixture import descend
+
+            flat, directions = points.contiguous().numpy(), self._directions.numpy()
+            descend(nodes, flat, directions, self._sizes, self._next)
+        elif len(self.children) > _FEW_NODES:
+            self._descend(points, rows, 0, nodes)
+        elif self.height:
+            scores = self._scores(points.double(), slice(None))
+            for _ in range(self.height):
+                rivals = self._next[nodes]
+                nodes = rivals[rows, scores[rows[:, None], rivals].argmin(1)]
+        return torch.from_numpy(self._numbers[nodes]).to(x.device)
+
+    def _descend(self, points: Tensor, rows: np.ndarray, node: int, nodes: np.ndarray) -> None:
+        """Write into `nodes` where the inputs `rows`, which have come to `node`, end."""
+        nodes[rows] = node
+        if (children := self.children[node]) and len(rows):
+            here = points.index_select(0, torch.from_numpy(rows).to(points.device))
+            closest = self._scores(here.double(), children).argmin(1)
+            for place, child in enumerate(children):
+                self._descend(points, rows[closest == place], child, nodes)
+
+    def _scores(self, points: Tensor, nodes: slice | list[int]) -> np.ndarray:
+        products = points @ self._directions[nodes].to(points.device).T
+        return products.numpy(force=True) + self._sizes[nodes]
+
+    def pruned(self, splits: Collection[int]) -> tuple["Tree", list[int]]:
+        """The tree in which only `splits` keep their children, and its nodes' old numbers."""
+        kept, children = [0], []
+        for node in kept:
+            own = self.children[node] if node in splits else []
+            children.append(list(range(len(kept), len(kept) + len(own))))
+            kept += own
+        centres = (
+            self.centres[kept] if isinstance(self.centres, Tensor) else self.centres.only(kept)
+        )
+        return Tree(self.space, children, centres), kept
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The whole tree, for `restore`."""
+        parents = torch.full((len(self.children),), -1)
+        for node, own in enumerate(self.children):
+            parents[own] = node
+        if isinstance(self.centres, Tensor):
+            return {"parents": parents, "centres": self.centres}
+        return {"parents": parents} | {f"mlp.{k}": v for k, v in weights(self.centres).items()}
+
+    @classmethod
+    def restore(cls, space: Space, tensors: dict[str, Tensor]) -> "Tree":
+        children: list[list[int]] = [[] for _ in tensors["parents"]]
+        for child, parent in enumerate(tensors["parents"].tolist()[1:], 1):
+            children[parent].append(child)
+        if "centres" in tensors:
+            return cls(space, children, tensors["centres"])
+        networks = CentreNetworks(space, len(children))
+        load_weights(networks, {k[4:]: v for k, v in tensors.items() if k.startswith("mlp.")})
+        return cls(space, children, networks)
+
+
+def grow(
+    space: Space,
+    sample: Tensor,
+    leaves: int,
+    valency: int = 4,
+    height: int | None = None,
+    smallest: int = 1,
+    seed: int = 0,
+) -> Tree:
+    """Split `sample` by k-means, level by level and the fullest node first, up to `leaves` leaves.
+
+    No leaf gets fewer than `smallest` of the samples, and equal samples stay together.
+    """
+    root = space.weights().sqrt().float()
+    flat = sample.flatten(1).cpu()
+    generator = torch.Generator().manual_seed(seed)
+    children: list[list[int]] = [[]]
+    centres, count = [flat.mean(0)], 1
+    waiting = [(0, -len(flat), 0, torch.arange(len(flat)))]
+    while waiting and count < leaves:
+        depth, _, node, rows = heapq.heappop(waiting)
+        most = min(valency, leaves - count + 1, len(rows) // smallest)
+        if most < 2 or depth == height:
+            continue
+        # About their centre, so that a large common offset does not cancel the differences.
+        points = flat[rows].sub_(centres[node]).mul_(root)
+        found = k_means(points, most, smallest, generator)
+        if len(found) > 1:
+            count += len(found) - 1
+            labels = nearest(points, found)[1]
+            for label, centre in enumerate(found):
+                group = rows[labels == label]
+                heapq.heappush(waiting, (depth + 1, -len(group), len(children), group))
+                children[node].append(len(children))
+                children.append([])
+                centres.append(centres[node] + centre / root)
+    return Tree(space, children, torch.stack(centres))

@@ -1,0 +1,78 @@
+"""Fitting in this process, with no Ray."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from distmono import files
+from distmono.core.errors import InputError
+from distmono.core.runner import Fit
+from distmono.files.local_runner import LocalRunner
+from distmono.mixture import Envelopes, Experts
+from distmono.mixture.training.node import NodeFit, chosen_recipe
+from distmono.mixture.training.pairs import Data, open_pairs
+from distmono.mixture.training.settings import MixtureSettings
+from distmono.mixture.training.shards import Shard, Sharding
+from distmono.mixture.training.stages import train
+from distmono.model.model import Model
+
+_RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay", "seed"}
+
+
+def fit(data: Data | os.PathLike[str], **settings: Any) -> Model:
+    """Fit a mixture to a file, or to named arrays such as `{"x": x, "y": y}`.
+
+    Settings such as `leaves`, `expert` and `seed` are listed in docs/mixture.md.
+    """
+    chosen = MixtureSettings.of(**settings)
+    with tempfile.TemporaryDirectory() as work:
+        mono = train(_as_data(data), chosen, LocalRunner(), work)
+        contents = [mono.experts.read(leaf) for leaf in range(len(mono.leaves))]
+    experts = Experts(mono.experts.blueprint, contents.__getitem__)
+    return Model(replace(mono, experts=experts))
+
+
+def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: Any) -> Model:
+    """A model whose expert at `leaf` is fitted afresh to the samples of `data` that reach it.
+
+    The tree and the other experts are those of `model`.
+    """
+    mono, chosen = model.mixture(), MixtureSettings.of(**settings)
+    if fixed := sorted(set(settings) - _RETRAINABLE):
+        raise InputError(f"retraining a leaf cannot change {', '.join(fixed)}")
+    if not 0 <= leaf < len(mono.leaves):
+        raise InputError(f"there is no leaf {leaf}; the model has 0 to {len(mono.leaves) - 1}")
+    blueprint = mono.experts.blueprint
+    with tempfile.TemporaryDirectory() as work:
+        usual = mono.source.key, mono.target.key
+        with open_pairs(_as_data(data), chosen.x, chosen.y, usual) as pairs:
+            sharding = Sharding(work, mono.source, mono.target, mono.tree, mono.probe, chosen, leaf)
+            counts = sharding.write(pairs)
+            if not counts[leaf].any():
+                raise InputError(f"no sample reaches leaf {leaf}")
+        shard = Shard.of(work, counts, [leaf], len(pairs))
+        schedule = chosen_recipe(blueprint.kind, chosen).schedule(shard.count, chosen.seed)
+        node = NodeFit(work, leaf, shard, blueprint, schedule, mono.target.mask)
+        LocalRunner().train("Fitting the expert", [Fit(node.evidence_file, node)])
+        evidence, content = node.evidence(), files.read_bytes(node.expert_file)
+    leaves, rows = list(mono.leaves), mono.envelopes.rows.clone()
+    leaves[leaf], rows[leaf] = evidence.leaf, evidence.envelope
+    read = partial(_replaced, mono.experts.read, leaf, content)
+    experts = Experts(blueprint, read, mono.experts.memory)
+    mono = replace(mono, experts=experts, leaves=leaves, envelopes=Envelopes(rows))
+    return replace(model, mono=mono)
+
+
+def _replaced(read: Callable[[int], bytes], new: int, content: bytes, leaf: int) -> bytes:
+    return content if leaf == new else read(leaf)
+
+
+def _as_data(data: Any) -> Data:
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    if not hasattr(data, "items") and not isinstance(data, files.Excerpt):
+        raise InputError('the data must be a path, or named arrays such as {"x": x, "y": y}')
+    return data

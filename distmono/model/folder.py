@@ -1,0 +1,95 @@
+"""The model folder: a versioned manifest, and the files whose checksums it lists."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from distmono.core.errors import InputError
+from distmono.files import storage
+from distmono.files.documents import read_json, write_json
+from distmono.files.storage import shown
+
+MANIFEST = "manifest.json"
+
+_FORMAT = "distmono model"
+_VERSION = 1
+_OWN_NAMES = {MANIFEST, "tree.safetensors", "leaves", "hybrid", "coarse"}
+# Plain names only, so that a manifest cannot lead out of its folder.
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+
+
+def write(
+    folder: str, records: Mapping[str, Any], contents: Iterable[tuple[str, bytes]], overwrite: bool
+) -> None:
+    """Publish the files `contents` and a manifest with `records`, whole or not at all."""
+    check_replaceable(folder, overwrite)
+    with storage.publish(folder) as draft:
+        checksums = {}
+        for name, content in contents:
+            storage.write_bytes(storage.join(draft, name), content)
+            checksums[name] = hashlib.sha256(content).hexdigest()
+        manifest = {"format": _FORMAT, "version": _VERSION, **records, "sha256": checksums}
+        write_json(storage.join(draft, MANIFEST), manifest)
+
+
+def check_replaceable(folder: str, overwrite: bool) -> None:
+    """Only a model is ever replaced, and only on request."""
+    if not storage.exists(folder):
+        return
+    if not storage.is_folder(folder):
+        raise InputError(f"{shown(folder)} is a file, but a model is a folder")
+    names = set(storage.listdir(folder))
+    if others := names - _OWN_NAMES:
+        raise InputError(f"{shown(folder)} holds {min(others)}, which is no part of a model")
+    # On an object store, a run stopped while publishing leaves files but no manifest.
+    if MANIFEST in names and not overwrite:
+        raise InputError(f"{shown(folder)} exists; choose another folder, or ask to overwrite it")
+
+
+def read_manifest(folder: str) -> dict[str, Any]:
+    path = storage.join(folder, MANIFEST)
+    if not storage.exists(path):
+        inner = storage.join(folder, "model")
+        hint = f"; try {shown(inner)}" * storage.exists(storage.join(inner, MANIFEST))
+        fault = f"it has no {MANIFEST}" if storage.exists(folder) else "it does not exist"
+        raise InputError(f"{shown(folder)} is not a model: {fault}{hint}")
+    manifest = read_json(path)
+    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
+        raise InputError(f"{shown(path)} is not the manifest of a distmono model")
+    if manifest.get("version") != _VERSION:
+        raise InputError(
+            f"{shown(path)} has version {manifest.get('version')}, but this distmono reads "
+            f"version {_VERSION}; upgrade distmono"
+        )
+    if not isinstance(manifest.get("sha256"), dict):
+        raise damaged(folder, "it lacks 'sha256'")
+    if stray := [name for name in manifest["sha256"] if not _NAME.fullmatch(name)]:
+        raise damaged(folder, f"{stray[0]!r} is not a file of the folder")
+    return manifest
+
+
+def read_checked(folder: str, checksums: Mapping[str, str], name: str) -> bytes:
+    path = storage.join(folder, *name.split("/"))
+    content = storage.read_bytes(path)
+    if hashlib.sha256(content).hexdigest() != checksums.get(name):
+        raise InputError(
+            f"{shown(path)} does not match its checksum: it is damaged, "
+            "or the model was replaced after it was loaded"
+        )
+    return content
+
+
+def verify(folder: str) -> None:
+    """Check every file now, though a loaded model reads a leaf only when it is needed."""
+    checksums = read_manifest(folder)["sha256"]
+    storage.each(lambda name: len(read_checked(folder, checksums, name)), checksums)
+
+
+def digest(folder: str) -> str:
+    """A short name for the whole content, since the manifest holds every file's checksum."""
+    return hashlib.sha256(storage.read_bytes(storage.join(folder, MANIFEST))).hexdigest()[:16]
+
+
+def damaged(folder: str, reason: str) -> InputError:
+    return InputError(f"the model {shown(folder)} is damaged: {reason}")

@@ -1,1 +1,0 @@
-"""The stages of training, as plain functions that take a `work.Runner`."""

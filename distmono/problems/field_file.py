@@ -1,0 +1,121 @@
+"""Find a problem's fields, and their grid, in a user's file."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distmono import files
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.files.coordinates import check_stride, coordinate_spacing
+from distmono.files.storage import shown
+from distmono.problems.elliptic import Elliptic
+
+POINTS_IN_A_BLOCK = 2**22
+_OTHER_NAMES = {"a": ("coeff", "nu", "x"), "f": ("forcing", "rhs", "x")}
+
+Fields = dict[str, np.ndarray]
+
+
+class FieldFile(Sequence[tuple[int, Fields]]):
+    """A problem's fields in an open file, as a sequence of (first sample, block of fields).
+
+    Args:
+        sources: For some of the problem's fields, the key that holds it or its constant value.
+            Others are found by name, as are `boundary` and `robin` if the file has them.
+    """
+
+    def __init__(
+        self,
+        source: files.Excerpt,
+        data: files.Arrays,
+        kind: type[Elliptic],
+        sources: Mapping[str, str],
+    ) -> None:
+        self.path, self._data, self._source = shown(source.path), data, source
+        self.keys = {name: name for name in ("boundary", "robin") if name in data.shapes}
+        self.constants: dict[str, float] = {}
+        for name in kind.fields:
+            given = sources.get(name) or self._find(name, first=name == kind.fields[0])
+            try:
+                self.constants[name] = float(given)
+            except ValueError:
+                self.keys[name] = given
+        for key in self.keys.values():
+            data.read(key, slice(0))  # says what the file has, if it lacks this
+        if not self.keys:
+            raise InputError(f"every field is a number, so nothing in {self.path} sets the grid")
+        shapes = {key: _without_channel(data.shapes[key]) for key in self.keys.values()}
+        largest = max(shapes.values(), key=lambda shape: (len(shape), shape), default=())
+        if not 2 <= len(largest) <= 4 or not largest[0]:
+            raise InputError(
+                f"{self.path}: fields need an axis of samples and 1 to 3 of the grid, "
+                f"but their shapes are {shapes}"
+            )
+        self.samples, self.shape = largest[0], largest[1:]
+        for key, shape in shapes.items():
+            if shape not in (largest, self.shape, (1, *self.shape)) and math.prod(shape) != 1:
+                raise InputError(f"{self.path}: {key} has shape {shape}, but must match {largest}")
+        self._batched = {key for key, shape in shapes.items() if shape == largest}
+        self._size = max(1, POINTS_IN_A_BLOCK // math.prod(self.shape))
+
+    def __len__(self) -> int:
+        return math.ceil(self.samples / self._size)
+
+    def __getitem__(self, block: Any) -> Any:
+        start = range(0, self.samples, self._size)[block]
+        fields = {name: np.asarray(value) for name, value in self.constants.items()}
+        for name, key in self.keys.items():
+            rows = slice(start, start + self._size) if key in self._batched else slice(None)
+            array = self._data.read(key, rows)
+            fields[name] = array.reshape((-1, *self.shape) if array.size > 1 else ())
+        return start, fields
+
+    def grid(self, boundary: Any, extent: Any, placement: str | None) -> Grid:
+        """The grid to solve on. Coordinates in the file stand in for whatever is not given."""
+        stride = self._source.stride
+        with files.open_arrays(replace(self._source, stride=1)) as whole, files.about(self.path):
+            stored = _without_channel(whole.shapes[next(iter(self._batched))])[1:]
+            keys = [f"{name}-coordinate" for name in "xyz"[: len(stored)]]
+            found = [whole.shapes[key] for key in keys if key in whole.shapes]
+            spacings: list[float] = []
+            if found == [(n,) for n in stored]:
+                lines = [coordinate_spacing(key, whole.read(key)) for key in keys]
+                spacings = [spacing for spacing, _ in lines]
+                placement = placement or next(filter(None, (seen for _, seen in lines)), None)
+            elif found and extent is None:
+                raise InputError(f"{', '.join(keys)} do not fit the grid {stored}; give --extent")
+            self.placement = placement or "ends"
+            unit = Grid(stored, boundary, 1.0, self.placement)
+            cells = [round(1 / h) for h in unit.spacing]
+            check_stride(stride, unit)
+        if extent is None:
+            extent = [float(f"{h * n:.6g}") for h, n in zip(spacings, cells, strict=False)] or 1.0
+        if unit.placement != "near-end":
+            return Grid(self.shape, boundary, extent, unit.placement)
+        points = [n + (not wraps) for n, wraps in zip(self.shape, unit.periodic, strict=True)]
+        return Grid(points, boundary, extent)
+
+    def _find(self, name: str, first: bool) -> str:
+        shapes = self._data.shapes
+        # A data set's "x" is its input, so it can only stand for a problem's first field.
+        others = [other for other in _OTHER_NAMES.get(name, ()) if first or other != "x"]
+        for names in ([name], others):
+            found = [key for key in shapes if key.lower() in names]
+            found = [key for key in found if key.lower() != "x" or len(shapes[key]) > 1]
+            if len(found) == 1:
+                return found[0]
+        if first and len(shapes) == 1 and "f" not in shapes:
+            return next(iter(shapes))
+        held = ", ".join(f"{key} {shape}" for key, shape in shapes.items())
+        raise InputError(
+            f"{self.path} has no field {name}; it has {held}. "
+            f"Give its key or a number with {'--f' if name == 'f' else '--coefficient'}"
+        )
+
+
+def _without_channel(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:1], *(n for n in shape[1:] if n != 1))

@@ -1,0 +1,33 @@
+"""Make a data set from a problem's random inputs."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from distmono import files
+from distmono.core.arrays import as_numpy
+from distmono.core.runner import Runner
+from distmono.problems import Problem
+
+_POINTS_IN_A_TASK = 2**19
+
+
+def pieces(problem: Problem, samples: int, seed: int) -> list[tuple[int, int]]:
+    """Each task's number of samples and its seed. No two seeds' data sets overlap."""
+    size = min(2048, max(1, _POINTS_IN_A_TASK // math.prod(problem.grid.shape)))
+    starts = range(0, samples, size)
+    seeds = np.random.SeedSequence(seed).generate_state(len(starts), np.uint64) >> np.uint64(1)
+    return [(min(size, samples - start), int(s)) for start, s in zip(starts, seeds, strict=True)]
+
+
+def generate(problem: Problem, samples: int, seed: int, out: str, runner: Runner) -> None:
+    """Write the data set `out`, which is the same on any number of workers."""
+    tasks = pieces(problem, samples, seed)
+    with files.array_writer(out) as writer:
+        for block in runner.map("generating data", partial(_sample, problem), tasks):
+            writer.append(block)
+
+
+def _sample(problem: Problem, piece: tuple[int, int]) -> dict[str, np.ndarray]:
+    return {name: as_numpy(array) for name, array in problem.sample(*piece).items()}

@@ -1,0 +1,107 @@
+"""A client of the HTTP service. It needs neither torch nor Ray."""
+
+import http.client
+import json
+import os
+import threading
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from distmono.core.errors import ConvergenceWarning, InputError
+from distmono.files import bodies
+
+
+class Client:
+    """Calls `distmono serve`. Threads may share one.
+
+    Args:
+        token: By default, `DISTMONO_TOKEN` from the environment.
+        timeout: Seconds to wait for an answer, and to keep trying an overloaded service.
+
+    A request that the service refuses raises `InputError`; any other failure an `OSError`.
+    """
+
+    def __init__(
+        self, url: str = "http://127.0.0.1:8000", token: str | None = None, timeout: float = 90
+    ) -> None:
+        self._url, self._timeout = urlsplit(url), timeout
+        if self._url.scheme not in ("http", "https") or not self._url.hostname:
+            raise InputError(f"the service's address must be like http://host:8000, not {url!r}")
+        token = token or os.environ.get("DISTMONO_TOKEN")
+        self._headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+        self._idle: list[http.client.HTTPConnection] = []
+        self._lock = threading.Lock()
+
+    def predict(self, x: Any) -> dict[str, np.ndarray]:
+        """`y`, `leaf` and `unfamiliar` for each sample of `x`."""
+        return self._post("/v1/predict", {"x": x}, bodies.ARROW)
+
+    def solve(self, *, rtol: float = 1e-8, **fields: Any) -> dict[str, np.ndarray]:
+        """`u`, `status`, `residual` and `steps` for the problem's fields, such as `a` and `f`."""
+        answer = self._post("/v1/solve", {**fields, "rtol": rtol}, bodies.NPZ)
+        if missed := int((answer["status"] != "converged").sum()):
+            warnings.warn(f"{missed} systems did not converge; see status", ConvergenceWarning, 2)
+        return answer
+
+    def info(self) -> dict[str, Any]:
+        """What `distmono info --json` says of the model being served."""
+        return json.loads(self._request("GET", "/v1/model", None, {}))
+
+    def __del__(self) -> None:
+        for connection in vars(self).get("_idle", []):
+            connection.close()
+
+    def _post(self, path: str, arrays: Mapping[str, Any], kind: str) -> dict[str, np.ndarray]:
+        answer = self._request("POST", path, bodies.encode(arrays, kind), {"Content-Type": kind})
+        return {k: np.require(a, requirements="W") for k, a in bodies.decode(answer, kind).items()}
+
+    def _request(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> bytes:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            response, content = self._exchange(method, path, body, headers | self._headers)
+            wait = response.getheader("Retry-After", "")
+            if (
+                response.status != 503
+                or not wait.isdigit()
+                or time.monotonic() + int(wait) > deadline
+            ):
+                break
+            time.sleep(int(wait))
+        if response.status == 200:
+            return content
+        try:
+            detail = json.loads(content)["detail"]
+        except (ValueError, KeyError, TypeError):
+            detail = content[:200].decode(errors="replace")
+        if 400 <= response.status < 500:
+            raise InputError(detail)
+        raise OSError(f"the service answered {response.status}: {detail}")
+
+    def _exchange(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> tuple[http.client.HTTPResponse, bytes]:
+        with self._lock:
+            kept = self._idle.pop() if self._idle else None
+        secure = self._url.scheme == "https"
+        connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        connection = kept or connect(self._url.netloc, timeout=self._timeout)
+        try:
+            connection.request(method, self._url.path.rstrip("/") + path, body, headers)
+            response = connection.getresponse()
+            content = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            connection.close()
+            if kept and not isinstance(error, TimeoutError):
+                # The service closes connections that have been idle.
+                return self._exchange(method, path, body, headers)
+            raise ConnectionError(f"no answer from {self._url.netloc}: {error}") from error
+        with self._lock:
+            self._idle.append(connection)
+        return response, content

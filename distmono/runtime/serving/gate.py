@@ -1,0 +1,136 @@
+"""What stands before the routes: the token, the limits on load and time, and plain errors."""
+
+import asyncio
+import hashlib
+import hmac
+import ipaddress
+import os
+import time
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from distmono.core.errors import InputError
+from distmono.files.bodies import TooLarge
+from distmono.runtime.serving.replica import Unavailable, logger
+from distmono.runtime.serving.settings import Settings
+
+_OPEN = ("/healthz", "/readyz", "/docs", "/openapi.json")
+_COUNTED = ("/v1/predict", "/v1/solve", "/v1/model")
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+class Refusal(Exception):
+    """An HTTP status and the reason for it."""
+
+
+def digest(token: bytes) -> bytes:
+    """Replicas are given this, so that the token itself is never stored in the cluster."""
+    return hashlib.sha256(token).digest()
+
+
+def own_token_digest() -> bytes | None:
+    token = os.environ.get("DISTMONO_TOKEN", "").strip()
+    return digest(token.encode()) if token else None
+
+
+class Guard:
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        token_digest: bytes | None,
+        observe: Callable[[str, int, float], None],
+    ) -> None:
+        self._app, self._observe, self._token_digest = app, observe, token_digest
+        self._limits, self._allow_anonymous = settings.limits, settings.allow_anonymous
+        self._requests = self._bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, status = time.perf_counter(), 499
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            if scope["path"] not in _OPEN:
+                self._authenticate(scope)
+            handle = self._admit if scope["method"] == "POST" else self._app
+            async with asyncio.timeout(self._limits.seconds):
+                await handle(scope, receive, noting_status)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            status, detail = self._explain(error)
+            answer = JSONResponse({"detail": detail[:1000]}, status, _HEADERS.get(status))
+            await answer(scope, receive, send)
+        finally:
+            if scope["path"] in _COUNTED:
+                self._observe(scope["path"], status, time.perf_counter() - started)
+
+    def _authenticate(self, scope: Scope) -> None:
+        if self._token_digest is not None:
+            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+            right = hmac.compare_digest(digest(token.encode("latin-1")), self._token_digest)
+            if scheme.lower() != "bearer" or not right:
+                raise Refusal(401, "send the service's token as Authorization: Bearer TOKEN")
+        elif not self._allow_anonymous and not is_loopback((scope.get("client") or [""])[0]):
+            raise Refusal(403, "without DISTMONO_TOKEN the service answers only its own machine")
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        limits, headers, received = self._limits, Headers(scope=scope), 0
+        most = limits.body_bytes
+        if "json" in headers.get("content-type", "").lower():
+            most = min(most, limits.json_bytes)
+        too_large = TooLarge(f"the body is over the limit of {most} bytes for its content type")
+        if int(headers.get("content-length", 0)) > most:
+            raise too_large
+        if self._requests >= limits.pending_requests:
+            raise Unavailable("the service is at its limit of pending requests")
+
+        async def counting_bytes() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            self._bytes += len(message.get("body", b""))
+            if received > most:
+                raise too_large
+            if self._bytes > max(limits.pending_bytes, received):
+                raise Unavailable("the service is at its limit of pending bytes")
+            return message
+
+        self._requests += 1
+        try:
+            await self._app(scope, counting_bytes, send)
+        finally:
+            self._requests -= 1
+            self._bytes -= received
+
+    def _explain(self, error: Exception) -> tuple[int, str]:
+        match error:
+            case Refusal():
+                return error.args
+            case TooLarge():
+                return 413, str(error)
+            case InputError():
+                return 400, str(error)
+            case Unavailable():
+                return 503, str(error)
+            case TimeoutError():
+                return 504, f"no answer within the limit of {self._limits.seconds:g} seconds"
+        logger.error("A request failed.", exc_info=error)
+        return 500, "the service failed; its log has the cause"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""The classical correctors, one method a file."""

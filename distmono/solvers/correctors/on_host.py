@@ -1,0 +1,56 @@
+"""Correctors that SciPy or pyamg sets up, one matrix at a time, on the CPU."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from distmono.core.arrays import as_numpy
+from distmono.linalg import Rows
+from distmono.solvers.state import Correct, by_parts
+from distmono.solvers.system import System
+
+Inverse = Callable[[np.ndarray], np.ndarray]
+"""Roughly the inverse of a matrix, applied to the columns of an (n, k) array."""
+
+
+class OnHost(ABC):
+    """Sets a matrix up when it is first needed, so a fallback pays only for the systems it gets."""
+
+    @abstractmethod
+    def invert(self, matrix: scipy.sparse.csr_array) -> Inverse: ...
+
+    def prepare(self, system: System) -> Correct:
+        matrix = system.matrix
+        inverses: dict[int, Inverse] = {}
+        locks = [threading.Lock() for _ in range(matrix.samples)]
+
+        def inverse(sample: int) -> Inverse:
+            with locks[sample]:
+                if sample not in inverses:
+                    one = matrix.to_scipy(sample).astype(
+                        complex if matrix.dtype.is_complex else float
+                    )
+                    if matrix.floating is not None and matrix.floating[sample]:
+                        # Tying one unknown down picks one solution and changes nothing else.
+                        one = one + scipy.sparse.csr_array(
+                            ([abs(one).max()], ([0], [0])), one.shape
+                        )
+                        one.indices, one.indptr = one.indices.astype("i4"), one.indptr.astype("i4")
+                    inverses[sample] = self.invert(one)
+                return inverses[sample]
+
+        def correct(residual: Tensor, rows: Rows) -> Tensor:
+            columns = as_numpy(residual.flatten(1)).T
+            if matrix.samples == 1:
+                solved = inverse(0)(columns)
+            else:
+                samples = torch.arange(matrix.samples, device=residual.device)[rows].tolist()
+                solved = np.hstack([inverse(s)(columns[:, [i]]) for i, s in enumerate(samples)])
+            return torch.from_numpy(solved.T).reshape(residual.shape).to(residual.device)
+
+        return correct if matrix.dtype.is_complex else by_parts(correct)

@@ -1,0 +1,62 @@
+"""The classical relaxations, as correctors."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from distmono.core.errors import InputError
+from distmono.linalg import take
+from distmono.linalg.triangle import LowerTriangle
+from distmono.solvers.state import Correct
+from distmono.solvers.system import System
+
+
+@dataclass(frozen=True)
+class Jacobi:
+    """`weight * r / diagonal`. With a weight of 1 it does not converge on an even periodic grid."""
+
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_weight(self.weight, "Jacobi")
+
+    def prepare(self, system: System) -> Correct:
+        scale = self.weight * _inverse_diagonal(system, "Jacobi")
+        return lambda residual, rows: take(scale, rows) * residual
+
+
+@dataclass(frozen=True)
+class GaussSeidel:
+    """One forward sweep over the unknowns in C order, on every device."""
+
+    def prepare(self, system: System) -> Correct:
+        return LowerTriangle(system.matrix, _inverse_diagonal(system, "Gauss-Seidel")).solve
+
+
+@dataclass(frozen=True)
+class SOR:
+    """Successive over-relaxation: a Gauss-Seidel sweep that takes `weight` times each change."""
+
+    weight: float = 1.5
+
+    def __post_init__(self) -> None:
+        _check_weight(self.weight, "SOR")
+
+    def prepare(self, system: System) -> Correct:
+        return LowerTriangle(system.matrix, self.weight * _inverse_diagonal(system, "SOR")).solve
+
+
+def _check_weight(weight: float, name: str) -> None:
+    if not 0 < weight < 2:
+        raise InputError(f"{name} converges only with a weight between 0 and 2, not {weight}")
+
+
+def _inverse_diagonal(system: System, name: str) -> Tensor:
+    diagonal = system.matrix.diagonal()
+    if not diagonal.all():
+        sample, row = (diagonal.flatten(1) == 0).nonzero()[0].tolist()
+        raise InputError(
+            f"{name} divides by the diagonal, which is zero in row {row} of matrix {sample}; "
+            "reorder the rows or use another corrector"
+        )
+    return 1 / diagonal

@@ -1,0 +1,155 @@
+"""A solve in each axis's eigenvectors: sines, cosines or Fourier modes, as the sides demand."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distmono.core.arrays import norm, per_sample
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.linalg import Rows, Stencil, take
+from distmono.linalg.dense import Factors
+from distmono.linalg.stencil import cell_shares, weighted
+from distmono.solvers.state import Correct, by_parts
+from distmono.solvers.system import System
+
+MOST_COUPLED_MODES = 2500
+# Modes up to this many times the mean k^2 are solved together, in 1D, 2D and 3D. More would save
+# steps, but cost more to factorise than those steps take.
+_COUPLED_UP_TO = (5.0, 5.0, 4.0)
+
+
+class Modes(NamedTuple):
+    """One axis's eigenvalues, rising, and the matrices to its eigenvectors and back."""
+
+    values: Tensor
+    forward: Tensor
+    back: Tensor
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The exact inverse where coefficients are constant, and otherwise that of their means.
+
+    On Helmholtz with a varying `k`, the low modes that can resonate are solved together, by a small
+    dense factorisation for each system. The transforms are dense products: up to several hundred
+    points an axis they beat an FFT, and they take any size and any boundary.
+    """
+
+    def prepare(self, system: System) -> Correct:
+        matrix = system.matrix
+        if not isinstance(matrix, Stencil):
+            raise InputError("a transform solve needs a problem on a grid")
+        scale, modes, rest = _separate(matrix.map(Tensor.detach))
+        weights = weighted(matrix.grid, scale.new_ones(1, *matrix.shape))
+        mean = per_sample(rest.flatten(1).sum(1) / weights.sum(), rest)
+        eigenvalues = reduce(lambda total, new: total[..., None] + new, [m.values for m in modes])
+        spectrum = per_sample(scale, rest) * eigenvalues + mean
+        lost = spectrum.abs() <= per_sample(1e-14 * spectrum.flatten(1)[:, -1].abs(), rest)
+        inverse = torch.where(lost, 0, 1 / spectrum)
+
+        variation, coupled = rest - mean * weights, None
+        if not matrix.definite and variation.abs().max() > 1e-12 * mean.abs().max():
+            # It is an approximation now, for which single precision is enough and twice as fast.
+            single = torch.complex64 if matrix.dtype.is_complex else torch.float32
+            modes = [Modes(*(part.to(single) for part in mode)) for mode in modes]
+            inverse, square = inverse.to(single), (mean.flatten() / scale).abs().median()
+            low = _lowest(eigenvalues.real, _COUPLED_UP_TO[len(modes) - 1] * float(square))
+            pairs = zip(variation.to(single), spectrum.flatten(1)[:, low].to(single), strict=True)
+            coupled = low, Factors(_coupling(v, modes, low) + own.diag() for v, own in pairs)
+
+        def correct(residual: Tensor, rows: Rows) -> Tensor:
+            size = per_sample(norm(residual).clamp_min(1e-300), residual)
+            amplitudes = _transform((residual / size).to(inverse.dtype), [m.forward for m in modes])
+            solved = amplitudes * take(inverse, rows)
+            if coupled is not None:
+                low, factors = coupled
+                solved.flatten(1)[:, low] = factors.solve(amplitudes.flatten(1)[:, low], rows)
+            return _transform(solved, [mode.back for mode in modes]) * size
+
+        return correct if matrix.dtype.is_complex else by_parts(correct)
+
+
+def resonant_modes(matrix: Stencil) -> float:
+    """About how many modes `Transform` would like to solve together."""
+    square = 0.0 if matrix.shift is None else float(matrix.shift.flatten(1).mean(1).abs().max())
+    wavenumber = math.sqrt(_COUPLED_UP_TO[matrix.grid.ndim - 1] * square)
+    pairs = zip(matrix.shape, matrix.grid.extent, strict=True)
+    ball = (1, math.pi / 4, math.pi / 6)[matrix.grid.ndim - 1]
+    return ball * math.prod(min(n, 1 + wavenumber * length / math.pi) for n, length in pairs)
+
+
+def _separate(matrix: Stencil) -> tuple[Tensor, list[Modes], Tensor]:
+    """Write the matrices as `scale` times a sum over axes, plus the diagonal `rest`."""
+    grid = matrix.grid
+    ones = torch.ones(1, *matrix.shape, dtype=matrix.dtype, device=matrix.device)
+    rest = (0 * ones if matrix.shift is None else ones * matrix.shift).repeat(
+        matrix.samples if matrix.shift is None or len(matrix.shift) == 1 else 1, *[1] * grid.ndim
+    )
+    units = [weighted(grid, ones.narrow(axis + 1, 0, 1), axis) for axis in range(grid.ndim)]
+    units = [unit / h**2 for unit, h in zip(units, grid.spacing, strict=True)]
+    inner = matrix.faces[0][:, 1 : max(2, matrix.shape[0])]
+    scale = (inner / units[0]).real.flatten(1).mean(1)
+    modes = []
+    for axis, (face, unit) in enumerate(zip(matrix.faces, units, strict=True)):
+        ends: list[complex] = []
+        for end in (0, -1):
+            if grid.boundary[axis][end] in ("dirichlet", "periodic"):
+                ends.append(2.0 if grid.placement == "centres" else 1.0)
+            else:
+                outer, model = face.narrow(axis + 1, end, 1), per_sample(scale, face) * unit
+                ends.append((outer / model).mean().item())
+                rest.narrow(axis + 1, end, 1).add_(outer - ends[-1] * model)
+        found = _modes(grid, axis, *ends)
+        modes.append(Modes(*(part.to(matrix.device, matrix.dtype) for part in found)))
+    return scale, modes, rest
+
+
+@lru_cache(maxsize=16)
+def _modes(grid: Grid, axis: int, near: complex, far: complex) -> Modes:
+    """The modes of second differences whose outer faces conduct `near` and `far`."""
+    root = cell_shares(grid, axis).rsqrt()
+    identity = torch.eye(len(root), dtype=torch.float64)
+    if grid.periodic[axis]:
+        line = 2 * identity - identity.roll(1, 0) - identity.roll(-1, 0)
+    else:
+        inner = identity.diff(dim=0)
+        line = inner.T @ inner + torch.diag(near * identity[0] + far * identity[-1])
+    line = root[:, None] * line * root / grid.spacing[axis] ** 2
+    if not line.is_complex() or not line.imag.any():
+        values, vectors = torch.linalg.eigh(line.real)
+        return Modes(values, vectors.T * root, root[:, None] * vectors)
+    values, vectors = torch.linalg.eig(line)
+    order = values.real.argsort()
+    vectors = vectors[:, order]
+    return Modes(values[order], torch.linalg.inv(vectors) * root, root[:, None] * vectors)
+
+
+def _lowest(eigenvalues: Tensor, limit: float) -> Tensor:
+    """The flat places of the modes up to `limit`: at least one, and not too many."""
+    below = (eigenvalues.flatten() <= max(limit, float(eigenvalues.min()))).nonzero()[:, 0]
+    return below[eigenvalues.flatten()[below].argsort()[:MOST_COUPLED_MODES]]
+
+
+def _coupling(diagonal: Tensor, modes: list[Modes], low: Tensor) -> Tensor:
+    """A diagonal matrix among the modes `low`, built an axis at a time in the box around them."""
+    pairs, rows, columns = [], torch.zeros_like(low), torch.zeros_like(low)
+    for mode, place in zip(modes, torch.unravel_index(low, diagonal.shape), strict=True):
+        n = int(place.max()) + 1
+        pairs.append((mode.forward[:n, None] * mode.back.T[:n]).flatten(0, 1))
+        rows, columns = (rows * n + place) * n, columns * n * n + place
+    return _transform(diagonal[None], pairs).take(rows[:, None] + columns)
+
+
+def _transform(batch: Tensor, matrices: list[Tensor]) -> Tensor:
+    """Multiply each grid axis by its matrix."""
+    for axis, matrix in enumerate(matrices[:-1], 1):
+        before, after = batch.shape[:axis], batch.shape[axis + 1 :]
+        batch = (matrix @ batch.reshape(-1, batch.shape[axis], math.prod(after))).view(
+            *before, -1, *after
+        )
+    return batch @ matrices[-1].T

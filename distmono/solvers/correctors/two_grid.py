@@ -1,0 +1,87 @@
+"""The step that the router paper calls multigrid."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.core.errors import InputError
+from distmono.linalg import Rows, Stencil, take
+from distmono.solvers.correctors.smoothers import Jacobi
+from distmono.solvers.state import Correct
+from distmono.solvers.system import System
+
+_SWEEPS = 3
+_WEIGHT = 0.8
+
+
+@dataclass(frozen=True)
+class TwoGrid:
+    """Three damped Jacobi sweeps, three on a grid of every other point, and three more.
+
+    The coarse problem, Galerkin's with linear interpolation, is smoothed but not solved, so the
+    step slows down as the grid grows. `Multigrid` is the one to solve with.
+    """
+
+    def prepare(self, system: System) -> Correct:
+        matrix, grid = system.matrix, system.grid
+        if grid is None or not isinstance(matrix, Stencil) or min(matrix.shape) < 3:
+            raise InputError("the two-grid step needs a grid with 3 or more unknowns on each axis")
+        up = [
+            _interpolation(n, sides).to(matrix.device)
+            for n, sides in zip(matrix.shape, grid.boundary, strict=True)
+        ]
+        down = [one.T for one in up]
+        smooth = Jacobi(_WEIGHT).prepare(system)
+        coarse_scale = _WEIGHT / _coarse_diagonal(matrix, up)
+
+        def correct(residual: Tensor, rows: Rows) -> Tensor:
+            def fine(u: Tensor) -> Tensor:
+                return smooth(residual - matrix.apply(u, rows), rows)
+
+            def coarse(u: Tensor) -> Tensor:
+                restricted = _each_axis(down, residual - matrix.apply(u, rows))
+                return _each_axis(up, take(coarse_scale, rows) * restricted)
+
+            u = _sweep(fine, smooth(residual, rows), _SWEEPS - 1)
+            return _sweep(fine, _sweep(coarse, u, _SWEEPS), _SWEEPS)
+
+        return correct
+
+
+def _sweep(change: Callable[[Tensor], Tensor], u: Tensor, count: int) -> Tensor:
+    for _ in range(count):
+        u = u + change(u)
+    return u
+
+
+def _interpolation(n: int, sides: tuple[str, str]) -> Tensor:
+    """Linear interpolation along an axis from every other unknown, (n, coarse unknowns)."""
+    near, far = (side == "dirichlet" for side in sides)
+    kept = np.arange(int(near), n, 2)
+    knots = np.concatenate([[-1] * near, kept, [n] * far])
+    period = n if sides[0] == "periodic" else None
+    hats = [np.interp(np.arange(n), knots, knots == knot, period=period) for knot in kept]
+    return torch.from_numpy(np.stack(hats, axis=1))
+
+
+def _coarse_diagonal(matrix: Stencil, up: Sequence[Tensor]) -> Tensor:
+    """The diagonal of `P^T A P`: the energy of each coarse hat function."""
+    squares = [one.T.square() for one in up]
+    terms = [] if matrix.shift is None else [_each_axis(squares, matrix.shift)]
+    for axis, (face, hats) in enumerate(zip(matrix.faces, up, strict=True)):
+        edge = torch.zeros_like(hats[:1])
+        # A periodic axis stores its first face twice, so the second copy gets no slope.
+        before, after = (hats[-1:], hats[-1:]) if matrix.periodic[axis] else (edge, edge)
+        slopes = hats.diff(dim=0, prepend=before, append=after).T.square()
+        terms.append(_each_axis([*squares[:axis], slopes, *squares[axis + 1 :]], face))
+    return sum(terms[1:], terms[0]).detach()
+
+
+def _each_axis(matrices: Sequence[Tensor], batch: Tensor) -> Tensor:
+    # Each product moves its axis to the end, so after the last they are in order again.
+    for matrix in matrices:
+        batch = batch.movedim(1, -1) @ matrix.T.to(batch.dtype)
+    return batch

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distmono as dm
+from distmono.backends.numba.multigrid import CompiledHierarchy
+from distmono.backends.torch.multigrid import TorchHierarchy
+from distmono.core.arrays import dot, norm
+from distmono.linalg import ALL
+
+sides = st.sampled_from(["dirichlet", "neumann"])
+axes = st.tuples(
+    st.integers(3, 20), st.just("periodic") | st.tuples(sides, sides), st.floats(0.2, 5)
+)
+grids = st.lists(axes, min_size=1, max_size=3).map(lambda lines: dm.Grid(*zip(*lines, strict=True)))
+
+
+def example(grid, shifted):
+    rng = np.random.default_rng(0)
+    problem = dm.ScreenedPoisson(grid) if shifted else dm.Darcy(grid)
+    matrix = problem.system(np.exp(rng.normal(size=(2, *grid.shape))), 1).matrix
+    return matrix, [matrix.project(torch.tensor(rng.normal(size=(2, *matrix.shape)))) for _ in "xy"]
+
+
+@given(grids, st.booleans())
+def test_the_kernel_torch_and_scipy_multiply_alike(grid, shifted):
+    matrix, (x, _) = example(grid, shifted)
+    expected = [matrix.to_scipy(i) @ x[i].numpy().ravel() for i in range(2)]
+    for product in (matrix.apply(x), matrix.apply(x.clone().requires_grad_()).detach()):
+        np.testing.assert_allclose(
+            product.flatten(1), expected, atol=1e-12 * np.abs(expected).max()
+        )
+
+
+@given(grids, st.booleans(), st.sampled_from([1, 2]))
+def test_compiled_cycles_equal_the_torch_ones(grid, shifted, visits):
+    matrix, (x, _) = example(grid, shifted)
+    compiled, reference = (
+        matrix.project(kind(matrix, visits).cycle(x, ALL))
+        for kind in (CompiledHierarchy, TorchHierarchy)
+    )
+    assert (norm(compiled - reference) < 1e-3 * norm(reference)).all()
+
+
+@given(grids, st.booleans())
+def test_a_cycle_is_symmetric_and_positive_as_cg_needs(grid, shifted):
+    matrix, (x, y) = example(grid, shifted)
+    cycle = TorchHierarchy(matrix, 1).cycle
+    assert torch.allclose(dot(y, cycle(x, ALL)), dot(x, cycle(y, ALL)), rtol=1e-8)
+    assert (dot(x, cycle(x, ALL)) > 0).all()
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        dm.Grid(1000),
+        dm.Grid((64, 64)),
+        dm.Grid((85, 85)),
+        dm.Grid((421, 421)),
+        dm.Grid((100, 37)),
+        dm.Grid((129, 129), extent=(1000, 1)),
+        dm.Grid((65, 65), "periodic"),
+        dm.Grid((64, 65), "neumann"),
+        dm.Grid((33, 20, 41), extent=(1, 30, 1)),
+    ],
+    ids=str,
+)
+def test_steps_stay_few_at_any_size_and_stretch(grid):
+    darcy = dm.Darcy(grid)
+    solution = dm.solve(darcy.system(**darcy.draw(2, 0)))
+    assert set(solution.method) == {"multigrid"}
+    assert solution.steps.max() <= 12
+
+
+@pytest.mark.parametrize("mean", ["arithmetic", "harmonic"])
+def test_steps_stay_few_at_high_contrast(mean):
+    darcy = dm.Darcy(dm.Grid((129, 129)), (1, 1e4), mean)
+    solution = dm.solve(darcy.system(**darcy.draw(8, 0)))
+    assert set(solution.method) == {"multigrid"}
+    assert solution.steps.double().mean() <= 30
+
+
+@pytest.mark.parametrize("cycle", ["V", "W"])
+def test_cycles_converge_with_no_acceleration(cycle):
+    poisson = dm.Poisson(dm.Grid((65, 65)))
+    method = dm.Method(dm.Multigrid(cycle), update="plain")
+    assert dm.solve(poisson.system(**poisson.draw(2, 0)), method=method).steps.max() <= 10

@@ -1,0 +1,44 @@
+import asyncio
+
+import pytest
+
+from distmono.runtime.serving.gate import Guard
+from distmono.runtime.serving.settings import Settings
+
+
+def answer(client, app=None, **settings):
+    """Call the guard directly: no socket is opened, whatever `client` says."""
+    sent = []
+
+    async def agree(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+
+    async def send(message):
+        sent.append(message)
+
+    guard = Guard(app or agree, Settings(model="", **settings), None, lambda *_: None)
+    scope = {"type": "http", "method": "GET", "path": "/v1/model", "client": (client, 1)}
+    asyncio.run(guard(scope, None, send))
+    return sent
+
+
+@pytest.mark.parametrize(
+    ("client", "anonymous", "status"),
+    [
+        ("127.0.0.1", False, 200),
+        ("::1", False, 200),
+        ("192.0.2.1", False, 403),
+        ("192.0.2.1", True, 200),
+    ],
+)
+def test_without_a_token_only_this_machine_is_answered(client, anonymous, status):
+    assert answer(client, allow_anonymous=anonymous)[0]["status"] == status
+
+
+def test_a_failure_shows_the_client_nothing_of_its_cause():
+    async def fail(scope, receive, send):
+        raise KeyError("a secret")
+
+    start, body = answer("127.0.0.1", fail)
+    assert start["status"] == 500
+    assert b"secret" not in body["body"]
