@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from distmono import files
 
 Row = Mapping[str, Any]
+Table = list[dict[str, Any]]
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2024; background: #fff;

@@ -11,6 +11,7 @@ from torch import Tensor
 from distmono.core.errors import InputError
 
 Array: TypeAlias = np.ndarray | Tensor
+Fields: TypeAlias = dict[str, np.ndarray]
 
 
 def as_tensor(value: Any, name: str) -> Tensor:

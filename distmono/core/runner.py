@@ -18,7 +18,7 @@ def silent(label: str, done: int, total: int) -> None:
 
 
 @dataclass(frozen=True)
-class Fit:
+class StagedFit:
     """One network to fit, on one device.
 
     `run` writes the file `output` last and atomically. Its presence therefore marks the fit as
@@ -36,5 +36,5 @@ class Runner(Protocol):
     ) -> Iterator[Result]:
         """Yield `function(item)` for each item, in order. It may be called twice for an item."""
 
-    def train(self, label: str, fits: Sequence[Fit]) -> None:
+    def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         """Run every unfinished fit."""

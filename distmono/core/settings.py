@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from distmono.core.errors import InputError
 
-Settings = TypeVar("Settings", bound=BaseModel)
+Checked = TypeVar("Checked", bound=BaseModel)
 
 
 class Strict(BaseModel):
@@ -21,7 +21,7 @@ class Strict(BaseModel):
         return validated(cls, values)
 
 
-def validated(model: type[Settings], values: dict[str, Any]) -> Settings:
+def validated(model: type[Checked], values: dict[str, Any]) -> Checked:
     """An unknown key, at any depth, is an error that suggests the nearest known one."""
     faults = list(_unknown_keys(values, model, ""))
     if not faults:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -11,10 +11,9 @@ from distmono.core.errors import InputError
 from distmono.files.storage import about, parsing, read_bytes, shown, write_bytes
 
 if TYPE_CHECKING:
-    from pydantic import BaseModel
     from torch import Tensor
 
-Config = TypeVar("Config", bound="BaseModel")
+    from distmono.core.settings import Checked
 
 
 def read_json(path: str) -> Any:
@@ -60,7 +59,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_config(path: str, model: type[Config]) -> Config:
+def read_config(path: str, model: "type[Checked]") -> "Checked":
     """Read YAML into a pydantic model. An unknown key, at any depth, is an error."""
     from distmono.core.settings import validated
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from distmono import files
-from distmono.core.runner import Fit, Item, Progress, Result, silent
+from distmono.core.runner import Item, Progress, Result, StagedFit, silent
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class LocalRunner:
             self.progress(label, done, len(items))
             yield result
 
-    def train(self, label: str, fits: Sequence[Fit]) -> None:
+    def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         unfinished = [fit for fit in fits if not files.exists(fit.output)]
         list(self.map(label, lambda fit: fit.run(device), unfinished))

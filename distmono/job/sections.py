@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distmono.bench.curves import Curves, contenders, roll_out
 from distmono.bench.payoff import TEST_SEED
-from distmono.bench.report import Report
+from distmono.bench.report import Report, Table
 from distmono.core.runner import Runner
 from distmono.job import figures
 from distmono.job.config import BenchmarkSection
@@ -19,12 +19,10 @@ from distmono.model.prediction import evaluate
 from distmono.problems import Elliptic
 from distmono.solvers import Method, automatic
 
-Rows = list[dict[str, Any]]
-
 _RTOL = 1e-8
 
 
-def predictions(report: Report, rows: Rows, model: Model, count: int) -> list[str]:
+def predictions(report: Report, rows: Table, model: Model, count: int) -> list[str]:
     problem, info = model.problem, model.info()
     unseen = problem.sample(count, TEST_SEED)
     errors = evaluate(model, unseen, *problem.pair)
@@ -48,7 +46,7 @@ def predictions(report: Report, rows: Rows, model: Model, count: int) -> list[st
 
 def convergence(
     report: Report,
-    rows: Rows,
+    rows: Table,
     hybrid: Hybrid,
     problem: Elliptic,
     settings: BenchmarkSection,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from distmono import files
 from distmono.bench import payoff
-from distmono.bench.report import Report
+from distmono.bench.report import Report, Table
 from distmono.core.errors import InputError
 from distmono.core.runner import Runner
 from distmono.files.storage import shown
@@ -67,7 +67,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
 
     report = Report(f"{problem.name} on {' x '.join(map(str, problem.grid.shape))} points")
     summary: list[str] = []
-    rows: sections.Rows = []
+    rows: Table = []
     with clock.stage("benchmark"):
         if mono:
             summary += sections.predictions(report, rows, model, test.systems)

@@ -1,6 +1,6 @@
 """The mixture of neural operators: a tree assigns each input to a leaf, whose expert answers."""
 
-from distmono.mixture.encoding import Layout
+from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.familiar import Envelopes, Probe
 from distmono.mixture.mixture import Leaf, MoNO, Prediction

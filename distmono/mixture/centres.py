@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from distmono.networks import Schedule, Space, fit, load_weights, weights
+from distmono.networks import Schedule, Space, load_weights, optimise, weights
 
 _WIDTH = 32
 
@@ -57,6 +57,6 @@ class CentreNetworks(nn.Module):
             return (networks(positions).transpose(0, 1) - wanted).square().mean((1, 2))
 
         networks, data = cls(space, len(centres)), (space.features(), targets)
-        fit(networks, loss, data, data, Schedule(600, 128, 2e-2, weight_decay=0, seed=seed))
+        optimise(networks, loss, data, data, Schedule(600, 128, 2e-2, weight_decay=0, seed=seed))
         networks.requires_grad_(False).biases[-1] += level
         return networks

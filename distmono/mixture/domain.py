@@ -6,18 +6,18 @@ from typing import Any
 
 from distmono import files
 from distmono.files.coordinates import by, check_stride, coordinate_spacing
-from distmono.mixture import Layout
+from distmono.mixture import Encoding
 
 
-def remarks(source: files.Excerpt, arrays: Any, key: str, layout: Layout) -> Iterator[str]:
+def remarks(source: files.Excerpt, arrays: Any, key: str, encoding: Encoding) -> Iterator[str]:
     """What a user should know of how the open `source`'s array `key` is taken."""
-    own, points = layout.space.grid, layout.points_of(arrays.shapes[key])
+    own, points = encoding.space.grid, encoding.points_of(arrays.shapes[key])
     if points is None:
         return  # Reading it will say what is wrong.
     if points != own.shape:
         if source.stride > 1:
             with files.open_arrays(replace(source, stride=1)) as whole:
-                stored = layout.points_of(whole.shapes[key]) or points
+                stored = encoding.points_of(whole.shapes[key]) or points
             check_stride(source.stride, own.with_shape(stored))
         yield f"{key} has {by(points)} points a sample, resampled to the model's {by(own.shape)}."
     for name, count, spacing in zip("xyz", points, own.with_shape(points).spacing, strict=False):

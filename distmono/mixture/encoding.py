@@ -15,7 +15,7 @@ from distmono.networks import Space
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Encoding:
     """How one side of the data, named `key`, is held.
 
     Inside the mixture a batch is float32, (samples, channels, *grid), on the training grid, with
@@ -129,7 +129,7 @@ class Layout:
         return own | self.space.describe()
 
     @classmethod
-    def restore(cls, description: Mapping[str, Any], mask: Tensor | None) -> "Layout":
+    def restore(cls, description: Mapping[str, Any], mask: Tensor | None) -> "Encoding":
         space, scale = Space.restore(dict(description)), tuple(map(float, description["scale"]))
         if description["channel_axis"] not in (None, 1, -1) or len(scale) != space.channels:
             raise ValueError("its channels are inconsistent")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distmono import files
 from distmono.core.errors import InputError
-from distmono.mixture.encoding import Layout
+from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.familiar import Envelopes, Probe
 from distmono.mixture.tree import Tree
@@ -43,8 +43,8 @@ class Leaf:
 class MoNO:
     """A tree and its experts. `assumed` says what was guessed about the data, in sentences."""
 
-    source: Layout
-    target: Layout
+    source: Encoding
+    target: Encoding
     tree: Tree
     experts: Experts
     leaves: Sequence[Leaf]
@@ -132,9 +132,9 @@ class MoNO:
         """Its files by name, with only a few in memory at a time."""
         tensors = self.tree.tensors() | {"envelopes": self.envelopes.rows}
         tensors |= {f"probe.{name}": part for name, part in vars(self.probe).items()}
-        for name, layout in (("input", self.source), ("output", self.target)):
-            if layout.mask is not None:
-                tensors[f"{name}.mask"] = layout.mask
+        for name, encoding in (("input", self.source), ("output", self.target)):
+            if encoding.mask is not None:
+                tensors[f"{name}.mask"] = encoding.mask
         yield _TREE, safetensors.torch.save({k: v.contiguous().clone() for k, v in tensors.items()})
         for start in range(0, len(self.leaves), _FILES_AT_ONCE):
             some = range(len(self.leaves))[start : start + _FILES_AT_ONCE]
@@ -147,7 +147,7 @@ class MoNO:
         """Rebuild the tree now, and each expert when it is first asked."""
         tensors = safetensors.torch.load(read(_TREE))
         source, target = (
-            Layout.restore(description[name], tensors.get(f"{name}.mask"))
+            Encoding.restore(description[name], tensors.get(f"{name}.mask"))
             for name in ("input", "output")
         )
         expert = description["expert"]
@@ -170,14 +170,14 @@ def _read_leaf(read: Callable[[str], bytes], leaf: int) -> bytes:
     return read(_leaf_file(leaf))
 
 
-def _summary(layout: Layout) -> dict[str, Any]:
-    grid = layout.space.grid
+def _summary(encoding: Encoding) -> dict[str, Any]:
+    grid = encoding.space.grid
     return {
-        "key": layout.key,
-        "shape": layout.shape(),
-        "channels": layout.space.channels,
+        "key": encoding.key,
+        "shape": encoding.shape(),
+        "channels": encoding.space.channels,
         "periodic": list(grid.periodic),
         "extent": list(grid.extent),
         "placement": grid.placement,
-        "masked": layout.mask is not None,
+        "masked": encoding.mask is not None,
     }

@@ -9,7 +9,7 @@ from typing import Any
 
 from distmono import files
 from distmono.core.errors import InputError
-from distmono.core.runner import Fit
+from distmono.core.runner import StagedFit
 from distmono.files.local_runner import LocalRunner
 from distmono.mixture import Envelopes, Experts
 from distmono.mixture.training.node import NodeFit, chosen_recipe
@@ -56,7 +56,7 @@ def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: 
         shard = Shard.of(work, counts, [leaf], len(pairs))
         schedule = chosen_recipe(blueprint.kind, chosen).schedule(shard.count, chosen.seed)
         node = NodeFit(work, leaf, shard, blueprint, schedule, mono.target.mask)
-        LocalRunner().train("Fitting the expert", [Fit(node.evidence_file, node)])
+        LocalRunner().train("Fitting the expert", [StagedFit(node.evidence_file, node)])
         evidence, content = node.evidence(), files.read_bytes(node.expert_file)
     leaves, rows = list(mono.leaves), mono.envelopes.rows.clone()
     leaves[leaf], rows[leaf] = evidence.leaf, evidence.envelope

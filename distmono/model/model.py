@@ -82,8 +82,8 @@ class Model:
         if y is not None:
             fields.append(("error", mono.target, predicted - mono.target.arrange(y)[sample, 0]))
         picture, panels = figure(len(fields))
-        for panel, (name, layout, values) in zip(panels, fields, strict=True):
-            draw(panel, values, layout.space.grid.with_shape(values.shape), name, name == "error")
+        for panel, (name, encoding, values) in zip(panels, fields, strict=True):
+            draw(panel, values, encoding.space.grid.with_shape(values.shape), name, name == "error")
         return picture
 
     def assist(self, system: "System", rtol: float | None) -> "Assistance | None":

@@ -14,7 +14,7 @@ from torch import Tensor
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.runner import Runner
-from distmono.mixture import Layout, Prediction
+from distmono.mixture import Encoding, Prediction
 from distmono.mixture.domain import remarks
 from distmono.mixture.training.pairs import USUAL_KEYS, open_pairs
 from distmono.model.model import Model, load
@@ -79,14 +79,14 @@ def _input_key(arrays: files.Arrays, trained: str) -> str:
 
 
 def _blocks(
-    arrays: files.Arrays, path: str, key: str, layout: Layout, step: int
+    arrays: files.Arrays, path: str, key: str, encoding: Encoding, step: int
 ) -> Iterator[np.ndarray]:
     for start in count(0, step):
         # A lone sample is read whole, so that the error shows its real shape.
-        whole = len(arrays.shapes[key]) <= layout.space.grid.ndim
+        whole = len(arrays.shapes[key]) <= encoding.space.grid.ndim
         block = arrays.read(key, slice(None) if whole else slice(start, start + step))
         with files.about(path, start):
-            layout.encode(layout.arrange(block))
+            encoding.encode(encoding.arrange(block))
         yield block
         if start + step >= arrays.shapes[key][0]:
             return

@@ -4,6 +4,6 @@ from distmono.networks.blueprint import Blueprint, load_weights, register_expert
 from distmono.networks.coefficient import CoefficientNetwork
 from distmono.networks.deeponet import DeepONet
 from distmono.networks.finite_rank import FiniteRankNetwork
-from distmono.networks.fitting import Schedule, fit, relative_loss
+from distmono.networks.fitting import Schedule, optimise, relative_loss
 from distmono.networks.fno import FNO
 from distmono.networks.space import Space

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from distmono import files
-from distmono.core.runner import Fit, Item, Result, Runner
+from distmono.core.runner import Item, Result, Runner, StagedFit
 
 _record: ContextVar[Callable[[int, dict[str, float]], None] | None] = ContextVar(
     "record", default=None
@@ -62,7 +62,7 @@ class Recording:
     ) -> Iterator[Result]:
         return self.runner.map(label, function, items)
 
-    def train(self, label: str, fits: Sequence[Fit]) -> None:
+    def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         stage, recording = files.join(files.absolute(self.folder), label.split()[-1]), []
         for fit in fits:
             name = os.path.splitext(files.storage.name_of(fit.output))[0]

@@ -56,7 +56,7 @@ def relative_loss(space: Space, mask: Tensor | None = None) -> Loss:
     return lambda network, x, y: relative_errors(network(x), y, root.to(y.device))
 
 
-def fit(
+def optimise(
     network: nn.Module,
     loss: Loss,
     training: Sequence[Tensor],

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distmono import files
+from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.files.coordinates import check_stride, coordinate_spacing
@@ -16,8 +17,6 @@ from distmono.problems.elliptic import Elliptic
 
 POINTS_IN_A_BLOCK = 2**22
 _OTHER_NAMES = {"a": ("coeff", "nu", "x"), "f": ("forcing", "rhs", "x")}
-
-Fields = dict[str, np.ndarray]
 
 
 class FieldFile(Sequence[tuple[int, Fields]]):

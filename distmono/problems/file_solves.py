@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distmono import files
+from distmono.core.arrays import Fields
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.runner import Runner
 from distmono.files.storage import shown
@@ -19,11 +20,9 @@ from distmono.solvers.solver import Learned
 
 _RECORD = ("status", "residual", "steps", "method")
 
-Results = dict[str, np.ndarray]
-
 
 @dataclass(frozen=True)
-class Settings:
+class SolveOptions:
     """The options of `solve`."""
 
     rtol: float
@@ -31,7 +30,7 @@ class Settings:
     max_steps: int | None
     model: Learned | None
 
-    def solve(self, system: System) -> Results:
+    def solve(self, system: System) -> Fields:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             solution = solve(
                 system,
@@ -44,14 +43,14 @@ class Settings:
 
 
 def solve_fields(
-    source: FieldFile, problem: Elliptic, settings: Settings, out: str, runner: Runner
+    source: FieldFile, problem: Elliptic, options: SolveOptions, out: str, runner: Runner
 ) -> Solution:
     """Write the solutions to `out`, and return their record without `u`.
 
     Where the problem's grid has one point more than the fields, they lack the far boundary: it
     takes its neighbour's values, and is left out of `u` again.
     """
-    work = partial(_solve_block, source.path, source.shape, problem, settings)
+    work = partial(_solve_block, source.path, source.shape, problem, options)
     records = []
     with files.array_writer(out) as writer:
         for results in runner.map("solving", work, source):
@@ -60,7 +59,9 @@ def solve_fields(
     return _joined(records)
 
 
-def solve_matrix(matrix: str, rhs: str, settings: Settings, out: str, runner: Runner) -> Solution:
+def solve_matrix(
+    matrix: str, rhs: str, options: SolveOptions, out: str, runner: Runner
+) -> Solution:
     """The same for a matrix's file and a file of right-hand sides, (n,) or (n, k)."""
     a, arrays = files.read_matrix(matrix), _right_hand_sides(rhs)
     named = [key for key in arrays if len(arrays) == 1 or key.lower() in ("b", "f", "rhs")]
@@ -73,14 +74,14 @@ def solve_matrix(matrix: str, rhs: str, settings: Settings, out: str, runner: Ru
         System(a, f)
     columns, size = f.reshape(len(f), -1), max(256, POINTS_IN_A_BLOCK // len(f))
     blocks = [columns[:, start : start + size] for start in range(0, columns.shape[1], size)]
-    results = list(runner.map("solving", partial(_solve_columns, a, settings), blocks))
+    results = list(runner.map("solving", partial(_solve_columns, a, options), blocks))
     record = _joined(results)
     u = np.hstack([block["u"] for block in results]).reshape(f.shape)
     files.write_arrays(out, {"u": u} | {name: getattr(record, name) for name in _RECORD})
     return record
 
 
-def _right_hand_sides(path: str) -> Results:
+def _right_hand_sides(path: str) -> Fields:
     if path.lower().endswith(".mtx"):
         return {"b": files.read_matrix(path).toarray()}
     return files.read_arrays(path)
@@ -90,23 +91,23 @@ def _solve_block(
     path: str,
     shape: tuple[int, ...],
     problem: Elliptic,
-    settings: Settings,
-    block: tuple[int, Results],
-) -> Results:
+    options: SolveOptions,
+    block: tuple[int, Fields],
+) -> Fields:
     start, fields = block
     missing = [(0, 0), *((0, n - m) for n, m in zip(problem.grid.shape, shape, strict=True))]
     if problem.grid.shape != shape:
         fields = {k: np.pad(v, missing, "edge") if v.ndim else v for k, v in fields.items()}
     with files.about(path, start):
         system = problem.system(**fields)
-    results = settings.solve(system)
+    results = options.solve(system)
     return results | {"u": results["u"][:, *map(slice, shape)]}
 
 
-def _solve_columns(matrix: Any, settings: Settings, columns: np.ndarray) -> Results:
-    return settings.solve(System(matrix, columns))
+def _solve_columns(matrix: Any, options: SolveOptions, columns: np.ndarray) -> Fields:
+    return options.solve(System(matrix, columns))
 
 
-def _joined(records: Sequence[Results]) -> Solution:
+def _joined(records: Sequence[Fields]) -> Solution:
     joined: dict[str, Any] = {k: np.concatenate([record[k] for record in records]) for k in _RECORD}
     return Solution(np.empty(0), **joined)

@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
 from distmono.core.errors import InputError
-from distmono.core.runner import Fit, Item, Progress, Result
+from distmono.core.runner import Item, Progress, Result, StagedFit
 from distmono.files.storage import shown
 from distmono.runtime import resources, worker
 from distmono.runtime.stage import Outcome, Stage
@@ -56,7 +56,7 @@ class RayRunner:
                 for task in running:
                     ray.cancel(task)
 
-    def train(self, label: str, fits: Sequence[Fit]) -> None:
+    def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         """Run one trainer; after a fault, another for what is unfinished, on the nodes left."""
         pending = sorted(_unfinished(fits), key=lambda fit: -fit.cost)
         self._progress(label, len(fits) - len(pending), len(fits))
@@ -86,7 +86,7 @@ class RayRunner:
                 self._progress(label, len(fits), len(fits))
 
     def _attempt(
-        self, label: str, pending: list[Fit], total: int, workers: int, grows: bool
+        self, label: str, pending: list[StagedFit], total: int, workers: int, grows: bool
     ) -> Outcome:
         if self._stage is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
@@ -113,6 +113,6 @@ class RayRunner:
             ray.kill(self._stage)
 
 
-def _unfinished(fits: Sequence[Fit]) -> list[Fit]:
+def _unfinished(fits: Sequence[StagedFit]) -> list[StagedFit]:
     finished = files.each(files.exists, [fit.output for fit in fits])
     return [fit for fit, done in zip(fits, finished, strict=True) if not done]

@@ -4,12 +4,12 @@ import pytest
 
 import distmono as dm
 from distmono.bench import speed
-from distmono.bench.speed.contest import Race
+from distmono.bench.speed.contest import Contest
 from distmono.core.runner import silent
 
 
 def test_every_contender_solves_the_same_systems(tmp_path, monkeypatch):
-    race = Race(dm.Darcy(dm.Grid((17, 17))), {"pyamg": 1e9, "SuperLU": None}, systems=5)
+    race = Contest(dm.Darcy(dm.Grid((17, 17))), {"pyamg": 1e9, "SuperLU": None}, systems=5)
     monkeypatch.setitem(speed.CASES, "tiny", race.run)
     speed.run("tiny", str(tmp_path), silent)
     with open(tmp_path / "results.csv") as table:

@@ -3,7 +3,7 @@ import copy
 import torch
 from torch import nn
 
-from distmono.networks import Schedule, fit
+from distmono.networks import Schedule, optimise
 
 
 def squared(network, x, y):
@@ -19,7 +19,7 @@ def test_steps_are_those_of_torchs_adamw():
     network, x = task()
     reference, data = copy.deepcopy(network), (x, 5 * x[:, :2])
     schedule = Schedule(20, batch_size=32, learning_rate=0.02, weight_decay=0.3, checks=1)
-    fit(network, squared, data, data, schedule)
+    optimise(network, squared, data, data, schedule)
     optimiser = torch.optim.AdamW(reference.parameters(), betas=(0.9, 0.99), weight_decay=0.3)
     for step in range(1, 21):
         optimiser.param_groups[0]["lr"] = schedule.rate(step)
@@ -33,7 +33,7 @@ def test_steps_are_those_of_torchs_adamw():
 def test_the_best_state_by_validation_is_kept():
     network, x = task()
     before, validation = copy.deepcopy(network.state_dict()), (x, network(x).detach())
-    assert fit(network, squared, (x, x[:, :2]), validation, Schedule(30)) < 1e-12
+    assert optimise(network, squared, (x, x[:, :2]), validation, Schedule(30)) < 1e-12
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
@@ -43,7 +43,7 @@ def test_the_seed_alone_decides_the_result():
         network, x = task()
         network.insert(1, nn.Dropout(0.1))
         state, data = torch.manual_seed(callers).get_state(), (x, x[:, :2])
-        fit(network, squared, data, data, Schedule(20, batch_size=8, seed=seed))
+        optimise(network, squared, data, data, Schedule(20, batch_size=8, seed=seed))
         assert torch.equal(torch.get_rng_state(), state)
         results.append(network[0].weight)
     assert torch.equal(results[0], results[1])

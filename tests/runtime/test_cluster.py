@@ -21,7 +21,7 @@ import yaml
 import distmono as dm
 from distmono import files, runtime
 from distmono.core.errors import InputError
-from distmono.core.runner import Fit
+from distmono.core.runner import StagedFit
 from distmono.runtime.client import Client
 
 pytestmark = pytest.mark.ray
@@ -45,7 +45,7 @@ def record(folder, name, wait_for, device):
 
 
 def fit(folder, name, cost=1.0, wait_for=None):
-    return Fit(f"{folder}/{name}", partial(record, folder, name, wait_for), cost)
+    return StagedFit(f"{folder}/{name}", partial(record, folder, name, wait_for), cost)
 
 
 def starts(folder):
@@ -110,7 +110,7 @@ def test_a_fits_own_error_is_raised_and_not_retried(cluster, tmp_path):
         runtime.connect(cluster.address) as runner,
         pytest.raises(InputError, match=r"^this shard is refused$"),
     ):
-        runner.train("fits", [Fit(f"{tmp_path}/never", refuse)])
+        runner.train("fits", [StagedFit(f"{tmp_path}/never", refuse)])
     assert starts(tmp_path) == {"bad": 1}
 
 

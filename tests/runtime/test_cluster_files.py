@@ -10,7 +10,7 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.settings import ServiceSettings
 
 ROOT = Path(__file__).parents[2]
 KUBERAY = ["ray-cluster.yaml", "ray-job.yaml", "ray-service.yaml"]
@@ -57,7 +57,7 @@ def test_serve_accepts_both_and_they_build_one_application():
     applications = [ServeDeploySchema.model_validate(config).applications[0] for config in configs]
     assert len({application.import_path for application in applications}) == 1
     for application in applications:
-        Settings.of(**application.args)
+        ServiceSettings.of(**application.args)
 
 
 def test_the_image_has_the_files_and_the_ray_that_the_resources_name():

@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from distmono.runtime.serving.gate import Guard
-from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.gate import Gate
+from distmono.runtime.serving.settings import ServiceSettings
 
 
 def answer(client, app=None, **settings):
-    """Call the guard directly: no socket is opened, whatever `client` says."""
+    """Call the gate directly: no socket is opened, whatever `client` says."""
     sent = []
 
     async def agree(scope, receive, send):
@@ -16,9 +16,9 @@ def answer(client, app=None, **settings):
     async def send(message):
         sent.append(message)
 
-    guard = Guard(app or agree, Settings(model="", **settings), None, lambda *_: None)
+    gate = Gate(app or agree, ServiceSettings(model="", **settings), None, lambda *_: None)
     scope = {"type": "http", "method": "GET", "path": "/v1/model", "client": (client, 1)}
-    asyncio.run(guard(scope, None, send))
+    asyncio.run(gate(scope, None, send))
     return sent
 
 

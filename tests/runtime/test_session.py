@@ -18,7 +18,7 @@ pytestmark = pytest.mark.ray
 SCRIPT = """
 import signal, sys, time
 from distmono import runtime
-from distmono.core.runner import Fit
+from distmono.core.runner import StagedFit
 
 def stay(_):
     open("started", "w").close()
@@ -31,7 +31,7 @@ try:
         print(list(runner.map("squares", lambda n: n * n, range(4))), flush=True)
         if sys.argv[1] == "map":
             list(runner.map("waiting", stay, [0]))
-        runner.train("waiting", [Fit("never", stay)])
+        runner.train("waiting", [StagedFit("never", stay)])
 except KeyboardInterrupt:
     sys.exit(130)
 """

@@ -7,7 +7,7 @@ from distmono.backends.numba.levels import (
     INVERSE,
     SHIFT,
     WEIGHT,
-    Layout,
+    FlatLevels,
     copy_layer,
     fill_layer,
     pack,
@@ -22,7 +22,7 @@ def build(
     scratch: np.ndarray,
     parts: tuple[np.ndarray, ...],
     sample: int,
-    layout: Layout,
+    levels: FlatLevels,
     periodic: np.ndarray,
 ) -> float:
     """Fill a table with a sample's levels, scaled to suit single precision, and return the scale.
@@ -32,15 +32,15 @@ def build(
     faces = parts[0][sample % len(parts[0])].ravel()
     scale = 1 / faces[len(faces) // 2]
     for row, part in enumerate(parts):
-        pack(table[row], part[sample % len(part)], layout.views[0], scale)
+        pack(table[row], part[sample % len(part)], levels.views[0], scale)
     axes = len(periodic)
     shift, weight = table[axes + SHIFT], table[axes + WEIGHT]
-    for level, axis in enumerate(layout.axes):
-        views = layout.views[level]
-        if axis < 0 or layout.sweeps[level, 0]:
+    for level, axis in enumerate(levels.axes):
+        views = levels.views[level]
+        if axis < 0 or levels.sweeps[level, 0]:
             _invert_diagonal(table, views)
         if axis >= 0:
-            coarse = layout.views[level + 1]
+            coarse = levels.views[level + 1]
             _halve(table, scratch, views[axis], coarse, axis, periodic)
             if len(parts) > axes:
                 restrict(shift, shift, weight, views[axis], coarse[0, 0], periodic[axis])

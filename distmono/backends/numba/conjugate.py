@@ -7,7 +7,7 @@ import numpy as np
 from distmono.backends.numba.coarsen import build
 from distmono.backends.numba.compiler import index, kernel
 from distmono.backends.numba.cycle import Axes, cycle, dot, outflow, reach
-from distmono.backends.numba.levels import INVERSE, Layout, pack, unpack, wrap
+from distmono.backends.numba.levels import INVERSE, FlatLevels, pack, unpack, wrap
 
 
 class Workspace(NamedTuple):
@@ -30,7 +30,7 @@ def conjugate_gradients(
     max_steps: np.ndarray,
     parts: tuple[np.ndarray, ...],
     space: Workspace,
-    layout: Layout,
+    levels: FlatLevels,
     periodic: Axes,
 ) -> None:
     """Solve `A out = residuals`, one system after another so that each stays in the cache.
@@ -40,7 +40,7 @@ def conjugate_gradients(
     built on the spot, which takes about as long as one step, or as fetching stored ones would.
     """
     table, scratch, work, p, a, vectors = space
-    views, shifted, wraps = layout.views[0], len(parts) > len(periodic), np.array(periodic)
+    views, shifted, wraps = levels.views[0], len(parts) > len(periodic), np.array(periodic)
     u, r, q, z = vectors[0], vectors[1], vectors[2], work[0][: len(p)]
     shared, built = max([len(part) for part in parts]) == 1, False
     for sample in range(len(residuals)):
@@ -48,7 +48,7 @@ def conjugate_gradients(
             out[sample] = 0
             continue
         if not (shared and built):
-            build(table, scratch, parts, sample, layout, wraps)
+            build(table, scratch, parts, sample, levels, wraps)
             for row, part in enumerate(parts):
                 pack(a[row], part[sample % len(part)], views, 1.0)
             built = True
@@ -58,7 +58,7 @@ def conjugate_gradients(
         length, curvature = np.sqrt(dot(r, r)), 1.0
         pack(work[1], residuals[sample], views, 1 / length if length else 0.0)
         while length > goals[sample] and steps[sample] < max_steps[sample]:
-            cycle(work, table, layout, periodic, shifted)
+            cycle(work, table, levels, periodic, shifted)
             overlap = np.float32(dot(z, q) / curvature if steps[sample] else 0)
             for i in range(index(len(p))):
                 p[i] = z[i] - overlap * p[i]

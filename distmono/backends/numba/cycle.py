@@ -15,7 +15,7 @@ from distmono.backends.numba.levels import (
     SOLVE,
     START,
     WEIGHT,
-    Layout,
+    FlatLevels,
     add_prolonged,
     pack,
     restrict,
@@ -71,15 +71,15 @@ def sweep(
 
 @kernel
 def cycle(
-    work: np.ndarray, table: np.ndarray, layout: Layout, periodic: Axes, shifted: bool
+    work: np.ndarray, table: np.ndarray, levels: FlatLevels, periodic: Axes, shifted: bool
 ) -> None:
     """Turn the residual in the finest level of `work[1]` into a correction in `work[0]`."""
     x, f, spare, residual = work[0], work[1], work[2], work[3]
     inverse, weight = table[len(periodic) + INVERSE], table[len(periodic) + WEIGHT]
-    for step in range(len(layout.program)):
-        operation, level = layout.program[step, 0], layout.program[step, 1]
-        views, axis = layout.views[level], layout.axes[level]
-        one, two = layout.sweeps[level, 0], layout.sweeps[level, 1]
+    for step in range(len(levels.program)):
+        operation, level = levels.program[step, 0], levels.program[step, 1]
+        views, axis = levels.views[level], levels.axes[level]
+        one, two = levels.sweeps[level, 0], levels.sweeps[level, 1]
         start, stop = span(views[0])
         if operation == SOLVE:
             for i in range(start, stop):
@@ -94,14 +94,14 @@ def cycle(
         elif operation == DOWN:
             if one:
                 sweep(residual, x, f, table, np.float32(0), views, periodic, shifted)
-            coarse = layout.views[level + 1, 0, 0]
+            coarse = levels.views[level + 1, 0, 0]
             restrict(f, residual if one else f, weight, views[axis], coarse, periodic[axis])
         else:
             if not one:
                 for i in range(start, stop):
                     x[i] = 0
-            wrap(x, layout.views[level + 1], periodic)
-            add_prolonged(x, weight, views[axis], layout.views[level + 1, 0, 0])
+            wrap(x, levels.views[level + 1], periodic)
+            add_prolonged(x, weight, views[axis], levels.views[level + 1, 0, 0])
 
 
 @kernel
@@ -111,18 +111,18 @@ def correct(
     tables: np.ndarray,
     scales: np.ndarray,
     samples: np.ndarray,
-    layout: Layout,
+    levels: FlatLevels,
     periodic: Axes,
     shifted: bool,
 ) -> None:
     """One cycle on each residual, with the table of its entry in `samples`."""
-    work = np.empty((4, layout.length), np.float32)
+    work = np.empty((4, levels.length), np.float32)
     for row, sample in enumerate(samples):
         work[:] = 0
         size = np.sqrt(dot(residuals[row].ravel(), residuals[row].ravel()))
-        pack(work[1], residuals[row], layout.views[0], 1 / size if size else 0.0)
-        cycle(work, tables[sample], layout, periodic, shifted)
-        unpack(out[row], work[0], layout.views[0], size * scales[sample])
+        pack(work[1], residuals[row], levels.views[0], 1 / size if size else 0.0)
+        cycle(work, tables[sample], levels, periodic, shifted)
+        unpack(out[row], work[0], levels.views[0], size * scales[sample])
 
 
 @kernel

@@ -26,7 +26,7 @@ START, SMOOTH, DOWN, UP, SOLVE = range(5)
 """The operations of a cycle."""
 
 
-class Layout(NamedTuple):
+class FlatLevels(NamedTuple):
     """`views` is (levels, axes, 4), `sweeps` (levels, 2), and `program` has (operation, level)."""
 
     views: np.ndarray
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def layout(grid: Grid, visits: int) -> Layout:
+def flat_levels(grid: Grid, visits: int) -> FlatLevels:
     levels = plan(grid)
     views, start = [], 0
     for level in levels:
@@ -59,7 +59,7 @@ def layout(grid: Grid, visits: int) -> Layout:
         again = [(SMOOTH, depth), *coarse, (SMOOTH, depth)] * (visits - 1 if depth else 0)
         return [(START, depth), *coarse, (SMOOTH, depth), *again]
 
-    return Layout(
+    return FlatLevels(
         np.array(views),
         np.array([level.axis for level in levels]),
         np.array([level.sweeps or (0, 0) for level in levels], np.float32),

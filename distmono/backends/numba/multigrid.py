@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distmono.backends.numba import coarsen, conjugate, cycle
-from distmono.backends.numba.levels import layout
+from distmono.backends.numba.levels import flat_levels
 from distmono.core.arrays import as_numpy
 from distmono.core.grid import Grid
 from distmono.linalg.matrix import Rows
@@ -21,14 +21,14 @@ class CompiledHierarchy:
     """The levels of a batch of definite stencils. `visits` is 1 for a V-cycle and 2 for a W."""
 
     def __init__(self, matrix: Stencil, visits: int) -> None:
-        self._layout, self._periodic = layout(matrix.grid, visits), matrix.periodic
+        self._levels, self._periodic = flat_levels(matrix.grid, visits), matrix.periodic
         self._shifted = matrix.shift is not None
-        parts, length = tuple(map(_boxes, matrix.parts)), self._layout.length
+        parts, length = tuple(map(_boxes, matrix.parts)), self._levels.length
         self._tables = np.zeros((matrix.samples, len(matrix.shape) + 3, length), np.float32)
         scratch, periodic = np.zeros((2, length), np.float32), np.array(matrix.periodic)
         self._scales = np.array(
             [
-                coarsen.build(table, scratch, parts, sample, self._layout, periodic)
+                coarsen.build(table, scratch, parts, sample, self._levels, periodic)
                 for sample, table in enumerate(self._tables)
             ]
         )
@@ -45,7 +45,7 @@ class CompiledHierarchy:
             self._tables,
             self._scales,
             samples.long().contiguous().numpy(),
-            self._layout,
+            self._levels,
             self._periodic,
             self._shifted,
         )
@@ -56,7 +56,7 @@ class CompiledCG:
     """Conjugate gradients around a V-cycle, for stencils of one grid, on any number of threads."""
 
     def __init__(self, like: Stencil) -> None:
-        self._layout, self._parts = layout(like.grid, 1), len(like.parts)
+        self._levels, self._parts = flat_levels(like.grid, 1), len(like.parts)
         # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
         small = like.size <= _KEPT_BETWEEN_SOLVES
         self._idle = _kept(like.grid, self._parts) if small else []
@@ -79,14 +79,14 @@ class CompiledCG:
             max_steps.contiguous().numpy(),
             tuple(map(_boxes, matrix.parts)),
             space,
-            self._layout,
+            self._levels,
             matrix.periodic,
         )
         self._idle.append(space)
         return torch.from_numpy(out).view(residual.shape), torch.from_numpy(steps)
 
     def _allocate(self, shape: tuple[int, ...]) -> conjugate.Workspace:
-        length, finest = self._layout.length, math.prod(n + 2 for n in shape)
+        length, finest = self._levels.length, math.prod(n + 2 for n in shape)
         table, scratch, work = (np.zeros((n, length), np.float32) for n in (len(shape) + 3, 2, 4))
         matrix, vectors = np.zeros((self._parts, finest)), np.zeros((3, finest))
         return conjugate.Workspace(

@@ -10,7 +10,8 @@ import torch
 
 from distmono import files
 from distmono.bench.mono import accuracy, page, resources, use
-from distmono.bench.mono.studies import STUDIES, Rows
+from distmono.bench.mono.studies import STUDIES
+from distmono.bench.report import Table
 from distmono.core.errors import InputError
 from distmono.core.runner import Progress
 
@@ -18,14 +19,14 @@ WORK = "mono-work"
 CASES = (*STUDIES, "real-darcy", "unfamiliar", "memory", "scaling", "throughput")
 
 
-def run(case: str | None, out: str, data: str | None, seeds: int, progress: Progress) -> Rows:
+def run(case: str | None, out: str, data: str | None, seeds: int, progress: Progress) -> Table:
     """Measure one case or all, report on everything measured in `out`, and return the targets."""
     if case not in (None, *CASES):
         raise InputError(f"unknown case {case!r}; there are {', '.join(CASES)}")
     if case == "real-darcy" and data is None:
         raise InputError("real-darcy needs --data, the folder of neuraloperator's darcy_*.pt files")
     work = files.join(out, WORK)
-    pieces: list[tuple[str, int, Callable[[], Rows]]] = [
+    pieces: list[tuple[str, int, Callable[[], Table]]] = [
         (name, seed, partial(accuracy.compare, study, seed, work))
         for seed in range(seeds)
         for name, study in STUDIES.items()

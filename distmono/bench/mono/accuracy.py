@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from distmono import files
-from distmono.bench.mono.studies import Rows, Study
+from distmono.bench.mono.studies import Study
+from distmono.bench.report import Table
 from distmono.files.local_runner import LocalRunner
 from distmono.mixture import MoNO
 from distmono.mixture.training.stages import prepare
@@ -25,7 +26,7 @@ Fitted = tuple[Model, float]
 """A model and the CPU seconds that fitting it took."""
 
 
-def compare(study: Study, seed: int, work: str) -> Rows:
+def compare(study: Study, seed: int, work: str) -> Table:
     contenders = {f"mixture of {n}": mixture(study, n, seed, work) for n in LEAVES}
     sixteen, seconds = contenders["mixture of 16"]
     # Pruning must not shrink the rival: it is as large as all 16 leaves would be.

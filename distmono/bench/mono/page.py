@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from distmono.bench.mono.accuracy import EQUAL_ACTIVE, EQUAL_TOTAL, FNO, LEAVES
-from distmono.bench.mono.studies import STUDIES, Rows
-from distmono.bench.report import Report
+from distmono.bench.mono.studies import STUDIES
+from distmono.bench.report import Report, Table
 
 _ABOUT = {
     "real-darcy": "Default options, fitted at 16 x 16, on the Darcy files of neuraloperator.",
@@ -20,9 +20,9 @@ _ABOUT = {
 }
 
 
-def write(out: str, rows: Rows) -> Rows:
+def write(out: str, rows: Table) -> Table:
     """Write the report, and return the table of targets."""
-    cases: dict[str, Rows] = {}
+    cases: dict[str, Table] = {}
     for row in rows:
         cases.setdefault(row["case"], []).append({k: v for k, v in row.items() if k != "case"})
     curves = {name: _over_seeds(cases[name]) for name in STUDIES if name in cases}
@@ -53,7 +53,7 @@ def write(out: str, rows: Rows) -> Rows:
     return targets
 
 
-def _over_seeds(rows: Rows) -> dict[str, dict[str, Any]]:
+def _over_seeds(rows: Table) -> dict[str, dict[str, Any]]:
     summary = {}
     for name in dict.fromkeys(row["contender"] for row in rows):
         own = [row for row in rows if row["contender"] == name]
@@ -64,7 +64,7 @@ def _over_seeds(rows: Rows) -> dict[str, dict[str, Any]]:
 
 
 def _targets(
-    cases: dict[str, Rows], curves: dict[str, dict[str, Any]]
+    cases: dict[str, Table], curves: dict[str, dict[str, Any]]
 ) -> Iterator[tuple[str, float, str, float]]:
     if "burgers" in curves:
         errors = {name: row["mean error"] for name, row in curves["burgers"].items()}

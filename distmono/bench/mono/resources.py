@@ -14,7 +14,8 @@ import psutil
 import torch
 
 from distmono import files
-from distmono.bench.mono.studies import STUDIES, Rows
+from distmono.bench.mono.studies import STUDIES
+from distmono.bench.report import Table
 from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
@@ -24,7 +25,7 @@ _BURGERS = STUDIES["burgers"]
 _BLOCK = 16000
 
 
-def memory() -> Rows:
+def memory() -> Table:
     """1,024 leaves, unpruned and barely fitted since only their size matters, 8 at a time."""
     settings = _BURGERS.settings(leaves=1024, min_samples=2, steps=1, options={"width": 192})
     x = _BURGERS.training()["x"][:4096].numpy()
@@ -60,7 +61,7 @@ def _predict(folder: str, memory_mb: float | None, x: np.ndarray) -> tuple[np.nd
     return y, _growth(run)
 
 
-def scaling() -> Rows:
+def scaling() -> Table:
     """Few steps, so that streaming, the part that must grow with the data, weighs heavily."""
     rows = []
     with tempfile.TemporaryDirectory() as work:

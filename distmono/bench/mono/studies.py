@@ -10,8 +10,6 @@ from distmono.core.grid import Grid
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.problems import Burgers, Corrosion, Darcy
 
-Rows = list[dict[str, Any]]
-
 _TEST_SAMPLES = 1000
 
 

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from distmono import files
 from distmono.bench.mono import accuracy
-from distmono.bench.mono.studies import STUDIES, Rows
+from distmono.bench.mono.studies import STUDIES
+from distmono.bench.report import Table
 from distmono.model.fitting import fit
 from distmono.model.prediction import evaluate
 
 _BATCH = 256
 
 
-def real_darcy(folder: str) -> Rows:
+def real_darcy(folder: str) -> Table:
     """Default options, on the files that come with neuraloperator."""
     start = time.process_time()
     model = fit(files.join(folder, "darcy_train_16.pt"))
@@ -30,7 +31,7 @@ def real_darcy(folder: str) -> Rows:
     return rows
 
 
-def unfamiliar(work: str) -> Rows:
+def unfamiliar(work: str) -> Table:
     rows = []
     for name, study in STUDIES.items():
         model, x = accuracy.mixture(study, 16, 0, work)[0], study.test()["x"]
@@ -50,7 +51,7 @@ def roughened(x: Tensor) -> Tensor:
     return x.mean(axes, keepdim=True) + ratio * rough
 
 
-def throughput(work: str) -> Rows:
+def throughput(work: str) -> Table:
     """The mixture is timed through `predict`, checks and tree included; an FNO's network alone."""
     study = STUDIES["burgers"]
     x, model = study.test()["x"][:_BATCH], accuracy.mixture(study, 16, 0, work)[0]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from distmono.bench.payoff.verdicts import TEST_SEED, Rows
+from distmono.bench.payoff.verdicts import TEST_SEED
+from distmono.bench.report import Table
 from distmono.core.errors import ConvergenceWarning
 from distmono.learned.judging import TOLERANCES, race
 from distmono.learned.paths import PATHS, Forced, follow
@@ -50,7 +51,7 @@ class _Stopwatch:
         return timed
 
 
-def ablations(model: Model, one_leaf: Model) -> Rows:
+def ablations(model: Model, one_leaf: Model) -> Table:
     """Every path, winner or not, and the coarse spaces without their tree or their guess."""
     system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
     variants: dict[str, Any] = {"classical": None}

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from distmono import files
 from distmono.bench.payoff import ablations
-from distmono.bench.payoff.verdicts import VALIDATION_SEED, Rows, show, verdict
-from distmono.bench.report import Report
+from distmono.bench.payoff.verdicts import VALIDATION_SEED, show, verdict
+from distmono.bench.report import Report, Table
 from distmono.bench.speed.contest import threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
@@ -32,7 +32,7 @@ _SMALL = CoarseSettings(leaves=4, rank=32, samples=256)
 
 
 @dataclass(frozen=True)
-class Family:
+class PayoffCase:
     """`strangers` are problems on the same grid whose systems the model has never met."""
 
     problem: Elliptic
@@ -44,20 +44,20 @@ class Family:
 
 _SQUARE, _OPEN, _FINE = Grid((65, 65)), Grid((65, 65), "absorbing"), Grid((129, 129))
 FAMILIES = {
-    "darcy": Family(Darcy(_SQUARE), _SMALL, 1000, hybrid=True),
-    "contrast": Family(Darcy(_SQUARE, (1, 1e4)), _SMALL, 1000),
-    "helmholtz-2d": Family(Helmholtz(_SQUARE), _SMALL, 500, hybrid=True),
-    "helmholtz-3d": Family(Helmholtz(Grid((25, 25, 25)), 15), _SMALL),
-    "helmholtz-few": Family(
+    "darcy": PayoffCase(Darcy(_SQUARE), _SMALL, 1000, hybrid=True),
+    "contrast": PayoffCase(Darcy(_SQUARE, (1, 1e4)), _SMALL, 1000),
+    "helmholtz-2d": PayoffCase(Helmholtz(_SQUARE), _SMALL, 500, hybrid=True),
+    "helmholtz-3d": PayoffCase(Helmholtz(Grid((25, 25, 25)), 15), _SMALL),
+    "helmholtz-few": PayoffCase(
         Helmholtz(_OPEN, parameters=2),
         CoarseSettings(),
         strangers=(Helmholtz(_OPEN), Helmholtz(_OPEN, 15, 0.4, parameters=2)),
     ),
-    "helmholtz-few-3d": Family(
+    "helmholtz-few-3d": PayoffCase(
         Helmholtz(Grid((21, 21, 21), "absorbing"), 10, parameters=2),
         CoarseSettings(rank=48, samples=1024),
     ),
-    "darcy-zones": Family(
+    "darcy-zones": PayoffCase(
         Darcy(_FINE, (1, 100), zones=3),
         CoarseSettings(rank=64, samples=1280),
         strangers=(Darcy(_FINE, (1, 1e3)), Darcy(_FINE, (1e-2, 1e3), zones=3)),
@@ -71,13 +71,13 @@ def chosen(case: str | None) -> list[str]:
     return [case] if case else list(FAMILIES)
 
 
-def run(case: str | None, out: str, runner: Runner) -> Rows:
+def run(case: str | None, out: str, runner: Runner) -> Table:
     """Write the report, and return the verdicts. Training uses `runner`; timing is done here."""
     report, work = (
         Report("Does learning pay in wall time?"),
         files.join(files.absolute(out), "work"),
     )
-    rows: Rows = []
+    rows: Table = []
     for name in chosen(case):
         # Training that an earlier attempt finished would be skipped, and so go uncounted.
         files.remove(work)
@@ -106,7 +106,7 @@ def run(case: str | None, out: str, runner: Runner) -> Rows:
     return [row for row in rows if row.pop("section") == "verdict"]
 
 
-def _train(family: Family, work: str, runner: Runner) -> tuple[Model, dict[str, float]]:
+def _train(family: PayoffCase, work: str, runner: Runner) -> tuple[Model, dict[str, float]]:
     problem, model, marks = family.problem, Model(problem=family.problem), {"": time.perf_counter()}
     if family.mixture_samples:
         pairs, grids = files.join(work, "data.parquet"), (problem.grid, problem.grid)

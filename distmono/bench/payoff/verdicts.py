@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from distmono.bench.report import Report
-from distmono.bench.speed.contest import Race, threads
+from distmono.bench.report import Report, Table
+from distmono.bench.speed.contest import Contest, threads
 from distmono.learned.judging import race
 from distmono.learned.paths import PATHS
 from distmono.model.model import Model
@@ -24,14 +24,12 @@ _STAGES = {
 }
 _SECONDS_FOR_A_PEER = 2.0
 
-Rows = list[dict[str, Any]]
 
-
-def verdict(model: Model, systems: int, stage_seconds: Mapping[str, float]) -> Rows:
+def verdict(model: Model, systems: int, stage_seconds: Mapping[str, float]) -> Table:
     """A row for each tolerance that the model was judged at. Times are for one thread."""
     assert model.verdict is not None
     problem, rows = model.problem, []
-    fields = Race(problem, {}).fields(systems, TEST_SEED)
+    fields = Contest(problem, {}).fields(systems, TEST_SEED)
     definite = problem.system(**fields).matrix.definite
     # On a definite problem in 3D, one factorisation takes as long as a hundred multigrid solves.
     names = ["pyamg"] * definite + ["SuperLU"] * (problem.grid.ndim < 3 or not definite)
@@ -76,7 +74,7 @@ def verdict(model: Model, systems: int, stage_seconds: Mapping[str, float]) -> R
 
 def _peer(problem: Any, name: str, fields: dict[str, Any], rtol: float) -> float:
     """Seconds a system with the peer's best setting, over as many systems as time allows."""
-    contest = Race(problem, {}, rtol=rtol)
+    contest = Contest(problem, {}, rtol=rtol)
     tuned, times = contest.tune(name), list[float]()
     assert tuned is not None
     deadline = time.perf_counter() + _SECONDS_FOR_A_PEER
@@ -87,7 +85,7 @@ def _peer(problem: Any, name: str, fields: dict[str, Any], rtol: float) -> float
     return sum(times) / len(times)
 
 
-def show(report: Report, heading: str, rows: Rows) -> list[str]:
+def show(report: Report, heading: str, rows: Table) -> list[str]:
     """Add a verdict to a page, and return it as a sentence for each tolerance."""
     report.heading(heading)
     used = "".join(f' "{p}" is: {PATHS[p]}.' for p in PATHS if any(r["path"] == p for r in rows))

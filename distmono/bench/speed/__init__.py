@@ -8,32 +8,30 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from distmono.bench.report import Report
+from distmono.bench.report import Report, Table
 from distmono.bench.speed import scaling
-from distmono.bench.speed.contest import Race, threads
+from distmono.bench.speed.contest import Contest, threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.runner import Progress
 from distmono.problems import Darcy, Helmholtz
 
-Rows = list[dict[str, Any]]
-
 _SQUARE = Grid((129, 129))
-CASES: dict[str, Callable[[], Rows]] = {
-    "darcy-65": Race(Darcy(Grid((65, 65))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}).run,
-    "darcy-129": Race(Darcy(_SQUARE), {"pyamg": 20, "SuperLU": 8, "PETSc": 4}).run,
-    "darcy-257": Race(Darcy(Grid((257, 257))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}).run,
-    "darcy-85": Race(Darcy(Grid((85, 85))), {"pyamg": 10, "SuperLU": None}).run,
-    "darcy-128": Race(Darcy(Grid((128, 128))), {"pyamg": 10, "SuperLU": None}).run,
-    "darcy-100x37": Race(Darcy(Grid((100, 37))), {"pyamg": 10, "SuperLU": None}).run,
-    "darcy-3d-33": Race(Darcy(Grid((33, 33, 33))), {"pyamg": 15, "PETSc": None}).run,
-    "darcy-3d-65": Race(Darcy(Grid((65, 65, 65))), {"pyamg": 15, "PETSc": None}).run,
-    "contrast": Race(Darcy(_SQUARE, (1, 1e4)), {"pyamg": 5, "SuperLU": None}).run,
-    "contrast-scattered": Race(
+CASES: dict[str, Callable[[], Table]] = {
+    "darcy-65": Contest(Darcy(Grid((65, 65))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}).run,
+    "darcy-129": Contest(Darcy(_SQUARE), {"pyamg": 20, "SuperLU": 8, "PETSc": 4}).run,
+    "darcy-257": Contest(Darcy(Grid((257, 257))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}).run,
+    "darcy-85": Contest(Darcy(Grid((85, 85))), {"pyamg": 10, "SuperLU": None}).run,
+    "darcy-128": Contest(Darcy(Grid((128, 128))), {"pyamg": 10, "SuperLU": None}).run,
+    "darcy-100x37": Contest(Darcy(Grid((100, 37))), {"pyamg": 10, "SuperLU": None}).run,
+    "darcy-3d-33": Contest(Darcy(Grid((33, 33, 33))), {"pyamg": 15, "PETSc": None}).run,
+    "darcy-3d-65": Contest(Darcy(Grid((65, 65, 65))), {"pyamg": 15, "PETSc": None}).run,
+    "contrast": Contest(Darcy(_SQUARE, (1, 1e4)), {"pyamg": 5, "SuperLU": None}).run,
+    "contrast-scattered": Contest(
         Darcy(_SQUARE, (1, 1e4), "harmonic"), {"pyamg": None, "SuperLU": None}, scattered=True
     ).run,
-    "single": Race(Darcy(Grid((257, 257))), {"pyamg": 5, "SuperLU": None}, systems=1).run,
-    "helmholtz": Race(Helmholtz(_SQUARE), {"SuperLU": 1}).run,
+    "single": Contest(Darcy(Grid((257, 257))), {"pyamg": 5, "SuperLU": None}, systems=1).run,
+    "helmholtz": Contest(Helmholtz(_SQUARE), {"SuperLU": 1}).run,
     "growth": scaling.growth,
     "threads": scaling.two_threads,
     "first-call": scaling.first_call,
@@ -41,34 +39,34 @@ CASES: dict[str, Callable[[], Rows]] = {
 }
 
 
-def run(case: str | None, out: str, progress: Progress) -> tuple[Rows, Rows]:
-    """Write the report, and return its two tables: the races, and the other measurements."""
+def run(case: str | None, out: str, progress: Progress) -> tuple[Table, Table]:
+    """Write the report, and return its two tables: the contests, and the other measurements."""
     if case is not None and case not in CASES:
         raise InputError(f"unknown case {case!r}; there are {', '.join(CASES)}")
     names = [case] if case else list(CASES)
-    rows: Rows = []
+    rows: Table = []
     for done, name in enumerate(names):
         progress("timing", done, len(names))
         with threads(1):
             rows += [{"case": name, **row, "met": _verdict(row)} for row in CASES[name]()]
     progress("timing", len(names), len(names))
-    races, others = ([row for row in rows if key in row] for key in ("solver", "measure"))
+    contests, others = ([row for row in rows if key in row] for key in ("solver", "measure"))
 
     report = Report("distmono against classical solvers")
-    if races:
+    if contests:
         report.text(
             "Milliseconds a system on one thread, to a relative residual of 1e-8, with a new "
             "coefficient for each system and set-up counted. Our time includes assembly and "
             "verification; peers get their matrix ready made, and run with the fastest of several "
             "settings. The ratio is their time over ours. PETSc runs if petsc4py is installed."
         )
-        report.figure(_bars(races), "Milliseconds a system, for each case and solver")
-        report.table(races)
+        report.figure(_bars(contests), "Milliseconds a system, for each case and solver")
+        report.table(contests)
     if others:
         report.heading("Growth, threads, start-up and the main kernel")
         report.table(others)
     report.write(out, rows)
-    return races, others
+    return contests, others
 
 
 def _verdict(row: dict[str, Any]) -> str | None:
@@ -81,12 +79,14 @@ def _verdict(row: dict[str, Any]) -> str | None:
     return "yes" if met else "no"
 
 
-def _bars(races: Rows) -> Figure:
-    cases, solvers = (list(dict.fromkeys(row[key] for row in races)) for key in ("case", "solver"))
+def _bars(contests: Table) -> Figure:
+    cases, solvers = (
+        list(dict.fromkeys(row[key] for row in contests)) for key in ("case", "solver")
+    )
     figure = Figure((9, 1.2 + 0.55 * len(cases)), layout="constrained")
     axes = figure.subplots()
     for place, solver in enumerate(solvers):
-        rows = [row for row in races if row["solver"] == solver]
+        rows = [row for row in contests if row["solver"] == solver]
         heights = [cases.index(row["case"]) + 0.2 * place for row in rows]
         axes.barh(heights, [row["milliseconds"] for row in rows], 0.2, label=solver)
     axes.set_yticks([place + 0.2 for place in range(len(cases))], cases)

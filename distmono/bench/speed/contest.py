@@ -12,7 +12,7 @@ import threadpoolctl
 import torch
 
 from distmono.bench.speed import peers
-from distmono.core.arrays import as_numpy
+from distmono.core.arrays import Fields, as_numpy
 from distmono.problems import Elliptic
 from distmono.solvers import Solution, solve
 
@@ -20,11 +20,9 @@ RTOL = 1e-8
 ROUNDS = 3
 _SECONDS_A_TURN = 4.0
 
-Fields = dict[str, np.ndarray]
-
 
 @dataclass(frozen=True)
-class Race:
+class Contest:
     """`targets` says how many times faster than each peer we mean to be; None just compares."""
 
     problem: Elliptic
@@ -81,7 +79,7 @@ class Race:
         return rows
 
     def tune(self, name: str) -> tuple[str, peers.Solve] | None:
-        """The peer's fastest setting that converges, on systems that the race does not use."""
+        """The peer's fastest setting that converges, on systems that the contest does not use."""
         fields = self.fields(4, seed=0)
 
         def score(peer: peers.Solve) -> tuple[bool, float]:

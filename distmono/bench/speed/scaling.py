@@ -16,15 +16,15 @@ import torch
 
 from distmono.backends.numba import cycle
 from distmono.backends.numba.compiler import kernel
-from distmono.backends.numba.levels import layout
-from distmono.bench.speed.contest import ROUNDS, Fields, Race, timed
+from distmono.backends.numba.levels import flat_levels
+from distmono.bench.report import Table
+from distmono.bench.speed.contest import ROUNDS, Contest, timed
+from distmono.core.arrays import Fields
 from distmono.core.grid import Grid
 from distmono.problems import Darcy
 
-Rows = list[dict[str, Any]]
 
-
-def growth() -> Rows:
+def growth() -> Table:
     """Time and memory for each unknown at 513 points a side, over those at 129."""
     nanoseconds, memory = {}, {}
     for n in (129, 513):
@@ -34,7 +34,7 @@ def growth() -> Rows:
         memory[n] = _in_new_process(fields)["bytes"]
         for cost in (nanoseconds, memory):
             cost[n] /= 64 * (n - 2) ** 2
-    rows: Rows = []
+    rows: Table = []
     for unit, cost in {"nanoseconds": nanoseconds, "bytes": memory}.items():
         rows += [{"measure": f"{unit} an unknown at {n}", "value": float(cost[n])} for n in cost]
         rows.append(
@@ -43,7 +43,7 @@ def growth() -> Rows:
     return rows
 
 
-def two_threads() -> Rows:
+def two_threads() -> Table:
     """Median ratios of alternating runs. A matrix product shows what the two cores can give."""
     matrix, rows = torch.ones(1024, 1024), []
     works: dict[str, Callable[[], Any]] = {
@@ -64,21 +64,21 @@ def two_threads() -> Rows:
     return rows
 
 
-def first_call() -> Rows:
+def first_call() -> Table:
     fields = _darcy(129, systems=1)[1]
     _in_new_process(fields)  # fills the cache of kernels, if it is empty
     seconds = float(np.mean([_in_new_process(fields)["first_call"] for _ in range(ROUNDS)]))
     return [{"measure": "seconds of the first call, after imports", "value": seconds, "at most": 1}]
 
 
-def main_kernel() -> Rows:
+def main_kernel() -> Table:
     """The smoothing sweep, against the machine's rates for plain streaming and for arithmetic."""
     matrix = torch.ones(1024, 1024)
     peak = 2 * 1024**3 / _best(lambda: matrix @ matrix)
-    rows: Rows = [{"measure": "GFLOP/s of a single-precision matrix product", "value": peak / 1e9}]
+    rows: Table = [{"measure": "GFLOP/s of a single-precision matrix product", "value": peak / 1e9}]
     rng = np.random.default_rng(0)
     for n in (129, 513, 4097):
-        views, points = layout(Grid((n, n)), 1).views[0], n * n
+        views, points = flat_levels(Grid((n, n)), 1).views[0], n * n
         table, (out, x, f) = rng.random((5, points), "f4"), rng.random((3, points), "f4")
         arguments = (out, x, f, table, np.float32(0.5), views, (False, False), False)
         sweep = _best(lambda a=arguments: cycle.sweep(*a))
@@ -110,7 +110,7 @@ def _best(work: Callable[..., Any]) -> float:
 
 def _darcy(n: int, systems: int = 64) -> tuple[Darcy, Fields]:
     problem = Darcy(Grid((n, n)))
-    return problem, Race(problem, {}).fields(systems, seed=1)
+    return problem, Contest(problem, {}).fields(systems, seed=1)
 
 
 def _in_new_process(fields: Fields) -> dict[str, float]:

@@ -86,7 +86,7 @@ def command(
 
     files.check_writable_format(out)
     options.check_output(out, overwrite)
-    settings = file_solves.Settings(rtol, method, max_steps, load(model) if model else None)
+    settings = file_solves.SolveOptions(rtol, method, max_steps, load(model) if model else None)
     with ExitStack() as stack:
 
         def runner() -> Runner:

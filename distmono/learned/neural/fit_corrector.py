@@ -12,7 +12,7 @@ from distmono.core.grid import Grid
 from distmono.learned.examples import ROUND_OFF, Examples
 from distmono.learned.neural.corrector import NeuralCorrector, channels, coefficients_of, joined
 from distmono.learned.neural.settings import CorrectorSettings
-from distmono.networks import Blueprint, Schedule, Space, fit
+from distmono.networks import Blueprint, Schedule, Space, optimise
 from distmono.solvers import Corrector, System
 from distmono.solvers.routers import error
 
@@ -73,7 +73,7 @@ def fit_corrector(
             checks=2 if settings.rollouts else 20,
             seed=seed + done,
         )
-        fit(network, _loss, pairs, held_out, schedule, device)
+        optimise(network, _loss, pairs, held_out, schedule, device)
     corrector = replace(corrector, network=network.cpu().requires_grad_(False))
     state = validation.start([corrector.prepare(validation.system)])
     state.step(0)

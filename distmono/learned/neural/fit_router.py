@@ -12,7 +12,7 @@ from distmono.learned.neural.corrector import on_device
 from distmono.learned.neural.loss import normalised, surrogate_loss
 from distmono.learned.neural.router import LearnedRouter, Memory, Scorer, Watcher
 from distmono.learned.neural.settings import RouterSettings
-from distmono.networks import Schedule, fit
+from distmono.networks import Schedule, optimise
 from distmono.solvers import Corrector
 from distmono.solvers.routers import costs, error
 
@@ -81,7 +81,7 @@ def fit_router(
     )
     # The batches are numbers of samples; validation is a single roll-out of all of its own.
     rows = [torch.arange(len(training))]
-    score = fit(scorer, curriculum, rows, [torch.zeros(1)], schedule, device)
+    score = optimise(scorer, curriculum, rows, [torch.zeros(1)], schedule, device)
     return LearnedRouter(scorer.cpu().requires_grad_(False)), score
 
 
@@ -96,7 +96,7 @@ def windowed_scores(scorer: Scorer, features: Tensor, window: int) -> Tensor:
 
 
 class _Curriculum:
-    """The loss for `fit`. It counts its calls, and rolls out afresh when an epoch begins."""
+    """The loss for `optimise`. It counts its calls, and rolls out afresh when an epoch begins."""
 
     def __init__(
         self, training: Course, validation: Course, settings: RouterSettings, steps_an_epoch: int

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from distmono import files
-from distmono.core.runner import Fit, Runner
+from distmono.core.runner import Runner, StagedFit
 from distmono.files.local_runner import LocalRunner
 from distmono.learned import sources
 from distmono.learned.examples import Examples
@@ -103,13 +103,13 @@ class _Job:
         network = self._corrector.rpartition("-")[2]
         return self._stem("router", network, self.settings.router, self.settings.classical)
 
-    def corrector_fit(self) -> Fit:
+    def corrector_fit(self) -> StagedFit:
         cost = self.unknowns * self.settings.corrector.steps
-        return Fit(f"{self._corrector}.json", self._fit_corrector, cost)
+        return StagedFit(f"{self._corrector}.json", self._fit_corrector, cost)
 
-    def router_fit(self) -> Fit:
+    def router_fit(self) -> StagedFit:
         # The LSTM's share of the work does not grow with the system.
-        return Fit(f"{self._router}.json", self._fit_router, 1000 + self.unknowns)
+        return StagedFit(f"{self._router}.json", self._fit_router, 1000 + self.unknowns)
 
     def hybrid(self) -> Hybrid:
         record = files.read_json(f"{self._router}.json")["router"]

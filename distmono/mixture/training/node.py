@@ -14,7 +14,7 @@ from distmono.mixture.experts import new_expert
 from distmono.mixture.recipes import Recipe, recipe
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard
-from distmono.networks import Blueprint, Schedule, fit, relative_loss, weights
+from distmono.networks import Blueprint, Schedule, optimise, relative_loss, weights
 
 
 def chosen_recipe(kind: str, settings: MixtureSettings) -> Recipe:
@@ -64,7 +64,7 @@ class NodeFit:
         expert = new_expert(self.blueprint, self.schedule.seed)
         loss = relative_loss(self.blueprint.target, self.mask)
         expert.adapt(*training)
-        if fit(expert, loss, training, validation, self.schedule, device) == float("inf"):
+        if optimise(expert, loss, training, validation, self.schedule, device) == float("inf"):
             raise InputError("an expert's loss is not finite; rescale the data's largest samples")
 
         errors = [torch.zeros(0)]

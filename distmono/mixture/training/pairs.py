@@ -15,7 +15,7 @@ from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.runner import Result, Runner
 from distmono.files.datasets import extension
-from distmono.mixture import Layout
+from distmono.mixture import Encoding
 
 Data = str | files.Excerpt | Mapping[str, Any]
 """A file's path, or named arrays."""
@@ -59,7 +59,7 @@ class Pairs:
         rows, step = within or range(len(self)), max(1, int(size // self.sample_bytes))
         return [rows[start : start + step] for start in range(0, len(rows), step)]
 
-    def read(self, rows: range, source: Layout, target: Layout) -> tuple[Tensor, Tensor]:
+    def read(self, rows: range, source: Encoding, target: Encoding) -> tuple[Tensor, Tensor]:
         """Some pairs, checked and arranged."""
         x, y = (self.arrays.read(key, slice(rows.start, rows.stop)) for key in (self.x, self.y))
         with files.about("", rows.start):

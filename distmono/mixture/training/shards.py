@@ -13,7 +13,7 @@ from torch import Tensor
 
 from distmono import files
 from distmono.core.runner import Runner
-from distmono.mixture import Layout, Probe, Tree
+from distmono.mixture import Encoding, Probe, Tree
 from distmono.mixture.training.pairs import Pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.survey import block_bytes
@@ -35,8 +35,8 @@ class Sharding:
     """Writes the shards of a tree's leaves, or `only` of one, into `folder`."""
 
     folder: str
-    source: Layout
-    target: Layout
+    source: Encoding
+    target: Encoding
     tree: Tree
     probe: Probe
     settings: MixtureSettings

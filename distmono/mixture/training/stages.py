@@ -12,7 +12,7 @@ from torch import Tensor
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.core.runner import Fit, Runner
+from distmono.core.runner import Runner, StagedFit
 from distmono.mixture import Envelopes, Experts, MoNO, Probe, Tree, grow
 from distmono.mixture.centres import CentreNetworks
 from distmono.mixture.evidence import helpful_splits
@@ -55,7 +55,7 @@ class Candidates:
 
     def train(self, runner: Runner) -> None:
         """No fit needs another's result, so one stage runs them all."""
-        fits = [Fit(fit.evidence_file, fit, fit.schedule.steps) for fit in self.fits]
+        fits = [StagedFit(fit.evidence_file, fit, fit.schedule.steps) for fit in self.fits]
         runner.train("Fitting experts", fits)
 
     def pruned(self, height: int | None = None) -> MoNO:

@@ -10,7 +10,7 @@ from torch import Tensor
 from distmono.core.grid import Grid
 from distmono.core.runner import Runner
 from distmono.files.coordinates import coordinate_spacing
-from distmono.mixture import Layout, geometry
+from distmono.mixture import Encoding, geometry
 from distmono.mixture.training.pairs import Pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.networks import Space
@@ -20,8 +20,8 @@ from distmono.networks import Space
 class Survey:
     """`sample` holds some of the inputs, encoded."""
 
-    source: Layout
-    target: Layout
+    source: Encoding
+    target: Encoding
     sample: Tensor
     fingerprint: str
     assumed: list[str]
@@ -41,9 +41,9 @@ def survey(
     source = _provisional(pairs, pairs.x, dimensions[0], settings.x_mask)
     target = _provisional(pairs, pairs.y, dimensions[1], settings.y_mask)
     assumed = [
-        f"{layout.key} has {layout.space.channels} channels, on axis {layout.channel_axis}."
-        for layout, told in zip((source, target), dimensions, strict=True)
-        if told is None and layout.space.channels > 1
+        f"{encoding.key} has {encoding.space.channels} channels, on axis {encoding.channel_axis}."
+        for encoding, told in zip((source, target), dimensions, strict=True)
+        if told is None and encoding.space.channels > 1
     ]
     room = int(4 * block_bytes(settings) // pairs.sample_bytes)
     count = min(max(4096, 64 * settings.leaves), max(room, 8 * settings.leaves, 64))
@@ -58,8 +58,8 @@ def survey(
         digest.update(mark)
         start, filled = filled, filled + len(some[0])
         x[start:filled], y[start:filled] = some
-    for layout in (source, target):
-        digest.update(b"" if layout.mask is None else layout.mask.contiguous().numpy().data)
+    for encoding in (source, target):
+        digest.update(b"" if encoding.mask is None else encoding.mask.contiguous().numpy().data)
 
     grids = grids or _infer_grids(pairs, settings, x[:512], y[:512], assumed)
     # Channels in different units then count alike, in distances and in the loss.
@@ -69,7 +69,7 @@ def survey(
 
 
 def _look(
-    source: Layout, target: Layout, chosen: Tensor, pairs: Pairs, rows: range
+    source: Encoding, target: Encoding, chosen: Tensor, pairs: Pairs, rows: range
 ) -> tuple[bytes, Tensor, Tensor]:
     """A block's fingerprint, and those of its pairs that are `chosen`."""
     x, y = pairs.read(rows, source, target)
@@ -79,13 +79,13 @@ def _look(
     return digest.digest(), x[kept], y[kept]
 
 
-def _provisional(pairs: Pairs, key: str, dimensions: int | None, mask: str | None) -> Layout:
-    """A layout that can arrange the data, before its grid and scale are known."""
+def _provisional(pairs: Pairs, key: str, dimensions: int | None, mask: str | None) -> Encoding:
+    """A encoding that can arrange the data, before its grid and scale are known."""
     shape = list(pairs.arrays.shapes[key])
     axis = geometry.channel_axis(key, shape, dimensions)
     channels = 1 if axis is None else shape.pop(axis)
     space = Space(Grid(shape[1:]), channels)
-    return Layout(key, space, axis, (1.0,) * channels, pairs.mask(mask, space.grid.shape))
+    return Encoding(key, space, axis, (1.0,) * channels, pairs.mask(mask, space.grid.shape))
 
 
 def _sizes(varying: Tensor, whole: Tensor) -> tuple[float, ...]:

@@ -11,11 +11,11 @@ from distmono import files
 from distmono.core.errors import InputError
 from distmono.model.model import load
 from distmono.runtime import resources
-from distmono.runtime.serving.backends import Experts, Solver
 from distmono.runtime.serving.gate import own_token_digest
 from distmono.runtime.serving.ingress import Ingress
 from distmono.runtime.serving.metrics import Metrics
-from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.pools import ExpertPool, SolverPool
+from distmono.runtime.serving.settings import ServiceSettings
 
 # By default glibc returns each large array to the system, and a replica then spends a third of
 # its time on faulting the next one's pages in.
@@ -28,12 +28,12 @@ _KEEP_FREED_MEMORY = {
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The entry point of Serve's configuration files."""
-    settings = Settings.of(**args)
+    settings = ServiceSettings.of(**args)
     settings = settings.model_copy(update={"model": files.absolute(settings.model)})
     return assemble(settings, own_token_digest())
 
 
-def assemble(settings: Settings, token_digest: bytes | None) -> serve.Application:
+def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.Application:
     model = load(settings.model)
     leaves = len(model.mono.leaves) if model.mono else 1
     # A replica takes 300 MB before it loads anything, so many leaves share few deployments.
@@ -63,7 +63,7 @@ def assemble(settings: Settings, token_digest: bytes | None) -> serve.Applicatio
     # What this model does not need starts no replica, but can if a later version needs it.
     experts = [
         deployment(
-            Experts,
+            ExpertPool,
             f"experts-{n}",
             settings.replicas * bool(model.mono),
             2,
@@ -73,7 +73,12 @@ def assemble(settings: Settings, token_digest: bytes | None) -> serve.Applicatio
         for n in range(pools)
     ]
     solver = deployment(
-        Solver, "solver", settings.replicas * bool(model.problem), 1, gpus, max_ongoing_requests=2
+        SolverPool,
+        "solver",
+        settings.replicas * bool(model.problem),
+        1,
+        gpus,
+        max_ongoing_requests=2,
     )
     metrics = serve.deployment(
         name="metrics", ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0.2
@@ -84,7 +89,7 @@ def assemble(settings: Settings, token_digest: bytes | None) -> serve.Applicatio
         "ingress",
         settings.replicas,
         max(1, pending // 4),
-        # Serve lets more in than the guard does, so that health checks pass under overload.
+        # Serve lets more in than the gate does, so that health checks pass under overload.
         max_ongoing_requests=pending + 64,
         max_queued_requests=pending + 64,
         backpressure_config={"retry_after_s": 1},
@@ -92,7 +97,7 @@ def assemble(settings: Settings, token_digest: bytes | None) -> serve.Applicatio
     return ingress.bind(settings, token_digest, experts, solver.bind(settings), metrics.bind())
 
 
-def _gpu_share(settings: Settings, computing: int) -> float:
+def _gpu_share(settings: ServiceSettings, computing: int) -> float:
     """The share asked for, if the cluster can ever give it; or else an even share of its GPUs."""
     if not ray.is_initialized():
         return settings.gpus or 0

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from distmono.core.errors import InputError
 from distmono.files.bodies import TooLarge
 from distmono.runtime.serving.replica import Unavailable, logger
-from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.settings import ServiceSettings
 
 _OPEN = ("/healthz", "/readyz", "/docs", "/openapi.json")
 _COUNTED = ("/v1/predict", "/v1/solve", "/v1/model")
@@ -37,11 +37,11 @@ def own_token_digest() -> bytes | None:
     return digest(token.encode()) if token else None
 
 
-class Guard:
+class Gate:
     def __init__(
         self,
         app: ASGIApp,
-        settings: Settings,
+        settings: ServiceSettings,
         token_digest: bytes | None,
         observe: Callable[[str, int, float], None],
     ) -> None:

@@ -8,15 +8,16 @@ import numpy as np
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
+from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
 from distmono.runtime.serving import requests
 from distmono.runtime.serving.batching import Answer, Batcher, detached
-from distmono.runtime.serving.gate import Guard
+from distmono.runtime.serving.gate import Gate
 from distmono.runtime.serving.metrics import Tally
 from distmono.runtime.serving.replica import Unavailable, call, keep_on_loopback, logger
 from distmono.runtime.serving.routes import routes
-from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.serving.versions import ModelChanged, Version, open_version
 
 _SECONDS_BETWEEN_LOOKS = 2
@@ -25,7 +26,7 @@ _SECONDS_BETWEEN_LOOKS = 2
 class Ingress:
     async def __init__(  # type: ignore[misc]
         self,
-        settings: Settings,
+        settings: ServiceSettings,
         token_digest: bytes | None,
         pools: Sequence[DeploymentHandle],
         solver: DeploymentHandle,
@@ -43,18 +44,18 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = routes(self, self._settings.limits)
         app.add_middleware(
-            Guard,
+            Gate,
             self._settings,
             self._token_digest,
             lambda *seen: self._tally.requests.append(seen),
         )
         return app
 
-    async def predict(self, fields: requests.Fields) -> Answer:
+    async def predict(self, fields: Fields) -> Answer:
         size = requests.prediction_size(fields, self.version.model, self._settings.limits)
         return await self._batcher.submit(fields["x"], size)
 
-    async def solve(self, fields: requests.Fields) -> Answer:
+    async def solve(self, fields: Fields) -> Answer:
         def ask(version: Version) -> Awaitable[dict[str, np.ndarray]]:
             arguments = requests.solve_arguments(fields, version.model, self._settings.limits)
             return call(self._solver, version.reference, *arguments)

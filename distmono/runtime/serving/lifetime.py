@@ -14,7 +14,7 @@ from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
 from distmono.runtime import session
 from distmono.runtime.serving.gate import is_loopback, own_token_digest
-from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.worker import plain_input_errors
 
 _NAME = "distmono"
@@ -24,7 +24,7 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 @contextmanager
 def running(args: Mapping[str, Any], host: str, port: int, address: str | None) -> Iterator[None]:
     """Serve for the length of the block, which starts when every replica is ready."""
-    settings, token_digest = Settings.of(**args), own_token_digest()
+    settings, token_digest = ServiceSettings.of(**args), own_token_digest()
     if not (is_loopback(host) or settings.allow_anonymous or token_digest):
         raise InputError(
             f"anyone who reaches {host} could use the service; "
@@ -60,7 +60,7 @@ def deploy(application: serve.Application) -> None:
 
 
 @ray.remote(num_cpus=0, max_calls=1, max_retries=0)
-def _start(settings: Settings, token_digest: bytes | None) -> None:
+def _start(settings: ServiceSettings, token_digest: bytes | None) -> None:
     from distmono.runtime.serving.application import assemble
 
     deploy(assemble(settings, token_digest))

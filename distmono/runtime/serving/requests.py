@@ -1,18 +1,17 @@
 """Checking a request's fields against the model and the limits, before any work is spent on it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.files.bodies import TooLarge
 from distmono.model.model import Model
 from distmono.problems import Elliptic
 from distmono.runtime.serving.settings import Limits
-
-Fields = Mapping[str, np.ndarray]
 
 
 def prediction_size(fields: Fields, model: Model, limits: Limits) -> int:

@@ -21,7 +21,7 @@ class Limits(Strict):
     pending_bytes: PositiveInt = 512 << 20
 
 
-class Settings(Strict):
+class ServiceSettings(Strict):
     """Replica counts, CPUs and GPU shares hold for each pool and for the solver."""
 
     model: str

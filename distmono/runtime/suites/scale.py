@@ -10,7 +10,7 @@ import numpy as np
 from distmono import files, runtime
 from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
-from distmono.core.runner import Fit, Progress
+from distmono.core.runner import Progress, StagedFit
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.problems.random_fields import gaussian_field
@@ -59,7 +59,9 @@ def _overheads() -> list[Row]:
         connecting = time.perf_counter() - start
         paths = [files.join(work, str(number)) for number in range(_EMPTY_FITS)]
         # A lambda, so that the workers need not import this module.
-        fits = [Fit(p, partial(lambda p, _: files.write_json(p, time.time()), p)) for p in paths]
+        fits = [
+            StagedFit(p, partial(lambda p, _: files.write_json(p, time.time()), p)) for p in paths
+        ]
         stage = _timed(lambda: runner.train("", fits))
         stamps = [files.read_json(path) for path in paths]
         fitting = max(stamps) - min(stamps)

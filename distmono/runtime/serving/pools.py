@@ -17,7 +17,7 @@ from distmono.model.model import Model, load
 from distmono.problems import Elliptic
 from distmono.runtime import worker
 from distmono.runtime.serving.replica import keep_on_loopback
-from distmono.runtime.serving.settings import Settings
+from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.serving.versions import ModelChanged, Reference, open_version, reading_model
 from distmono.solvers import solve
 
@@ -25,7 +25,7 @@ from distmono.solvers import solve
 class _Backend:
     """Holds the newest version that was asked for, and the one before for requests under way."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServiceSettings) -> None:
         keep_on_loopback()
         self._settings, self._device = settings, worker.device()
         self._models: dict[Reference, Model] = {}
@@ -51,7 +51,7 @@ class _Backend:
         return as_tensor(array, name).to(self._device)
 
 
-class Experts(_Backend):
+class ExpertPool(_Backend):
     """Answers for whichever leaves it is sent, loading each expert when it is first needed."""
 
     async def __call__(self, version: Reference, x: np.ndarray, leaf: np.ndarray) -> np.ndarray:
@@ -66,10 +66,10 @@ class Experts(_Backend):
         return await self._in_turn(work)
 
 
-class Solver(_Backend):
+class SolverPool(_Backend):
     """Runs a whole solve, with the experts and the learned corrector in this process."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServiceSettings) -> None:
         super().__init__(settings)
         problem = load(settings.model).problem
         if isinstance(problem, Elliptic):
