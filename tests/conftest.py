@@ -25,4 +25,6 @@ def real_data():
 @pytest.fixture
 def torch_path(monkeypatch):
     """Turn the compiled kernels off, so that CPU tensors take the path of CUDA ones."""
-    monkeypatch.setattr("distmono.backends.numba.compiler._DEVICES", set())
+    from distmono.backends import BACKENDS
+
+    monkeypatch.delitem(BACKENDS, "cpu")

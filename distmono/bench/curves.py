@@ -79,8 +79,6 @@ def _follow(
     method: Method, examples: Examples, steps: int, probe: Callable[[Tensor], Tensor] | None
 ) -> Curves:
     system, update = examples.system, method.update
-    if update == "auto":
-        update = "cg" if system.matrix.definite else "gmres"
     started = time.perf_counter()
     state = State(system, [one.prepare(system) for one in method.correctors], update)
     choose = (lambda _: 0) if method.router is None else method.router.start(system)

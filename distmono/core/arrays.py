@@ -1,7 +1,9 @@
-"""The door for callers' arrays: NumPy in, NumPy out; tensors in, tensors out."""
+"""Callers' arrays as checked tensors, and the inner products of a batch of them."""
 
 import cmath
+import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -63,6 +65,10 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
     """Shape one number a sample so that it broadcasts against the batch `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
@@ -84,3 +90,12 @@ def ratio(above: Tensor, below: Tensor) -> Tensor:
     """Divide, giving zero wherever the quotient is not finite."""
     quotient = above / below
     return torch.where(quotient.isfinite(), quotient, 0)
+
+
+def along_axes(matrices: Sequence[Tensor], batch: Tensor) -> Tensor:
+    """Multiply each of the last axes of `batch` by its matrix, which is (new size, old size)."""
+    for axis, matrix in enumerate(matrices[:-1], batch.ndim - len(matrices)):
+        before, after = batch.shape[:axis], batch.shape[axis + 1 :]
+        lines = batch.reshape(-1, batch.shape[axis], math.prod(after))
+        batch = (matrix.to(batch.dtype) @ lines).view(*before, -1, *after)
+    return batch @ matrices[-1].to(batch.dtype).T

@@ -1,5 +1,5 @@
-"""Batched matrices and their compiled kernels."""
+"""Batched matrices, each of which declares what it is."""
 
-from distmono.linalg.matrix import ALL, Matrix, Rows, take
+from distmono.linalg.matrix import ALL, Matrix, Product, Rows, take
 from distmono.linalg.sparse import Sparse
 from distmono.linalg.stencil import Stencil

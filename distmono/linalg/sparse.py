@@ -1,6 +1,5 @@
 """Users' own matrices, kept in SciPy's compressed rows."""
 
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -10,10 +9,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from distmono.backends.numba.compiler import runs_compiled
 from distmono.core.arrays import as_double, as_numpy
 from distmono.core.errors import InputError
-from distmono.linalg.matrix import ALL, Matrix, Rows
+from distmono.linalg.matrix import ALL, Matrix, Product, Products, Rows
 
 _ROUND_OFF = 1e-13
 _LARGEST_TO_FACTORISE_AS_A_TEST = 50_000
@@ -22,29 +20,43 @@ _LARGEST_TO_FACTORISE_AS_A_TEST = 50_000
 class Sparse(Matrix):
     """Square sparse matrices of one size. Their patterns may differ."""
 
-    def __init__(self, matrices: Sequence[scipy.sparse.csr_array], device: torch.device) -> None:
-        self.matrices = list(matrices)
+    def __init__(
+        self, matrices: Sequence[scipy.sparse.csr_array], device: torch.device, products: Products
+    ) -> None:
+        self.matrices, self.products = list(matrices), products
         self.shape = (matrices[0].shape[0],)
         self.samples = len(matrices)
         complex_ = any(matrix.dtype.kind == "c" for matrix in matrices)
         self.dtype = torch.complex128 if complex_ else torch.float64
         self.device = device
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_product"}
+
     @classmethod
-    def of(cls, matrix: Any, device: torch.device) -> Self:
+    def of(cls, matrix: Any, device: torch.device, products: Products) -> Self:
         """Check and copy a sparse or dense matrix, or a sequence of sparse ones."""
         several = isinstance(matrix, list | tuple) and any(map(scipy.sparse.issparse, matrix))
         matrices = [_checked(one) for one in (matrix if several else [matrix])]
         if len(shapes := {one.shape for one in matrices}) > 1:
             raise InputError(f"the matrices of a batch must have one size, not {sorted(shapes)}")
-        return cls(matrices, device)
+        return cls(matrices, device, products)
+
+    @cached_property
+    def symmetric(self) -> bool:
+        return all(abs(a - a.T).max() <= _ROUND_OFF * abs(a).max() for a in self.matrices)
+
+    @cached_property
+    def shares_pattern(self) -> bool:
+        first, *others = self.matrices
+        return all(same_pattern(first, other) for other in others)
 
     @cached_property
     def definite(self) -> bool:
         return all(map(_is_definite, self.matrices))
 
     @cached_property
-    def floating(self) -> Tensor | None:
+    def has_constant_nullspace(self) -> Tensor | None:
         floating = [
             all((abs(a.sum(axis)) <= _ROUND_OFF / 100 * abs(a).sum(axis)).all() for axis in (0, 1))
             for a in self.matrices
@@ -53,38 +65,20 @@ class Sparse(Matrix):
 
     def apply(self, u: Tensor, rows: Rows = ALL) -> Tensor:
         u = u.to(torch.promote_types(u.dtype, self.dtype))
-        if runs_compiled(u):
-            if self.samples == 1:
-                return torch.from_numpy((self.matrices[0] @ as_numpy(u).T).T)
-            pairs = zip(self.select(rows).matrices, as_numpy(u), strict=True)
-            return torch.from_numpy(np.stack([matrix @ x for matrix, x in pairs]))
-        joined = self._joined.to(u.dtype)
-        if self.samples == 1:
-            return (joined @ u.T).T
-        spread = u.new_zeros(self.samples, self.size)
-        spread[rows] = u
-        return (joined @ spread.reshape(-1, 1)).reshape(spread.shape)[rows]
+        return self._product(u, rows)
 
     @cached_property
-    def _joined(self) -> Tensor:
-        """All the matrices down the diagonal of one, on the device."""
-        joined = scipy.sparse.block_diag(self.matrices, format="csr")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse")
-            starts, columns, values = map(
-                torch.tensor, (joined.indptr, joined.indices, joined.data)
-            )
-            return torch.sparse_csr_tensor(starts, columns, values, joined.shape).to(self.device)
+    def _product(self) -> Product:
+        return self.products.sparse_product(self.matrices, self.device)
 
     def select(self, rows: Rows) -> Self:
         if self.samples == 1:
             return self
-        if isinstance(rows, slice):
-            return type(self)(self.matrices[rows], self.device)
-        return type(self)([self.matrices[row] for row in rows.tolist()], self.device)
+        chosen = torch.arange(self.samples, device=self.device)[rows].tolist()
+        return type(self)([self.matrices[row] for row in chosen], self.device, self.products)
 
     def adjoint(self) -> Self:
-        return type(self)([matrix.conj().T.tocsr() for matrix in self.matrices], self.device)
+        return type(self)([a.conj().T.tocsr() for a in self.matrices], self.device, self.products)
 
     def to_scipy(self, sample: int = 0) -> scipy.sparse.csr_array:
         return self.matrices[sample % self.samples]
@@ -93,9 +87,10 @@ class Sparse(Matrix):
         sums = np.stack([abs(matrix).sum(1) for matrix in self.matrices])
         return torch.from_numpy(sums).to(self.device)
 
-    def _find_diagonal(self) -> Tensor:
-        diagonals = np.stack([matrix.diagonal() for matrix in self.matrices])
-        return torch.from_numpy(diagonals).to(self.device)
+
+def same_pattern(a: Any, b: Any) -> bool:
+    """Whether two compressed matrices have the same index arrays."""
+    return np.array_equal(a.indptr, b.indptr) and np.array_equal(a.indices, b.indices)
 
 
 def _checked(matrix: Any) -> scipy.sparse.csr_array:

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distmono import backends
 from distmono.mixture.centres import CentreNetworks
 from distmono.mixture.k_means import k_means, nearest
 from distmono.networks import Space, load_weights, weights
-
-_FEW_VALUES = 512  # in an input, for a kernel to be worth loading
-_FEW_NODES = 32  # for one product with all the centres to beat a product a node
 
 
 class Tree:
@@ -58,34 +56,11 @@ class Tree:
 
     def assign(self, x: Tensor) -> Tensor:
         """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
-        points, nodes = x.detach().flatten(1), np.zeros(len(x), dtype=np.int64)
-        rows = np.arange(len(x))
-        if self.height and points.is_cpu and points.shape[1] <= _FEW_VALUES:
-            from distmono.backends.numba.mixture import descend
-
-            flat, directions = points.contiguous().numpy(), self._directions.numpy()
-            descend(nodes, flat, directions, self._sizes, self._next)
-        elif len(self.children) > _FEW_NODES:
-            self._descend(points, rows, 0, nodes)
-        elif self.height:
-            scores = self._scores(points.double(), slice(None))
-            for _ in range(self.height):
-                rivals = self._next[nodes]
-                nodes = rivals[rows, scores[rows[:, None], rivals].argmin(1)]
+        nodes = np.zeros(len(x), dtype=np.int64)
+        if self.height:
+            descend = backends.for_device(x.device).descend
+            nodes = descend(x.detach().flatten(1), self._directions, self._sizes, self._next)
         return torch.from_numpy(self._numbers[nodes]).to(x.device)
-
-    def _descend(self, points: Tensor, rows: np.ndarray, node: int, nodes: np.ndarray) -> None:
-        """Write into `nodes` where the inputs `rows`, which have come to `node`, end."""
-        nodes[rows] = node
-        if (children := self.children[node]) and len(rows):
-            here = points.index_select(0, torch.from_numpy(rows).to(points.device))
-            closest = self._scores(here.double(), children).argmin(1)
-            for place, child in enumerate(children):
-                self._descend(points, rows[closest == place], child, nodes)
-
-    def _scores(self, points: Tensor, nodes: slice | list[int]) -> np.ndarray:
-        products = points @ self._directions[nodes].to(points.device).T
-        return products.numpy(force=True) + self._sizes[nodes]
 
     def pruned(self, splits: Collection[int]) -> tuple["Tree", list[int]]:
         """The tree in which only `splits` keep their children, and its nodes' old numbers."""

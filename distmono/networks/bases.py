@@ -14,6 +14,7 @@ from torch import Tensor
 
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
+from distmono.linalg.eigenbases import waves
 from distmono.networks.space import Space
 
 BASES = ("pod", "fourier", "polynomial")
@@ -52,15 +53,9 @@ def pod(space: Space, rank: int, samples: Tensor) -> Tensor:
 def fourier(space: Space, rank: int) -> Tensor:
     """The lowest waves: sines and cosines on a periodic axis, half-wave cosines on others."""
 
-    def waves(grid: Grid, axis: int, count: int) -> Tensor:
-        unit = grid.points(axis) / grid.extent[axis]
-        index = torch.arange(count, dtype=torch.float64)[:, None]
-        if not grid.periodic[axis]:
-            return (math.pi * index * unit).cos()
-        angle = 2 * math.pi * ((index + 1) // 2) * unit
-        return torch.where((index % 2 == 1) | (index == 0), angle.cos(), angle.sin())
-
-    return _products(space, rank, waves)
+    free = ["periodic" if wraps else "neumann" for wraps in space.grid.periodic]
+    grid = Grid(space.grid.shape, free, space.grid.extent, space.grid.placement)
+    return _products(space, rank, lambda _, axis, count: waves(grid, axis, count)[1])
 
 
 def polynomial(space: Space, rank: int) -> Tensor:

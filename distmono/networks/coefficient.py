@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from distmono.backends.torch.mixture import Perceptron
 from distmono.networks.bases import check_basis, make_basis
 from distmono.networks.mlp import mlp
 from distmono.networks.space import Space
@@ -60,3 +61,9 @@ class CoefficientNetwork(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         coefficients = self.mlp(torch.addmm(self.offset, x.flatten(1), self.encoder.T))
         return torch.addmm(self.mean, coefficients, self.decoder).view(-1, *self.target.shape)
+
+    def packed(self) -> Perceptron:
+        """The fitted network without its modules, whose overhead would outweigh its arithmetic."""
+        linear = [(part.bias, part.weight.T) for part in self.mlp if isinstance(part, nn.Linear)]
+        layers = [(self.offset, self.encoder.T), *linear, (self.mean, self.decoder)]
+        return Perceptron(layers, self.target.shape)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distmono import backends
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.memory import empty
@@ -93,7 +94,7 @@ def stencil(
             pieces = [torch.cat([piece.expand(samples, *piece.shape[1:]) for piece in pieces], dim)]
         faces.append(weighted(grid, pieces[0], skip=axis).contiguous())
     shift = None if c is None else weighted(grid, c[:, *grid.unknowns].clone()).contiguous()
-    return Stencil(tuple(faces), shift, grid)
+    return Stencil(tuple(faces), shift, grid, backends.for_device(a.device))
 
 
 def boundary_terms(

@@ -6,13 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distmono.linalg import Stencil
 from distmono.solvers.system import System
-
-
-def needs_gradient(system: System) -> bool:
-    parts = system.matrix.parts if isinstance(system.matrix, Stencil) else ()
-    return torch.is_grad_enabled() and any(t.requires_grad for t in (system.f, *parts))
 
 
 def differentiable(system: System, u: Tensor, solve_adjoint: Callable[[Tensor], Tensor]) -> Tensor:

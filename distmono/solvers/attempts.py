@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy, norm, per_sample, ratio
-from distmono.linalg import Sparse
 from distmono.solvers.method import DIVERGED, Method, Run, Task
 from distmono.solvers.solution import CONVERGED
 from distmono.solvers.system import System
@@ -47,7 +46,7 @@ class Attempts:
         self._goal = rtol * self._size
         self._inconsistent = torch.zeros_like(self._size, dtype=torch.bool)
         self._error = self._size
-        if system.matrix.floating is not None:
+        if system.matrix.has_constant_nullspace is not None:
             self._leave_out_the_mean()
         self._methods: list[list[str]] = [[] for _ in range(len(f))]
         self._u: Tensor | None = None
@@ -101,7 +100,7 @@ class Attempts:
             error = norm(self._asked.residual(u))
         residual = torch.where(error == 0, 0, error / self._size)
         self._close(self._inconsistent, "inconsistent")
-        if isinstance(matrix := self._asked.matrix, Sparse) and not self.finished:
+        if (matrix := self._asked.matrix).grid is None and not self.finished:
             # A residual that the adjoint takes to zero has no part in the matrix's range.
             slope = matrix.adjoint().apply(self._asked.residual(self._iterates()))
             flat = norm(ratio(slope, matrix.magnitudes().amax(1, keepdim=True))) <= 1e-9 * error
@@ -117,7 +116,7 @@ class Attempts:
         return [(r[c >= 0], c[c >= 0][1:]) for r, c in zip(relative, choices, strict=True)]
 
     def _leave_out_the_mean(self) -> None:
-        """No `u` can touch the mean of a floating system's `f`, so methods never see it."""
+        """No `u` can touch the part of `f` in the null space, so methods never see it."""
         f = self._system.matrix.project(self._asked.f)
         lost = ratio(norm(self._asked.f - f), self._goal)
         self._inconsistent = lost >= 1

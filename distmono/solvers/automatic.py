@@ -3,7 +3,6 @@
 import dataclasses
 
 from distmono.core.errors import InputError
-from distmono.linalg import Stencil
 from distmono.solvers.correctors.algebraic import AlgebraicMultigrid
 from distmono.solvers.correctors.direct import Direct, LeastSquares
 from distmono.solvers.correctors.multigrid import MultigridCG
@@ -40,7 +39,7 @@ def chain(system: System) -> list[Method]:
     """The method likeliest to be fastest, and then those that take over what it leaves."""
     matrix = system.matrix
     many = matrix.samples == 1 and len(system) >= _MANY
-    if not isinstance(matrix, Stencil):
+    if matrix.grid is None:
         small = matrix.size <= (200_000 if many else 20_000)
         return [DIRECT, LEAST_SQUARES] if small else [AMG, DIRECT, LEAST_SQUARES]
 
@@ -50,7 +49,7 @@ def chain(system: System) -> list[Method]:
     if not matrix.definite:
         # With few unknowns for each resonant mode, the sparse factors are the cheaper ones.
         few = 40 if matrix.dtype.is_complex else 10
-        crowded = resonant_modes(matrix) > min(MOST_COUPLED_MODES, matrix.size / few)
+        crowded = resonant_modes(system) > min(MOST_COUPLED_MODES, matrix.size / few)
         uneven = not _has_constant_coefficients(system)
         awkward = max(matrix.shape) > 1500 or (uneven and (many or crowded))
         return direct if axes == 1 or (axes == 2 and awkward and direct) else [TRANSFORM, *direct]

@@ -16,15 +16,13 @@ from distmono.solvers.system import System
 Result = TypeVar("Result")
 
 _WORTH_A_THREAD = 2**15  # unknowns; fewer take less time than the Python around them
-_UNKNOWNS_ON_A_CPU = 2**18
-_UNKNOWNS_ON_A_GPU = 2**23
 _SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 
 def split(system: System) -> list[slice]:
     """Blocks of about one size, as many for each thread."""
     threads = torch.get_num_threads() if system.f.is_cpu else 1
-    most = _UNKNOWNS_ON_A_CPU if system.f.is_cpu else _UNKNOWNS_ON_A_GPU
+    most = system.backend.block_unknowns
     unknowns = len(system) * system.matrix.size
     threads = max(1, min(threads, unknowns // _WORTH_A_THREAD))
     count = math.ceil(len(system) / (threads * math.ceil(unknowns / most / threads)))

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distmono.backends.numba.compiler import runs_compiled
 from distmono.core.arrays import norm
 from distmono.core.errors import InputError
-from distmono.solvers.state import Correct, Corrector, Router, State
+from distmono.solvers.state import Correct, Corrector, Router, State, check_needs
 from distmono.solvers.system import System
 from distmono.solvers.updates import UPDATES
 
@@ -74,17 +73,16 @@ class Method:
             raise InputError(f"unknown update {self.update!r}; use auto, {', '.join(UPDATES)}")
 
     def prepare(self, system: System) -> Run:
-        update = self.update
-        if update == "auto":
-            update = "cg" if system.matrix.definite else "gmres"
-        elif update == "cg" and not system.matrix.definite:
+        for corrector in self.correctors:
+            check_needs(corrector, system.matrix)
+        if self.update == "cg" and not system.matrix.definite:
             raise InputError('"cg" needs a matrix known to be positive definite; use "gmres"')
-        return partial(self._iterate, [one.prepare(system) for one in self.correctors], update)
+        return partial(self._iterate, [one.prepare(system) for one in self.correctors])
 
-    def _iterate(self, ensemble: list[Correct], update: str, task: Task) -> tuple[Tensor, Tensor]:
-        state = State(task.system, ensemble, update, task.u)
+    def _iterate(self, ensemble: list[Correct], task: Task) -> tuple[Tensor, Tensor]:
+        state = State(task.system, ensemble, self.update, task.u)
         choose = (lambda _: 0) if self.router is None else self.router.start(task.system)
-        interval = 1 if runs_compiled(state.u) else _STEPS_BETWEEN_CHECKS
+        interval = _STEPS_BETWEEN_CHECKS if task.system.backend.asynchronous else 1
         size = norm(state.residual)
         ceiling = DIVERGED * size
         steps = torch.zeros_like(task.max_steps)

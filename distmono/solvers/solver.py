@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distmono.core.arrays import Array, as_double, as_numpy
+from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.linalg import take
 from distmono.solvers import adjoint, automatic, blocks
@@ -151,7 +151,7 @@ class Solver:
             whole, u = system.blank()
             assistance = self._assistance(system, guess, rtol)
             record = self._fill(u, system, assistance, rtol, max_steps, history)
-        if adjoint.needs_gradient(system):
+        if needs_gradient(system.f, *system.matrix.parts):
             solved, transposed = u, self._adjoint()
             whole, u = system.blank()
             u.copy_(adjoint.differentiable(system, solved, lambda f: transposed.invert(f, rtol)))

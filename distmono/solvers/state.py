@@ -1,27 +1,30 @@
 """Correctors, routers, and the one step that solving, training and benchmarks share."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
-from distmono.backends.numba.compiler import runs_compiled
 from distmono.core.arrays import norm, per_sample
 from distmono.core.errors import InputError
-from distmono.linalg import ALL, Rows
+from distmono.linalg import ALL, Matrix, Product, Rows, Stencil
+from distmono.linalg.matrix import PROPERTIES
 from distmono.solvers.system import System
 from distmono.solvers.updates import UPDATES
 
-Correct: TypeAlias = Callable[[Tensor, Rows], Tensor]
+Correct: TypeAlias = Product
 """`correct(residual, rows)`: the corrections for the residuals of the samples `rows`."""
 
 Choice: TypeAlias = int | Tensor
 """A corrector's place in its ensemble: one for all samples, or one for each."""
 
 
+Choose: TypeAlias = Callable[["State"], Choice]
+
+
 class Corrector(Protocol):
-    """Turns a residual into a correction."""
+    """Turns a residual into a correction. An attribute `needs` may list `matrix.PROPERTIES`."""
 
     def prepare(self, system: System) -> Correct:
         """Do the set-up. It may use the matrices and the coefficients, but not `f`."""
@@ -30,8 +33,23 @@ class Corrector(Protocol):
 class Router(Protocol):
     """Chooses a corrector for each sample at each step."""
 
-    def start(self, system: System) -> Callable[["State"], Choice]:
+    def start(self, system: System) -> Choose:
         """Return `choose(state)`, which may remember the earlier steps of this one solve."""
+
+
+def check_needs(corrector: Corrector, matrix: Matrix) -> None:
+    for name in getattr(corrector, "needs", ()):
+        if not getattr(matrix, name):
+            raise InputError(
+                f"{type(corrector).__name__} needs {PROPERTIES[name]}; "
+                'the methods "auto", "amg" and "direct" take any system'
+            )
+
+
+def stencil_for(corrector: Corrector, system: System) -> Stencil:
+    """The matrix for a corrector whose `needs` include a grid."""
+    check_needs(corrector, system.matrix)
+    return cast(Stencil, system.matrix)
 
 
 def by_parts(correct: Correct) -> Correct:
@@ -62,6 +80,8 @@ class State:
         update: str = "plain",
         u: Tensor | None = None,
     ) -> None:
+        if update == "auto":
+            update = "cg" if system.matrix.definite else "gmres"
         self.system, self.ensemble, self.update = system, ensemble, update
         self.u = system.f.new_zeros(system.f.shape) if u is None else u
         self.residual = system.f.contiguous() if u is None else system.residual(u)
@@ -104,7 +124,7 @@ class State:
     def _run_chosen(self, choice: Choice) -> Tensor:
         source = self._source()
         # Leaving out finished samples means finding them, for which a GPU would have to wait.
-        if isinstance(choice, int) and (self.active is None or not runs_compiled(source)):
+        if isinstance(choice, int) and (self.active is None or self.system.backend.asynchronous):
             return self._run(self.ensemble[choice], source, ALL)
         each = self._for_each(choice)
         if self.active is not None:

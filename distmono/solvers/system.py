@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distmono import backends
 from distmono.core.arrays import Array, as_double, as_numpy, per_sample
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
@@ -25,7 +26,7 @@ class System:
         f: Right-hand sides of shape (n,) or (n, k), as in SciPy. `u` comes back in that shape.
 
     Attributes:
-        matrix: The matrices.
+        matrix: The matrices. `backend` holds the kernels for their device.
         f: The right-hand sides over the unknowns, in double precision, samples first.
         problem: The problem whose `system` method made this, if one did. `grid` is its grid and
             `fields` are its coefficients and forcing there, each (samples or 1, *grid.shape).
@@ -39,7 +40,10 @@ class System:
     _numbers: Tensor | None = None
 
     def __init__(self, matrix: Any, f: Array) -> None:
-        self.matrix = Sparse.of(matrix, f.device if isinstance(f, Tensor) else torch.device("cpu"))
+        device = f.device if isinstance(f, Tensor) else torch.device("cpu")
+        own = isinstance(matrix, Matrix)
+        self.backend = backends.for_device(matrix.device if own else device)
+        self.matrix = matrix if own else Sparse.of(matrix, device, self.backend)
         self._set_forcing(f)
 
     def __len__(self) -> int:
@@ -92,7 +96,7 @@ class System:
         return columns.reshape(len(columns), -1).T
 
     def centred(self, u: Tensor) -> Tensor:
-        """Of the solutions of a floating system, the one whose mean is zero."""
+        """Of the solutions of a singular system, the one whose mean is zero."""
         return self.matrix.project(u)
 
     def blank(self) -> tuple[Tensor, Tensor]:
@@ -147,7 +151,7 @@ class GridSystem(System):
         single: bool,
     ) -> None:
         self.problem, self.grid, self.matrix, self.fields = problem, problem.grid, matrix, fields
-        self._load, self._frame = load, frame
+        self.backend, self._load, self._frame = backends.for_device(matrix.device), load, frame
         self._other_tensors, self._others_single = tensors, single
         self._set_forcing(f)
 
@@ -170,11 +174,11 @@ class GridSystem(System):
         return whole
 
     def centred(self, u: Tensor) -> Tensor:
-        if self.matrix.floating is None:
+        if self.matrix.has_constant_nullspace is None:
             return u
         weights = self.grid.weights().to(u.device)
         mean = (u * weights).flatten(1).sum(1) / weights.sum()
-        return u - per_sample(self.matrix.floating * mean, u)
+        return u - per_sample(self.matrix.has_constant_nullspace * mean, u)
 
     def blank(self) -> tuple[Tensor, Tensor]:
         whole = empty((len(self), *self.grid.shape), self.f)

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import distmono as dm
+from distmono.backends import Backend
 from distmono.solvers import State
 
 PROBLEMS = [
@@ -45,6 +46,7 @@ def test_a_step_needs_no_value_on_the_host(update):
     """Meta tensors hold no values, so reading one back raises, as does mixing devices."""
     system = PROBLEMS[0].system(**PROBLEMS[0].draw(2, 0))
     system = system.with_unknowns(system.f.to("meta"), system.matrix.map(lambda x: x.to("meta")))
+    system.backend = system.matrix.products = Backend()
     state = State(system, [dm.Multigrid().prepare(system)], update)
     state.active = torch.ones(2, dtype=torch.bool, device="meta")
     state.step(0)

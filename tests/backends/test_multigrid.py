@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distmono as dm
-from distmono.backends.numba.multigrid import CompiledHierarchy
-from distmono.backends.torch.multigrid import TorchHierarchy
+from distmono.backends import Backend, NumbaBackend
 from distmono.core.arrays import dot, norm
 from distmono.linalg import ALL
 
@@ -38,8 +37,8 @@ def test_the_kernel_torch_and_scipy_multiply_alike(grid, shifted):
 def test_compiled_cycles_equal_the_torch_ones(grid, shifted, visits):
     matrix, (x, _) = example(grid, shifted)
     compiled, reference = (
-        matrix.project(kind(matrix, visits).cycle(x, ALL))
-        for kind in (CompiledHierarchy, TorchHierarchy)
+        matrix.project(kind().multigrid_cycle(matrix, visits)(x, ALL))
+        for kind in (NumbaBackend, Backend)
     )
     assert (norm(compiled - reference) < 1e-3 * norm(reference)).all()
 
@@ -47,7 +46,7 @@ def test_compiled_cycles_equal_the_torch_ones(grid, shifted, visits):
 @given(grids, st.booleans())
 def test_a_cycle_is_symmetric_and_positive_as_cg_needs(grid, shifted):
     matrix, (x, y) = example(grid, shifted)
-    cycle = TorchHierarchy(matrix, 1).cycle
+    cycle = Backend().multigrid_cycle(matrix, 1)
     assert torch.allclose(dot(y, cycle(x, ALL)), dot(x, cycle(y, ALL)), rtol=1e-8)
     assert (dot(x, cycle(x, ALL)) > 0).all()
 

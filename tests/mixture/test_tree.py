@@ -92,6 +92,6 @@ def test_the_kernel_and_torch_assign_alike(leaves, monkeypatch):
     x = torch.randn(400, 1, 12, generator=torch.Generator().manual_seed(0))
     tree = grow(Space(Grid(12)), x, leaves)
     compiled = tree.assign(x)
-    monkeypatch.setattr("distmono.mixture.tree._FEW_VALUES", 0)
+    monkeypatch.setattr("distmono.backends.numba._FEW_VALUES", 0)
     assert torch.equal(tree.assign(x), compiled)
     assert len(compiled.unique()) == leaves

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distmono as dm
-from distmono.linalg import ALL, triangle
+from distmono.linalg import ALL
 
 GRIDS = [
     dm.Grid(9, "periodic"),
@@ -68,8 +68,9 @@ def check(corrector, system):
 
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("corrector", [dm.Jacobi(0.8), dm.GaussSeidel(), dm.SOR(1.4)], ids=repr)
-def test_a_sweep_is_the_textbook_splitting(corrector, compiled, monkeypatch):
-    monkeypatch.setattr(triangle, "runs_compiled", lambda *_: compiled)
+def test_a_sweep_is_the_textbook_splitting(corrector, compiled, request):
+    if not compiled:
+        request.getfixturevalue("torch_path")
     for system in systems():
         check(corrector, system)
 

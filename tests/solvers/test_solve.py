@@ -138,7 +138,7 @@ def test_history_follows_each_sample_to_its_end():
 
 def test_blocks_and_threads_change_no_bit(monkeypatch):
     whole = dm.solve(DARCY.system(A, 1)).u
-    monkeypatch.setattr("distmono.solvers.blocks._UNKNOWNS_ON_A_CPU", 1)
+    monkeypatch.setattr("distmono.backends.NumbaBackend.block_unknowns", 1)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
@@ -149,7 +149,7 @@ def test_blocks_and_threads_change_no_bit(monkeypatch):
 
 
 def test_threads_work_in_the_callers_inference_mode_and_leave_gradients_possible(monkeypatch):
-    monkeypatch.setattr("distmono.solvers.blocks._UNKNOWNS_ON_A_CPU", 1)
+    monkeypatch.setattr("distmono.backends.NumbaBackend.block_unknowns", 1)
     monkeypatch.setattr("torch.get_num_threads", lambda: 2)
     with torch.inference_mode():
         u = dm.solve(DARCY.system(A, 1)).u

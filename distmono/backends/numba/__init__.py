@@ -1,1 +1,37 @@
-"""numba."""
+"""The CPU's backend. Whatever needs a gradient falls to the reference."""
+
+from importlib import import_module
+from typing import Any
+
+from distmono.backends.torch import Backend, mixture
+
+_FEW_VALUES = 512  # in an input; with more, a matrix product beats the tree's kernel
+_FEW_WEIGHTS = 2**15  # in an expert; with more, torch's overhead is small beside the arithmetic
+
+
+def _compiled(module: str, name: str) -> Any:
+    """A kernel whose module is imported on first use, since numba costs a process 100 MB."""
+    return staticmethod(lambda *given: getattr(import_module(f"{__name__}.{module}"), name)(*given))
+
+
+class NumbaBackend(Backend):
+    asynchronous = False
+    block_unknowns = 2**18
+
+    stencil_product = _compiled("products", "stencil_product")
+    sparse_product = _compiled("products", "sparse_product")
+    forward_substitution = _compiled("products", "forward_substitution")
+    multigrid_cycle = _compiled("multigrid", "multigrid_cycle")
+    multigrid_cg = _compiled("multigrid", "multigrid_cg")
+    _descend, _ask_perceptrons = _compiled("mixture", "descend"), _compiled("mixture", "ask")
+
+    @classmethod
+    def descend(cls, points: Any, *tree: Any) -> Any:
+        return (cls._descend if points.shape[1] <= _FEW_VALUES else mixture.descend)(points, *tree)
+
+    @classmethod
+    def ask_experts(cls, x: Any, groups: Any, expert: Any) -> Any:
+        first = expert(next(iter(groups)))
+        small = isinstance(first, mixture.Perceptron) and first.weights.numel() <= _FEW_WEIGHTS
+        ask = cls._ask_perceptrons if small and not x.requires_grad else mixture.ask_experts
+        return ask(x, groups, expert)

@@ -1,4 +1,4 @@
-"""The kernels that fill a table with the coarse levels, as `reference._halve` does in torch."""
+"""The kernels that fill a table with the coarse levels, as the reference's `_halve` does."""
 
 import numpy as np
 

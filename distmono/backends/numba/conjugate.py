@@ -22,7 +22,7 @@ class Workspace(NamedTuple):
 
 
 @kernel
-def conjugate_gradients(
+def solve(
     out: np.ndarray,
     steps: np.ndarray,
     residuals: np.ndarray,

@@ -1,15 +1,35 @@
-"""Prediction for small models, whose arithmetic takes less time than calling torch does.
+"""Prediction for small models, whose arithmetic takes less time than calling torch does."""
 
-Import this only for them: numba costs a process over 100 MB, and a service has many processes.
-"""
+from collections.abc import Callable, Mapping
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.torch.mixture import Perceptron
+
+
+def descend(
+    points: Tensor, directions: Tensor, sizes: np.ndarray, onward: np.ndarray
+) -> np.ndarray:
+    nodes = np.zeros(len(points), np.int64)
+    _descend(nodes, points.contiguous().numpy(), directions.numpy(), sizes, onward)
+    return nodes
+
+
+def ask(x: Tensor, groups: Mapping[int, np.ndarray], expert: Callable[[int], Perceptron]) -> Tensor:
+    inputs, shape = x.flatten(1).contiguous().numpy(), expert(next(iter(groups))).shape
+    y = np.empty((len(x), *shape), np.float32)
+    flat = y.reshape(len(x), -1)
+    for leaf, rows in groups.items():
+        network = expert(leaf)
+        _forward(flat, inputs, rows, network.weights.numpy(), network.widths)
+    return torch.from_numpy(y)
 
 
 @kernel
-def descend(
+def _descend(
     nodes: np.ndarray,
     points: np.ndarray,
     directions: np.ndarray,
@@ -30,10 +50,10 @@ def descend(
 
 
 @kernel
-def forward(
+def _forward(
     y: np.ndarray, x: np.ndarray, rows: np.ndarray, weights: np.ndarray, widths: np.ndarray
 ) -> None:
-    """Write a `PackedNetwork`'s answers for some `rows` of `x` into those rows of `y`."""
+    """Write a `Perceptron`'s answers for some `rows` of `x` into those rows of `y`."""
     values, at = np.empty((len(rows), widths[0]), np.float32), 0
     for i, row in enumerate(rows):
         for k in range(index(widths[0])):

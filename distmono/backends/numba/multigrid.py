@@ -9,89 +9,59 @@ from torch import Tensor
 
 from distmono.backends.numba import coarsen, conjugate, cycle
 from distmono.backends.numba.levels import flat_levels
+from distmono.backends.torch.multigrid import FusedSolve
 from distmono.core.arrays import as_numpy
 from distmono.core.grid import Grid
-from distmono.linalg.matrix import Rows
+from distmono.linalg.matrix import Product, Rows, take
 from distmono.linalg.stencil import Stencil
 
 _KEPT_BETWEEN_SOLVES = 300_000  # unknowns, whose workspace takes about 40 MB a thread
 
 
-class CompiledHierarchy:
-    """The levels of a batch of definite stencils. `visits` is 1 for a V-cycle and 2 for a W."""
+def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
+    levels, parts = flat_levels(matrix.grid, visits), tuple(map(_boxes, matrix.parts))
+    tables = np.zeros((matrix.samples, len(matrix.shape) + 3, levels.length), np.float32)
+    scratch, periodic = np.zeros((2, levels.length), np.float32), np.array(matrix.periodic)
+    scales = np.array(
+        [coarsen.build(one, scratch, parts, i, levels, periodic) for i, one in enumerate(tables)]
+    )
 
-    def __init__(self, matrix: Stencil, visits: int) -> None:
-        self._levels, self._periodic = flat_levels(matrix.grid, visits), matrix.periodic
-        self._shifted = matrix.shift is not None
-        parts, length = tuple(map(_boxes, matrix.parts)), self._levels.length
-        self._tables = np.zeros((matrix.samples, len(matrix.shape) + 3, length), np.float32)
-        scratch, periodic = np.zeros((2, length), np.float32), np.array(matrix.periodic)
-        self._scales = np.array(
-            [
-                coarsen.build(table, scratch, parts, sample, self._levels, periodic)
-                for sample, table in enumerate(self._tables)
-            ]
-        )
-
-    def cycle(self, residual: Tensor, rows: Rows) -> Tensor:
-        """One cycle from zero on each residual."""
-        shared = len(self._tables) == 1
-        samples = torch.zeros(len(residual)) if shared else torch.arange(len(self._tables))[rows]
-        boxes = _boxes(residual)
+    def correct(residual: Tensor, rows: Rows) -> Tensor:
+        samples = take(torch.arange(len(tables)), rows).expand(len(residual)).contiguous().numpy()
+        boxes, shifted = _boxes(residual), matrix.shift is not None
         out = np.empty_like(boxes)
-        cycle.correct(
-            out,
-            boxes,
-            self._tables,
-            self._scales,
-            samples.long().contiguous().numpy(),
-            self._levels,
-            self._periodic,
-            self._shifted,
-        )
+        cycle.correct(out, boxes, tables, scales, samples, levels, matrix.periodic, shifted)
         return torch.from_numpy(out).view(residual.shape)
 
+    return correct
 
-class CompiledCG:
-    """Conjugate gradients around a V-cycle, for stencils of one grid, on any number of threads."""
 
-    def __init__(self, like: Stencil) -> None:
-        self._levels, self._parts = flat_levels(like.grid, 1), len(like.parts)
-        # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
-        small = like.size <= _KEPT_BETWEEN_SOLVES
-        self._idle = _kept(like.grid, self._parts) if small else []
+def multigrid_cg(like: Stencil) -> FusedSolve:
+    """The function that it returns serves any stencil of this grid, on any number of threads."""
+    levels = flat_levels(like.grid, 1)
+    # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
+    idle = _kept(like.grid, len(like.parts)) if like.size <= _KEPT_BETWEEN_SOLVES else []
 
-    def solve(
-        self, matrix: Stencil, residual: Tensor, goal: Tensor, max_steps: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The solutions, and how many steps each took."""
+    def solve(matrix: Stencil, f: Tensor, goal: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
         try:
-            space = self._idle.pop()
+            space = idle.pop()
         except IndexError:
-            space = self._allocate(matrix.shape)
-        boxes = _boxes(residual)
+            space = _allocate(matrix, levels.length)
+        boxes, parts = _boxes(f), tuple(map(_boxes, matrix.parts))
         out, steps = np.empty_like(boxes), np.zeros(len(boxes), np.int64)
-        conjugate.conjugate_gradients(
-            out,
-            steps,
-            boxes,
-            goal.contiguous().numpy(),
-            max_steps.contiguous().numpy(),
-            tuple(map(_boxes, matrix.parts)),
-            space,
-            self._levels,
-            matrix.periodic,
-        )
-        self._idle.append(space)
-        return torch.from_numpy(out).view(residual.shape), torch.from_numpy(steps)
+        limits = goal.contiguous().numpy(), most.contiguous().numpy()
+        conjugate.solve(out, steps, boxes, *limits, parts, space, levels, matrix.periodic)
+        idle.append(space)
+        return torch.from_numpy(out).view(f.shape), torch.from_numpy(steps)
 
-    def _allocate(self, shape: tuple[int, ...]) -> conjugate.Workspace:
-        length, finest = self._levels.length, math.prod(n + 2 for n in shape)
-        table, scratch, work = (np.zeros((n, length), np.float32) for n in (len(shape) + 3, 2, 4))
-        matrix, vectors = np.zeros((self._parts, finest)), np.zeros((3, finest))
-        return conjugate.Workspace(
-            table, scratch, work, np.zeros(finest, np.float32), matrix, vectors
-        )
+    return solve
+
+
+def _allocate(matrix: Stencil, length: int) -> conjugate.Workspace:
+    finest = math.prod(n + 2 for n in matrix.shape)
+    single = (np.zeros((n, length), np.float32) for n in (len(matrix.shape) + 3, 2, 4))
+    double = (np.zeros((n, finest)) for n in (len(matrix.parts), 3))
+    return conjugate.Workspace._make((*single, np.zeros(finest, np.float32), *double))
 
 
 @lru_cache(maxsize=1)

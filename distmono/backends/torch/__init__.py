@@ -1,1 +1,23 @@
-"""torch."""
+"""The reference backend, in plain torch. Other backends override its kernels, and match them."""
+
+from distmono.backends.torch import mixture, multigrid, products
+
+
+class Backend:
+    """Every kernel, for any device.
+
+    Attributes:
+        asynchronous: Whether reading a value makes the host wait, so that loops seldom should.
+        block_unknowns: How many unknowns of a batch are solved for at a time.
+    """
+
+    asynchronous = True
+    block_unknowns = 2**23
+
+    stencil_product = staticmethod(products.stencil_product)
+    sparse_product = staticmethod(products.sparse_product)
+    forward_substitution = staticmethod(products.forward_substitution)
+    multigrid_cycle = staticmethod(multigrid.multigrid_cycle)
+    multigrid_cg = staticmethod(multigrid.multigrid_cg)
+    descend = staticmethod(mixture.descend)
+    ask_experts = staticmethod(mixture.ask_experts)

@@ -1,18 +1,32 @@
 """The multigrid cycle in torch, for any device."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 
 from distmono.backends.coarsening import plan
 from distmono.core.arrays import ratio
 from distmono.core.grid import Grid
-from distmono.linalg.matrix import Rows, take
+from distmono.linalg.matrix import Product, Rows, take
 from distmono.linalg.stencil import Stencil
 
+FusedSolve: TypeAlias = Callable[[Stencil, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From matrices, right-hand sides, residual goals and step limits to solutions and steps."""
 
-class TorchHierarchy:
-    """The levels of a batch of definite stencils. `visits` is 1 for a V-cycle and 2 for a W."""
 
+def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
+    """One cycle from zero for definite stencils. `visits` is 1 for a V-cycle and 2 for a W."""
+    return _Hierarchy(matrix, visits).cycle
+
+
+def multigrid_cg(like: Stencil) -> FusedSolve | None:
+    """Conjugate gradients around a V-cycle as one kernel. The reference takes a step at a time."""
+    return None
+
+
+class _Hierarchy:
     def __init__(self, matrix: Stencil, visits: int) -> None:
         self._plan, self._visits = plan(matrix.grid), visits
         self._matrices = [matrix.map(Tensor.detach)]
@@ -98,7 +112,8 @@ def _halve(matrix: Stencil, axis: int) -> tuple[Stencil, Tensor]:
     parts = [part.movedim(-1, axis + 1).contiguous() for part in parts]
     shape = [size // 2 if other == axis else size for other, size in enumerate(matrix.shape)]
     shift = None if matrix.shift is None else parts.pop()
-    return Stencil(tuple(parts), shift, _placeholder(shape, matrix.periodic)), weights
+    grid = _placeholder(shape, matrix.periodic)
+    return Stencil(tuple(parts), shift, grid, matrix.products), weights
 
 
 def _series(first: Tensor, second: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy, norm, ratio
-from distmono.linalg import Stencil
 from distmono.solvers import System
 
 _MOST_TERMS = 24
@@ -63,7 +62,6 @@ def decompose(system: System) -> tuple[System, Weights]:
     The terms are the family's principal components. They are exact if the family has a few
     parameters that enter its matrices polynomially, and otherwise only an approximation.
     """
-    assert isinstance(system.matrix, Stencil)
     some = system.select(slice(_SAMPLES))
     parts = [part.expand(len(some), *part.shape[1:]) for part in _parts(some)]
     sizes = [part[0].numel() for part in parts]
@@ -82,11 +80,9 @@ def decompose(system: System) -> tuple[System, Weights]:
 
     pieces = (terms / scales).split(sizes, dim=1)
     *own, f = (x.reshape(-1, *part.shape[1:]) for x, part in zip(pieces, parts, strict=True))
-    shift = None if system.matrix.shift is None else own.pop()
-    matrix = Stencil(tuple(own), shift, system.matrix.grid)
+    matrix = system.matrix.with_parts(own)
     return some.select(slice(1)).with_unknowns(f, matrix), replace(weights, allowed=allowed)
 
 
 def _parts(system: System) -> list[Tensor]:
-    assert isinstance(system.matrix, Stencil)
     return [part.detach() for part in (*system.matrix.parts, system.f)]

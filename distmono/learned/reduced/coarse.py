@@ -18,7 +18,7 @@ from distmono.core.memory import empty
 from distmono.learned.examples import Examples
 from distmono.learned.reduced.affine import Weights
 from distmono.learned.reduced.cost_router import CostRouter
-from distmono.linalg import Rows, Stencil
+from distmono.linalg import Rows
 from distmono.linalg.dense import Factors
 from distmono.mixture import Tree
 from distmono.networks import Space
@@ -177,7 +177,7 @@ def _read_basis(read: Callable[[str], bytes], leaf: int) -> Basis:
 def kind_of(system: System) -> str:
     """Text that is equal for systems whose numbers mean the same. Models store it."""
     matrix, numbers = system.matrix, "complex" if system.f.is_complex() else "real"
-    if not isinstance(matrix, Stencil):
+    if matrix.grid is None:
         return f"{numbers} sparse {matrix.size}"
     grid = matrix.grid
     return f"{numbers} {system.problem.name} {grid.shape} {grid.boundary} {grid.extent}"

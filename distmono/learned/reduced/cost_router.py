@@ -53,9 +53,8 @@ def fit_cost_router(
     system, solution = examples.system, examples.solution
     count, rng = len(correctors), np.random.default_rng(0)
     ensemble = [corrector.prepare(system) for corrector in correctors]
-    update = "cg" if system.matrix.definite else "gmres"
     for choice in range(count):
-        State(system, ensemble, update).step(choice)  # loads kernels, off the clock
+        State(system, ensemble, "auto").step(choice)  # loads kernels, off the clock
     digits, tries = np.zeros((2, count + 1, count))
     seconds: list[list[float]] = [[] for _ in ensemble]
 
@@ -65,7 +64,7 @@ def fit_cost_router(
 
     # Every pair of correctors opens two roll-outs, so that no entry of the table goes untried.
     for opening in 2 * list(itertools.product(range(count), repeat=2)):
-        state, last = State(system, ensemble, update, start), -1
+        state, last = State(system, ensemble, "auto", start), -1
         for step in range(_HORIZON):
             before = norm(error(state, solution))
             unfinished = before > ROUND_OFF * norm(solution)

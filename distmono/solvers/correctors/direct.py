@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
+from distmono.linalg.sparse import same_pattern
 from distmono.solvers.correctors.on_host import Inverse, OnHost
 
 _LARGEST_DENSE = 2000
@@ -27,10 +28,7 @@ class Direct(OnHost):
         from scipy.sparse.linalg import splu
 
         columns, options = matrix.tocsc(), {}
-        same = map(
-            np.array_equal, (matrix.indptr, matrix.indices), (columns.indptr, columns.indices)
-        )
-        if all(same) and matrix.diagonal().all():
+        if same_pattern(matrix, columns) and matrix.diagonal().all():
             options = _SYMMETRIC_PATTERN
         with suppress(RuntimeError):  # which says that it is exactly singular
             return splu(columns, **options).solve

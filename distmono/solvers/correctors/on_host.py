@@ -35,7 +35,10 @@ class OnHost(ABC):
                     one = matrix.to_scipy(sample).astype(
                         complex if matrix.dtype.is_complex else float
                     )
-                    if matrix.floating is not None and matrix.floating[sample]:
+                    if (
+                        matrix.has_constant_nullspace is not None
+                        and matrix.has_constant_nullspace[sample]
+                    ):
                         # Tying one unknown down picks one solution and changes nothing else.
                         one = one + scipy.sparse.csr_array(
                             ([abs(one).max()], ([0], [0])), one.shape

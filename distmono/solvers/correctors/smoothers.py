@@ -30,7 +30,7 @@ class GaussSeidel:
     """One forward sweep over the unknowns in C order, on every device."""
 
     def prepare(self, system: System) -> Correct:
-        return LowerTriangle(system.matrix, _inverse_diagonal(system, "Gauss-Seidel")).solve
+        return _sweep(system, _inverse_diagonal(system, "Gauss-Seidel"))
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,11 @@ class SOR:
         _check_weight(self.weight, "SOR")
 
     def prepare(self, system: System) -> Correct:
-        return LowerTriangle(system.matrix, self.weight * _inverse_diagonal(system, "SOR")).solve
+        return _sweep(system, self.weight * _inverse_diagonal(system, "SOR"))
+
+
+def _sweep(system: System, inverse_diagonal: Tensor) -> Correct:
+    return system.backend.forward_substitution(LowerTriangle.of(system.matrix, inverse_diagonal))
 
 
 def _check_weight(weight: float, name: str) -> None:

@@ -2,33 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache, reduce
-from typing import NamedTuple
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import norm, per_sample
-from distmono.core.errors import InputError
-from distmono.core.grid import Grid
+from distmono.core.arrays import along_axes, norm, per_sample
 from distmono.linalg import Rows, Stencil, take
 from distmono.linalg.dense import Factors
-from distmono.linalg.stencil import cell_shares, weighted
-from distmono.solvers.state import Correct, by_parts
+from distmono.linalg.eigenbases import Eigenbasis, eigenbasis
+from distmono.linalg.stencil import weighted
+from distmono.solvers.state import Correct, by_parts, stencil_for
 from distmono.solvers.system import System
 
 MOST_COUPLED_MODES = 2500
 # Modes up to this many times the mean k^2 are solved together, in 1D, 2D and 3D. More would save
 # steps, but cost more to factorise than those steps take.
 _COUPLED_UP_TO = (5.0, 5.0, 4.0)
-
-
-class Modes(NamedTuple):
-    """One axis's eigenvalues, rising, and the matrices to its eigenvectors and back."""
-
-    values: Tensor
-    forward: Tensor
-    back: Tensor
 
 
 @dataclass(frozen=True)
@@ -40,10 +30,10 @@ class Transform:
     points an axis they beat an FFT, and they take any size and any boundary.
     """
 
+    needs = ("grid", "symmetric")
+
     def prepare(self, system: System) -> Correct:
-        matrix = system.matrix
-        if not isinstance(matrix, Stencil):
-            raise InputError("a transform solve needs a problem on a grid")
+        matrix = stencil_for(self, system)
         scale, modes, rest = _separate(matrix.map(Tensor.detach))
         weights = weighted(matrix.grid, scale.new_ones(1, *matrix.shape))
         mean = per_sample(rest.flatten(1).sum(1) / weights.sum(), rest)
@@ -56,7 +46,7 @@ class Transform:
         if not matrix.definite and variation.abs().max() > 1e-12 * mean.abs().max():
             # It is an approximation now, for which single precision is enough and twice as fast.
             single = torch.complex64 if matrix.dtype.is_complex else torch.float32
-            modes = [Modes(*(part.to(single) for part in mode)) for mode in modes]
+            modes = [Eigenbasis(*(part.to(single) for part in mode)) for mode in modes]
             inverse, square = inverse.to(single), (mean.flatten() / scale).abs().median()
             low = _lowest(eigenvalues.real, _COUPLED_UP_TO[len(modes) - 1] * float(square))
             pairs = zip(variation.to(single), spectrum.flatten(1)[:, low].to(single), strict=True)
@@ -64,18 +54,19 @@ class Transform:
 
         def correct(residual: Tensor, rows: Rows) -> Tensor:
             size = per_sample(norm(residual).clamp_min(1e-300), residual)
-            amplitudes = _transform((residual / size).to(inverse.dtype), [m.forward for m in modes])
+            amplitudes = along_axes([m.forward for m in modes], (residual / size).to(inverse.dtype))
             solved = amplitudes * take(inverse, rows)
             if coupled is not None:
                 low, factors = coupled
                 solved.flatten(1)[:, low] = factors.solve(amplitudes.flatten(1)[:, low], rows)
-            return _transform(solved, [mode.back for mode in modes]) * size
+            return along_axes([mode.back for mode in modes], solved) * size
 
         return correct if matrix.dtype.is_complex else by_parts(correct)
 
 
-def resonant_modes(matrix: Stencil) -> float:
+def resonant_modes(system: System) -> float:
     """About how many modes `Transform` would like to solve together."""
+    matrix = stencil_for(Transform(), system)
     square = 0.0 if matrix.shift is None else float(matrix.shift.flatten(1).mean(1).abs().max())
     wavenumber = math.sqrt(_COUPLED_UP_TO[matrix.grid.ndim - 1] * square)
     pairs = zip(matrix.shape, matrix.grid.extent, strict=True)
@@ -83,7 +74,7 @@ def resonant_modes(matrix: Stencil) -> float:
     return ball * math.prod(min(n, 1 + wavenumber * length / math.pi) for n, length in pairs)
 
 
-def _separate(matrix: Stencil) -> tuple[Tensor, list[Modes], Tensor]:
+def _separate(matrix: Stencil) -> tuple[Tensor, list[Eigenbasis], Tensor]:
     """Write the matrices as `scale` times a sum over axes, plus the diagonal `rest`."""
     grid = matrix.grid
     ones = torch.ones(1, *matrix.shape, dtype=matrix.dtype, device=matrix.device)
@@ -104,29 +95,9 @@ def _separate(matrix: Stencil) -> tuple[Tensor, list[Modes], Tensor]:
                 outer, model = face.narrow(axis + 1, end, 1), per_sample(scale, face) * unit
                 ends.append((outer / model).mean().item())
                 rest.narrow(axis + 1, end, 1).add_(outer - ends[-1] * model)
-        found = _modes(grid, axis, *ends)
-        modes.append(Modes(*(part.to(matrix.device, matrix.dtype) for part in found)))
+        found = eigenbasis(grid, axis, *ends)
+        modes.append(Eigenbasis(*(part.to(matrix.device, matrix.dtype) for part in found)))
     return scale, modes, rest
-
-
-@lru_cache(maxsize=16)
-def _modes(grid: Grid, axis: int, near: complex, far: complex) -> Modes:
-    """The modes of second differences whose outer faces conduct `near` and `far`."""
-    root = cell_shares(grid, axis).rsqrt()
-    identity = torch.eye(len(root), dtype=torch.float64)
-    if grid.periodic[axis]:
-        line = 2 * identity - identity.roll(1, 0) - identity.roll(-1, 0)
-    else:
-        inner = identity.diff(dim=0)
-        line = inner.T @ inner + torch.diag(near * identity[0] + far * identity[-1])
-    line = root[:, None] * line * root / grid.spacing[axis] ** 2
-    if not line.is_complex() or not line.imag.any():
-        values, vectors = torch.linalg.eigh(line.real)
-        return Modes(values, vectors.T * root, root[:, None] * vectors)
-    values, vectors = torch.linalg.eig(line)
-    order = values.real.argsort()
-    vectors = vectors[:, order]
-    return Modes(values[order], torch.linalg.inv(vectors) * root, root[:, None] * vectors)
 
 
 def _lowest(eigenvalues: Tensor, limit: float) -> Tensor:
@@ -135,21 +106,11 @@ def _lowest(eigenvalues: Tensor, limit: float) -> Tensor:
     return below[eigenvalues.flatten()[below].argsort()[:MOST_COUPLED_MODES]]
 
 
-def _coupling(diagonal: Tensor, modes: list[Modes], low: Tensor) -> Tensor:
+def _coupling(diagonal: Tensor, modes: list[Eigenbasis], low: Tensor) -> Tensor:
     """A diagonal matrix among the modes `low`, built an axis at a time in the box around them."""
     pairs, rows, columns = [], torch.zeros_like(low), torch.zeros_like(low)
     for mode, place in zip(modes, torch.unravel_index(low, diagonal.shape), strict=True):
         n = int(place.max()) + 1
         pairs.append((mode.forward[:n, None] * mode.back.T[:n]).flatten(0, 1))
         rows, columns = (rows * n + place) * n, columns * n * n + place
-    return _transform(diagonal[None], pairs).take(rows[:, None] + columns)
-
-
-def _transform(batch: Tensor, matrices: list[Tensor]) -> Tensor:
-    """Multiply each grid axis by its matrix."""
-    for axis, matrix in enumerate(matrices[:-1], 1):
-        before, after = batch.shape[:axis], batch.shape[axis + 1 :]
-        batch = (matrix @ batch.reshape(-1, batch.shape[axis], math.prod(after))).view(
-            *before, -1, *after
-        )
-    return batch @ matrices[-1].T
+    return along_axes(pairs, diagonal[None]).take(rows[:, None] + columns)

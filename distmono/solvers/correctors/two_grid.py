@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distmono.core.arrays import along_axes
 from distmono.core.errors import InputError
 from distmono.linalg import Rows, Stencil, take
 from distmono.solvers.correctors.smoothers import Jacobi
-from distmono.solvers.state import Correct
+from distmono.solvers.state import Correct, stencil_for
 from distmono.solvers.system import System
 
 _SWEEPS = 3
@@ -25,13 +26,15 @@ class TwoGrid:
     step slows down as the grid grows. `Multigrid` is the one to solve with.
     """
 
+    needs = ("grid", "symmetric")
+
     def prepare(self, system: System) -> Correct:
-        matrix, grid = system.matrix, system.grid
-        if grid is None or not isinstance(matrix, Stencil) or min(matrix.shape) < 3:
+        matrix = stencil_for(self, system)
+        if min(matrix.shape) < 3:
             raise InputError("the two-grid step needs a grid with 3 or more unknowns on each axis")
         up = [
             _interpolation(n, sides).to(matrix.device)
-            for n, sides in zip(matrix.shape, grid.boundary, strict=True)
+            for n, sides in zip(matrix.shape, matrix.grid.boundary, strict=True)
         ]
         down = [one.T for one in up]
         smooth = Jacobi(_WEIGHT).prepare(system)
@@ -42,8 +45,8 @@ class TwoGrid:
                 return smooth(residual - matrix.apply(u, rows), rows)
 
             def coarse(u: Tensor) -> Tensor:
-                restricted = _each_axis(down, residual - matrix.apply(u, rows))
-                return _each_axis(up, take(coarse_scale, rows) * restricted)
+                restricted = along_axes(down, residual - matrix.apply(u, rows))
+                return along_axes(up, take(coarse_scale, rows) * restricted)
 
             u = _sweep(fine, smooth(residual, rows), _SWEEPS - 1)
             return _sweep(fine, _sweep(coarse, u, _SWEEPS), _SWEEPS)
@@ -70,18 +73,11 @@ def _interpolation(n: int, sides: tuple[str, str]) -> Tensor:
 def _coarse_diagonal(matrix: Stencil, up: Sequence[Tensor]) -> Tensor:
     """The diagonal of `P^T A P`: the energy of each coarse hat function."""
     squares = [one.T.square() for one in up]
-    terms = [] if matrix.shift is None else [_each_axis(squares, matrix.shift)]
+    terms = [] if matrix.shift is None else [along_axes(squares, matrix.shift)]
     for axis, (face, hats) in enumerate(zip(matrix.faces, up, strict=True)):
         edge = torch.zeros_like(hats[:1])
         # A periodic axis stores its first face twice, so the second copy gets no slope.
         before, after = (hats[-1:], hats[-1:]) if matrix.periodic[axis] else (edge, edge)
         slopes = hats.diff(dim=0, prepend=before, append=after).T.square()
-        terms.append(_each_axis([*squares[:axis], slopes, *squares[axis + 1 :]], face))
+        terms.append(along_axes([*squares[:axis], slopes, *squares[axis + 1 :]], face))
     return sum(terms[1:], terms[0]).detach()
-
-
-def _each_axis(matrices: Sequence[Tensor], batch: Tensor) -> Tensor:
-    # Each product moves its axis to the end, so after the last they are in order again.
-    for matrix in matrices:
-        batch = batch.movedim(1, -1) @ matrix.T.to(batch.dtype)
-    return batch

@@ -1,57 +1,14 @@
-"""Routers that need no training. A choice is a corrector's place in the method's ensemble."""
+"""Greedy routers that need no training, since they try every corrector at every step."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from distmono.core.arrays import dot, norm, per_sample, ratio
 from distmono.core.errors import InputError
-from distmono.solvers.state import Choice, State
+from distmono.solvers.state import Choose, State
 from distmono.solvers.system import System
-
-Choose: TypeAlias = Callable[[State], Choice]
-
-
-@dataclass(frozen=True)
-class Constant:
-    """Always the same corrector."""
-
-    choice: int = 0
-
-    def start(self, system: System) -> Choose:
-        return lambda state: _place(self.choice, state)
-
-
-@dataclass(frozen=True)
-class Hints:
-    """HINTS: the corrector `network` on every `period`-th step, and `classical` on the others."""
-
-    period: int = 25
-    classical: int = 0
-    network: int = -1
-
-    def __post_init__(self) -> None:
-        if self.period < 1:
-            raise InputError(f"HINTS needs a period of 1 or more, not {self.period}")
-
-    def start(self, system: System) -> Choose:
-        return lambda state: _place(
-            self.classical if (state.steps + 1) % self.period else self.network, state
-        )
-
-
-@dataclass(frozen=True)
-class Once:
-    """The corrector `network` on the first step, and `classical` ever after."""
-
-    classical: int = 0
-    network: int = -1
-
-    def start(self, system: System) -> Choose:
-        return lambda state: _place(self.classical if state.steps else self.network, state)
 
 
 @dataclass(frozen=True)
@@ -74,7 +31,7 @@ class Energy:
 
 @dataclass(frozen=True, eq=False)
 class Oracle:
-    """The paper's Algorithm 1: tries every corrector, and takes the one that leaves least error.
+    """The router paper's Algorithm 1: takes the corrector that leaves the least error.
 
     Args:
         solution: The unknowns that solve the systems, shaped like `system.f`. It knows the answer
@@ -122,10 +79,3 @@ def _line(correction: Tensor, state: State) -> tuple[Tensor, Tensor]:
     image = matrix.apply(correction)
     test = correction if matrix.definite else image
     return dot(test, state.residual), dot(test, image).real
-
-
-def _place(choice: int, state: State) -> int:
-    count = len(state.ensemble)
-    if not -count <= choice < count:
-        raise InputError(f"the router chooses corrector {choice}, but the ensemble has {count}")
-    return choice % count
