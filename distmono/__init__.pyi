@@ -3,9 +3,9 @@ from .core.errors import ConvergenceWarning as ConvergenceWarning
 from .core.errors import InputError as InputError
 from .core.grid import Grid as Grid
 from .learned.neural.corrector import NeuralCorrector as NeuralCorrector
-from .learned.neural.training import fit_solver as fit_solver
-from .learned.reduced.training import fit_coarse as fit_coarse
 from .model.fitting import fit as fit
+from .model.fitting import fit_coarse as fit_coarse
+from .model.fitting import fit_solver as fit_solver
 from .model.fitting import retrain as retrain
 from .model.model import Model as Model
 from .model.model import load as load
@@ -16,6 +16,7 @@ from .problems import Darcy as Darcy
 from .problems import Helmholtz as Helmholtz
 from .problems import Poisson as Poisson
 from .problems import ScreenedPoisson as ScreenedPoisson
+from .problems import register_problem as register_problem
 from .runtime.client import Client as Client
 from .solvers import Method as Method
 from .solvers import Solution as Solution

@@ -1,5 +1,11 @@
+import ast
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import grimp
 
 import distmono as dm
 
@@ -14,3 +20,28 @@ def test_the_library_never_imports_ray():
     )
     shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
     assert shown.strip() == "['torch']"
+
+
+def sources():
+    root = Path(dm.__file__).parent
+    return {str(path.relative_to(root)): ast.parse(path.read_text()) for path in root.rglob("*.py")}
+
+
+def test_no_two_classes_share_a_name():
+    classes = (node for tree in sources().values() for node in tree.body)
+    counts = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_no_modules_need_each_other():
+    """Imports inside functions and for type checkers count too."""
+    graph = grimp.build_graph("distmono", cache_dir=None)
+    needs = {
+        module: {
+            other
+            for other in graph.find_modules_directly_imported_by(module)
+            if not module.startswith(f"{other}.")  # Its own package is imported in any case.
+        }
+        for module in graph.modules
+    }
+    assert set(TopologicalSorter(needs).static_order()) == graph.modules

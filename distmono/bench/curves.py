@@ -1,6 +1,5 @@
 """Methods run for a fixed number of steps on systems whose solutions are known."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import norm
+from distmono.core.timing import Stopwatch
 from distmono.learned.examples import Examples
 from distmono.learned.neural.hybrid import Hybrid
 from distmono.solvers import Method, Router, State
@@ -79,17 +79,16 @@ def _follow(
     method: Method, examples: Examples, steps: int, probe: Callable[[Tensor], Tensor] | None
 ) -> Curves:
     system, update = examples.system, method.update
-    started = time.perf_counter()
-    state = State(system, [one.prepare(system) for one in method.correctors], update)
-    choose = (lambda _: 0) if method.router is None else method.router.start(system)
-    records, choices, laps = [], [], []
+    with Stopwatch() as watch:
+        state = State(system, [one.prepare(system) for one in method.correctors], update)
+        choose = (lambda _: 0) if method.router is None else method.router.start(system)
+    records, choices = [], []
     for step in range(steps + 1):
         if step:
-            started = time.perf_counter()
-            state.step(choose(state))
-        if state.u.is_cuda:
-            torch.cuda.synchronize()
-        laps.append(time.perf_counter() - started)
+            with watch:
+                state.step(choose(state))
+                if state.u.is_cuda:
+                    torch.cuda.synchronize()
         lacking = error(state, examples.solution)
         probed = lacking.new_empty(len(lacking), 0) if probe is None else probe(lacking)
         records.append((norm(lacking), norm(system.residual(state.u)), probed))
@@ -98,4 +97,4 @@ def _follow(
     errors, residuals, probes, chosen = (
         torch.stack(list(part), dim=1).cpu() for part in (*zip(*records, strict=True), choices)
     )
-    return Curves(errors, residuals, chosen, torch.tensor(laps).double().cumsum(0), probes)
+    return Curves(errors, residuals, chosen, torch.tensor(watch.laps).double().cumsum(0), probes)

@@ -2,10 +2,11 @@
 
 import http.client
 import statistics
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+
+from distmono.core.timing import Stopwatch
 
 
 class Load(NamedTuple):
@@ -21,25 +22,26 @@ def load(
     port: int, path: str, bodies: Sequence[bytes], content_type: str, clients: int, seconds: float
 ) -> Load:
     """Each client posts the bodies in turn, over one connection, until the time is up."""
-    start = time.perf_counter()
+    whole = Stopwatch()
 
     def client(turn: int) -> list[float | None]:
         latencies: list[float | None] = []
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
-        while (sent := time.perf_counter()) < start + seconds or not latencies:
+        while whole.elapsed < seconds or not latencies:
+            request = Stopwatch()
             connection.request(
                 "POST", path, bodies[turn % len(bodies)], {"Content-Type": content_type}
             )
             response = connection.getresponse()
             response.read()
-            latencies.append(time.perf_counter() - sent if response.status == 200 else None)
+            latencies.append(request.elapsed if response.status == 200 else None)
             turn += clients
         connection.close()
         return latencies
 
     with ThreadPoolExecutor(clients) as pool:
         outcomes = [one for part in pool.map(client, range(clients)) for one in part]
-    elapsed = time.perf_counter() - start
+    elapsed = whole.elapsed
     good = sorted(1000 * latency for latency in outcomes if latency is not None)
     if not good:
         raise RuntimeError(f"every request to {path} failed")

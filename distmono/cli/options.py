@@ -31,6 +31,13 @@ Gpus = Annotated[
 ]
 
 
+def assignments(texts: list[str] | None) -> dict[str, str]:
+    """The values of a repeated `--set NAME=VALUE`, as text."""
+    if bad := [text for text in texts or [] if "=" not in text]:
+        raise InputError(f"--set takes NAME=VALUE, not {bad[0]!r}")
+    return dict(text.split("=", 1) for text in texts or [])
+
+
 def check_output(path: str, overwrite: bool) -> None:
     """Refuse, before any work, to replace a file or a folder that is not empty."""
     from distmono import files

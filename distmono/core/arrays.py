@@ -3,7 +3,7 @@
 import cmath
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -63,6 +63,12 @@ def as_double(value: Any, name: str) -> Tensor:
 def as_numpy(tensor: Tensor) -> np.ndarray:
     """Return a tensor's values on the CPU, without a copy if they are there already."""
     return tensor.numpy(force=True)
+
+
+def as_fields(arrays: Mapping[str, Any]) -> Fields:
+    return {
+        k: as_numpy(x) if isinstance(x, Tensor) else np.asanyarray(x) for k, x in arrays.items()
+    }
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -53,3 +53,8 @@ class LeafCache(Generic[Value]):
                     self._held[key] = self._decode(content, device), len(content)
             self._held.move_to_end(key)
             return self._held[key][0]
+
+
+def read_leaf(read: Callable[[str], bytes], name: str, leaf: int) -> bytes:
+    """A leaf's file in a model, whose `name` has a place for the leaf's number."""
+    return read(name.format(leaf))

@@ -7,12 +7,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from distmono import files, problems
 from distmono.core.errors import InputError
-from distmono.core.grid import Grid
 from distmono.core.settings import Strict
-from distmono.learned.judging import TOLERANCES
 from distmono.learned.neural.fit_corrector import blueprint_for
 from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.reduced.training import CoarseSettings
+from distmono.learned.verdict import TOLERANCES
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.networks import Blueprint, Space
 
@@ -21,14 +20,14 @@ _EXAMPLES = Path(__file__).parent / "examples"
 
 class ProblemSection(Strict):
     name: str
-    grid: int | list[int]
+    grid: int | list[int] | None = None
     boundary: str | list[str | list[str]] | None = None
     extent: float | list[float] = 1.0
     options: dict[str, Any] = {}
 
     def build(self) -> Any:
-        boundary = self.boundary or problems.find(self.name).default_boundary
-        return problems.create(self.name, Grid(self.grid, boundary, self.extent), self.options)
+        grid = problems.grid_for(self.name, self.grid, self.boundary, self.extent)
+        return problems.create(self.name, grid, self.options)
 
 
 class DataSection(Strict):
@@ -66,15 +65,16 @@ class Config(Strict):
         problem = self.problem.build()
         if not (self.mixture or self.hybrid or self.coarse):
             raise InputError("there is nothing to train; add a mixture, hybrid or coarse section")
-        if not isinstance(problem, problems.Elliptic):
+        if not isinstance(problem, problems.LinearProblem):
             if self.hybrid or self.coarse:
                 raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
         elif problem.system(**problem.draw(1, 0)).f.is_complex() and self.mixture:
             raise InputError("a mixture learns real fields, but these solutions are complex")
+        if self.mixture and not hasattr(problem, "pair"):
+            raise InputError(f"a mixture needs {problem.name} to name its input and output in pair")
         # A misspelt network would otherwise be found only when its stage comes.
-        if self.mixture and self.mixture.expert != "auto":
-            spaces = Space(problem.grid), Space(problem.output_grid)
-            Blueprint(self.mixture.expert, *spaces, self.mixture.options)
+        if self.mixture and self.mixture.expert != "auto" and (grids := problems.grids_of(problem)):
+            Blueprint(self.mixture.expert, Space(grids[0]), Space(grids[1]), self.mixture.options)
         if self.hybrid:
             blueprint_for(problem.system(**problem.draw(2, 0)), self.hybrid.corrector)
         return self

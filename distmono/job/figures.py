@@ -8,22 +8,26 @@ from matplotlib import colormaps
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from torch import Tensor
 
 from distmono.bench.curves import Curves
 from distmono.core.plots import draw
+from distmono.mixture import MoNO
 
 
-def samples(problem: Any, x: Tensor, y: Tensor, predicted: Tensor) -> Figure:
-    grids = (problem.grid, *[problem.output_grid] * 3)
+def samples(mono: MoNO, inputs: Any, outputs: Any) -> Figure:
+    """The first channel of the best, the median and the worst prediction."""
+    source, target = mono.source, mono.target
+    x, y = source.arrange(inputs)[:, 0], target.arrange(outputs)[:, 0]
+    predicted = target.arrange(mono.answer(inputs).y)[:, 0]
+    grids = (source.space.grid, *[target.space.grid] * 3)
     errors = grids[1].norm(predicted - y) / grids[1].norm(y)
     ranked = errors.argsort()
     shown = {"best": ranked[0], "median": ranked[len(ranked) // 2], "worst": ranked[-1]}
     figure = Figure((11, 7), layout="constrained")
     for row, (label, i) in zip(figure.subplots(3, 4), shown.items(), strict=True):
         panels = {
-            f"input {problem.pair[0]}": x[i],
-            f"true {problem.pair[1]}": y[i],
+            f"input {source.key}": x[i],
+            f"true {target.key}": y[i],
             "predicted": predicted[i],
             f"{label} error: {errors[i]:.1%}": predicted[i] - y[i],
         }

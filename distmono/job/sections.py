@@ -1,6 +1,5 @@
 """The parts of a job's report. Each adds to the page and to `rows`, and returns its summary."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from distmono.learned.examples import Examples
 from distmono.learned.neural.hybrid import Hybrid
 from distmono.model.model import Model
 from distmono.model.prediction import evaluate
-from distmono.problems import Elliptic
+from distmono.problems import LinearProblem
 from distmono.solvers import Method, automatic
 
 _RTOL = 1e-8
@@ -34,9 +33,8 @@ def predictions(report: Report, rows: Table, model: Model, count: int) -> list[s
     )
     report.heading("Instant answers: the mixture")
     report.text(f"{summary}. The tree keeps a split only where held-out data says that it helps.")
-    x, y = (unseen[key] for key in problem.pair)
     report.figure(
-        figures.samples(problem, x, y, model.predict(x)),
+        figures.samples(model.mixture(), *(unseen[key] for key in problem.pair)),
         "The best, a middling and the worst prediction, with their errors",
     )
     report.table([{name.replace("_", " "): v for name, v in row.items()} for row in by_leaf])
@@ -48,13 +46,15 @@ def convergence(
     report: Report,
     rows: Table,
     hybrid: Hybrid,
-    problem: Elliptic,
+    problem: LinearProblem,
     settings: BenchmarkSection,
     runner: Runner,
 ) -> list[str]:
     examples = Examples.of(problem.system(**problem.draw(settings.systems, TEST_SEED)))
     methods = contenders(hybrid, examples)
-    if examples.system.matrix.definite:
+    if examples.system.grid is None:
+        rival, classical = "algebraic multigrid", automatic.AMG
+    elif examples.system.matrix.definite:
         rival, classical = "multigrid + CG", automatic.named("multigrid", examples.system)
     else:
         rival, classical = "transform + GMRES", automatic.TRANSFORM
@@ -86,11 +86,6 @@ def convergence(
         "steps until every system is at 1e-8: "
         + ", ".join(f"{label} {steps[name]}" for name, label in shown.items())
     ]
-
-
-def stage_times(report: Report, seconds: Mapping[str, float]) -> None:
-    report.heading("Wall time of each stage")
-    report.table([{"stage": stage, "seconds": spent} for stage, spent in seconds.items()])
 
 
 def _roll_out(examples: Examples, steps: int, method: Method) -> Curves:

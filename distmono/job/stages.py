@@ -1,6 +1,5 @@
 """The job's stages. Each leaves its result in the output folder, so a stopped job carries on."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,16 +8,17 @@ from distmono.bench import payoff
 from distmono.bench.report import Report, Table
 from distmono.core.errors import InputError
 from distmono.core.runner import Runner
+from distmono.core.timing import Stopwatch
 from distmono.files.storage import shown
 from distmono.job import sections
 from distmono.job.config import Config
-from distmono.learned.judging import judge
 from distmono.learned.neural.training import train_hybrid
 from distmono.learned.reduced.training import train_coarse
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.networks.curves import Recording
-from distmono.problems import Elliptic, generation
+from distmono.problems import LinearProblem, generation
+from distmono.problems.problem import grid_of, grids_of, title
 
 _RECORD, _DATA, _WORK, _REPORT = "job.json", "data.parquet", "work", "report.html"
 _CURVES = "tensorboard"
@@ -44,55 +44,51 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     files.write_json(files.join(out, _RECORD), config.model_dump(mode="json"))
     work, pairs = files.join(out, _WORK), files.join(out, _DATA)
     runner = Recording(runner, files.join(out, _CURVES))
-    clock = _Clock(files.join(work, "seconds.json"))
+    times = files.join(work, "seconds.json")
+    seconds: dict[str, float] = files.read_json(times) if files.exists(times) else {}
+
+    @contextmanager
+    def stage(name: str) -> Iterator[None]:
+        """A stage that an earlier attempt finished keeps its first time."""
+        with Stopwatch() as watch:
+            yield
+        seconds.setdefault(name, watch.seconds)
+        files.write_json(times, seconds)
+
     mono = hybrid = coarse = None
     if config.mixture:
-        with clock.stage("data"):
+        with stage("data"):
             if not files.exists(pairs):
                 generation.generate(problem, config.data.samples, config.data.seed, pairs, runner)
-        with clock.stage("mixture"):
+        with stage("mixture"):
             settings = config.mixture.model_copy(update=dict(zip("xy", problem.pair, strict=True)))
-            mono = train(pairs, settings, runner, work, (problem.grid, problem.output_grid))
+            mono = train(pairs, settings, runner, work, grids_of(problem))
     if config.hybrid:
-        with clock.stage("hybrid"):
+        with stage("hybrid"):
             hybrid = train_hybrid(problem, config.hybrid, runner, work)
     if config.coarse:
-        with clock.stage("coarse"):
+        with stage("coarse"):
             coarse = train_coarse(problem, config.coarse, runner)
-    trained = model = Model(mono, hybrid, problem, coarse)
-    if isinstance(problem, Elliptic):
+    model = Model(mono, problem, [one for one in (hybrid, coarse) if one])
+    if isinstance(problem, LinearProblem):
         validation = problem.system(**problem.draw(test.systems, payoff.VALIDATION_SEED))
-        model = judge(trained, validation, test.tolerances)
+        model = model.judged(validation, test.tolerances)
     model.save(files.join(out, "model"), overwrite=True)
 
-    report = Report(f"{problem.name} on {' x '.join(map(str, problem.grid.shape))} points")
+    report = Report(title(problem.name, grid_of(problem)))
     summary: list[str] = []
     rows: Table = []
-    with clock.stage("benchmark"):
+    with stage("benchmark"):
         if mono:
             summary += sections.predictions(report, rows, model, test.systems)
         if hybrid:
             summary += sections.convergence(report, rows, hybrid, problem, test, runner)
-    sections.stage_times(report, clock.seconds)
-    if isinstance(problem, Elliptic):
-        verdict = payoff.verdict(model, test.systems, clock.seconds)
+    report.heading("Wall time of each stage")
+    report.table([{"stage": name, "seconds": spent} for name, spent in seconds.items()])
+    if isinstance(problem, LinearProblem):
+        verdict = payoff.verdict(model, test.systems, seconds)
         rows += [{"section": "verdict", **row} for row in verdict]
         summary += payoff.show(report, "Verdict: does learning pay?", verdict)
     report.write(out, rows)
     files.remove(work)
     return summary
-
-
-class _Clock:
-    """Each stage's wall time. A stage that an earlier attempt finished keeps its first time."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self.seconds: dict[str, float] = files.read_json(path) if files.exists(path) else {}
-
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds.setdefault(name, time.perf_counter() - start)
-        files.write_json(self._path, self.seconds)

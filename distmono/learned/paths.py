@@ -1,68 +1,56 @@
-"""The ways in which a model's parts can help a solve."""
+"""The accelerators that a model folder may name, and the ways in which they can help a solve."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from torch import Tensor
-
-from distmono.solvers import Method, System
+from distmono.core.registry import Registry
+from distmono.learned.accelerator import Accelerator
+from distmono.learned.neural.hybrid import Hybrid
+from distmono.learned.reduced.coarse import CoarseSpaces
+from distmono.solvers import System
 from distmono.solvers.solver import Assistance
-from distmono.solvers.updates import Guarded
 
-if TYPE_CHECKING:
-    from distmono.model.model import Model
-
-PATHS = {
-    "mixture": "the mixture's first guess, then the classical method",
-    "hybrid": "the LSTM router with the neural corrector, after any mixture's guess",
-    "coarse": "a leaf's coarse space gives the first guess, then the classical method",
-    "routed": "the same guess, then the cost-aware router over both correctors",
-}
+ACCELERATORS = Registry[type[Accelerator]](
+    "accelerator", "distmono.accelerators", {kind.name: kind for kind in (Hybrid, CoarseSpaces)}
+)
 
 
-@dataclass(frozen=True)
-class Forced:
-    """A model that takes one path, whatever its verdict says."""
+class Path(NamedTuple):
+    """The accelerator that gives the first guess, and the one that gives the method, by name."""
 
-    model: "Model"
-    path: str
+    guess: str | None
+    method: str | None
 
-    def assist(self, system: System, rtol: float | None) -> Assistance | None:
-        return follow(self.model, self.path, system)
+    @property
+    def name(self) -> str:
+        """An accelerator's own guess followed by its own method is called "routed"."""
+        return "routed" if self.guess == self.method else self.method or self.guess or ""
 
 
-def follow(model: "Model", path: str, system: System) -> Assistance | None:
-    """What one of the `PATHS` adds to a solve, if the model has it for `system`."""
-    if path in ("coarse", "routed"):
-        if model.coarse is None or (start := model.coarse.guess(system)) is None:
+def paths(accelerators: Sequence[Accelerator]) -> list[Path]:
+    """Each guess alone, and each method after the latest guess in the list; the simplest first."""
+    found, guess = [], None
+    for one in accelerators:
+        if one.guesses:
+            found.append(Path(guess := one.name, None))
+        if one.corrects:
+            found.append(Path(guess, one.name))
+    return found
+
+
+class Forced(NamedTuple):
+    """Stands in for a model, and always takes one path."""
+
+    accelerators: Sequence[Accelerator]
+    path: Path
+
+    def assist(self, system: System, rtol: float | None = None) -> Assistance | None:
+        """None if the path has nothing to offer. A method can do without another's guess."""
+        guess, method = self.path
+        suited = {a.name: a for a in self.accelerators if a.name in self.path and a.suits(system)}
+        if (method or guess) not in suited:
             return None
-        if path == "coarse":
-            return Assistance(start, "coarse")
-        correctors = model.coarse.correctors(system)
-        routed = Method(correctors, model.coarse.router, max_steps=40, name="routed")
-        return Assistance(start, "coarse", routed)
-    method = model.hybrid.method(system) if model.hybrid and path == "hybrid" else None
-    if path == "hybrid" and method is None:
-        return None
-    if (guess := mixture_guess(model, system)) is None:
-        return None if method is None else Assistance(method=method)
-    start = system.unknowns_of(guess.nan_to_num(0, 0, 0), "the guess").to(system.f)
-    # A line search scales the guess to this `f`, and to nothing if it is rubbish.
-    start = Guarded(system.matrix).step(system.f, start.expand_as(system.f))[0]
-    return Assistance(start, "mixture", method)
-
-
-def mixture_guess(model: "Model", system: System) -> Tensor | None:
-    """A first guess, (samples or 1, *grid.shape), if the mixture learned `system`'s problem."""
-    mono, ours, theirs = model.mono, model.problem, system.problem
-    if mono is None or ours is None or theirs is None or ours.name != theirs.name:
-        return None
-    grid, source, target = theirs.grid, mono.source.space, mono.target.space
-    x = system.fields.get(theirs.pair[0])
-    same_domain = (ours.grid.boundary, ours.grid.extent) == (grid.boundary, grid.extent)
-    scalar = all(s.channels == 1 and s.grid.ndim == grid.ndim for s in (source, target))
-    if x is None or x.is_complex() or not same_domain or not scalar:
-        return None
-    # The training data's points may have been placed otherwise than a solver's.
-    y = mono.answer(grid.resample(x.detach(), source.grid), judged=False).y
-    return target.grid.resample(y.reshape(-1, *target.grid.shape).double(), grid)
+        start = suited[guess].guess(system) if guess in suited else None
+        if start is None and method in (None, guess):
+            return None
+        return Assistance(start, guess, suited[method].method(system) if method else None)

@@ -8,16 +8,16 @@ import torch
 
 from distmono.core.arrays import as_numpy, norm, per_sample
 from distmono.core.errors import InputError
-from distmono.problems import Elliptic
+from distmono.problems import LinearProblem
 from distmono.solvers import System
 
-Source: TypeAlias = Elliptic | System
+Source: TypeAlias = LinearProblem | System
 
 _HELD_OUT = 5  # one of a user's systems in this many is kept for validation
 
 
 def check(source: object) -> None:
-    if not isinstance(source, Elliptic | System):
+    if not isinstance(source, LinearProblem | System):
         raise InputError(
             "a solver is trained for a linear problem, such as Darcy(grid), or for a System, "
             f"not for {type(source).__name__}"
@@ -26,7 +26,7 @@ def check(source: object) -> None:
         raise InputError("training needs 2 or more unknowns and a right-hand side that is not zero")
 
 
-def problem_of(source: Source) -> Elliptic | None:
+def problem_of(source: Source) -> LinearProblem | None:
     return source.problem if isinstance(source, System) else source
 
 

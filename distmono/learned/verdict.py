@@ -1,33 +1,74 @@
-"""Where a model's learned paths were measured to be faster than solving without them."""
+"""Whether a model's paths are faster than solving without them, as timed on one kind of device."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from distmono.learned.paths import PATHS
-from distmono.learned.reduced.coarse import kind_of
-from distmono.solvers import System
+from distmono.core.errors import ConvergenceWarning
+from distmono.core.timing import Timing, take_turns
+from distmono.learned.accelerator import Accelerator, Signature
+from distmono.learned.paths import Forced, Path, paths
+from distmono.solvers import System, solve
+
+TOLERANCES = (1e-3, 1e-6, 1e-8)
+
+_MARGIN = 0.85  # A path must take less than this share of the time, or it may be noise.
+_HOPELESS = 3.0  # times slower than the classical solve; such a path is timed no further
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """For each tolerance that was timed on systems of one `kind`, the winning path or None."""
+    """For each tolerance that was timed on systems of one `signature`, the winning path or None."""
 
-    kind: str
-    winners: Mapping[float, str | None]
+    signature: Signature
+    winners: Mapping[float, Path | None]
 
-    def path(self, system: System, rtol: float) -> str | None:
+    def path(self, system: System, rtol: float) -> Path | None:
         """The winner at the loosest timed tolerance that is at least as tight as `rtol`."""
         timed = [tolerance for tolerance in self.winners if tolerance <= rtol]
-        return self.winners[max(timed)] if timed and kind_of(system) == self.kind else None
+        suits = Signature.of(system) == self.signature
+        return self.winners[max(timed)] if timed and suits else None
+
+    def info(self) -> dict[str, Any]:
+        winners = [{"rtol": r, "path": path and path.name} for r, path in self.winners.items()]
+        return {"kind": str(self.signature), "winners": winners}
 
     def describe(self) -> dict[str, Any]:
-        winners = [{"rtol": rtol, "path": path} for rtol, path in self.winners.items()]
-        return {"kind": self.kind, "winners": winners}
+        winners = [{"rtol": r, "path": path and path._asdict()} for r, path in self.winners.items()]
+        return {"signature": self.signature.describe(), "winners": winners}
 
     @classmethod
     def restore(cls, record: Mapping[str, Any]) -> "Verdict":
-        winners = {float(entry["rtol"]): entry["path"] for entry in record["winners"]}
-        if unknown := set(winners.values()) - {None, *PATHS}:
-            raise ValueError(f"its verdict names the unknown path {unknown.pop()!r}")
-        return cls(str(record["kind"]), winners)
+        winners = {float(w["rtol"]): w["path"] and Path(**w["path"]) for w in record["winners"]}
+        return cls(Signature.restore(record["signature"]), winners)
+
+
+def judge(
+    accelerators: Sequence[Accelerator], validation: System, tolerances: Iterable[float]
+) -> Verdict:
+    """Time every path on the `validation` systems, on their device."""
+    models = [Forced(accelerators, path) for path in paths(accelerators)]
+    offered = {str(model.path): model for model in models if model.assist(validation)}
+    winners: dict[float, Path | None] = {}
+    for rtol in tolerances:
+        # A few systems are enough to rule out a path that is many times slower.
+        trial = time_models(offered, validation.select(slice(8)), rtol)
+        slowest = _HOPELESS * trial.pop("classical").seconds
+        hopeful = {name: offered[name] for name, one in trial.items() if one.seconds < slowest}
+        timings = time_models(hopeful, validation, rtol)
+        classical, winners[rtol] = timings.pop("classical"), None
+        best = _MARGIN * classical.seconds
+        for name, (seconds, solution) in timings.items():  # A later path must again win clearly.
+            if seconds < best and (solution.converged >= classical.result.converged).all():
+                winners[rtol], best = offered[name].path, _MARGIN * seconds
+    return Verdict(Signature.of(validation), winners)
+
+
+def time_models(models: Mapping[str, Any], system: System, rtol: float) -> dict[str, Timing]:
+    """Time a solve with each model and, under the name "classical", with none."""
+    every = {"classical": None, **models}
+    works = {name: partial(solve, system, rtol=rtol, model=one) for name, one in every.items()}
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return take_turns(works, hopeless=_HOPELESS)

@@ -20,6 +20,10 @@ _MARGIN = 1.1
 _NEGLIGIBLE = 1e-4
 
 
+def usual_limit(sizes: Tensor, margin: float) -> Tensor:
+    return margin * sizes.quantile(_QUANTILE)
+
+
 @dataclass(frozen=True, eq=False)
 class Probe:
     """`basis` is orthonormal once a function less `mean` is multiplied by `root`."""
@@ -36,7 +40,7 @@ class Probe:
         return cls(mean, root.float(), (pod(space, rank, sample.flatten(1) - mean) * root).float())
 
     def read(self, x: Tensor) -> Tensor:
-        """Each input's coordinates, and lastly the norm of its remainder."""
+        """(samples, rank + 1): each input's coordinates, and lastly the norm of its remainder."""
         mean, root, basis = (part.to(x.device) for part in (self.mean, self.root, self.basis))
         centred = (x.detach().flatten(1) - mean).mul_(root)
         along = centred @ basis.T
@@ -57,8 +61,14 @@ class Envelopes:
         centre, spread = along.mean(0), along.std(0, correction=0).clamp_min(_NEGLIGIBLE)
         distance = ((along - centre) / spread).norm(dim=1)
         margin = _MARGIN + 10 / len(readings)
-        reach, most = (margin * part.quantile(_QUANTILE) for part in (distance, remainder))
+        reach, most = usual_limit(distance, margin), usual_limit(remainder, margin)
         return torch.cat([centre, spread * reach.clamp_min(1), most.clamp_min(_NEGLIGIBLE)[None]])
+
+    @classmethod
+    def unbounded(cls, probe: Probe, most: Tensor) -> "Envelopes":
+        """One envelope that limits only the remainder."""
+        zeros = torch.zeros(len(probe.basis), dtype=most.dtype)
+        return cls(torch.cat([zeros, zeros + torch.inf, most[None]])[None])
 
     def outside(self, readings: Tensor, leaf: Tensor) -> Tensor:
         rank = readings.shape[1] - 1

@@ -1,4 +1,4 @@
-"""The mixture of neural operators of Definition 3."""
+"""The mixture of neural operators of the mixture paper's Definition 3."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distmono import files
+from distmono.core.cache import read_leaf
 from distmono.core.errors import InputError
 from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
@@ -17,12 +18,12 @@ from distmono.mixture.familiar import Envelopes, Probe
 from distmono.mixture.tree import Tree
 from distmono.networks import Blueprint
 
-_TREE = "tree.safetensors"
+_TREE, _LEAF = "tree.safetensors", "leaves/{}.safetensors"
 _FILES_AT_ONCE = 32
 
 
 class Prediction(NamedTuple):
-    """For each input: the answer, the leaf that gave it, and whether that leaf saw its like."""
+    """For each input: the answer, the leaf that gave it, and whether it is unfamiliar there."""
 
     y: Any
     leaf: Any
@@ -138,7 +139,9 @@ class MoNO:
         yield _TREE, safetensors.torch.save({k: v.contiguous().clone() for k, v in tensors.items()})
         for start in range(0, len(self.leaves), _FILES_AT_ONCE):
             some = range(len(self.leaves))[start : start + _FILES_AT_ONCE]
-            yield from zip(map(_leaf_file, some), files.each(self.experts.read, some), strict=True)
+            yield from zip(
+                map(_LEAF.format, some), files.each(self.experts.read, some), strict=True
+            )
 
     @classmethod
     def restore(
@@ -156,18 +159,10 @@ class MoNO:
         leaves = [Leaf(**record) for record in description["leaves"]]
         if len(leaves) != len(tree.leaves):
             raise ValueError(f"it lists {len(leaves)} leaves for a tree of {len(tree.leaves)}")
-        experts = Experts(blueprint, partial(_read_leaf, read), memory)
+        experts = Experts(blueprint, partial(read_leaf, read, _LEAF), memory)
         probe = Probe(*(tensors[f"probe.{name}"] for name in ("mean", "root", "basis")))
         envelopes = Envelopes(tensors["envelopes"])
         return cls(source, target, tree, experts, leaves, probe, envelopes, description["assumed"])
-
-
-def _leaf_file(leaf: int) -> str:
-    return f"leaves/{leaf}.safetensors"
-
-
-def _read_leaf(read: Callable[[str], bytes], leaf: int) -> bytes:
-    return read(_leaf_file(leaf))
 
 
 def _summary(encoding: Encoding) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Fitting in this process, with no Ray."""
+"""The public functions that fit a model in this process, with no Ray."""
 
 import os
 import tempfile
@@ -11,6 +11,10 @@ from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.runner import StagedFit
 from distmono.files.local_runner import LocalRunner
+from distmono.learned import sources
+from distmono.learned.neural.settings import HybridSettings
+from distmono.learned.neural.training import train_hybrid
+from distmono.learned.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
 from distmono.mixture import Envelopes, Experts
 from distmono.mixture.training.node import NodeFit, chosen_recipe
 from distmono.mixture.training.pairs import Data, open_pairs
@@ -18,7 +22,9 @@ from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
+from distmono.solvers import System
 
+_VALIDATION = 64
 _RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay", "seed"}
 
 
@@ -64,6 +70,42 @@ def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: 
     experts = Experts(blueprint, read, mono.experts.memory)
     mono = replace(mono, experts=experts, leaves=leaves, envelopes=Envelopes(rows))
     return replace(model, mono=mono)
+
+
+def fit_solver(source: sources.Source, **settings: Any) -> Model:
+    """Fit a neural corrector and its router in this process and time them, for `solve`.
+
+    Args:
+        source: A problem, whose random fields give the training systems, or a `System` of one's
+            own: a matrix or a family of them, with some right-hand sides.
+        settings: Such as `classical`, `corrector` and `router`; docs/routing.md lists them.
+    """
+    chosen = HybridSettings.of(**settings)
+    with tempfile.TemporaryDirectory() as work:
+        hybrid = train_hybrid(source, chosen, LocalRunner(), work)
+    validation = sources.draw(source, chosen.router.validation, (chosen.seed, 2), held_out=True)
+    return Model(None, sources.problem_of(source), [hybrid]).judged(validation)
+
+
+def fit_coarse(source: sources.Source, **settings: Any) -> Model:
+    """Fit coarse spaces in this process and time them, for `solve(system, model=...)`.
+
+    Args:
+        source: A problem, whose random fields give the training systems, or a batch of one's own
+            from `problem.system`, of which the last eighth is kept back for the timing.
+        settings: `leaves`, `rank`, `samples` and `seed`.
+    """
+    chosen = CoarseSettings.of(**settings)
+    sources.check(source)
+    if not isinstance(source, System):
+        validation = sources.draw(source, _VALIDATION, (chosen.seed, SEED_STREAM), held_out=True)
+    elif source.grid is None or len(source) < 16:
+        raise InputError("coarse spaces need a batch of 16 or more systems on a grid")
+    else:
+        cut = len(source) - min(_VALIDATION, len(source) // 8)
+        source, validation = source.select(slice(cut)), source.select(slice(cut, None))
+    spaces = train_coarse(source, chosen, LocalRunner())
+    return Model(None, validation.problem, [spaces]).judged(validation)
 
 
 def _replaced(read: Callable[[int], bytes], new: int, content: bytes, leaf: int) -> bytes:

@@ -13,7 +13,7 @@ from distmono.files.storage import shown
 MANIFEST = "manifest.json"
 
 _FORMAT = "distmono model"
-_VERSION = 1
+_VERSION = 2
 _OWN_NAMES = {MANIFEST, "tree.safetensors", "leaves", "hybrid", "coarse"}
 # Plain names only, so that a manifest cannot lead out of its folder.
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
@@ -40,7 +40,10 @@ def check_replaceable(folder: str, overwrite: bool) -> None:
     if not storage.is_folder(folder):
         raise InputError(f"{shown(folder)} is a file, but a model is a folder")
     names = set(storage.listdir(folder))
-    if others := names - _OWN_NAMES:
+    others = names - _OWN_NAMES
+    if others and MANIFEST in names:  # They may be the folders of accelerators from elsewhere.
+        others -= {name.partition("/")[0] for name in read_manifest(folder)["sha256"]}
+    if others:
         raise InputError(f"{shown(folder)} holds {min(others)}, which is no part of a model")
     # On an object store, a run stopped while publishing leaves files but no manifest.
     if MANIFEST in names and not overwrite:
@@ -57,10 +60,10 @@ def read_manifest(folder: str) -> dict[str, Any]:
     manifest = read_json(path)
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise InputError(f"{shown(path)} is not the manifest of a distmono model")
-    if manifest.get("version") != _VERSION:
+    if manifest.get("version") not in range(1, _VERSION + 1):
         raise InputError(
             f"{shown(path)} has version {manifest.get('version')}, but this distmono reads "
-            f"version {_VERSION}; upgrade distmono"
+            f"versions 1 to {_VERSION}; upgrade distmono"
         )
     if not isinstance(manifest.get("sha256"), dict):
         raise damaged(folder, "it lacks 'sha256'")

@@ -1,8 +1,8 @@
-"""What is saved, loaded and served: a mixture, a hybrid solver or both, and their problem."""
+"""What is saved, loaded and served: a mixture, accelerators or both, and their problem."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -10,36 +10,39 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from distmono import files
+from distmono import files, problems
 from distmono.core.arrays import Array, as_numpy, as_tensor
 from distmono.core.errors import InputError
 from distmono.core.plots import check_sample, draw, figure
+from distmono.learned.accelerator import Accelerator, Signature
+from distmono.learned.mixture_guess import MixtureGuess
+from distmono.learned.paths import ACCELERATORS, Forced, paths
+from distmono.learned.verdict import TOLERANCES, Verdict, judge
 from distmono.mixture import MoNO, Prediction
 from distmono.model import folder as model_folder
+from distmono.model.migrations import migrated
+from distmono.solvers import System
+from distmono.solvers.solver import Assistance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from distmono.learned.neural.hybrid import Hybrid
-    from distmono.learned.reduced.coarse import CoarseSpaces
-    from distmono.learned.verdict import Verdict
-    from distmono.solvers.solver import Assistance
-    from distmono.solvers.system import System
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Made by `load` or `fit`. NumPy in, NumPy out; tensors in, tensors out, on their device."""
+    """Made by `load` or a `fit`. NumPy in, NumPy out; tensors in, tensors out, on their device.
+
+    `verdicts` has an entry for each type of device, such as "cpu", on which it was timed.
+    """
 
     mono: MoNO | None = None
-    hybrid: "Hybrid | None" = None
     problem: Any = None
-    coarse: "CoarseSpaces | None" = None
-    verdict: "Verdict | None" = None
+    accelerators: Sequence[Accelerator] = ()
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         parts = [f"a mixture of {len(self.mono.leaves)} leaves"] if self.mono else []
-        parts += ["a hybrid solver"] * bool(self.hybrid) + ["coarse spaces"] * bool(self.coarse)
+        parts += [f"the accelerator {one.name}" for one in self.accelerators]
         return f"Model({' and '.join(parts)})"
 
     def mixture(self) -> MoNO:
@@ -86,50 +89,57 @@ class Model:
             draw(panel, values, encoding.space.grid.with_shape(values.shape), name, name == "error")
         return picture
 
-    def assist(self, system: "System", rtol: float | None) -> "Assistance | None":
-        """The path that won at `rtol`; with None, the most learned one that suits `system`."""
-        from distmono.learned.paths import follow
+    def every_accelerator(self) -> list[Accelerator]:
+        """The mixture, if it can guess solutions of the problem, and then the stored ones."""
+        guesses = problems.grid_of(self.problem) and hasattr(self.problem, "pair")
+        first = [MixtureGuess(self.mono, self.problem)] if self.mono and guesses else []
+        return [*first, *self.accelerators]
 
-        if rtol is None:
-            offers = (follow(self, path, system) for path in ("routed", "hybrid", "mixture"))
-            return next(filter(None, offers), None)
-        path = None if self.verdict is None else self.verdict.path(system, rtol)
-        return None if path is None else follow(self, path, system)
+    def assist(self, system: System, rtol: float | None) -> Assistance | None:
+        """The path that won at `rtol`; with None, the most learned one that suits `system`."""
+        every, verdict = self.every_accelerator(), self.verdicts.get(system.f.device.type)
+        chosen = paths(every)[::-1] if rtol is None else [verdict and verdict.path(system, rtol)]
+        return next(filter(None, (Forced(every, p).assist(system) for p in chosen if p)), None)
+
+    def judged(self, validation: System, tolerances: Iterable[float] = TOLERANCES) -> "Model":
+        """With a verdict for the systems' device. Losers stay, since they may win on another."""
+        verdict = judge(self.every_accelerator(), validation, tolerances)
+        return replace(self, verdicts={**self.verdicts, validation.f.device.type: verdict})
 
     def info(self) -> dict[str, Any]:
         """What it is, as JSON values."""
         empty = {"leaves": 0, "active_parameters": 0, "total_parameters": 0}
+        accelerators = {one.name: one.info() for one in self.accelerators}
+        verdicts = {device: verdict.info() for device, verdict in self.verdicts.items()}
         return (self.mono.info() if self.mono else empty) | {
-            "problem": self._problem_record(),
-            "hybrid": None if self.hybrid is None else self.hybrid.info(),
-            "coarse": None if self.coarse is None else self.coarse.describe(),
-            "verdict": None if self.verdict is None else self.verdict.describe(),
+            "problem": self.problem and problems.describe(self.problem),
+            "accelerators": accelerators,
+            "verdicts": verdicts,
+            **{name: accelerators.get(name) for name in ("hybrid", "coarse")},
+            "verdict": next(iter(verdicts.values()), None),
         }
-
-    def _problem_record(self) -> dict[str, Any] | None:
-        if self.problem is None:
-            return None
-        from distmono import problems
-
-        return problems.describe(self.problem)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Publish a model folder, which appears whole or not at all."""
-        named = {"mixture": self.mono, "hybrid": self.hybrid, "coarse": self.coarse}
-        parts = {key: part for key, part in named.items() if part is not None}
-        records = {"problem": self._problem_record()}
-        records |= {key: part.describe() for key, part in parts.items()}
-        if self.verdict is not None:
-            records["verdict"] = self.verdict.describe()
-        contents = chain.from_iterable(part.contents() for part in parts.values())
+        records = {
+            "problem": self.problem and problems.describe(self.problem),
+            "mixture": self.mono and self.mono.describe(),
+            "accelerators": [
+                {"name": one.name, "signature": one.signature.describe()} | one.describe()
+                for one in self.accelerators
+            ],
+            "verdicts": {device: verdict.describe() for device, verdict in self.verdicts.items()},
+        }
+        own = ((f"{a.name}/{name}", data) for a in self.accelerators for name, data in a.contents())
+        contents = chain(self.mono.contents() if self.mono else (), own)
         model_folder.write(os.fspath(folder), records, contents, overwrite)
 
 
 def load(folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> Model:
     """Open a model folder, locally or at a URI.
 
-    Experts are read when first asked for. With `memory_mb`, the least recently used are dropped
-    to keep their weights within that many MiB, though one always stays.
+    Leaves are read when first asked for. With `memory_mb`, the least recently used are dropped
+    to keep a tree's leaves within that many MiB, though one always stays.
     """
     if memory_mb is not None and not 0 < memory_mb < float("inf"):
         raise InputError(f"memory_mb must be positive and finite, not {memory_mb}")
@@ -137,7 +147,9 @@ def load(folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> M
     manifest = model_folder.read_manifest(folder)
     read = partial(model_folder.read_checked, folder, manifest["sha256"])
     try:
-        return _restored(manifest, read, None if memory_mb is None else int(memory_mb * 2**20))
+        return _restored(
+            migrated(manifest), read, None if memory_mb is None else int(memory_mb * 2**20)
+        )
     except InputError:
         raise
     except KeyError as error:
@@ -149,27 +161,21 @@ def load(folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> M
 def _restored(
     manifest: Mapping[str, Any], read: Callable[[str], bytes], memory: int | None
 ) -> Model:
-    """Each part's code is imported only if it is there, so that predicting loads no solver."""
-    mono = hybrid = problem = coarse = verdict = None
-    if manifest.get("mixture"):
-        mono = MoNO.restore(manifest["mixture"], read, memory)
-    if manifest.get("hybrid"):
-        from distmono.learned.neural.hybrid import Hybrid
+    accelerators = []
+    for record in manifest["accelerators"]:
+        kind, signature = ACCELERATORS[record["name"]], Signature.restore(record["signature"])
+        inside = partial(_read_inside, read, record["name"])
+        accelerators.append(kind.restore(signature, record, inside, memory))
+    return Model(
+        manifest["mixture"] and MoNO.restore(manifest["mixture"], read, memory),
+        manifest["problem"] and problems.restore(manifest["problem"]),
+        accelerators,
+        {device: Verdict.restore(record) for device, record in manifest["verdicts"].items()},
+    )
 
-        hybrid = Hybrid.restore(manifest["hybrid"], read)
-    if manifest.get("coarse"):
-        from distmono.learned.reduced.coarse import CoarseSpaces
 
-        coarse = CoarseSpaces.restore(manifest["coarse"], read)
-    if manifest.get("verdict"):
-        from distmono.learned.verdict import Verdict
-
-        verdict = Verdict.restore(manifest["verdict"])
-    if manifest.get("problem"):
-        from distmono import problems
-
-        problem = problems.restore(manifest["problem"])
-    return Model(mono, hybrid, problem, coarse, verdict)
+def _read_inside(read: Callable[[str], bytes], folder: str, name: str) -> bytes:
+    return read(f"{folder}/{name}")
 
 
 def _like(given: Any, result: Tensor) -> Any:

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from importlib.metadata import entry_points
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distmono.core.errors import InputError
+from distmono.core.registry import Registry
 from distmono.networks.coefficient import CoefficientNetwork
 from distmono.networks.deeponet import DeepONet
 from distmono.networks.finite_rank import FiniteRankNetwork
@@ -25,7 +25,7 @@ _BUILT_IN: dict[str, Factory] = {
     "deeponet": DeepONet,
     "neuraloperator": neuraloperator_fno,
 }
-_registered: dict[str, Factory] = {}
+EXPERTS = Registry("expert kind", "distmono.experts", _BUILT_IN)
 
 
 def register_expert(kind: str, factory: Factory) -> None:
@@ -35,22 +35,7 @@ def register_expert(kind: str, factory: Factory) -> None:
     to (batch, *target.shape). An installed package can offer one to every process, the command
     line included, as an entry point in the group `distmono.experts`.
     """
-    if kind in _BUILT_IN or kind == "auto":
-        raise InputError(f"the expert kind {kind!r} is built in; choose another name")
-    _registered[kind] = factory
-
-
-def _factory(kind: str) -> Factory:
-    known = _BUILT_IN | _registered
-    if kind in known:
-        return known[kind]
-    installed = entry_points(group="distmono.experts")
-    if kind in installed.names:
-        return installed[kind].load()
-    raise InputError(
-        f"unknown expert kind {kind!r}; use {', '.join([*known, *installed.names])}, "
-        "or name your own with distmono.register_expert"
-    )
+    EXPERTS.add(kind, factory)
 
 
 class Blueprint:
@@ -61,7 +46,7 @@ class Blueprint:
     ) -> None:
         self.kind, self.source, self.target = kind, source, target
         # Held here so that it travels to workers, which never ran the caller's `register_expert`.
-        self._factory = _factory(kind)
+        self._factory = EXPERTS[kind]
         parameters = list(inspect.signature(self._factory).parameters.values())[2:]
         defaults = {
             p.name: p.default for p in parameters if isinstance(p.default, int | float | str)

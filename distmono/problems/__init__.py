@@ -1,86 +1,87 @@
-"""One equation a file, each with its random inputs and its reference solver."""
+"""One equation a file, each with its random inputs, and the open set of them by name."""
 
 import dataclasses
-import difflib
 from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol
-
-from torch import Tensor
+from typing import Any, get_type_hints
 
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
+from distmono.core.registry import Registry
 from distmono.problems.burgers import Burgers
 from distmono.problems.corrosion import Corrosion
 from distmono.problems.darcy import Darcy
 from distmono.problems.elliptic import Elliptic
 from distmono.problems.helmholtz import Helmholtz
 from distmono.problems.poisson import Poisson
+from distmono.problems.problem import LinearProblem, Problem, grid_of, grids_of
 from distmono.problems.screened_poisson import ScreenedPoisson
 
+_BUILT_IN: list[Any] = [Poisson, ScreenedPoisson, Darcy, Helmholtz, Burgers, Corrosion]
+PROBLEMS = Registry("problem", "distmono.problems", {kind.name: kind for kind in _BUILT_IN})
 
-class Problem(Protocol):
-    """A frozen dataclass of a grid and options, that can make data.
 
-    Attributes:
-        pair: The keys, in a sample, of a mixture's input and its output.
+def register_problem(name: str, cls: type) -> None:
+    """Name your own problem, so that commands, jobs and model folders can use it.
+
+    `cls` is a dataclass of JSON options with `sample(count, seed)`; docs/architecture.md has an
+    example. An installed package can offer one to every process, as an entry point in the group
+    `distmono.problems`.
     """
-
-    name: ClassVar[str]
-    pair: ClassVar[tuple[str, str]]
-    default_boundary: ClassVar[str]
-
-    @property
-    def grid(self) -> Grid: ...
-
-    @property
-    def output_grid(self) -> Grid: ...
-
-    def sample(self, count: int, seed: int) -> dict[str, Tensor]:
-        """Random inputs with their checked labels."""
-
-
-PROBLEMS: dict[str, Any] = {
-    problem.name: problem
-    for problem in (Poisson, ScreenedPoisson, Darcy, Helmholtz, Burgers, Corrosion)
-}
+    PROBLEMS.add(name, cls if name in PROBLEMS.built_in else _named(name, cls))
 
 
 def find(name: str) -> Any:
     """The class of the problem of this name."""
-    if name not in PROBLEMS:
-        close = "".join(
-            f" (did you mean {n}?)" for n in difflib.get_close_matches(name, PROBLEMS, 1)
-        )
-        raise InputError(f"unknown problem {name!r}{close}; there are {', '.join(PROBLEMS)}")
-    return PROBLEMS[name]
+    return _named(name, PROBLEMS[name])
 
 
-def create(name: str, grid: Grid, options: Mapping[str, Any]) -> Any:
+def _named(name: str, kind: Any) -> Any:
+    if not (dataclasses.is_dataclass(kind) and hasattr(kind, "sample")):
+        raise InputError(f"the problem {name!r} must be a dataclass with sample(count, seed)")
+    if vars(kind).get("name", name) != name:
+        raise InputError(f"the class of the problem {name!r} has the name {vars(kind)['name']!r}")
+    kind.name = name  # type: ignore[union-attr]
+    return kind
+
+
+def grid_for(name: str, shape: Any, boundary: Any = None, extent: Any = 1.0) -> Grid | None:
+    """The grid that a user gave for a problem, with the problem's usual sides by default."""
+    sides = boundary or getattr(find(name), "default_boundary", "dirichlet")
+    return None if shape is None else Grid(shape, sides, extent)
+
+
+def has_grid(kind: Any) -> bool:
+    return any(field.name == "grid" for field in dataclasses.fields(kind))
+
+
+def create(name: str, grid: Grid | None, options: Mapping[str, Any]) -> Any:
     """Build a problem from a user's words, checking the names and the types of its options."""
     from pydantic import TypeAdapter, ValidationError
 
-    kind = find(name)
-    types: dict[str, Any] = {
-        field.name: field.type for field in dataclasses.fields(kind) if field.name != "grid"
-    }
-    checked = {}
+    kind, checked = find(name), dict[str, Any]({"grid": grid} if grid else {})
+    if has_grid(kind) != bool(grid):
+        raise InputError(f"{name} {'has no' if grid else 'needs a'} grid")
+    known = [field.name for field in dataclasses.fields(kind) if field.name != "grid"]
     for option, value in options.items():
-        if option not in types:
+        if option not in known:
             raise InputError(
-                f"{name} has no option {option!r}; it has {', '.join(types) or 'none'}"
+                f"{name} has no option {option!r}; it has {', '.join(known) or 'none'}"
             )
         try:
-            checked[option] = TypeAdapter(types[option]).validate_python(value)
+            checked[option] = TypeAdapter(get_type_hints(kind)[option]).validate_python(value)
         except ValidationError as error:
             raise InputError(f"{name}'s option {option}: {error.errors()[0]['msg']}") from error
-    return kind(grid, **checked)
+    try:
+        return kind(**checked)
+    except TypeError as error:  # An option with no default was left out.
+        raise InputError(f"{name}: {error}") from error
 
 
 def describe(problem: Any) -> dict[str, Any]:
     """A problem as JSON values, from which `restore` builds it again."""
     options = dataclasses.asdict(problem)
-    return {"name": problem.name, "grid": options.pop("grid"), "options": options}
+    return {"name": problem.name, "grid": options.pop("grid", None), "options": options}
 
 
-def restore(description: Mapping[str, Any]) -> Any:
-    return create(description["name"], Grid(**description["grid"]), description["options"])
+def restore(record: Mapping[str, Any]) -> Any:
+    return create(record["name"], record["grid"] and Grid(**record["grid"]), record["options"])

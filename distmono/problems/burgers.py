@@ -39,10 +39,6 @@ class Burgers:
             if not 0 < getattr(self, name) < math.inf:
                 raise InputError(f"{name} must be positive and finite, not {getattr(self, name)}")
 
-    @property
-    def output_grid(self) -> Grid:
-        return self.grid
-
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
         (n,) = self.grid.shape
         generator = torch.Generator().manual_seed(seed)

@@ -42,10 +42,6 @@ class Corrosion:
         if not 0 <= self.noise < math.inf:
             raise InputError(f"noise must be finite and not negative, not {self.noise}")
 
-    @property
-    def output_grid(self) -> Grid:
-        return self.grid
-
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
         """Walls with two pits each, of random place, depth and width."""
         generator = torch.Generator().manual_seed(seed)

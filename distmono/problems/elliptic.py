@@ -47,10 +47,6 @@ class Elliptic(ABC):
         if self.grid.placement == "centres" and assembly.sides_of(self.grid, "robin", "absorbing"):
             raise InputError('robin and absorbing sides need points on them: placement "ends"')
 
-    @property
-    def output_grid(self) -> Grid:
-        return self.grid
-
     @abstractmethod
     def system(self, *args: Any, **fields: Any) -> GridSystem:
         """The batch of systems for these fields."""

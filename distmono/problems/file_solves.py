@@ -13,7 +13,7 @@ from distmono.core.arrays import Fields
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.runner import Runner
 from distmono.files.storage import shown
-from distmono.problems import Elliptic
+from distmono.problems import Elliptic, LinearProblem
 from distmono.problems.field_file import POINTS_IN_A_BLOCK, FieldFile
 from distmono.solvers import Solution, System, solve
 from distmono.solvers.solver import Learned
@@ -57,6 +57,17 @@ def solve_fields(
             writer.append(results)
             records.append({name: results[name] for name in _RECORD})
     return _joined(records)
+
+
+def solve_arrays(
+    source: files.Excerpt, problem: LinearProblem, options: SolveOptions, out: str, runner: Runner
+) -> Solution:
+    """The same for a problem with no grid, whose fields are read whole and by name."""
+    with files.open_arrays(source) as data, files.about(source.path):
+        system = problem.system(**{name: data.read(name) for name in problem.fields})
+    (results,) = runner.map("solving", options.solve, [system])
+    files.write_arrays(out, results | {"u": results["u"].reshape(system.matrix.size, -1).T})
+    return _joined([results])
 
 
 def solve_matrix(

@@ -6,16 +6,17 @@ from functools import partial
 import numpy as np
 
 from distmono import files
-from distmono.core.arrays import as_numpy
+from distmono.core.arrays import Fields, as_fields
 from distmono.core.runner import Runner
-from distmono.problems import Problem
+from distmono.problems import Problem, grid_of
 
 _POINTS_IN_A_TASK = 2**19
 
 
 def pieces(problem: Problem, samples: int, seed: int) -> list[tuple[int, int]]:
     """Each task's number of samples and its seed. No two seeds' data sets overlap."""
-    size = min(2048, max(1, _POINTS_IN_A_TASK // math.prod(problem.grid.shape)))
+    grid = grid_of(problem)
+    size = min(2048, max(1, _POINTS_IN_A_TASK // math.prod(grid.shape))) if grid else 64
     starts = range(0, samples, size)
     seeds = np.random.SeedSequence(seed).generate_state(len(starts), np.uint64) >> np.uint64(1)
     return [(min(size, samples - start), int(s)) for start, s in zip(starts, seeds, strict=True)]
@@ -29,5 +30,5 @@ def generate(problem: Problem, samples: int, seed: int, out: str, runner: Runner
             writer.append(block)
 
 
-def _sample(problem: Problem, piece: tuple[int, int]) -> dict[str, np.ndarray]:
-    return {name: as_numpy(array) for name, array in problem.sample(*piece).items()}
+def _sample(problem: Problem, piece: tuple[int, int]) -> Fields:
+    return as_fields(problem.sample(*piece))

@@ -13,6 +13,7 @@ from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare, train
 from distmono.model.prediction import evaluate
+from distmono.networks.blueprint import EXPERTS
 
 QUICK = {"expert": "coefficient", "options": {"width": 16, "rank": 6}, "steps": 200, "leaves": 1}
 FRONTS = QUICK | {"leaves": 4, "options": {"rank": 4, "output_rank": 4, "width": 8}}
@@ -210,7 +211,7 @@ class Pointwise(nn.Module):
 def test_other_peoples_modules_are_experts(kind, tmp_path, monkeypatch):
     if kind == "neuraloperator":
         pytest.importorskip("neuralop")
-    monkeypatch.setattr("distmono.networks.blueprint._registered", {})
+    monkeypatch.setattr(EXPERTS, "added", dict(EXPERTS.added))
     dm.register_expert("pointwise", Pointwise)
     x, options = waves(200), {"width": 8} | ({} if kind == "pointwise" else {"depth": 1})
     model = dm.fit({"x": x, "y": 3 * x}, expert=kind, options=options, steps=300)
@@ -246,7 +247,7 @@ def test_bad_data_is_named(data, settings, message):
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "mixture.md").read_text()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("distmono.networks.blueprint._registered", {})
+    monkeypatch.setattr(EXPERTS, "added", dict(EXPERTS.added))
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["x"].grad.abs().sum() > 0

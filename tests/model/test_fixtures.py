@@ -1,17 +1,29 @@
 """A model of each format version still opens, and gives the answers that it gave at first."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import distmono as dm
+from distmono.learned.accelerator import Signature
+from distmono.learned.verdict import Verdict
+from distmono.model.migrations import migrated
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("version", [1])
-def test_a_released_model_opens_whole(version):
-    folder = Path(__file__).parents[1] / "fixtures" / f"version-{version}"
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_released_model_opens_whole(version, saved_again, tmp_path):
+    folder = FIXTURES / f"version-{version}"
     model, then = dm.load(folder / "model"), np.load(folder / "answers.npz")
+    if saved_again:
+        model.save(tmp_path / "model")
+        assert dm.load(tmp_path / "model").info() == model.info()
+        model = dm.load(tmp_path / "model")
+    hybrid = next(one for one in model.accelerators if one.name == "hybrid")
     y, leaf, unfamiliar = model.answer(then["a"])
     np.testing.assert_allclose(y, then["y"], atol=1e-4 * abs(then["y"]).max())
     assert np.array_equal(leaf, then["leaf"])
@@ -21,9 +33,33 @@ def test_a_released_model_opens_whole(version):
     solution = dm.solve(system, rtol=1e-3, model=model, history=True)
     assert solution.method.tolist() == then["method"].tolist()
     np.testing.assert_allclose(solution.history[:, 0], then["guessed"], rtol=1e-3)
-    corrected = model.hybrid.corrector.prepare(system)(system.f, slice(None))
+    assert all(one.suits(system) for one in model.every_accelerator())
+    corrected = hybrid.corrector.prepare(system)(system.f, slice(None))
     np.testing.assert_allclose(
         corrected, then["corrected"], atol=1e-4 * abs(then["corrected"]).max()
     )
-    routed = dm.solve(system, method=model.hybrid.method(system), history=True)
+    routed = dm.solve(system, method=hybrid.method(system), history=True)
     assert np.array_equal(routed.choices[:, :3], then["choices"])
+
+
+def test_info_keeps_what_version_1_said():
+    folder = FIXTURES / "version-1" / "model"
+    then, info = json.loads((folder / "manifest.json").read_text()), dm.load(folder).info()
+    assert (info["coarse"], info["verdict"]) == (then["coarse"], then["verdict"])
+    assert info["hybrid"]["correctors"] == [*then["hybrid"]["classical"], "network"]
+    assert list(info["verdicts"]) == ["cpu"]
+
+
+@pytest.mark.parametrize("numbers", ["real", "complex"])
+def test_a_version_1_solver_for_a_users_own_matrix_keeps_its_verdict(numbers):
+    system = dm.System(np.eye(50), np.full(50, 1j if numbers == "complex" else 1))
+    target = {"grid": {"shape": [50]}, "channels": 1 + (numbers == "complex")}
+    old = {
+        "version": 1,
+        "problem": None,
+        "hybrid": {"problem": None, "network": {"target": target}},
+        "verdict": {"kind": f"{numbers} sparse 50", "winners": [{"rtol": 1e-6, "path": "hybrid"}]},
+    }
+    new = migrated(old)
+    assert Signature.restore(new["accelerators"][0]["signature"]) == Signature.of(system)
+    assert Verdict.restore(new["verdicts"]["cpu"]).path(system, 1e-6).name == "hybrid"

@@ -11,7 +11,6 @@ import torch
 
 import distmono as dm
 from distmono.bench.mono.use import roughened
-from distmono.learned.paths import mixture_guess
 
 BURGERS = dm.Burgers(dm.Grid(32, "periodic"))
 X = BURGERS.sample(400, seed=1)["x"].numpy()
@@ -100,7 +99,7 @@ def test_bad_inputs(saved, x, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "upgrade distmono"),
+        (lambda m: m.update(version=3), "upgrade distmono"),
         (lambda m: m["sha256"].update({"hybrid/../../x": "0"}), "not a file of the folder"),
         (lambda m: m["mixture"]["expert"].update(kind="os.getcwd"), "unknown expert kind"),
         (lambda m: m["mixture"]["leaves"].pop(), "3 leaves for a tree of 4"),
@@ -142,7 +141,11 @@ def test_a_mixture_guesses_for_its_own_problem_only(tmp_path):
     dm.Model(mono, problem=darcy).save(tmp_path / "model")
     model, data = dm.load(tmp_path / "model"), finer.sample(4, seed=1)
     system = finer.system(a=data["a"], f=data["f"])
-    assert (mixture_guess(model, system) - data["u"]).norm() < 0.3 * data["u"].norm()
-    assert set(dm.solve(system, model=model).status) == {"converged"}
-    assert mixture_guess(model, dm.Poisson(finer.grid).system(f=data["f"])) is None
-    assert mixture_guess(model, dm.Darcy(dm.Grid((9, 9), extent=2)).system(a=1, f=1)) is None
+    guess = system.on_grid(model.assist(system, None).start)
+    assert (guess - data["u"]).norm() < 0.3 * data["u"].norm()
+    solution = dm.solve(system, model=model, method="learned", history=True)
+    assert set(solution.method) == {"mixture+multigrid"}
+    start = dm.solve(system, guess=guess, history=True).history[:, 0]
+    assert torch.allclose(solution.history[:, 0], start)
+    assert model.assist(dm.Poisson(finer.grid).system(f=data["f"]), None) is None
+    assert model.assist(dm.Darcy(dm.Grid((9, 9), extent=2)).system(a=1, f=1), None) is None

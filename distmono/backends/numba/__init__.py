@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-from distmono.backends.torch import Backend, mixture
+from distmono.backends.torch import Backend
+from distmono.backends.torch.mixture import Perceptron
 
 _FEW_VALUES = 512  # in an input; with more, a matrix product beats the tree's kernel
 _FEW_WEIGHTS = 2**15  # in an expert; with more, torch's overhead is small beside the arithmetic
@@ -27,11 +28,11 @@ class NumbaBackend(Backend):
 
     @classmethod
     def descend(cls, points: Any, *tree: Any) -> Any:
-        return (cls._descend if points.shape[1] <= _FEW_VALUES else mixture.descend)(points, *tree)
+        return (cls._descend if points.shape[1] <= _FEW_VALUES else Backend.descend)(points, *tree)
 
     @classmethod
     def ask_experts(cls, x: Any, groups: Any, expert: Any) -> Any:
         first = expert(next(iter(groups)))
-        small = isinstance(first, mixture.Perceptron) and first.weights.numel() <= _FEW_WEIGHTS
-        ask = cls._ask_perceptrons if small and not x.requires_grad else mixture.ask_experts
+        small = isinstance(first, Perceptron) and first.weights.numel() <= _FEW_WEIGHTS
+        ask = cls._ask_perceptrons if small and not x.requires_grad else Backend.ask_experts
         return ask(x, groups, expert)

@@ -1,7 +1,6 @@
 """Error against size: mixtures beside single networks that had the same CPU time to fit."""
 
 import bisect
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -10,6 +9,7 @@ from typing import Any
 from distmono import files
 from distmono.bench.mono.studies import Study
 from distmono.bench.report import Table
+from distmono.core.timing import CPU, Stopwatch
 from distmono.files.local_runner import LocalRunner
 from distmono.mixture import MoNO
 from distmono.mixture.training.stages import prepare
@@ -111,8 +111,8 @@ class _Timed(Schedule):
     seconds: float = 0.0
 
     def places(self) -> Iterator[float]:
-        start = time.process_time()
-        while (share := (time.process_time() - start) / self.seconds) < 1:
+        watch = Stopwatch(CPU)
+        while (share := watch.elapsed / self.seconds) < 1:
             yield 1 + share * (self.steps - 1)
         yield self.steps
 

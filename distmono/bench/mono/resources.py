@@ -3,7 +3,6 @@
 import multiprocessing
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -16,6 +15,7 @@ import torch
 from distmono import files
 from distmono.bench.mono.studies import STUDIES
 from distmono.bench.report import Table
+from distmono.core.timing import CPU, Stopwatch
 from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
@@ -89,9 +89,9 @@ def _train(path: str, work: str) -> dict[str, float]:
 
     with files.open_arrays(path) as data:
         run({key: data.read(key, slice(64)) for key in "xy"})  # pages in torch's own code
-    start = time.process_time()
-    growth = _growth(run)
-    return figures | {"CPU s": time.process_time() - start, "memory growth MiB": growth}
+    with Stopwatch(CPU) as watch:
+        growth = _growth(run)
+    return figures | {"CPU s": watch.seconds, "memory growth MiB": growth}
 
 
 def _growth(run: Callable[[], None]) -> float:

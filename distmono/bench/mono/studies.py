@@ -30,7 +30,7 @@ class Study:
 
     @property
     def grids(self) -> tuple[Grid, Grid]:
-        return self.problem.grid, self.problem.output_grid
+        return self.problem.grid, self.problem.grid
 
     def training(self) -> dict[str, Tensor]:
         return pairs(self.problem, self.samples, 1)

@@ -1,7 +1,5 @@
 """Fitted mixtures in use: on real data, on strange inputs, and against the clock."""
 
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +11,7 @@ from distmono import files
 from distmono.bench.mono import accuracy
 from distmono.bench.mono.studies import STUDIES
 from distmono.bench.report import Table
+from distmono.core.timing import CPU, Stopwatch, timed
 from distmono.model.fitting import fit
 from distmono.model.prediction import evaluate
 
@@ -21,13 +20,13 @@ _BATCH = 256
 
 def real_darcy(folder: str) -> Table:
     """Default options, on the files that come with neuraloperator."""
-    start = time.process_time()
-    model = fit(files.join(folder, "darcy_train_16.pt"))
-    seconds, rows = time.process_time() - start, []
+    with Stopwatch(CPU) as watch:
+        model = fit(files.join(folder, "darcy_train_16.pt"))
+    rows = []
     for points in (16, 32):
         errors = evaluate(model, files.join(folder, f"darcy_test_{points}.pt"))
         figures = {"mean error": errors["mean_error"], "worst error": errors["worst_error"]}
-        rows.append({"test grid": points} | figures | {"fitting CPU s": seconds})
+        rows.append({"test grid": points} | figures | {"fitting CPU s": watch.seconds})
     return rows
 
 
@@ -64,16 +63,7 @@ def throughput(work: str) -> Table:
         {
             "contender": name,
             "mean error": accuracy.measured(study, owner)["mean error"],
-            "samples/s": _BATCH / _median_seconds(call),
+            "samples/s": _BATCH / timed(call).seconds,
         }
         for name, (owner, call) in contenders.items()
     ]
-
-
-def _median_seconds(call: Callable[[], Any]) -> float:
-    times: list[float] = []
-    while len(times) < 20 or sum(times) < 1:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)

@@ -1,17 +1,17 @@
 """What each learned part adds, and what happens on systems unlike the training set."""
 
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from distmono.bench.payoff.verdicts import TEST_SEED
 from distmono.bench.report import Table
 from distmono.core.errors import ConvergenceWarning
-from distmono.learned.judging import TOLERANCES, race
-from distmono.learned.paths import PATHS, Forced, follow
+from distmono.core.timing import Stopwatch
+from distmono.learned.paths import Forced, Path, paths
+from distmono.learned.reduced.coarse import CoarseSpaces
+from distmono.learned.verdict import TOLERANCES, time_models
 from distmono.model.model import Model
 from distmono.problems import Elliptic
 from distmono.solvers import Choice, Router, State, System, solve
@@ -22,50 +22,45 @@ _STRANGERS, _AT_ONCE = 1000, 50
 
 
 @dataclass(frozen=True)
-class _Changed:
-    """A model's routed path, with something changed."""
+class _Unguessed:
+    """Stands in for a model whose coarse spaces correct, but give no first guess."""
 
-    model: Model
-    change: Callable[[Assistance], Assistance]
+    spaces: CoarseSpaces
+    router: Router
 
-    def assist(self, system: System, rtol: float | None) -> Assistance | None:
-        routed = follow(self.model, "routed", system)
-        return routed and self.change(routed)
+    def assist(self, system: System, rtol: float | None) -> Assistance:
+        return Assistance(method=replace(self.spaces.method(system), router=self.router))
 
 
-class _Stopwatch:
-    """A router that adds up the time that another takes."""
-
-    def __init__(self, router: Router) -> None:
-        self._router, self.seconds = router, 0.0
+class _TimedRouter(NamedTuple):
+    router: Router
+    watch: Stopwatch
 
     def start(self, system: System) -> Callable[[State], Choice]:
-        choose = self._router.start(system)
+        choose = self.router.start(system)
 
         def timed(state: State) -> Choice:
-            start = time.perf_counter()
-            choice = choose(state)
-            self.seconds += time.perf_counter() - start
-            return choice
+            with self.watch:
+                return choose(state)
 
         return timed
 
 
-def ablations(model: Model, one_leaf: Model) -> Table:
+def ablations(model: Model, spaces: CoarseSpaces, one_leaf: CoarseSpaces) -> Table:
     """Every path, winner or not, and the coarse spaces without their tree or their guess."""
     system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
-    variants: dict[str, Any] = {"classical": None}
-    variants |= {path: Forced(model, path) for path in PATHS if follow(model, path, system)}
-    variants["coarse, no tree"] = Forced(one_leaf, "coarse")
-    variants["routed, no guess"] = _Changed(model, lambda routed: Assistance(method=routed.method))
+    every = model.every_accelerator()
+    variants: dict[str, Any] = {path.name: Forced(every, path) for path in paths(every)}
+    variants["coarse, no tree"] = Forced([one_leaf], Path(one_leaf.name, None))
+    variants["routed, no guess"] = _Unguessed(spaces, spaces.router)
     rows = []
     for rtol in TOLERANCES:
-        timings = race({n: partial(solve, system, rtol=rtol, model=m) for n, m in variants.items()})
+        timings = time_models(variants, system, rtol)
         rows += [
             {
                 "rtol": rtol,
                 "variant": name,
-                "ms": 1e3 * seconds,
+                "ms": 1e3 * seconds / _SYSTEMS,
                 "speed-up": timings["classical"].seconds / seconds,
                 "steps": float(solution.steps.sum()) / _SYSTEMS,
                 "converged": int(solution.converged.sum()),
@@ -75,36 +70,30 @@ def ablations(model: Model, one_leaf: Model) -> Table:
     return rows
 
 
-def router_share(model: Model) -> float:
+def router_share(problem: Elliptic, spaces: CoarseSpaces) -> float:
     """The cost-aware router's share of the time of a solve that it steers from zero."""
-    assert model.coarse is not None
-    system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
-    watch = _Stopwatch(model.coarse.router)
-
-    def watched(routed: Assistance) -> Assistance:
-        assert routed.method is not None
-        return Assistance(method=replace(routed.method, router=watch))
-
-    start = time.perf_counter()
-    solve(system, model=_Changed(model, watched))
-    return watch.seconds / (time.perf_counter() - start)
+    system, choosing = problem.system(**problem.draw(_SYSTEMS, TEST_SEED)), Stopwatch()
+    with Stopwatch() as whole:
+        solve(system, model=_Unguessed(spaces, _TimedRouter(spaces.router, choosing)))
+    return choosing.seconds / whole.seconds
 
 
 def guard(model: Model, strangers: Sequence[Elliptic]) -> dict[str, Any]:
     """Count the systems of other families that converge without the model but not with it."""
     counts = {"systems": 0, "converge without": 0, "of those, fail with it": 0}
-    seconds = {"without": 0.0, "with": 0.0}
+    watches = {"without": Stopwatch(), "with": Stopwatch()}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         for batch in range(_STRANGERS // _AT_ONCE):
             problem = strangers[batch % len(strangers)]
             system, converged = problem.system(**problem.draw(_AT_ONCE, TEST_SEED + batch)), {}
             for name, helper in (("without", None), ("with", model)):
-                start = time.perf_counter()
-                converged[name] = solve(system, model=helper).converged
-                seconds[name] += time.perf_counter() - start
+                with watches[name]:
+                    converged[name] = solve(system, model=helper).converged
             counts["systems"] += len(system)
             counts["converge without"] += int(converged["without"].sum())
             counts["of those, fail with it"] += int(
                 (converged["without"] & ~converged["with"]).sum()
             )
-    return counts | {"time with over time without": seconds["with"] / seconds["without"]}
+    return counts | {
+        "time with over time without": watches["with"].seconds / watches["without"].seconds
+    }

@@ -1,8 +1,6 @@
 """The verdict for several families, with ablations."""
 
-import time
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
 
 from distmono import files
 from distmono.bench.payoff import ablations
@@ -12,14 +10,17 @@ from distmono.bench.speed.contest import threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.runner import Runner
-from distmono.learned.judging import judge
+from distmono.core.timing import Stopwatch
+from distmono.learned.accelerator import Accelerator
 from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.neural.training import train_hybrid
+from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.learned.reduced.training import CoarseSettings, train_coarse
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.problems import Darcy, Elliptic, Helmholtz, generation
+from distmono.problems.problem import title
 
 _SYSTEMS = 64
 _MIXTURE = MixtureSettings.of(leaves=1, expert="coefficient", steps=500)
@@ -82,21 +83,19 @@ def run(case: str | None, out: str, runner: Runner) -> Table:
         # Training that an earlier attempt finished would be skipped, and so go uncounted.
         files.remove(work)
         family, problem = FAMILIES[name], FAMILIES[name].problem
-        trained, seconds = _train(family, work, runner)
+        trained, spaces, seconds = _train(family, work, runner)
         alone = family.coarse.model_copy(update={"leaves": 1, "samples": 256})
-        one_leaf = Model(problem=problem, coarse=train_coarse(problem, alone, runner))
+        one_leaf = train_coarse(problem, alone, runner)
         with threads(1):
-            model = judge(trained, problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
+            model = trained.judged(problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
             tables = {
                 "verdict": verdict(model, _SYSTEMS, seconds),
-                "ablations": ablations.ablations(trained, one_leaf),
-                "router": [{"router's share of a solve": ablations.router_share(trained)}],
+                "ablations": ablations.ablations(trained, spaces, one_leaf),
+                "router": [{"router's share of a solve": ablations.router_share(problem, spaces)}],
             }
             if family.strangers:
                 tables["guard"] = [ablations.guard(model, family.strangers)]
-        show(
-            report, f"{name}: {' x '.join(map(str, problem.grid.shape))} points", tables["verdict"]
-        )
+        show(report, title(name, problem.grid), tables["verdict"])
         for section, table in tables.items():
             rows += [{"case": name, "section": section, **row} for row in table]
             if section != "verdict":
@@ -106,17 +105,20 @@ def run(case: str | None, out: str, runner: Runner) -> Table:
     return [row for row in rows if row.pop("section") == "verdict"]
 
 
-def _train(family: PayoffCase, work: str, runner: Runner) -> tuple[Model, dict[str, float]]:
-    problem, model, marks = family.problem, Model(problem=family.problem), {"": time.perf_counter()}
-    if family.mixture_samples:
-        pairs, grids = files.join(work, "data.parquet"), (problem.grid, problem.grid)
-        generation.generate(problem, family.mixture_samples, 0, pairs, runner)
-        settings = _MIXTURE.model_copy(update=dict(zip("xy", problem.pair, strict=True)))
-        model = replace(model, mono=train(pairs, settings, runner, work, grids))
-    marks["mixture"] = time.perf_counter()
-    if family.hybrid:
-        model = replace(model, hybrid=train_hybrid(problem, _HYBRID, runner, work))
-    marks["hybrid"] = time.perf_counter()
-    model = replace(model, coarse=train_coarse(problem, family.coarse, runner))
-    marks["coarse"] = time.perf_counter()
-    return model, {name: marks[name] - marks[last] for last, name in pairwise(marks)}
+def _train(
+    family: PayoffCase, work: str, runner: Runner
+) -> tuple[Model, CoarseSpaces, dict[str, float]]:
+    problem, mono, accelerators = family.problem, None, list[Accelerator]()
+    with (watch := Stopwatch()):
+        if family.mixture_samples:
+            pairs, grids = files.join(work, "data.parquet"), (problem.grid, problem.grid)
+            generation.generate(problem, family.mixture_samples, 0, pairs, runner)
+            settings = _MIXTURE.model_copy(update=dict(zip("xy", problem.pair, strict=True)))
+            mono = train(pairs, settings, runner, work, grids)
+    with watch:
+        if family.hybrid:
+            accelerators.append(train_hybrid(problem, _HYBRID, runner, work))
+    with watch:
+        spaces = train_coarse(problem, family.coarse, runner)
+    seconds = dict(zip(("mixture", "hybrid", "coarse"), watch.laps, strict=True))
+    return Model(mono, problem, [*accelerators, spaces]), spaces, seconds

@@ -1,68 +1,65 @@
 """A judged model's time to tolerance on unseen systems, beside every untrained method."""
 
 import math
-import time
+import statistics
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from distmono.bench.report import Report, Table
 from distmono.bench.speed.contest import Contest, threads
-from distmono.learned.judging import race
-from distmono.learned.paths import PATHS
+from distmono.core.errors import ConvergenceWarning
+from distmono.core.timing import take_turns
 from distmono.model.model import Model
 from distmono.solvers import Solution, solve
 
 # Training draws its systems from hashed seeds, so these two are apart from all of it.
 VALIDATION_SEED, TEST_SEED = 1001, 1002
 
-_STAGES = {
-    "mixture": ("data", "mixture"),
-    "hybrid": ("data", "mixture", "hybrid"),
-    "coarse": ("coarse",),
-    "routed": ("coarse",),
-}
 _SECONDS_FOR_A_PEER = 2.0
 
 
 def verdict(model: Model, systems: int, stage_seconds: Mapping[str, float]) -> Table:
     """A row for each tolerance that the model was judged at. Times are for one thread."""
-    assert model.verdict is not None
     problem, rows = model.problem, []
     fields = Contest(problem, {}).fields(systems, TEST_SEED)
-    definite = problem.system(**fields).matrix.definite
+    matrix = problem.system(**fields).matrix
     # On a definite problem in 3D, one factorisation takes as long as a hundred multigrid solves.
-    names = ["pyamg"] * definite + ["SuperLU"] * (problem.grid.ndim < 3 or not definite)
+    names = ["pyamg"] * matrix.definite + ["SuperLU"] * (
+        len(matrix.shape) < 3 or not matrix.definite
+    )
 
     def run(rtol: float, helper: Model | None) -> Solution:
         return solve(problem.system(**fields), rtol=rtol, model=helper)
 
     with threads(1):
         peers: dict[str, float] = {}
-        for rtol, path in model.verdict.winners.items():
+        for rtol, path in model.verdicts["cpu"].winners.items():
             # A factorisation takes the same time at any tolerance.
             peers |= {
                 n: _peer(problem, n, fields, rtol) for n in names if n == "pyamg" or n not in peers
             }
             peer = min(peers, key=peers.__getitem__)
-            timings = race({"without": partial(run, rtol, None), "with": partial(run, rtol, model)})
-            untrained, learned = (
-                min(timings["without"].seconds, peers[peer]),
-                timings["with"].seconds,
-            )
-            stages = _STAGES[path] if path else set(stage_seconds) - {"benchmark"}
-            training = sum(stage_seconds.get(stage, 0) for stage in stages)
+            works = {"without": partial(run, rtol, None), "with": partial(run, rtol, model)}
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                without, helped = take_turns(works).values()
+            classical, learned = without.seconds / systems, helped.seconds / systems
+            untrained = min(classical, peers[peer])
+            stages = set(path or stage_seconds) - {"benchmark"}
+            stages |= {"data"} if "mixture" in stages else set()
+            training = sum(spent for stage, spent in stage_seconds.items() if stage in stages)
             pays = path is not None and learned < untrained
             rows.append(
                 {
                     "rtol": rtol,
-                    "path": path or "classical",
+                    "path": path.name if path else "classical",
                     "ms with model": 1e3 * learned,
-                    "ms without": 1e3 * timings["without"].seconds,
+                    "ms without": 1e3 * classical,
                     "best peer": peer,
                     "ms peer": 1e3 * peers[peer],
                     "speed-up": untrained / learned,
-                    "converged": int(timings["with"].solution.converged.sum()),
+                    "converged": int(helped.result.converged.sum()),
                     "training seconds": training,
                     "breaks even after": math.ceil(training / (untrained - learned))
                     if pays
@@ -75,24 +72,19 @@ def verdict(model: Model, systems: int, stage_seconds: Mapping[str, float]) -> T
 def _peer(problem: Any, name: str, fields: dict[str, Any], rtol: float) -> float:
     """Seconds a system with the peer's best setting, over as many systems as time allows."""
     contest = Contest(problem, {}, rtol=rtol)
-    tuned, times = contest.tune(name), list[float]()
+    tuned = contest.tune(name)
     assert tuned is not None
-    deadline = time.perf_counter() + _SECONDS_FOR_A_PEER
-    for sample in range(len(fields["f"])):
-        times.append(contest.time_peer(tuned[1], fields, sample)[0])
-        if time.perf_counter() > deadline:
-            break
-    return sum(times) / len(times)
+    runs = contest.time_peer(tuned[1], fields, slice(None), _SECONDS_FOR_A_PEER)
+    return statistics.mean(seconds for seconds, _ in runs)
 
 
 def show(report: Report, heading: str, rows: Table) -> list[str]:
     """Add a verdict to a page, and return it as a sentence for each tolerance."""
     report.heading(heading)
-    used = "".join(f' "{p}" is: {PATHS[p]}.' for p in PATHS if any(r["path"] == p for r in rows))
     report.text(
         "Milliseconds a system on unseen systems, on one thread, with set-up. The model takes a "
         "learned path only at tolerances where that was faster on validation systems. The speed-up "
-        f"is over the faster of distmono without a model and the peer.{used}"
+        "is over the faster of distmono without a model and the peer."
     )
     report.table(rows)
     sentences = [_sentence(row) for row in rows]

@@ -65,7 +65,7 @@ def _ruge_stuben(
 
 
 def _superlu(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> np.ndarray:
-    return splu(matrix.T, **options).solve(f)  # The transpose is the same matrix, by columns.
+    return splu(matrix.T, **options).solve(f, "T")  # The transpose is by columns, with no copy.
 
 
 class _PetscMultigrid:

@@ -3,13 +3,13 @@
 import json
 import resource
 import sys
-import time
 
 import numpy as np
 import psutil
 import torch
 
 from distmono.core.grid import Grid
+from distmono.core.timing import Stopwatch
 from distmono.problems import Darcy
 from distmono.solvers import solve
 
@@ -18,12 +18,11 @@ def main(path: str) -> None:
     torch.set_num_threads(1)
     a = np.load(path)
     darcy = Darcy(Grid(a.shape[1:]))
-    start = time.perf_counter()
-    solve(darcy.system(a=a[0], f=1.0))
-    first_call = time.perf_counter() - start
+    with Stopwatch() as first_call:
+        solve(darcy.system(a=a[0], f=1.0))
     before = psutil.Process().memory_info().rss
     solve(darcy.system(a=a, f=1.0))
-    print(json.dumps({"first_call": first_call, "bytes": _peak_memory() - before}))
+    print(json.dumps({"first_call": first_call.seconds, "bytes": _peak_memory() - before}))
 
 
 def _peak_memory() -> int:

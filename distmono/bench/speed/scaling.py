@@ -1,12 +1,10 @@
 """Measurements without a peer: growth with the grid, threads, the first call, the main kernel."""
 
 import json
-import math
 import os
 import subprocess
 import sys
 import tempfile
-import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,9 +16,10 @@ from distmono.backends.numba import cycle
 from distmono.backends.numba.compiler import kernel
 from distmono.backends.numba.levels import flat_levels
 from distmono.bench.report import Table
-from distmono.bench.speed.contest import ROUNDS, Contest, timed
+from distmono.bench.speed.contest import ROUNDS, Contest, solved
 from distmono.core.arrays import Fields
 from distmono.core.grid import Grid
+from distmono.core.timing import take_turns, timed
 from distmono.problems import Darcy
 
 
@@ -29,8 +28,7 @@ def growth() -> Table:
     nanoseconds, memory = {}, {}
     for n in (129, 513):
         problem, fields = _darcy(n)
-        timed(problem, fields)
-        nanoseconds[n] = 1e9 * np.mean([timed(problem, fields)[0] for _ in range(ROUNDS)])
+        nanoseconds[n] = 1e9 * timed(partial(solved, problem, fields), ROUNDS).seconds
         memory[n] = _in_new_process(fields)["bytes"]
         for cost in (nanoseconds, memory):
             cost[n] /= 64 * (n - 2) ** 2
@@ -44,24 +42,22 @@ def growth() -> Table:
 
 
 def two_threads() -> Table:
-    """Median ratios of alternating runs. A matrix product shows what the two cores can give."""
+    """Ratios of median times. A matrix product shows what the two cores can give."""
     matrix, rows = torch.ones(1024, 1024), []
     works: dict[str, Callable[[], Any]] = {
-        f"at {n}": partial(timed, *_darcy(n)) for n in (129, 257)
+        f"at {n}": partial(solved, *_darcy(n)) for n in (129, 257)
     }
     for name, work in (works | {"for a matrix product": lambda: matrix @ matrix}).items():
-        ratios = []
-        for _ in range(7 * ROUNDS):
-            torch.set_num_threads(2)
-            two = timeit.timeit(work, number=1)
-            torch.set_num_threads(1)
-            ratios.append(timeit.timeit(work, number=1) / two)
-        row = {
-            "measure": f"speed of two threads over one {name}",
-            "value": float(np.median(ratios)),
-        }
+        turns = take_turns({str(n): partial(_on_threads, n, work) for n in (2, 1)}, 7 * ROUNDS, 60)
+        ratio = turns["1"].seconds / turns["2"].seconds
+        row = {"measure": f"speed of two threads over one {name}", "value": ratio}
         rows.append(row | ({"at least": 1.7} if name in works else {}))
     return rows
+
+
+def _on_threads(count: int, work: Callable[[], Any]) -> None:
+    torch.set_num_threads(count)
+    work()
 
 
 def first_call() -> Table:
@@ -74,15 +70,15 @@ def first_call() -> Table:
 def main_kernel() -> Table:
     """The smoothing sweep, against the machine's rates for plain streaming and for arithmetic."""
     matrix = torch.ones(1024, 1024)
-    peak = 2 * 1024**3 / _best(lambda: matrix @ matrix)
+    peak = 2 * 1024**3 / timed(lambda: matrix @ matrix).seconds
     rows: Table = [{"measure": "GFLOP/s of a single-precision matrix product", "value": peak / 1e9}]
     rng = np.random.default_rng(0)
     for n in (129, 513, 4097):
         views, points = flat_levels(Grid((n, n)), 1).views[0], n * n
         table, (out, x, f) = rng.random((5, points), "f4"), rng.random((3, points), "f4")
         arguments = (out, x, f, table, np.float32(0.5), views, (False, False), False)
-        sweep = _best(lambda a=arguments: cycle.sweep(*a))
-        stream = _best(lambda a=(out, x, f, table): _stream(*a))
+        sweep = timed(partial(cycle.sweep, *arguments)).seconds
+        stream = timed(partial(_stream, out, x, f, table)).seconds
         # A point of a sweep moves six values and takes 15 operations.
         rows += [
             {"measure": f"GB/s of a sweep at {n}", "value": 24 * points / sweep / 1e9},
@@ -100,12 +96,6 @@ def _stream(out: np.ndarray, x: np.ndarray, f: np.ndarray, table: np.ndarray) ->
     """Moves the same memory as a sweep, and does next to nothing with it."""
     for i in range(len(out)):
         out[i] = x[i] + f[i] + table[0, i] + table[1, i] + table[3, i]
-
-
-def _best(work: Callable[..., Any]) -> float:
-    work()
-    repeats = math.ceil(0.02 / timeit.timeit(work, number=1))
-    return min(timeit.repeat(work, number=repeats, repeat=7)) / repeats
 
 
 def _darcy(n: int, systems: int = 64) -> tuple[Darcy, Fields]:

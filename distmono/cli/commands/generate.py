@@ -3,7 +3,6 @@ from typing import Annotated
 import typer
 
 from distmono.cli import display, grids, options
-from distmono.core.errors import InputError
 
 
 def command(
@@ -11,9 +10,9 @@ def command(
         str,
         typer.Argument(help="darcy, poisson, screened-poisson, helmholtz, burgers or corrosion."),
     ],
-    grid: Annotated[str, typer.Option(help="Points along each axis, as in 65x65.")],
     samples: Annotated[int, typer.Option(min=1, help="How many.")],
     out: Annotated[str, typer.Option(help="A .parquet, .h5, .npz or .mat file.")],
+    grid: Annotated[str | None, typer.Option(help="Points along each axis, as in 65x65.")] = None,
     seed: options.Seed = 0,
     boundary: grids.Boundary = None,
     extent: grids.Extent = None,
@@ -33,20 +32,12 @@ def command(
       distmono generate darcy --grid 65x65 --samples 1000 --out darcy.parquet
     """
     from distmono import files, problems
-    from distmono.core.grid import Grid
     from distmono.files.local_runner import LocalRunner
     from distmono.problems import generation
 
-    chosen = {}
-    for setting in settings or []:
-        name, equals, value = setting.partition("=")
-        if not equals:
-            raise InputError(f"--set takes NAME=VALUE, not {setting!r}")
-        chosen[name] = value.split(",") if "," in value else value
-    sides = grids.boundary(boundary or problems.find(problem).default_boundary)
-    source = problems.create(
-        problem, Grid(grids.shape(grid), sides, grids.extent(extent or "1")), chosen
-    )
+    chosen = {k: v.split(",") if "," in v else v for k, v in options.assignments(settings).items()}
+    domain = grid and grids.shape(grid), grids.boundary(boundary or ""), grids.extent(extent or "1")
+    source = problems.create(problem, problems.grid_for(problem, *domain), chosen)
     files.check_writable_format(out)
     options.check_output(out, overwrite)
     if address is None and len(generation.pieces(source, samples, seed)) == 1:

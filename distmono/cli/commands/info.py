@@ -29,9 +29,11 @@ def command(
 
 
 def show(model: "Model") -> None:
+    from distmono.problems.problem import grid_of, title
+
     info, lines = model.info(), {}
     if problem := info["problem"]:
-        lines["problem"] = f"{problem['name']} on {'x'.join(map(str, problem['grid']['shape']))}"
+        lines["problem"] = title(problem["name"], grid_of(model.problem))
     if model.mono is not None:
         lines["input"], lines["output"] = _side(info["input"]), _side(info["output"])
         lines["leaves"] = f"{info['leaves']:,}"
@@ -42,15 +44,10 @@ def show(model: "Model") -> None:
         lines["routing complexity"] = f"height {info['routing_complexity']}"
         if info["held_out_error"] is not None:
             lines["held-out error"] = f"{info['held_out_error']:.3g}"
-    if info["hybrid"]:
-        lines["hybrid solver"] = _pairs(info["hybrid"])
-    if info["coarse"]:
-        lines["coarse spaces"] = f"{info['coarse']['leaves']} leaves"
-    if info["verdict"]:
-        paths = (
-            f"{w['path'] or 'classical'} at {w['rtol']:.0e}" for w in info["verdict"]["winners"]
-        )
-        lines["fastest solve"] = ", ".join(paths)
+    lines |= {name: _pairs(about) for name, about in info["accelerators"].items()}
+    for device, verdict in info["verdicts"].items():
+        paths = (f"{w['path'] or 'classical'} at {w['rtol']:.0e}" for w in verdict["winners"])
+        lines[f"fastest on {device}"] = ", ".join(paths)
     for name, text in lines.items():
         display.say(f"{name:<20}{text}")
     if info.get("assumed"):

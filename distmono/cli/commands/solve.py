@@ -1,5 +1,5 @@
 from contextlib import ExitStack
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -86,7 +86,9 @@ def command(
 
     files.check_writable_format(out)
     options.check_output(out, overwrite)
-    settings = file_solves.SolveOptions(rtol, method, max_steps, load(model) if model else None)
+    loaded = load(model) if model else None
+    settings = file_solves.SolveOptions(rtol, method, max_steps, loaded)
+    model_problem = getattr(loaded, "problem", None)
     with ExitStack() as stack:
 
         def runner() -> Runner:
@@ -96,10 +98,16 @@ def command(
 
         if rhs is not None:
             record = file_solves.solve_matrix(source, rhs, settings, out, runner())
+        elif not hasattr(kind := problems.find(problem or ""), "system"):
+            raise InputError(f"{problem} has no linear system to solve; use train and predict")
+        elif not problems.has_grid(kind):
+            equation: Any = (
+                model_problem
+                if type(model_problem) is kind
+                else problems.create(kind.name, None, {})
+            )
+            record = file_solves.solve_arrays(cut, equation, settings, out, runner())
         else:
-            kind = problems.find(problem or "")
-            if not issubclass(kind, problems.Elliptic):
-                raise InputError(f"{problem} has no linear system to solve; use train and predict")
             if coefficient and kind.fields == ("f",):
                 raise InputError(f"{problem} has no coefficient")
             sources = {
@@ -107,7 +115,7 @@ def command(
             }
             data = stack.enter_context(files.open_arrays(cut))
             fields = FieldFile(cut, data, kind, sources)
-            sides = grids.boundary(boundary or kind.default_boundary)
+            sides = grids.boundary(boundary or getattr(kind, "default_boundary", "dirichlet"))
             grid = fields.grid(sides, grids.extent(extent) if extent else None, placement)
             given = {name: value for name, value in [("values", values), ("mean", mean)] if value}
             equation = problems.create(kind.name, grid, given)

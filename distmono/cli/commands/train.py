@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from distmono.cli import display, excerpt, options
-from distmono.core.errors import InputError
 
 
 def command(
@@ -104,7 +103,12 @@ def command(
         readers = connect() if workers_can_read(source) else None
         candidates = prepare(source, settings, work, readers=readers)
         grid = candidates.survey.source.space.grid
-        equation = kind(Grid(grid.shape, grid.boundary, grid.extent)) if kind else None
+        own = (
+            Grid(grid.shape, grid.boundary, grid.extent)
+            if kind and problems.has_grid(kind)
+            else None
+        )
+        equation = problems.create(problem, own, {}) if problem else None
         candidates.train(Recording(connect(), tensorboard) if tensorboard else connect())
     Model(candidates.pruned(), problem=equation).save(out, overwrite=overwrite)
     files.remove(work)
@@ -121,10 +125,7 @@ def _beside(out: str) -> str:
 def _parsed(assignments: list[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     inner: dict[str, Any] = {}
-    for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        if not equals:
-            raise InputError(f"--set takes NAME=VALUE, not {assignment!r}")
+    for name, text in options.assignments(assignments).items():
         try:
             value = json.loads(text)
         except ValueError:

@@ -2,36 +2,39 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 from torch import Tensor, nn
 
+from distmono.learned.accelerator import Accelerator, Signature
 from distmono.learned.neural.classical import classical
 from distmono.learned.neural.corrector import NeuralCorrector
 from distmono.learned.neural.router import LearnedRouter, Scorer
 from distmono.networks import Blueprint, load_weights, weights
 from distmono.solvers import Corrector, Method, System
 
-_CORRECTOR, _ROUTER = "hybrid/corrector.safetensors", "hybrid/router.safetensors"
+_CORRECTOR, _ROUTER = "corrector.safetensors", "router.safetensors"
 _MAX_STEPS = 100  # by then a classical method would have been the better bet
 
 
 @dataclass(frozen=True, eq=False)
-class Hybrid:
+class Hybrid(Accelerator):
     """Classical correctors, a neural one, and the router that was trained to choose among them.
 
     Attributes:
-        problem: The name of the problem that it was trained for; None for a user's own matrices.
         classical: The names of the classical correctors.
         blueprint: Of the neural corrector's network.
     """
 
-    problem: str | None
+    signature: Signature
     classical: tuple[str, ...]
     blueprint: Blueprint
     corrector: NeuralCorrector
     router: LearnedRouter
+
+    name = "hybrid"
+    corrects = True
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -42,30 +45,22 @@ class Hybrid:
     def correctors(self) -> tuple[Corrector, ...]:
         return (*map(classical, self.classical), self.corrector)
 
-    def method(self, system: System) -> Method | None:
-        """The routed method, under a Krylov update so that no step does harm, if it suits."""
-        if not self.suits(system):
-            return None
-        return Method(self.correctors, self.router, max_steps=_MAX_STEPS, name="learned")
-
     def suits(self, system: System) -> bool:
-        """Whether the system is of the problem, the size and the kind of number trained for."""
-        space = self.blueprint.target
-        if system.grid is None:
-            same = self.problem is None and system.matrix.shape == space.grid.shape
-        else:
-            same = self.problem == system.problem.name and system.grid == space.grid
+        """The smoothers also need a diagonal with no zero, and the network its coefficients."""
         return (
-            same
-            and space.channels == 1 + system.f.is_complex()
-            and self.corrector.context(system.select(slice(1))).shape[1] + space.channels
-            == self.blueprint.source.channels
+            super().suits(system)
+            and self.corrector.context(system.select(slice(1))).shape[1]
+            == self.blueprint.source.channels - self.blueprint.target.channels
             and bool(system.matrix.diagonal().all())
         )
 
+    def method(self, system: System) -> Method:
+        """The routed correctors, under a Krylov update so that no step does harm."""
+        return Method(self.correctors, self.router, max_steps=_MAX_STEPS, name="learned")
+
     def info(self) -> dict[str, Any]:
         return {
-            "problem": self.problem,
+            "problem": self.signature.problem,
             "shape": list(self.blueprint.target.grid.shape),
             "correctors": list(self.names),
             "network": self.blueprint.kind,
@@ -74,9 +69,7 @@ class Hybrid:
         }
 
     def describe(self) -> dict[str, Any]:
-        """What `restore` needs beside the `contents`."""
         return {
-            "problem": self.problem,
             "classical": list(self.classical),
             "network": self.blueprint.describe(),
             "corrector": describe_corrector(self.corrector),
@@ -84,17 +77,22 @@ class Hybrid:
         }
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
-        """Its files by name."""
         yield _CORRECTOR, safetensors.torch.save(corrector_weights(self.corrector))
         yield _ROUTER, safetensors.torch.save(weights(self.router.scorer))
 
     @classmethod
-    def restore(cls, record: Mapping[str, Any], read: Callable[[str], bytes]) -> "Hybrid":
+    def restore(
+        cls,
+        signature: Signature,
+        record: Mapping[str, Any],
+        read: Callable[[str], bytes],
+        memory: int | None,
+    ) -> Self:
         blueprint = Blueprint.restore(record["network"])
         network, scorer = (safetensors.torch.load(read(name)) for name in (_CORRECTOR, _ROUTER))
         corrector = restore_corrector(blueprint, record["corrector"], network)
         router = restore_router(record["router"], scorer)
-        hybrid = cls(record["problem"], tuple(record["classical"]), blueprint, corrector, router)
+        hybrid = cls(signature, tuple(record["classical"]), blueprint, corrector, router)
         if len(hybrid.correctors) != router.scorer.correctors:
             raise ValueError("its router is for another number of correctors")
         return hybrid

@@ -1,20 +1,17 @@
 """The two stages that train a hybrid solver: its neural corrector, and then its router."""
 
 import hashlib
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from distmono import files
 from distmono.core.runner import Runner, StagedFit
-from distmono.files.local_runner import LocalRunner
 from distmono.learned import sources
+from distmono.learned.accelerator import Signature
 from distmono.learned.examples import Examples
-from distmono.learned.judging import judge
 from distmono.learned.neural.classical import classical
 from distmono.learned.neural.corrector import NeuralCorrector
 from distmono.learned.neural.fit_corrector import blueprint_for, fit_corrector
@@ -28,7 +25,6 @@ from distmono.learned.neural.hybrid import (
 )
 from distmono.learned.neural.settings import CorrectorSettings, HybridSettings, RouterSettings
 from distmono.learned.sources import Source
-from distmono.model.model import Model
 from distmono.networks import weights
 
 
@@ -47,21 +43,6 @@ class Plan:
     partners: tuple[str, ...] | None = None
 
 
-def fit_solver(source: Source, **settings: Any) -> Model:
-    """Fit a neural corrector and its router in this process and time them, for `solve`.
-
-    Args:
-        source: A problem, whose random fields give the training systems, or a `System` of one's
-            own: a matrix or a family of them, with some right-hand sides.
-        settings: Such as `classical`, `corrector` and `router`; docs/routing.md lists them.
-    """
-    chosen = HybridSettings.of(**settings)
-    with tempfile.TemporaryDirectory() as work:
-        hybrid = train_hybrid(source, chosen, LocalRunner(), work)
-    validation = sources.draw(source, chosen.router.validation, (chosen.seed, 2), held_out=True)
-    return judge(Model(hybrid=hybrid, problem=sources.problem_of(source)), validation)
-
-
 def train_hybrid(source: Source, settings: HybridSettings, runner: Runner, folder: str) -> Hybrid:
     """Train one hybrid solver. Finished fits in the work `folder`, which may be a URI, are kept."""
     return train_hybrids([Plan(source, settings)], runner, folder)[0]
@@ -69,16 +50,16 @@ def train_hybrid(source: Source, settings: HybridSettings, runner: Runner, folde
 
 def train_hybrids(plans: Sequence[Plan], runner: Runner, folder: str) -> list[Hybrid]:
     """Train every plan's corrector side by side, and then every router."""
-    jobs = [_Job(plan, files.absolute(folder)) for plan in plans]
+    each = [_Fits(plan, files.absolute(folder)) for plan in plans]
     for label, fits in (
-        ("Training correctors", [job.corrector_fit() for job in jobs]),
-        ("Training routers", [job.router_fit() for job in jobs]),
+        ("Training correctors", [one.corrector_fit() for one in each]),
+        ("Training routers", [one.router_fit() for one in each]),
     ):
         runner.train(label, list({fit.output: fit for fit in fits}.values()))
-    return [job.hybrid() for job in jobs]
+    return [one.hybrid() for one in each]
 
 
-class _Job:
+class _Fits:
     """A plan's two fits. Their files are named by what they depend on, so none is ever stale."""
 
     def __init__(self, plan: Plan, folder: str) -> None:
@@ -91,7 +72,7 @@ class _Job:
             classical(name).prepare(trial)
         self.blueprint = blueprint_for(trial, self.settings.corrector)
         self.blueprint.build()
-        self.unknowns = trial.matrix.size
+        self.signature = Signature.of(trial)
 
     @cached_property
     def _corrector(self) -> str:
@@ -104,18 +85,17 @@ class _Job:
         return self._stem("router", network, self.settings.router, self.settings.classical)
 
     def corrector_fit(self) -> StagedFit:
-        cost = self.unknowns * self.settings.corrector.steps
+        cost = self.signature.size * self.settings.corrector.steps
         return StagedFit(f"{self._corrector}.json", self._fit_corrector, cost)
 
     def router_fit(self) -> StagedFit:
         # The LSTM's share of the work does not grow with the system.
-        return StagedFit(f"{self._router}.json", self._fit_router, 1000 + self.unknowns)
+        return StagedFit(f"{self._router}.json", self._fit_router, 1000 + self.signature.size)
 
     def hybrid(self) -> Hybrid:
         record = files.read_json(f"{self._router}.json")["router"]
-        problem = sources.problem_of(self.source)
         return Hybrid(
-            None if problem is None else problem.name,
+            self.signature,
             self.settings.classical,
             self.blueprint,
             self._load_corrector(),

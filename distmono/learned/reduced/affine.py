@@ -1,14 +1,16 @@
-"""A family of systems as combinations of a few fixed ones."""
+"""The affine decomposition of a family: its systems as weighted sums of a few fixed terms."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import scipy.linalg
 import torch
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy, norm, ratio
+from distmono.mixture.familiar import Envelopes, Probe, usual_limit
 from distmono.solvers import System
 
 _MOST_TERMS = 24
@@ -18,15 +20,15 @@ _SAMPLES = 96
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Reads how much of each term is in a system, from a hundred or so of its numbers.
+    """Finds a system's weights by gappy least squares on about a hundred of its entries.
 
-    A system's numbers are its faces, its shift and its `f`, end to end. Reading so few costs next
-    to nothing, so neither does turning down a system from outside the family.
+    The entries are those of the matrix's parts and of `f`, end to end. Reading so few makes it
+    cheap to turn down a system from outside the family, by the mixture's test of familiarity.
 
     Attributes:
         probes: The places that are read. `scales` brings the numbers there to order one.
         terms: The terms' scaled numbers at those places, (terms, probes).
-        allowed: The largest misfit that a system of the family is expected to have.
+        allowed: The largest relative remainder that a system of the family is expected to have.
     """
 
     probes: Tensor
@@ -36,10 +38,21 @@ class Weights:
 
     def read(self, system: System) -> tuple[Tensor, Tensor]:
         """Each system's weights, (samples, terms), and whether it belongs to the family."""
-        weights, misfit = self._fit(system)
-        return weights, misfit <= self.allowed.item()
+        values = self._probed(system)
+        leaf = torch.zeros(len(values), dtype=torch.long)
+        strange = Envelopes.unbounded(self._probe, self.allowed).outside(self._read(values), leaf)
+        return values @ torch.linalg.pinv(self.terms), ~strange
 
-    def _fit(self, system: System) -> tuple[Tensor, Tensor]:
+    @cached_property
+    def _probe(self) -> Probe:
+        basis = torch.linalg.qr(self.terms.T).Q.T
+        real = _real(torch.cat([basis, 1j * basis]) if basis.is_complex() else basis)
+        return Probe(real.new_zeros(()), real.new_ones(()), real)
+
+    def _read(self, values: Tensor) -> Tensor:
+        return self._probe.read(_real(ratio(values, norm(values)[:, None])))
+
+    def _probed(self, system: System) -> Tensor:
         columns, start = [], 0
         for part in _parts(system):
             stop = start + math.prod(part.shape[1:])
@@ -47,13 +60,14 @@ class Weights:
             found = part.movedim(0, -1)[torch.unravel_index(places, part.shape[1:])].T
             columns.append(found.to("cpu", self.terms.dtype).expand(len(system), -1))
             start = stop
-        values = torch.cat(columns, 1) * self.scales
-        weights = values @ torch.linalg.pinv(self.terms)
-        return weights, ratio(norm(values - weights @ self.terms), norm(values))
+        return torch.cat(columns, 1) * self.scales
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor]) -> "Weights":
-        return cls(*(tensors[name] for name in ("probes", "scales", "terms", "allowed")))
+        return cls(*(tensors[field.name] for field in fields(cls)))
 
 
 def decompose(system: System) -> tuple[System, Weights]:
@@ -76,12 +90,16 @@ def decompose(system: System) -> tuple[System, Weights]:
     extra = torch.randint(len(scales), (_EXTRA_PROBES,), generator=torch.Generator().manual_seed(0))
     probes = torch.cat([torch.from_numpy(pivots), extra]).unique()
     weights = Weights(probes, scales[probes], terms[:, probes], torch.zeros(()))
-    allowed = 1.5 * weights._fit(system)[1].quantile(0.99) + 1e-9
+    allowed = usual_limit(weights._read(weights._probed(system))[:, -1], 1.5) + 1e-9
 
     pieces = (terms / scales).split(sizes, dim=1)
     *own, f = (x.reshape(-1, *part.shape[1:]) for x, part in zip(pieces, parts, strict=True))
     matrix = system.matrix.with_parts(own)
     return some.select(slice(1)).with_unknowns(f, matrix), replace(weights, allowed=allowed)
+
+
+def _real(rows: Tensor) -> Tensor:
+    return torch.view_as_real(rows.contiguous()).flatten(1) if rows.is_complex() else rows
 
 
 def _parts(system: System) -> list[Tensor]:

@@ -5,16 +5,19 @@ is then linear in the residual. This is a reduced-basis method with a mixture's 
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from distmono.core.arrays import norm
+from distmono.core.cache import LeafCache, read_leaf
 from distmono.core.grid import Grid
 from distmono.core.memory import empty
+from distmono.learned.accelerator import Accelerator, Signature
 from distmono.learned.examples import Examples
 from distmono.learned.reduced.affine import Weights
 from distmono.learned.reduced.cost_router import CostRouter
@@ -22,19 +25,29 @@ from distmono.linalg import Rows
 from distmono.linalg.dense import Factors
 from distmono.mixture import Tree
 from distmono.networks import Space
-from distmono.solvers import Correct, Corrector, System, automatic
+from distmono.solvers import Correct, Corrector, Method, System, automatic
 
-_TREE, _LEAF = "coarse/tree.safetensors", "coarse/{}.safetensors"
+_TREE, _LEAF = "tree.safetensors", "{}.safetensors"
 _VECTORS_A_ROUND = 8
 _GOOD_ENOUGH = 1e-10  # a residual on training systems that leaves room for 1e-8 on others
 
 
 class Basis(NamedTuple):
-    """A leaf's orthonormal `vectors`, (rank, unknowns), and each term's matrix and `f` in them."""
+    """A leaf's orthonormal basis, and the Galerkin projection of each of the family's terms.
+
+    `vectors` is (rank, unknowns), `matrices` (terms, rank, rank) and `loads` (terms, rank).
+    """
 
     vectors: Tensor
     matrices: Tensor
     loads: Tensor
+
+    def encoded(self) -> bytes:
+        return _encoded(self._asdict())
+
+    @classmethod
+    def decoded(cls, content: bytes, device: torch.device) -> "Basis":
+        return cls(**{name: part.to(device) for name, part in _decoded(content).items()})
 
     def factors(self, weights: Tensor) -> Factors:
         return Factors(torch.tensordot(weights, self.matrices, 1))
@@ -45,7 +58,7 @@ class Basis(NamedTuple):
 
 
 def fit_basis(examples: Examples, weights: Tensor, terms: System, rank: int) -> Basis:
-    """Grow a basis from roll-outs: each round adds the errors that the last one left behind."""
+    """POD-greedy: each round adds the leading POD modes of the errors that the basis leaves."""
     system, shape = examples.system, examples.system.matrix.shape
     solutions, size = examples.solution.flatten(1), norm(system.f).clamp_min(1e-300)
     vectors, errors, left = solutions[:0], solutions, torch.ones_like(size)
@@ -68,7 +81,7 @@ def fit_basis(examples: Examples, weights: Tensor, terms: System, rank: int) -> 
 
 
 def points(weights: Tensor) -> Tensor:
-    """Weights as the tree sees them. The terms are orthonormal, so distances are the systems'."""
+    """The tree's inputs, (samples, 1, 2 terms). Orthonormal terms keep the systems' distances."""
     parts = torch.view_as_real(weights.to(torch.complex128))
     return parts.flatten(1)[:, None].float()
 
@@ -77,29 +90,22 @@ def space(terms: int) -> Space:
     return Space(Grid(2 * terms, "periodic"))  # a grid on which all points weigh the same
 
 
-class CoarseSpaces:
-    """The tree and its leaves' bases: a corrector, and a source of first guesses.
+@dataclass(frozen=True, eq=False)
+class CoarseSpaces(Accelerator):
+    """The tree and its leaves' bases: a source of first guesses, and itself a corrector.
 
-    Args:
-        kind: What `kind_of` says of the systems that it was trained on.
-        load: Reads a leaf's basis, when it is first needed.
+    Attributes:
         router: Chooses between the classical corrector, as 0, and this one.
     """
 
-    def __init__(
-        self,
-        kind: str,
-        weights: Weights,
-        tree: Tree,
-        load: Callable[[int], Basis],
-        router: CostRouter,
-    ) -> None:
-        self.router = router
-        self.kind, self.weights, self.tree, self._load = kind, weights, tree, load
-        self._bases: dict[int, Basis] = {}
+    signature: Signature
+    weights: Weights
+    tree: Tree
+    bases: LeafCache[Basis]
+    router: CostRouter
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_bases": {}}
+    name = "coarse"
+    guesses = corrects = True
 
     def guess(self, system: System) -> Tensor | None:
         """Each system's Galerkin solution, or zero for a stranger; None if all are strangers."""
@@ -132,55 +138,43 @@ class CoarseSpaces:
         first = automatic.chain(system)[0]
         return (automatic.TRANSFORM if first is automatic.DIRECT else first).correctors[0], self
 
+    def method(self, system: System) -> Method:
+        return Method(self.correctors(system), self.router, max_steps=40, name="routed")
+
     def _groups(self, system: System) -> Iterator[tuple[Tensor, Basis, Tensor]]:
         """The systems of the family, leaf by leaf: their rows, their basis and their weights."""
-        if kind_of(system) != self.kind:
-            return
-        weights, familiar = self.weights.read(system)
-        leaves, device = (
-            torch.where(familiar, self.tree.assign(points(weights)), -1),
-            system.f.device,
-        )
+        (weights, familiar), device = self.weights.read(system), system.f.device
+        leaves = torch.where(familiar, self.tree.assign(points(weights)), -1)
         for leaf in leaves[familiar].unique().tolist():
-            if leaf not in self._bases:
-                self._bases[leaf] = self._load(leaf)
-            rows, basis = (leaves == leaf).nonzero()[:, 0], self._bases[leaf]
-            yield rows.to(device), Basis(*(x.to(device) for x in basis)), weights[rows].to(device)
+            rows = (leaves == leaf).nonzero()[:, 0]
+            yield rows.to(device), self.bases.get(leaf, device), weights[rows].to(device)
+
+    def info(self) -> dict[str, Any]:
+        return {"kind": str(self.signature)} | self.describe()
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "leaves": len(self.tree.leaves),
-            "router": list(self.router.follows),
-        }
+        return {"leaves": len(self.tree.leaves), "router": list(self.router.follows)}
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
-        """Its files by name, one at a time."""
-        yield _TREE, _encoded(self.tree.tensors() | vars(self.weights))
+        yield _TREE, _encoded(self.tree.tensors() | self.weights.tensors())
         for leaf in range(len(self.tree.leaves)):
-            yield _LEAF.format(leaf), _encoded(self._load(leaf)._asdict())
+            yield _LEAF.format(leaf), self.bases.read(leaf)
 
     @classmethod
-    def restore(cls, record: Mapping[str, Any], read: Callable[[str], bytes]) -> "CoarseSpaces":
+    def restore(
+        cls,
+        signature: Signature,
+        record: Mapping[str, Any],
+        read: Callable[[str], bytes],
+        memory: int | None,
+    ) -> Self:
         tensors = _decoded(read(_TREE))
         weights = Weights.restore(tensors)
         tree, follows = Tree.restore(space(len(weights.terms)), tensors), tuple(record["router"])
         if len(follows) != 3 or not set(follows) <= {0, 1}:
             raise ValueError("its cost-aware router is not one for two correctors")
-        return cls(record["kind"], weights, tree, partial(_read_basis, read), CostRouter(follows))
-
-
-def _read_basis(read: Callable[[str], bytes], leaf: int) -> Basis:
-    return Basis(**_decoded(read(_LEAF.format(leaf))))
-
-
-def kind_of(system: System) -> str:
-    """Text that is equal for systems whose numbers mean the same. Models store it."""
-    matrix, numbers = system.matrix, "complex" if system.f.is_complex() else "real"
-    if matrix.grid is None:
-        return f"{numbers} sparse {matrix.size}"
-    grid = matrix.grid
-    return f"{numbers} {system.problem.name} {grid.shape} {grid.boundary} {grid.extent}"
+        bases = LeafCache(partial(read_leaf, read, _LEAF), Basis.decoded, memory)
+        return cls(signature, weights, tree, bases, CostRouter(follows))
 
 
 def _encoded(tensors: Mapping[str, Tensor]) -> bytes:

@@ -1,7 +1,6 @@
 """A router that weighs what a corrector achieves against the seconds that it takes."""
 
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import norm
+from distmono.core.timing import WALL, Stopwatch
 from distmono.learned.examples import ROUND_OFF, Examples
 from distmono.solvers import Choice, Corrector, State, System
 from distmono.solvers.routers import error
@@ -47,7 +47,7 @@ def fit_cost_router(
     correctors: Sequence[Corrector],
     examples: Examples,
     start: Tensor | None,
-    clock: Callable[[], float] = time.perf_counter,
+    clock: Callable[[], float] = WALL,
 ) -> CostRouter:
     """Measure each corrector after each other, in roll-outs that follow the table or explore."""
     system, solution = examples.system, examples.solution
@@ -56,10 +56,10 @@ def fit_cost_router(
     for choice in range(count):
         State(system, ensemble, "auto").step(choice)  # loads kernels, off the clock
     digits, tries = np.zeros((2, count + 1, count))
-    seconds: list[list[float]] = [[] for _ in ensemble]
+    watches = [Stopwatch(clock) for _ in ensemble]
 
     def best() -> np.ndarray:
-        costs = [np.median(laps) if laps else 1.0 for laps in seconds]
+        costs = [np.median(watch.laps or [1.0]) for watch in watches]
         return (digits / tries.clip(1) / costs).argmax(1)
 
     # Every pair of correctors opens two roll-outs, so that no entry of the table goes untried.
@@ -72,9 +72,8 @@ def fit_cost_router(
                 break
             later = rng.integers(count) if rng.random() < _EXPLORATION else best()[last]
             choice = opening[step] if step < len(opening) else int(later)
-            began = clock()
-            state.step(choice)
-            seconds[choice].append(clock() - began)
+            with watches[choice]:
+                state.step(choice)
             gains = (before / norm(error(state, solution)))[unfinished].log10().clamp(0, 16)
             digits[last, choice] += float(gains.mean())
             tries[last, choice] += 1

@@ -1,6 +1,5 @@
 """Fitting the expert of one node, and recording the evidence for it."""
 
-import time
 from dataclasses import dataclass, replace
 
 import safetensors.torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from distmono import files
 from distmono.core.errors import InputError
+from distmono.core.timing import CPU, Stopwatch
 from distmono.mixture import Envelopes, Leaf
 from distmono.mixture.experts import new_expert
 from distmono.mixture.recipes import Recipe, recipe
@@ -53,7 +53,7 @@ class NodeFit:
         return files.join(self.folder, "evidence", f"{self.node}.safetensors")
 
     def __call__(self, device: torch.device) -> None:
-        start = time.process_time()
+        watch = Stopwatch(CPU)
         data = self.shard.load()
         cut = int((~data["held"]).sum())
         whole = (data["x"], data["y"])
@@ -82,7 +82,7 @@ class NodeFit:
             "errors": torch.cat(errors) if cut else torch.cat(errors).fill_(torch.nan),
             "envelope": Envelopes.around(data["readings"]),
             "sizes": torch.tensor([sum(part.numel() for part in state.values()), len(content)]),
-            "seconds": torch.tensor(time.process_time() - start),
+            "seconds": torch.tensor(watch.elapsed),
         }
         files.write_tensors(self.evidence_file, record)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distmono import files
+from distmono.core.arrays import as_fields
 from distmono.core.errors import InputError
 from distmono.core.runner import Result, Runner
 from distmono.files.datasets import extension
@@ -26,10 +27,7 @@ USUAL_KEYS = (("x", "y"), ("a", "u"), ("coeff", "sol"), ("nu", "tensor"), ("f", 
 class _InMemory:
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         try:
-            self._arrays = {
-                key: value.numpy(force=True) if isinstance(value, Tensor) else np.asanyarray(value)
-                for key, value in arrays.items()
-            }
+            self._arrays = as_fields(arrays)
         except ValueError as error:
             raise InputError("the data must be rectangular arrays of numbers") from error
         self.shapes = {key: array.shape for key, array in self._arrays.items()}

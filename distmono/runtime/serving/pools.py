@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from distmono.core.arrays import as_numpy, as_tensor
+from distmono.core.arrays import as_fields, as_numpy, as_tensor
 from distmono.core.errors import ConvergenceWarning
 from distmono.core.runner import Result
 from distmono.model.model import Model, load
-from distmono.problems import Elliptic
+from distmono.problems import LinearProblem
 from distmono.runtime import worker
 from distmono.runtime.serving.replica import keep_on_loopback
 from distmono.runtime.serving.settings import ServiceSettings
@@ -72,7 +72,7 @@ class SolverPool(_Backend):
     def __init__(self, settings: ServiceSettings) -> None:
         super().__init__(settings)
         problem = load(settings.model).problem
-        if isinstance(problem, Elliptic):
+        if isinstance(problem, LinearProblem):
             # The kernels compile now, and not within the first request's time limit.
             with warnings.catch_warnings(action="ignore"):
                 solve(problem.system(**problem.draw(1, 0)), max_steps=2)
@@ -86,14 +86,18 @@ class SolverPool(_Backend):
     ) -> dict[str, np.ndarray]:
         def work() -> dict[str, np.ndarray]:
             model = self._model(version)
-            problem = replace(model.problem, grid=model.problem.grid.with_shape(shape))
+            problem = model.problem
+            if shape:
+                problem = replace(problem, grid=problem.grid.with_shape(shape))
             system = problem.system(**{k: self._on_device(v, k) for k, v in fields.items()})
             with (
                 reading_model(),
                 warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
             ):
                 solution = solve(system, model=model, **options)
-            numbers = {k: as_numpy(getattr(solution, k)) for k in ("u", "residual", "steps")}
-            return numbers | {"status": solution.status}
+            answer = as_fields(
+                {k: getattr(solution, k) for k in ("u", "residual", "steps", "status")}
+            )
+            return answer if shape else answer | {"u": answer["u"].T}
 
         return await self._in_turn(work)

@@ -10,7 +10,7 @@ from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.files.bodies import TooLarge
 from distmono.model.model import Model
-from distmono.problems import Elliptic
+from distmono.problems import LinearProblem, grid_of
 from distmono.runtime.serving.settings import Limits
 
 
@@ -34,29 +34,34 @@ def solve_arguments(
     fields: Fields, model: Model, limits: Limits
 ) -> tuple[tuple[int, ...], Fields, dict[str, Any]]:
     """The grid's shape, which is that of the largest field; the problem's fields; the options."""
-    problem = model.problem
-    if not isinstance(problem, Elliptic):
+    if not isinstance(model.problem, LinearProblem):
         raise InputError("this model records no equation to solve; one from `distmono run` does")
-    _check_names(fields, problem.fields, ["boundary", "robin", "rtol", "max_steps"])
+    grid = grid_of(model.problem)
+    sides = ["boundary", "robin"] if grid else []
+    _check_names(fields, model.problem.fields, [*sides, "rtol", "max_steps"])
     given = {name: field for name, field in fields.items() if name not in ("rtol", "max_steps")}
-    ndim = problem.grid.ndim
+    steps = _positive(fields, "max_steps", limits.steps)
+    if steps % 1 or steps > limits.steps:
+        raise InputError(f"max_steps must be a whole number up to {limits.steps}, not {steps:g}")
+    options = {"rtol": _positive(fields, "rtol", 1e-8), "max_steps": int(steps)}
+    if grid is None:
+        for name, field in given.items():
+            _check_at_most(name, "samples", len(np.atleast_2d(field)), limits.samples)
+        return (), given, options
+    ndim = grid.ndim
     shapes = {
         name: field.shape[-ndim:]
         for name, field in given.items()
         if field.ndim >= ndim and math.prod(field.shape[-ndim:]) > 1
     }
     name = max(shapes, key=lambda name: math.prod(shapes[name]), default="f")
-    shape = shapes.get(name, problem.grid.shape)
+    shape = shapes.get(name, grid.shape)
     if min(shape) < 3:
         raise InputError(f"{name} has shape {given[name].shape}; an axis needs 3 or more points")
     samples = max((len(field) for field in given.values() if field.ndim > ndim), default=1)
-    _check_size(name, samples, shape, problem.grid.shape, limits)
+    _check_size(name, samples, shape, grid.shape, limits)
     _check_at_most(name, "values to solve for", samples * math.prod(shape), limits.solve_values)
-
-    steps = _positive(fields, "max_steps", limits.steps)
-    if steps % 1 or steps > limits.steps:
-        raise InputError(f"max_steps must be a whole number up to {limits.steps}, not {steps:g}")
-    return shape, given, {"rtol": _positive(fields, "rtol", 1e-8), "max_steps": int(steps)}
+    return shape, given, options
 
 
 def _check_names(fields: Fields, required: Sequence[str], optional: Sequence[str]) -> None:

@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -11,6 +10,7 @@ from distmono import files, runtime
 from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
 from distmono.core.runner import Progress, StagedFit
+from distmono.core.timing import Stopwatch
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.problems.random_fields import gaussian_field
@@ -27,10 +27,12 @@ def run(out: str, steps: int, progress: Progress) -> list[Row]:
     # Two workers go first, so that whatever a first run loses to cold caches counts against them.
     for workers in (2, 1):
         with tempfile.TemporaryDirectory() as work:
-            start = time.perf_counter()
-            with runtime.connect(progress=progress, workers=workers) as runner:
+            with (
+                Stopwatch() as watch,
+                runtime.connect(progress=progress, workers=workers) as runner,
+            ):
                 mono = train(data, settings, runner, work)
-            seconds[workers] = time.perf_counter() - start
+            seconds[workers] = watch.seconds
             weights[workers] = dict(mono.contents())
     rows: list[Row] = [
         {"case": "training, 1 worker", "seconds": seconds[1]},
@@ -54,28 +56,25 @@ def run(out: str, steps: int, progress: Progress) -> list[Row]:
 
 
 def _overheads() -> list[Row]:
-    start = time.perf_counter()
+    watch = Stopwatch()
     with tempfile.TemporaryDirectory() as work, runtime.connect(workers=2) as runner:
-        connecting = time.perf_counter() - start
+        connecting = watch.elapsed
         paths = [files.join(work, str(number)) for number in range(_EMPTY_FITS)]
         # A lambda, so that the workers need not import this module.
         fits = [
             StagedFit(p, partial(lambda p, _: files.write_json(p, time.time()), p)) for p in paths
         ]
-        stage = _timed(lambda: runner.train("", fits))
+        with watch:
+            runner.train("", fits)
         stamps = [files.read_json(path) for path in paths]
         fitting = max(stamps) - min(stamps)
         list(runner.map("", abs, range(16)))
-        tasks = _timed(lambda: list(runner.map("", abs, range(_EMPTY_FITS))))
+        with watch:
+            list(runner.map("", abs, range(_EMPTY_FITS)))
+    stage, tasks = watch.laps
     return [
         {"case": "starting Ray", "seconds": connecting},
         {"case": "starting and ending a first stage", "seconds": stage - fitting},
         {"case": "each fit", "seconds": fitting / _EMPTY_FITS},
         {"case": "each task", "seconds": tasks / _EMPTY_FITS},
     ]
-
-
-def _timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +20,7 @@ from distmono.bench.load import Load, load
 from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
 from distmono.core.runner import Progress
+from distmono.core.timing import timed
 from distmono.files import bodies
 from distmono.mixture import Envelopes, Experts, grow
 from distmono.model.fitting import fit
@@ -70,11 +70,7 @@ def run(out: str, seconds: float, progress: Progress, sizes: Sequence[int] = LEA
 def _measure(path: str, x: np.ndarray, idle: Load, seconds: float) -> list[Row]:
     model = load_model(path)
     leaves, expected = len(model.mixture().leaves), model.predict(x)
-    calls, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds / 2:
-        model.answer(x)
-        calls += 1
-    own = calls * len(x) / elapsed
+    own = len(x) / timed(lambda: model.answer(x), seconds=seconds / 2).seconds
     with _service(path) as (port, service):
         answer = Client(f"http://127.0.0.1:{port}").predict(x)["y"]
         if np.abs(answer - expected).max() > 1e-4 * np.abs(expected).max():

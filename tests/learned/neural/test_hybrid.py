@@ -37,7 +37,7 @@ def unseen(problem=DARCY):
 
 
 def solve(system, hybrid, **options):
-    return dm.solve(system, model=dm.Model(hybrid=hybrid), method="learned", **options)
+    return dm.solve(system, model=dm.Model(accelerators=[hybrid]), method="learned", **options)
 
 
 def areas(hybrid, system):
@@ -70,7 +70,10 @@ def test_solve_uses_it_and_agrees_with_scipy(hybrid):
 @pytest.mark.parametrize("harm", [lambda x: -1e6 * x[:, 0], lambda x: x[:, 0] * torch.nan])
 def test_a_broken_network_cannot_spoil_a_solve(hybrid, harm):
     broken = replace(hybrid, corrector=replace(hybrid.corrector, network=harm))
-    assert (solve(unseen(), broken).status == "converged").all()
+    solution = solve(unseen(), broken)
+    assert solution.converged.all()
+    assert all(name.startswith("learned") for name in solution.method)
+    assert solution.steps.sum() > solve(unseen(), hybrid).steps.sum()
 
 
 def test_it_declines_other_systems(hybrid):
@@ -81,18 +84,20 @@ def test_it_declines_other_systems(hybrid):
         DARCY.system(a=2.0, f=1j),
         dm.System(np.eye(81), np.ones(81)),
     ]
-    assert [hybrid.method(system) for system in others] == [None] * 5
-    assert hybrid.method(DARCY.system(a=2.0, f=1.0)) is not None
+    assert not any(map(hybrid.suits, others))
+    assert hybrid.suits(DARCY.system(a=2.0, f=1.0))
 
 
 def test_saved_and_loaded_it_gives_the_same_bits(hybrid, tmp_path):
-    dm.Model(hybrid=hybrid).save(tmp_path / "model")
-    loaded = dm.load(tmp_path / "model").hybrid
+    dm.Model(accelerators=[hybrid]).save(tmp_path / "model")
+    loaded = dm.load(tmp_path / "model").accelerators[0]
     assert loaded.info() == hybrid.info()
     assert torch.equal(*(solve(unseen(), one).u for one in (hybrid, loaded)))
     manifest = json.loads((path := tmp_path / "model" / "manifest.json").read_text())
     for damage in ({"router": {}}, {"classical": ["jacobi"]}, {"corrector": None}):
-        path.write_text(json.dumps(manifest | {"hybrid": manifest["hybrid"] | damage}))
+        path.write_text(
+            json.dumps(manifest | {"accelerators": [manifest["accelerators"][0] | damage]})
+        )
         with pytest.raises(dm.InputError, match="damaged"):
             dm.load(tmp_path / "model")
 
@@ -103,7 +108,7 @@ def test_a_fitted_solver_is_a_model_that_can_be_saved(tmp_path):
     loaded = dm.load(tmp_path / "model")
     assert loaded.problem == DARCY
     assert loaded.info()["hybrid"]["correctors"] == ["v-cycle", "network"]
-    assert torch.equal(*(solve(unseen(), one.hybrid).u for one in (model, loaded)))
+    assert torch.equal(*(solve(unseen(), one.accelerators[0]).u for one in (model, loaded)))
     with pytest.raises(dm.InputError, match=r"unknown key router\.epoch"):
         dm.fit_solver(DARCY, router={"epoch": 1})
 
@@ -159,9 +164,12 @@ def test_a_users_validation_systems_are_not_trained_on():
     ids=["complex", "indefinite", "singular 3D"],
 )
 def test_other_kinds_of_problem_train_and_solve(problem, tmp_path):
-    hybrid = train(problem, tmp_path, TINY)
-    assert hybrid.method(unseen(problem)) is not None
-    assert (solve(unseen(problem), hybrid).status == "converged").all()
+    hybrid, system = train(problem, tmp_path), unseen(problem)
+    solution = solve(system, hybrid, history=True)
+    assert set(solution.method) == {"learned"}
+    assert (solution.choices == hybrid.names.index("network")).any(1).all()
+    auc = areas(hybrid, system)
+    assert auc["learned"] < 0.7 * min(auc["jacobi"], auc["gauss-seidel"])
 
 
 def test_routers_share_a_network_and_only_unfinished_fits_run(tmp_path):

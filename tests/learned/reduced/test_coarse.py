@@ -1,14 +1,16 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import distmono as dm
+from distmono.core.timing import Timing
 from distmono.files.local_runner import LocalRunner
-from distmono.learned import judging
+from distmono.learned import verdict
 from distmono.learned.examples import Examples
-from distmono.learned.paths import Forced, follow
+from distmono.learned.paths import Forced, Path
 from distmono.learned.reduced import affine
 from distmono.learned.reduced.cost_router import fit_cost_router
 from distmono.learned.reduced.training import CoarseSettings, train_coarse
@@ -16,6 +18,13 @@ from distmono.learned.verdict import Verdict
 
 WAVES = dm.Helmholtz(dm.Grid((17, 15), "absorbing"), wavenumber=6, parameters=2)
 ZONES = dm.Darcy(dm.Grid((17, 17)), (1, 10), zones=3)
+
+
+PATHS = {"coarse": Path("coarse", None), "routed": Path("coarse", "coarse")}
+
+
+def forced(model, path):
+    return Forced(model.accelerators, PATHS[path])
 
 
 def unseen(problem, count=12):
@@ -26,7 +35,7 @@ def unseen(problem, count=12):
 def model(request):
     settings = CoarseSettings(leaves=4, rank=48, samples=256)
     return dm.Model(
-        problem=request.param, coarse=train_coarse(request.param, settings, LocalRunner())
+        problem=request.param, accelerators=[train_coarse(request.param, settings, LocalRunner())]
     )
 
 
@@ -41,7 +50,7 @@ def test_a_polynomial_family_has_exact_terms():
 
 
 def test_the_guess_alone_meets_a_tolerance(model):
-    solution = dm.solve(unseen(model.problem), rtol=1e-3, model=Forced(model, "coarse"))
+    solution = dm.solve(unseen(model.problem), rtol=1e-3, model=forced(model, "coarse"))
     assert set(solution.method) == {"coarse"}
     assert not solution.steps.any()
 
@@ -49,7 +58,7 @@ def test_the_guess_alone_meets_a_tolerance(model):
 @pytest.mark.parametrize("path", ["coarse", "routed"])
 def test_classical_steps_finish_what_the_guess_leaves(model, path):
     system = unseen(model.problem)
-    helped = dm.solve(system, rtol=1e-12, model=Forced(model, path))
+    helped = dm.solve(system, rtol=1e-12, model=forced(model, path))
     plain = dm.solve(system, rtol=1e-12, method="transform" if model.problem is WAVES else "auto")
     assert helped.steps.sum() < 0.7 * plain.steps.sum()
     assert (helped.u - plain.u).abs().max() < 1e-10 * plain.u.abs().max()
@@ -57,8 +66,8 @@ def test_classical_steps_finish_what_the_guess_leaves(model, path):
 
 def test_the_corrector_is_linear_and_agrees_with_the_guess(model):
     system, rows = unseen(model.problem), torch.tensor([7, 2, 3])
-    corrected = model.coarse.prepare(system)(-3 * system.f[rows], rows)
-    assert torch.allclose(corrected, -3 * model.coarse.guess(system)[rows], atol=1e-10)
+    corrected = model.accelerators[0].prepare(system)(-3 * system.f[rows], rows)
+    assert torch.allclose(corrected, -3 * model.accelerators[0].guess(system)[rows], atol=1e-10)
 
 
 def test_strangers_get_the_classical_answer_beside_members(model):
@@ -67,38 +76,55 @@ def test_strangers_get_the_classical_answer_beside_members(model):
     fields[coefficient][1] *= 1 + torch.rand(problem.grid.shape, generator=torch.Generator())
     fields["f"] = fields["f"].clone()
     fields["f"][2] = problem.grid.coordinates()[..., 0]
-    solution = dm.solve(problem.system(**fields), model=Forced(model, "coarse"))
+    solution = dm.solve(problem.system(**fields), model=forced(model, "coarse"))
     assert [name.startswith("coarse") for name in solution.method] == [True, False, False, True]
     other_grid = dm.Poisson(dm.Grid((9, 9))).system(1)
-    assert follow(model, "coarse", other_grid) is None
+    assert forced(model, "coarse").assist(other_grid) is None
 
 
 def test_a_ruined_basis_cannot_spoil_a_solve(model):
-    ruined = pickle.loads(pickle.dumps(model))
+    ruined, system = pickle.loads(pickle.dumps(model)), unseen(model.problem, 24)
     for leaf, value in enumerate([np.nan, 0, 1e200, 1]):
-        ruined.coarse._load(leaf).matrices.fill_(value)
-    assert dm.solve(unseen(model.problem, 24), model=ruined, method="learned").converged.all()
+        ruined.accelerators[0].bases.get(leaf, system.f.device).matrices.fill_(value)
+    solution = dm.solve(system, model=ruined, method="learned")
+    assert solution.converged.all()
+    assert all("routed" in name for name in solution.method)
+    assert solution.steps.sum() > dm.solve(system, model=model, method="learned").steps.sum()
 
 
-def test_a_verdict_decides_after_saving_and_loading(model, tmp_path):
-    verdict = Verdict(model.coarse.kind, {1e-3: None, 1e-6: "coarse"})
-    dm.Model(coarse=model.coarse, verdict=verdict).save(tmp_path / "model")
-    loaded, system = pickle.loads(pickle.dumps(dm.load(tmp_path / "model"))), unseen(model.problem)
+def test_a_verdict_decides_on_its_own_device_after_saving_and_loading(model, tmp_path):
+    (spaces,), system = model.accelerators, unseen(model.problem)
+    judged = Verdict(spaces.signature, {1e-3: None, 1e-6: PATHS["coarse"]})
+    replace(model, verdicts={"cpu": judged}).save(tmp_path / "model")
+    loaded = pickle.loads(pickle.dumps(dm.load(tmp_path / "model")))
     used = [dm.solve(system, rtol=r, model=loaded).method[0] for r in (0.1, 1e-3, 1e-4, 1e-6, 1e-7)]
     assert [name.startswith("coarse") for name in used] == [False, False, True, True, False]
-    assert torch.equal(loaded.coarse.guess(system), model.coarse.guess(system))
+    assert torch.equal(loaded.accelerators[0].guess(system), spaces.guess(system))
+    assert replace(model, verdicts={"cuda": judged}).assist(system, 1e-6) is None
+
+
+def test_a_budget_bounds_the_bases_in_memory(model, tmp_path):
+    model.save(tmp_path / "model")
+    (spaces,), system = (
+        dm.load(tmp_path / "model", memory_mb=1e-3).accelerators,
+        unseen(model.problem),
+    )
+    assert torch.equal(spaces.guess(system), model.accelerators[0].guess(system))
+    assert len(spaces.bases.held()) == 1 < len(model.accelerators[0].bases.held())
 
 
 @pytest.mark.parametrize(("seconds", "winner"), [(0.5, "coarse"), (0.95, None), (9, None)])
-def test_only_a_clear_winner_is_kept(model, seconds, winner, monkeypatch):
-    def race(contenders):
-        laps = {name: 1 if name == "classical" else seconds for name in contenders}
-        return {name: judging.Timing(laps[name], run()) for name, run in contenders.items()}
+def test_only_a_clear_winner_is_used_and_a_loser_is_kept(model, seconds, winner, monkeypatch):
+    def take_turns(works, hopeless):
+        return {
+            name: Timing(1 if name == "classical" else seconds, run())
+            for name, run in works.items()
+        }
 
-    monkeypatch.setattr(judging, "race", race)
-    judged = judging.judge(model, unseen(model.problem), [1e-6])
-    assert judged.verdict.winners == {1e-6: winner}
-    assert (judged.coarse is None) == (winner is None)
+    monkeypatch.setattr(verdict, "take_turns", take_turns)
+    judged = model.judged(unseen(model.problem), [1e-6])
+    assert judged.info()["verdict"]["winners"] == [{"rtol": 1e-6, "path": winner}]
+    assert judged.accelerators == model.accelerators
 
 
 class Priced:
@@ -130,6 +156,8 @@ def test_the_router_buys_the_better_corrector_only_at_the_right_price(price, cho
 def test_fitting_to_ones_own_systems_gives_a_verdict():
     model = dm.fit_coarse(ZONES.system(**ZONES.draw(64, 0)), leaves=1, rank=16)
     assert [entry["rtol"] for entry in model.info()["verdict"]["winners"]] == [1e-3, 1e-6, 1e-8]
-    assert dm.solve(unseen(ZONES), model=model).converged.all()
+    helped = dm.solve(unseen(ZONES), model=model, method="learned")
+    assert all(name.startswith("coarse") for name in helped.method)
+    assert helped.steps.sum() < 0.8 * dm.solve(unseen(ZONES)).steps.sum()
     with pytest.raises(dm.InputError, match="on a grid"):
         dm.fit_coarse(dm.System(np.eye(3), np.ones((3, 20))))

@@ -1,0 +1,88 @@
+"""An accelerator is anything learned that helps a solve. This is all that a model knows of one."""
+
+from abc import ABC
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+
+from distmono.core.grid import Grid
+from distmono.solvers import Method, System
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What systems must share for their numbers to mean the same. `size` counts the unknowns."""
+
+    problem: str | None
+    grid: Grid | None
+    size: int
+    complex: bool
+
+    @classmethod
+    def of(cls, system: System) -> "Signature":
+        name = system.problem and system.problem.name
+        return cls(name, system.grid, system.matrix.size, system.f.is_complex())
+
+    def __str__(self) -> str:
+        numbers, grid = "complex" if self.complex else "real", self.grid
+        where = grid and f"{self.problem} {grid.shape} {grid.boundary} {grid.extent}"
+        return f"{numbers} {where or f'sparse {self.size}'}"
+
+    def describe(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def restore(cls, record: Mapping[str, Any]) -> "Signature":
+        return cls(**{**record, "grid": record["grid"] and Grid(**record["grid"])})
+
+
+class Accelerator(ABC):
+    """Offers a first guess, a method that uses learned correctors, or both.
+
+    Attributes:
+        name: Its key in `paths.ACCELERATORS`, and the folder of its files in a model.
+        guesses: Whether it has a `guess`. `corrects` says the same of `method`.
+        signature: Of the systems that it was trained on.
+    """
+
+    name: ClassVar[str]
+    guesses: ClassVar[bool] = False
+    corrects: ClassVar[bool] = False
+    signature: Signature
+
+    def suits(self, system: System) -> bool:
+        """Whether it may be asked for a guess or a method."""
+        return Signature.of(system) == self.signature
+
+    def guess(self, system: System) -> Tensor | None:
+        """Unknowns to start from, (samples or 1, *matrix.shape); None if it knows no sample."""
+        return None
+
+    def method(self, system: System) -> Method | None:
+        """A method to try before the classical ones."""
+        return None
+
+    def info(self) -> dict[str, Any]:
+        """What `distmono info` says of it."""
+        return self.describe()
+
+    def describe(self) -> dict[str, Any]:
+        """The JSON values that `restore` needs, beside the signature and the files."""
+        return {}
+
+    def contents(self) -> Iterator[tuple[str, bytes]]:
+        """Its files, by their names inside its folder."""
+        return iter(())
+
+    @classmethod
+    def restore(
+        cls,
+        signature: Signature,
+        record: Mapping[str, Any],
+        read: Callable[[str], bytes],
+        memory: int | None,
+    ) -> Self:
+        """`read(name)` gives a file, now or later. It may keep `memory` bytes of leaves."""
+        raise NotImplementedError

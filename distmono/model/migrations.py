@@ -1,0 +1,47 @@
+"""Bring the manifest of an earlier format up to date. No other file of a model has changed."""
+
+import math
+from typing import Any
+
+from distmono.core.grid import Grid
+
+
+def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
+    return _from_version_1(manifest) if manifest["version"] == 1 else manifest
+
+
+def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has a key for each of two accelerators, and one verdict, timed on a CPU."""
+    problem, accelerators, verdicts = old.get("problem"), [], {}
+
+    def signature(kind: str) -> dict[str, Any]:
+        """`kind` is like "real sparse 50", or "complex" and then the model's own problem."""
+        numbers, name, rest = kind.split(" ", 2)
+        if name == "sparse":
+            return _signature(None, {"shape": [int(rest)]}, numbers == "complex")
+        return _signature(name, old["problem"]["grid"], numbers == "complex")
+
+    if hybrid := old.get("hybrid"):
+        target = hybrid["network"]["target"]
+        own = _signature(hybrid["problem"], target["grid"], target["channels"] == 2)
+        accelerators.append(hybrid | {"name": "hybrid", "signature": own})
+    if coarse := old.get("coarse"):
+        accelerators.append(coarse | {"name": "coarse", "signature": signature(coarse["kind"])})
+    if verdict := old.get("verdict"):
+        paths = {
+            None: None,
+            "mixture": {"guess": "mixture", "method": None},
+            "hybrid": {"guess": "mixture", "method": "hybrid"},
+            "coarse": {"guess": "coarse", "method": None},
+            "routed": {"guess": "coarse", "method": "coarse"},
+        }
+        winners = [winner | {"path": paths[winner["path"]]} for winner in verdict["winners"]]
+        verdicts["cpu"] = {"signature": signature(verdict["kind"]), "winners": winners}
+    parts = {"problem": problem, "mixture": old.get("mixture")}
+    return parts | {"accelerators": accelerators, "verdicts": verdicts}
+
+
+def _signature(problem: str | None, grid: dict[str, Any], complex_: bool) -> dict[str, Any]:
+    shape = [kept.stop - kept.start for kept in Grid(**grid).unknowns] if problem else grid["shape"]
+    size = math.prod(shape)
+    return {"problem": problem, "grid": problem and grid, "size": size, "complex": complex_}

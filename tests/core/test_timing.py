@@ -1,0 +1,19 @@
+from collections import Counter
+
+from distmono.core import timing
+
+
+def test_work_takes_turns_and_a_hopeless_piece_drops_out(monkeypatch):
+    now, calls = [0.0], Counter()
+
+    def work(name, seconds):
+        now[0] += seconds if calls[name] else 100  # as if it compiled first
+        calls[name] += 1
+        return name
+
+    monkeypatch.setattr(timing.Stopwatch.__init__, "__defaults__", (lambda: now[0],))
+    prices = {"first": 1, "near": 2, "far": 50}
+    works = {name: lambda name=name: work(name, prices[name]) for name in prices}
+    timings = timing.take_turns(works, turns=5, seconds=1000, hopeless=3)
+    assert timings == {name: (seconds, name) for name, seconds in prices.items()}
+    assert calls == {"first": 6, "near": 6, "far": 2}
