@@ -41,7 +41,8 @@ class Remembered(Accelerator):
         yield "u.json", json.dumps(self.u.tolist()).encode()
 
     @classmethod
-    def restore(cls, signature, record, read, memory):
+    def restore(cls, stored):
+        signature, _, read, _ = stored
         return cls(signature, torch.tensor(json.loads(read("u.json")), dtype=torch.float64))
 
 

@@ -16,6 +16,7 @@ NOT_CONVERGED = 3
 """The exit status when results are written but some system missed its tolerance."""
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")]
+ReportFolder = Annotated[str, typer.Option(help="The folder for results.csv and report.html.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of every random choice.")]
 Address = Annotated[str | None, typer.Option(help="A running Ray cluster, as HOST:PORT or auto.")]

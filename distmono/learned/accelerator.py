@@ -3,7 +3,7 @@
 from abc import ABC
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
@@ -36,6 +36,15 @@ class Signature:
     @classmethod
     def restore(cls, record: Mapping[str, Any]) -> "Signature":
         return cls(**{**record, "grid": record["grid"] and Grid(**record["grid"])})
+
+
+class Stored(NamedTuple):
+    """A saved accelerator. `read(name)` gives a file; `memory` bounds the bytes of leaves kept."""
+
+    signature: Signature
+    record: Mapping[str, Any]
+    read: Callable[[str], bytes]
+    memory: int | None
 
 
 class Accelerator(ABC):
@@ -77,12 +86,5 @@ class Accelerator(ABC):
         return iter(())
 
     @classmethod
-    def restore(
-        cls,
-        signature: Signature,
-        record: Mapping[str, Any],
-        read: Callable[[str], bytes],
-        memory: int | None,
-    ) -> Self:
-        """`read(name)` gives a file, now or later. It may keep `memory` bytes of leaves."""
+    def restore(cls, stored: Stored) -> Self:
         raise NotImplementedError

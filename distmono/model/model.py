@@ -14,7 +14,7 @@ from distmono import files, problems
 from distmono.core.arrays import Array, as_numpy, as_tensor
 from distmono.core.errors import InputError
 from distmono.core.plots import check_sample, draw, figure
-from distmono.learned.accelerator import Accelerator, Signature
+from distmono.learned.accelerator import Accelerator, Signature, Stored
 from distmono.learned.mixture_guess import MixtureGuess
 from distmono.learned.paths import ACCELERATORS, Forced, paths
 from distmono.learned.verdict import TOLERANCES, Verdict, judge
@@ -163,9 +163,9 @@ def _restored(
 ) -> Model:
     accelerators = []
     for record in manifest["accelerators"]:
-        kind, signature = ACCELERATORS[record["name"]], Signature.restore(record["signature"])
-        inside = partial(_read_inside, read, record["name"])
-        accelerators.append(kind.restore(signature, record, inside, memory))
+        signature, name = Signature.restore(record["signature"]), record["name"]
+        stored = Stored(signature, record, partial(_read_inside, read, name), memory)
+        accelerators.append(ACCELERATORS[name].restore(stored))
     return Model(
         manifest["mixture"] and MoNO.restore(manifest["mixture"], read, memory),
         manifest["problem"] and problems.restore(manifest["problem"]),

@@ -6,7 +6,7 @@ from distmono.cli import display, options
 
 
 def command(
-    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    out: options.ReportFolder,
     case: Annotated[
         str | None,
         typer.Option(help="One of poisson-1d, poisson-2d, screened-1d, screened-2d and ensemble."),

@@ -6,7 +6,7 @@ from distmono.cli import display, options
 
 
 def command(
-    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    out: options.ReportFolder,
     steps: Annotated[int, typer.Option(min=1, help="The job's size: steps for an expert.")] = 11000,
     overwrite: options.Overwrite = False,
 ) -> None:

@@ -6,7 +6,7 @@ from distmono.cli import display, options
 
 
 def command(
-    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    out: options.ReportFolder,
     case: Annotated[str | None, typer.Option(help="One model: leaves-16 or leaves-256.")] = None,
     seconds: Annotated[float, typer.Option(min=0.1, help="How long each load lasts.")] = 15,
     overwrite: options.Overwrite = False,

@@ -6,7 +6,7 @@ from distmono.cli import display, options
 
 
 def command(
-    out: Annotated[str, typer.Option(help="The folder for results.csv and report.html.")],
+    out: options.ReportFolder,
     case: Annotated[str | None, typer.Option(help="One case, such as darcy-129.")] = None,
     overwrite: options.Overwrite = False,
 ) -> None:

@@ -1,13 +1,13 @@
 """A trained hybrid solver, and how its two networks are stored."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import safetensors.torch
 from torch import Tensor, nn
 
-from distmono.learned.accelerator import Accelerator, Signature
+from distmono.learned.accelerator import Accelerator, Signature, Stored
 from distmono.learned.neural.classical import classical
 from distmono.learned.neural.corrector import NeuralCorrector
 from distmono.learned.neural.router import LearnedRouter, Scorer
@@ -81,13 +81,8 @@ class Hybrid(Accelerator):
         yield _ROUTER, safetensors.torch.save(weights(self.router.scorer))
 
     @classmethod
-    def restore(
-        cls,
-        signature: Signature,
-        record: Mapping[str, Any],
-        read: Callable[[str], bytes],
-        memory: int | None,
-    ) -> Self:
+    def restore(cls, stored: Stored) -> Self:
+        signature, record, read, _ = stored
         blueprint = Blueprint.restore(record["network"])
         network, scorer = (safetensors.torch.load(read(name)) for name in (_CORRECTOR, _ROUTER))
         corrector = restore_corrector(blueprint, record["corrector"], network)

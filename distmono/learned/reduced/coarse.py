@@ -4,7 +4,7 @@ A leaf's corrector looks at the coefficients once, to set up the Galerkin matrix
 is then linear in the residual. This is a reduced-basis method with a mixture's tree.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -17,7 +17,7 @@ from distmono.core.arrays import norm
 from distmono.core.cache import LeafCache, read_leaf
 from distmono.core.grid import Grid
 from distmono.core.memory import empty
-from distmono.learned.accelerator import Accelerator, Signature
+from distmono.learned.accelerator import Accelerator, Signature, Stored
 from distmono.learned.examples import Examples
 from distmono.learned.reduced.affine import Weights
 from distmono.learned.reduced.cost_router import CostRouter
@@ -161,13 +161,8 @@ class CoarseSpaces(Accelerator):
             yield _LEAF.format(leaf), self.bases.read(leaf)
 
     @classmethod
-    def restore(
-        cls,
-        signature: Signature,
-        record: Mapping[str, Any],
-        read: Callable[[str], bytes],
-        memory: int | None,
-    ) -> Self:
+    def restore(cls, stored: Stored) -> Self:
+        signature, record, read, memory = stored
         tensors = _decoded(read(_TREE))
         weights = Weights.restore(tensors)
         tree, follows = Tree.restore(space(len(weights.terms)), tensors), tuple(record["router"])

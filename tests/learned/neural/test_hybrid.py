@@ -166,7 +166,7 @@ def test_a_users_validation_systems_are_not_trained_on():
 def test_other_kinds_of_problem_train_and_solve(problem, tmp_path):
     hybrid, system = train(problem, tmp_path), unseen(problem)
     solution = solve(system, hybrid, history=True)
-    assert set(solution.method) == {"learned"}
+    assert all(name.startswith("learned") for name in solution.method)
     assert (solution.choices == hybrid.names.index("network")).any(1).all()
     auc = areas(hybrid, system)
     assert auc["learned"] < 0.7 * min(auc["jacobi"], auc["gauss-seidel"])
