@@ -15,7 +15,7 @@ from distmono.solvers.routers import Energy, Hints, Once, Oracle, error
 
 
 class Curves(NamedTuple):
-    """A method's course. Column `t` is the state after `t` steps, so there are steps + 1.
+    """A method's convergence history. Column `t` is the state after `t` steps, so there are steps + 1.
 
     Attributes:
         error: Each sample's Euclidean error, (samples, steps + 1). `residual` is alike.
@@ -89,9 +89,9 @@ def _follow(
                 state.step(choose(state))
                 if state.u.is_cuda:
                     torch.cuda.synchronize()
-        lacking = error(state, examples.solution)
-        probed = lacking.new_empty(len(lacking), 0) if probe is None else probe(lacking)
-        records.append((norm(lacking), norm(system.residual(state.u)), probed))
+        wrong = error(state, examples.solution)
+        probed = wrong.new_empty(len(wrong), 0) if probe is None else probe(wrong)
+        records.append((norm(wrong), norm(system.residual(state.u)), probed))
         if state.choice is not None:
             choices.append(state.choice)
     errors, residuals, probes, chosen = (

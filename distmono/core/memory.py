@@ -1,4 +1,4 @@
-"""Large new arrays, whose page faults would otherwise take longer than filling them."""
+"""An allocator that reuses large arrays, since page faults take longer than filling one."""
 
 import math
 import weakref

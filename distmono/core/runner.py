@@ -1,4 +1,4 @@
-"""Independent pieces of work, and what runs them: this process here, or Ray in `runtime`."""
+"""Independent pieces of work, and the protocol of what runs them: one process, or Ray."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -33,7 +33,7 @@ def is_local(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    """The path as another process, in another folder, must spell it."""
+    """An absolute local path, or a URI as it is, for processes in other folders."""
     if path.startswith("file://"):
         return unquote(urlsplit(path).path)
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path
@@ -80,7 +80,7 @@ def about(path: str, start: int = 0) -> Iterator[None]:
 
 @contextmanager
 def parsing(path: str, kind: str) -> Iterator[None]:
-    """Blame the file for whatever a parser raises: on damaged input that can be anything."""
+    """Turn any error of a parser into an `InputError` that names the file as damaged."""
     try:
         yield
     except InputError:

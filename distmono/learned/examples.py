@@ -1,4 +1,4 @@
-"""Systems with their solutions, which teach a corrector or a router and judge them."""
+"""Systems with their solutions: the training and validation data of correctors and routers."""
 
 import warnings
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from distmono.solvers import Correct, State, System
 from distmono.solvers.solver import Solver
 
 ROUND_OFF = 1e-11
-"""An error that is this share of the solution teaches nothing."""
+"""A relative error below this is round-off, and is left out of training."""
 
 _RTOL = 1e-8
 
@@ -47,7 +47,7 @@ class Examples:
 
     @property
     def update(self) -> str:
-        """The paper's plain step, unless the smoothers would diverge with it."""
+        """The router paper's plain step, unless the smoothers would diverge with it."""
         return "plain" if self.system.matrix.definite else "guarded"
 
     def start(self, ensemble: Sequence[Correct], u: Tensor | None = None) -> State:

@@ -1,4 +1,4 @@
-"""Gaussian random fields, the raw material of every problem's random inputs."""
+"""Gaussian random fields, (samples, *grid.shape), from which problems draw their inputs."""
 
 import math
 

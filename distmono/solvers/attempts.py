@@ -1,4 +1,4 @@
-"""Take one block of systems through a chain of methods, trusting nothing but the true residual."""
+"""Runs a chain of methods on one block of systems, and recomputes each residual itself."""
 
 import math
 

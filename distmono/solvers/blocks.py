@@ -50,7 +50,7 @@ def run_all(work: Callable[[slice], Result], blocks: Sequence[slice], cpu: bool)
 
 
 def _quieten_openmp() -> None:
-    """After an operation, torch's idle threads spin for milliseconds on cores that blocks need."""
+    """Put OpenMP's idle threads to sleep: they would spin on the cores that the blocks need."""
     for runtime in _openmp_runtimes():
         if hasattr(runtime, "kmp_set_blocktime"):
             # LLVM's would wake from a pause, but sleeps after an operation with no time to spin.

@@ -53,7 +53,7 @@ def stencil_for(corrector: Corrector, system: System) -> Stencil:
 
 
 def by_parts(correct: Correct) -> Correct:
-    """Let a real matrix's linear corrector take complex residuals too."""
+    """Extend a real linear corrector to complex residuals, by their real and imaginary parts."""
 
     def either(residual: Tensor, rows: Rows) -> Tensor:
         if residual.is_complex():
@@ -64,7 +64,7 @@ def by_parts(correct: Correct) -> Correct:
 
 
 class State:
-    """An iteration under way.
+    """The state of an iteration. Vectors are (samples, *matrix.shape).
 
     Attributes:
         u: The iterates. `residual` is `f - A u`.

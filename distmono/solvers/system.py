@@ -1,4 +1,4 @@
-"""A batch of linear systems, and the way to and from the caller's arrays."""
+"""A batch of linear systems, and its conversions to and from the caller's arrays."""
 
 import copy
 from collections.abc import Mapping
@@ -77,7 +77,7 @@ class System:
         return other
 
     def with_unknowns(self, f: Tensor, matrix: Matrix | None = None) -> Self:
-        """The same with `f`, and perhaps `matrix`, replaced as they stand."""
+        """A copy with `f`, (samples, *matrix.shape), and perhaps `matrix` replaced, unchecked."""
         other = copy.copy(self)
         other.f, other.matrix = f, matrix or self.matrix
         return other
@@ -100,7 +100,7 @@ class System:
         return self.matrix.project(u)
 
     def blank(self) -> tuple[Tensor, Tensor]:
-        """Room for the solutions with all that is known of them, and a view of its unknowns."""
+        """An array for the solutions, with boundary values filled in, and a view of its unknowns."""
         whole = self.f.new_empty(self.f.shape)
         return whole, whole
 

@@ -1,4 +1,4 @@
-"""How the compiled levels lie in memory, and the kernels that only move values.
+"""The flat storage of the multigrid levels, and the kernels that transfer between them.
 
 A level is a box of unknowns inside one layer of ghosts, stored flat. A neighbour is then a fixed
 offset away, and a sweep is one long loop that vectorises whatever the box's shape. Ghosts hold

@@ -71,7 +71,7 @@ def writer(path: str) -> Iterator[Callable[[Block], None]]:
 
 
 class _Disk(io.FileIO):
-    """Holds a failed write back from HDF5, which crashes if it cannot flush on closing."""
+    """A file that defers its write errors to `check`, since HDF5 crashes if a flush fails."""
 
     _failure: OSError | None = None
 

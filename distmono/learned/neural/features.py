@@ -1,4 +1,4 @@
-"""What a router sees of an iteration. No feature depends on the scale of `f` or of the matrix."""
+"""The LSTM router's input features. No feature depends on the scale of `f` or of the matrix."""
 
 import math
 
@@ -48,7 +48,7 @@ class Features:
 
 
 class _Bands:
-    """How the error would be shared among bands of wavenumbers, were the matrix a Laplacian."""
+    """The error's energy in each band of wavenumbers, as if the matrix were a Laplacian."""
 
     def __init__(self, system: GridSystem) -> None:
         grid, device = system.grid, system.matrix.device

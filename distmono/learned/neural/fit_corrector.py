@@ -101,7 +101,7 @@ def _rolled_out(
     examples: Examples,
     generator: torch.Generator,
 ) -> tuple[Tensor, Tensor]:
-    """Pairs from along iterations in which each sample has one classical corrector.
+    """Training pairs from roll-outs in which each sample has one classical corrector.
 
     The random starts bring in the slow modes that the right-hand sides happen not to excite.
     """
@@ -120,18 +120,18 @@ def _rolled_out(
     for step in _KEPT_STEPS:
         while state.steps < step:
             state.step(torch.where(chance(_NETWORK_SHARE * neural), len(ensemble) - 1, own))
-        lacking = error(state, solution)
-        lacking *= per_sample(norm(lacking) > ROUND_OFF * norm(solution), lacking)
-        pairs.append(_pairs(corrector, system, state.residual, lacking))
+        errors = error(state, solution)
+        errors *= per_sample(norm(errors) > ROUND_OFF * norm(solution), errors)
+        pairs.append(_pairs(corrector, system, state.residual, errors))
     x, y = zip(*pairs, strict=True)
     return torch.cat(x), torch.cat(y)
 
 
 def _pairs(
-    corrector: NeuralCorrector, system: System, residual: Tensor, lacking: Tensor
+    corrector: NeuralCorrector, system: System, residual: Tensor, errors: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The network's inputs and ideal outputs, for the samples that have something to teach."""
+    """Training pairs, (samples, channels, *grid) each, for the samples whose error is not zero."""
     x, scale = corrector.scaled(system, residual)
-    y = channels(system, lacking / per_sample(corrector.gain * scale, lacking))
+    y = channels(system, errors / per_sample(corrector.gain * scale, errors))
     usable = norm(y).isfinite() & (norm(y) > 0)
     return joined(x, corrector.context(system))[usable].cpu(), y[usable].cpu()

@@ -1,4 +1,4 @@
-"""Fitting a router by imitating the oracle: the paper's appendix D."""
+"""Fitting a router by imitating the oracle: the router paper's appendix D."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from distmono.solvers import Corrector
 from distmono.solvers.routers import costs, error
 
 
-class Lesson(NamedTuple):
+class RollOut(NamedTuple):
     """A roll-out. Each part is (samples, steps, ...).
 
     Attributes:
@@ -32,28 +32,28 @@ class Lesson(NamedTuple):
     choices: Tensor
 
 
-class Course:
-    """Examples with their correctors prepared, to be rolled out again and again."""
+class Environment:
+    """Examples with their correctors prepared, for repeated roll-outs."""
 
     def __init__(self, examples: Examples, correctors: Sequence[Corrector]) -> None:
         self.examples = examples
         self._ensemble = [one.prepare(examples.system) for one in correctors]
 
     @torch.no_grad()
-    def roll_out(self, scorer: Scorer, steps: int, teacher: float) -> Lesson:
+    def roll_out(self, scorer: Scorer, steps: int, teacher: float) -> RollOut:
         """Each step of each sample follows the oracle with chance `teacher`, and else `scorer`."""
         system, solution = self.examples.system, self.examples.solution
         state = self.examples.start(self._ensemble)
         watcher = Watcher(on_device(scorer, solution.device), system)
         records = []
         for _ in range(steps):
-            own, lacking = watcher(state), error(state, solution)
-            outcomes = costs(state, lacking)
+            own, errors = watcher(state), error(state, solution)
+            outcomes = costs(state, errors)
             forced = (torch.rand(len(own)) < teacher).to(own.device)
             choice = torch.where(forced, outcomes.argmin(1), own)
-            records.append((watcher.seen, outcomes, norm(lacking).square(), choice))
+            records.append((watcher.seen, outcomes, norm(errors).square(), choice))
             state.step(choice)
-        return Lesson(*(torch.stack(part, dim=1) for part in zip(*records, strict=True)))
+        return RollOut(*(torch.stack(part, dim=1) for part in zip(*records, strict=True)))
 
 
 def fit_router(
@@ -77,7 +77,10 @@ def fit_router(
         seed=seed,
     )
     curriculum = _Curriculum(
-        Course(training, correctors), Course(validation, correctors), settings, steps_an_epoch
+        Environment(training, correctors),
+        Environment(validation, correctors),
+        settings,
+        steps_an_epoch,
     )
     # The batches are numbers of samples; validation is a single roll-out of all of its own.
     rows = [torch.arange(len(training))]
@@ -99,7 +102,11 @@ class _Curriculum:
     """The loss for `optimise`. It counts its calls, and rolls out afresh when an epoch begins."""
 
     def __init__(
-        self, training: Course, validation: Course, settings: RouterSettings, steps_an_epoch: int
+        self,
+        training: Environment,
+        validation: Environment,
+        settings: RouterSettings,
+        steps_an_epoch: int,
     ) -> None:
         self._training, self._validation, self._settings = training, validation, settings
         self._steps_an_epoch, self._steps = steps_an_epoch, 0
@@ -111,30 +118,30 @@ class _Curriculum:
         self._steps += 1
         if within == 0:
             teacher = self._settings.teacher(done + 1)
-            lesson = self._training.roll_out(scorer, self._settings.horizon, teacher)
-            self._targets = [part.to(rows.device) for part in self._targets_of(lesson)]
+            roll_out = self._training.roll_out(scorer, self._settings.horizon, teacher)
+            self._targets = [part.to(rows.device) for part in self._targets_of(roll_out)]
         features, targets = (part[rows] for part in self._targets)
         return _loss(scorer, features, targets, self._settings.window(done + 1))
 
     def _validate(self, scorer: Scorer, device: torch.device) -> Tensor:
-        lesson = self._validation.roll_out(scorer, self._settings.horizon, teacher=0)
+        roll_out = self._validation.roll_out(scorer, self._settings.horizon, teacher=0)
         if self._settings.loss == "paper":
-            features, targets = (part.to(device) for part in self._targets_of(lesson))
+            features, targets = (part.to(device) for part in self._targets_of(roll_out))
             return _loss(scorer, features, targets, self._settings.horizon)
-        after = lesson.costs.gather(2, lesson.choices[..., None])[..., 0]
-        left = ratio(after, lesson.before[:, :1]).sqrt().clamp_min(ROUND_OFF)
+        after = roll_out.costs.gather(2, roll_out.choices[..., None])[..., 0]
+        left = ratio(after, roll_out.before[:, :1]).sqrt().clamp_min(ROUND_OFF)
         # The area under the curve is settled early on, and the mean logarithm later.
         return left.sum(1).log() + left.log().mean(1)
 
-    def _targets_of(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+    def _targets_of(self, roll_out: RollOut) -> tuple[Tensor, Tensor]:
         if self._settings.loss == "paper":
             # One common factor, so that the loss does not vanish beside Adam's epsilon.
-            return lesson.features, (lesson.costs / lesson.before[:, 0].mean()).float()
-        informative = lesson.before > ROUND_OFF**2 * lesson.before[:, :1]
+            return roll_out.features, (roll_out.costs / roll_out.before[:, 0].mean()).float()
+        informative = roll_out.before > ROUND_OFF**2 * roll_out.before[:, :1]
         # A step matters more the more there is to lose by it.
-        stakes = 1 + ratio(lesson.before, lesson.costs.amin(2)).clamp_min(1).log()
-        targets = (informative * stakes)[..., None] * normalised(lesson.costs, lesson.before)
-        return lesson.features, targets.nan_to_num(0, 0, 0).float()
+        stakes = 1 + ratio(roll_out.before, roll_out.costs.amin(2)).clamp_min(1).log()
+        targets = (informative * stakes)[..., None] * normalised(roll_out.costs, roll_out.before)
+        return roll_out.features, targets.nan_to_num(0, 0, 0).float()
 
 
 def _loss(scorer: Scorer, features: Tensor, targets: Tensor, window: int) -> Tensor:

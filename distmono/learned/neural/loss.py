@@ -9,18 +9,18 @@ _TOLERATED_REGRET = 0.05
 
 
 def routing_loss(scores: Tensor, costs: Tensor) -> Tensor:
-    """The paper's (8): the cost of the corrector of highest score."""
+    """The router paper's (8): the cost of the corrector of highest score."""
     return costs.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
 
 
 def surrogate_loss(scores: Tensor, costs: Tensor) -> Tensor:
-    """The paper's (10): cross-entropy, each corrector weighted by the costs of all the others."""
+    """Its (10): cross-entropy, with each corrector weighted by the costs of all the others."""
     weights = costs.sum(-1, keepdim=True) - costs
     return -(weights * scores.log_softmax(-1)).sum(-1)
 
 
 def normalised(costs: Tensor, before: Tensor) -> Tensor:
-    """Costs in the same order, with which (10) neither fades nor flattens.
+    """Rescale each step's costs, keeping their order, so that each step has a gradient in (10).
 
     Raw costs shrink with the error, so late steps get no gradient, and they are nearly equal, so
     the weights are too. Here a corrector's regret is its cost above the best one's, as a share of

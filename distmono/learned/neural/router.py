@@ -16,7 +16,7 @@ Memory: TypeAlias = tuple[Tensor, Tensor] | None
 
 
 class Scorer(nn.Module):
-    """The paper's `g`: an LSTM of `depth` layers of `width` units, on features of each step."""
+    """The router paper's `g`: an LSTM of `depth` layers of `width` units, on a step's features."""
 
     def __init__(self, correctors: int, gridded: bool, width: int, depth: int) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class LearnedRouter:
 
 
 class Watcher:
-    """A scorer following one iteration.
+    """Runs a scorer along one iteration, and keeps the LSTM's memory between the steps.
 
     Attributes:
         seen: The features on which it made its last choice.

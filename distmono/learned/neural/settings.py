@@ -1,4 +1,4 @@
-"""How a hybrid solver is trained, and the preset that holds the paper's Tables 3 and 4."""
+"""How a hybrid solver is trained, and the preset that holds the router paper's Tables 3 and 4."""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,4 @@
-"""A router that weighs what a corrector achieves against the seconds that it takes."""
+"""A router that chooses by the error reduction for each second, as measured in training."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -40,7 +40,7 @@ class Direct(OnHost):
 
 @dataclass(frozen=True)
 class LeastSquares(OnHost):
-    """The shortest correction that leaves the least residual."""
+    """The least-squares solution of least norm."""
 
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
         from scipy.sparse.linalg import lsmr

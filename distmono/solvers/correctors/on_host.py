@@ -19,7 +19,7 @@ Inverse = Callable[[np.ndarray], np.ndarray]
 
 
 class OnHost(ABC):
-    """Sets a matrix up when it is first needed, so a fallback pays only for the systems it gets."""
+    """The base of SciPy's and pyamg's correctors. A matrix is set up when it is first needed."""
 
     @abstractmethod
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse: ...

@@ -1,4 +1,4 @@
-"""A solve in each axis's eigenvectors: sines, cosines or Fourier modes, as the sides demand."""
+"""Fast diagonalisation: a solve in each axis's sines, cosines or Fourier modes."""
 
 import math
 from dataclasses import dataclass
@@ -107,7 +107,7 @@ def _lowest(eigenvalues: Tensor, limit: float) -> Tensor:
 
 
 def _coupling(diagonal: Tensor, modes: list[Eigenbasis], low: Tensor) -> Tensor:
-    """A diagonal matrix among the modes `low`, built an axis at a time in the box around them."""
+    """The Galerkin projection of a diagonal matrix on the modes `low`, (modes, modes)."""
     pairs, rows, columns = [], torch.zeros_like(low), torch.zeros_like(low)
     for mode, place in zip(modes, torch.unravel_index(low, diagonal.shape), strict=True):
         n = int(place.max()) + 1

@@ -55,7 +55,7 @@ class Oracle:
 
 
 def error(state: State, solution: Tensor) -> Tensor:
-    """What the iterates lack, leaving out any constant that the matrix does not determine."""
+    """The iterates' errors, (samples, *matrix.shape), without any part in the null space."""
     return state.system.matrix.project(solution - state.u)
 
 

@@ -9,7 +9,7 @@ import distmono as dm
 from distmono.bench.curves import roll_out
 from distmono.learned.examples import Examples
 from distmono.learned.neural.features import Features, feature_count
-from distmono.learned.neural.fit_router import Course, fit_router, windowed_scores
+from distmono.learned.neural.fit_router import Environment, fit_router, windowed_scores
 from distmono.learned.neural.router import LearnedRouter, Scorer
 from distmono.learned.neural.settings import HybridSettings, RouterSettings
 from distmono.solvers import State
@@ -83,9 +83,9 @@ def test_teacher_forcing_follows_the_oracle_as_often_as_asked():
     scorer = Scorer.seeded(0, 2, True, 8, 1)
     with torch.no_grad():
         scorer.head[-1].bias.copy_(torch.tensor([100, 0]))
-    course = Course(examples(200, 0), [dm.Jacobi(0.8), LowModes()])
+    environment = Environment(examples(200, 0), [dm.Jacobi(0.8), LowModes()])
     torch.manual_seed(0)
-    forced, mixed, free = (course.roll_out(scorer, 5, teacher) for teacher in (1, 0.3, 0))
+    forced, mixed, free = (environment.roll_out(scorer, 5, teacher) for teacher in (1, 0.3, 0))
     assert torch.equal(forced.choices, forced.costs.argmin(2))
     assert not free.choices.any()
     assert mixed.choices[:, 0].double().mean() == pytest.approx(0.3, abs=0.1)
