@@ -15,7 +15,7 @@ from distmono.solvers.routers import Energy, Hints, Once, Oracle, error
 
 
 class Curves(NamedTuple):
-    """A method's convergence history. Column `t` is the state after `t` steps, so there are steps + 1.
+    """A convergence history. Column `t` is the state after `t` steps, so there are steps + 1.
 
     Attributes:
         error: Each sample's Euclidean error, (samples, steps + 1). `residual` is alike.

@@ -77,7 +77,7 @@ class System:
         return other
 
     def with_unknowns(self, f: Tensor, matrix: Matrix | None = None) -> Self:
-        """A copy with `f`, (samples, *matrix.shape), and perhaps `matrix` replaced, unchecked."""
+        """A copy with `f`, (samples, *matrix.shape), and perhaps `matrix` replaced."""
         other = copy.copy(self)
         other.f, other.matrix = f, matrix or self.matrix
         return other
