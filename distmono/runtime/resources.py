@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import ray
-from ray._private import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.files.storage import shown
+from distmono.runtime import ray_internals
 
 Resources = Mapping[str, float]
 
@@ -25,12 +25,9 @@ def present() -> list[Resources]:
 
 def possible() -> list[Resources]:
     """The nodes of the cluster when an autoscaler, if there is one, has added all that it may."""
-    config = state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
     nodes: list[Resources] = []
-    for group in groups:
-        count = _UNLIMITED_NODES if group.max_count < 0 else group.max_count
-        nodes += [dict(group.resources)] * count
+    for node, most in ray_internals.node_groups():
+        nodes += [node] * (_UNLIMITED_NODES if most < 0 else most)
     return max(present(), nodes, key=lambda nodes: (total(nodes, "GPU"), total(nodes, "CPU")))
 
 
@@ -77,7 +74,7 @@ class Demand:
         """The room that other work leaves. Finished work takes a moment to give its room back."""
         enough, deadline = min(wanted, self.room(present())), time.monotonic() + 5
         while True:
-            free = self.room(list(state.available_resources_per_node().values()))
+            free = self.room(ray_internals.free_resources())
             if free >= enough or time.monotonic() > deadline:
                 return free
             time.sleep(0.05)

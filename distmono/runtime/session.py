@@ -1,6 +1,5 @@
 """Joining a Ray cluster, or starting a private one."""
 
-import logging
 import os
 import secrets
 import shutil
@@ -11,26 +10,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
 from distmono.core.errors import InputError
+from distmono.runtime import ray_internals
 
 # A socket's path holds about 104 characters, and Ray adds 64 to its folder's.
 _LONGEST_FOLDER = 24
-_SYSTEM_CONFIG = {
-    "enable_metrics_collection": False,
-    # At Ray's usual niceness, any other busy process would starve the workers.
-    "worker_niceness": 0,
-    # Ray frees objects once a second, by when a busy service has used hundreds of megabytes.
-    "free_objects_period_milliseconds": 0,
-}
 
 
 @contextmanager
@@ -56,7 +45,7 @@ def _joined(address: str) -> Iterator[None]:
                 # Ray itself would keep trying for minutes.
                 host, _, port = address.rpartition(":")
                 socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-            stack.enter_context(_initialised(address=address))
+            stack.enter_context(_initialised(address))
         except AuthenticationError as error:
             raise InputError(
                 f"the Ray cluster at {address} wants its token; set RAY_AUTH_TOKEN"
@@ -79,27 +68,11 @@ def embedded() -> Iterator[None]:
         # On a busy machine Serve would kill its own proxy for starting slowly.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     }
+    saved = {name: os.environ[name] for name in environment if name in os.environ}
+    os.environ.update(environment)
     keep_logs = False
     try:
-        with (
-            mock.patch.dict(os.environ, environment),
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            # Even with the dashboard and usage statistics off, Ray starts an API server that asks
-            # the cloud metadata service where it is, and no setting prevents that. Nothing here
-            # needs that server, the autoscaler or log forwarding, and each slows the start.
-            mock.patch.multiple(
-                Node,
-                start_api_server=lambda node, **_: setattr(node, "_webui_url", ""),
-                start_monitor=lambda node: None,
-                start_log_monitor=lambda node: None,
-            ),
-            _initialised(
-                address="local",
-                include_dashboard=False,
-                _temp_dir=folder,
-                _system_config=_SYSTEM_CONFIG,
-            ),
-        ):
+        with ray_internals.loopback_node(folder) as options, _initialised("local", **options):
             yield
     except Exception as error:
         keep_logs = not isinstance(error, InputError)
@@ -107,46 +80,35 @@ def embedded() -> Iterator[None]:
             error.add_note(f"Ray's logs are in {folder}")
         raise
     finally:
+        for name in environment:
+            os.environ.pop(name, None)
+        os.environ.update(saved)
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def _initialised(**settings: Any) -> Iterator[None]:
-    AuthenticationTokenLoader.instance().reset_cache()
+def _initialised(address: str, **options: Any) -> Iterator[None]:
     try:
-        # Ray prints a paragraph for each dead worker, whatever its log settings. The runner deals
-        # with those.
-        with _signals_held(), mock.patch("ray._private.worker.listen_error_messages"):
-            ray.init(logging_level=logging.ERROR, log_to_driver=False, **settings)
+        with _signals_held():
+            ray_internals.init(address, **options)
         yield
     finally:
         with _signals_held():
             # Ray leaves busy workers to notice that their node has gone, which takes seconds.
-            workers = _embedded_workers()
+            workers = []
+            for raylet in ray_internals.raylet_pids():
+                with suppress(psutil.Error):
+                    workers += psutil.Process(raylet).children()
             ray.shutdown()
             for process in workers:
                 with suppress(psutil.Error):
                     process.kill()
 
 
-def _embedded_workers() -> list[psutil.Process]:
-    node = ray._private.worker._global_node
-    raylets: list[Any] = (
-        node.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, []) if node else []
-    )
-    try:
-        return [child for r in raylets for child in psutil.Process(r.process.pid).children()]
-    except psutil.Error:
-        return []
-
-
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """Deliver Ctrl-C and SIGTERM after the block: Ray cannot clean up a half-done start or stop.
-
-    This also undoes Ray's replacement of the SIGTERM handler.
-    """
+    """Deliver Ctrl-C and SIGTERM after the block: Ray cannot clean up a half-done start or stop."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -156,8 +118,7 @@ def _signals_held() -> Iterator[None]:
         for number in (signal.SIGINT, signal.SIGTERM)
     }
     try:
-        with mock.patch("ray._private.utils.set_sigterm_handler"):
-            yield
+        yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

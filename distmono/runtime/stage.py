@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import ray
 
 from distmono.core.errors import InputError
-from distmono.runtime import worker
+from distmono.runtime import ray_internals, worker
 
 
 class Outcome(NamedTuple):
@@ -54,34 +54,24 @@ class Stage:
     def run(self, gpus: float, patience: float) -> Outcome:
         """Run the loaded fits, waiting `patience` seconds for room. A fit's error is raised."""
         from ray import train
-        from ray.train.v2.api.config import FailureConfig
 
         os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(patience)
+        work = partial(_work, ray.get_runtime_context().current_actor)
+        scaling = train.ScalingConfig(
+            num_workers=len(self._first),
+            use_gpu=gpus > 0,
+            resources_per_worker={"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1},
+        )
         # Fits keep their own results, so Ray Train's folder holds nothing worth keeping.
         with tempfile.TemporaryDirectory(prefix="distmono-") as folder:
-            trainer = _trainer_class()(
-                partial(_work, ray.get_runtime_context().current_actor),
-                scaling_config=train.ScalingConfig(
-                    num_workers=len(self._first),
-                    use_gpu=gpus > 0,
-                    resources_per_worker={"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1},
-                ),
-                run_config=train.RunConfig(
-                    storage_path=folder,
-                    # Ray would retry at the same size, and wait for ever for a lost node.
-                    failure_config=FailureConfig(
-                        controller_failure_limit=0, max_preemption_failures=0
-                    ),
-                ),
-            )
             try:
-                trainer.fit()
+                ray_internals.trainer(work, scaling, folder).fit()
             except train.WorkerGroupError as error:
                 _raise_own_error(error)
                 return Outcome("died", str(error))
             except train.TrainingFailedError as error:
-                cause = type(getattr(error, "controller_failure", None)).__name__
-                return Outcome("no room" if "StartupTimeout" in cause else "died", str(error))
+                timed_out = ray_internals.is_startup_timeout(error)
+                return Outcome("no room" if timed_out else "died", str(error))
         return Outcome("finished")
 
 
@@ -92,22 +82,6 @@ def _raise_own_error(error: Any) -> None:
             raise failure
         if not type(failure).__module__.startswith("ray."):
             raise RuntimeError(str(error))
-
-
-def _trainer_class() -> type:
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
-    class Trainer(DataParallelTrainer):
-        """Fits share no gradients, so this has no process group, unlike a `TorchTrainer`."""
-
-        def _create_default_callbacks(self) -> list[Any]:
-            # Each of these starts a process and adds seconds to a stage. There are no Ray data
-            # sets, and an interrupted stage's placement group is freed when the command ends.
-            unneeded = ("DatasetsCallback", "PlacementGroupCleanerCallback")
-            callbacks = super()._create_default_callbacks()
-            return [c for c in callbacks if type(c).__name__ not in unneeded]
-
-    return Trainer
 
 
 def _work(stage: Any) -> None:

@@ -11,11 +11,12 @@ from ray.serve.handle import DeploymentHandle
 from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
+from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving import requests
 from distmono.runtime.serving.batching import Answer, Batcher, detached
 from distmono.runtime.serving.gate import Gate
 from distmono.runtime.serving.metrics import Tally
-from distmono.runtime.serving.replica import Unavailable, call, keep_on_loopback, logger
+from distmono.runtime.serving.replica import Unavailable, call, logger
 from distmono.runtime.serving.routes import routes
 from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.serving.versions import ModelChanged, Version, open_version

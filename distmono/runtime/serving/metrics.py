@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import prometheus_client as prometheus
 
-from distmono.runtime.serving.replica import keep_on_loopback
+from distmono.runtime.ray_internals import keep_on_loopback
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 

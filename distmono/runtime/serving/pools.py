@@ -16,7 +16,7 @@ from distmono.core.runner import Result
 from distmono.model.model import Model, load
 from distmono.problems import LinearProblem
 from distmono.runtime import worker
-from distmono.runtime.serving.replica import keep_on_loopback
+from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.serving.versions import ModelChanged, Reference, open_version, reading_model
 from distmono.solvers import solve

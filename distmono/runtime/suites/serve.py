@@ -29,8 +29,8 @@ from distmono.model.model import load as load_model
 from distmono.problems.random_fields import gaussian_field
 from distmono.runtime import session
 from distmono.runtime.client import Client
+from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving.lifetime import deploy, listening
-from distmono.runtime.serving.replica import keep_on_loopback
 
 LEAVES = (16, 256)
 _GRID = Grid((64, 64))

@@ -1,0 +1,112 @@
+"""Every use of Ray's private parts. tests/runtime/test_ray_internals.py names any that has moved.
+
+Serve and Train take seconds to import, so only the functions that need them import them.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray._private import ray_constants, state, utils, worker
+from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _patched(owner: Any, **attributes: Any) -> Iterator[None]:
+    originals = {name: getattr(owner, name) for name in attributes}
+    try:
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in originals.items():
+            setattr(owner, name, value)
+
+
+def init(address: str, **options: Any) -> None:
+    """`ray.init`, with the token now in the environment and without Ray's SIGTERM handler."""
+    AuthenticationTokenLoader.instance().reset_cache()
+    with (
+        _patched(utils, set_sigterm_handler=lambda handler: None),
+        # Ray prints a paragraph for each dead worker, whatever its log settings.
+        _patched(worker, listen_error_messages=lambda *_: None),
+    ):
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+@contextmanager
+def loopback_node(folder: str) -> Iterator[dict[str, Any]]:
+    """Yield the options with which `init`, inside the block, starts a minimal node on loopback."""
+    config = {
+        "enable_metrics_collection": False,
+        # At Ray's usual niceness, any other busy process would starve the workers.
+        "worker_niceness": 0,
+        # Ray frees objects once a second, by when a busy service has used hundreds of megabytes.
+        "free_objects_period_milliseconds": 0,
+    }
+    with (
+        _patched(ray_constants, ENABLE_RAY_CLUSTER=False),
+        # Whatever the settings, Ray's API server asks the cloud metadata service where it is.
+        # Nothing here needs it, the autoscaler or log forwarding, and each slows the start.
+        _patched(
+            Node,
+            start_api_server=lambda node, **_: setattr(node, "_webui_url", ""),
+            start_monitor=lambda node: None,
+            start_log_monitor=lambda node: None,
+        ),
+    ):
+        yield {"include_dashboard": False, "_temp_dir": folder, "_system_config": config}
+
+
+def raylet_pids() -> list[int]:
+    """The raylets that this process started: one for an embedded Ray, none for a cluster."""
+    started = worker._global_node.all_processes if worker._global_node else {}
+    return [info.process.pid for info in started.get(ray_constants.PROCESS_TYPE_RAYLET, [])]
+
+
+def node_groups() -> list[tuple[dict[str, float], int]]:
+    """Each autoscaler group's resources per node and most nodes, which is negative for no limit."""
+    config = state.state.get_cluster_config()
+    return [(dict(g.resources), g.max_count) for g in config.node_group_configs] if config else []
+
+
+def free_resources() -> list[dict[str, float]]:
+    return list(state.available_resources_per_node().values())
+
+
+def keep_on_loopback() -> None:
+    """Bind a replica's gRPC port to loopback if Ray is there. Serve binds every interface."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        bind = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
+
+
+def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
+    """A Ray Train trainer with no retries and, as fits share no gradients, no process group."""
+    from ray.train.v2.api.config import FailureConfig, RunConfig
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class Trainer(DataParallelTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            # Each of these starts a process and adds seconds to a stage. There are no Ray data
+            # sets, and an interrupted stage's placement group is freed when the command ends.
+            unneeded = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+            callbacks = super()._create_default_callbacks()
+            return [c for c in callbacks if type(c).__name__ not in unneeded]
+
+    # Ray would retry at the same size, and wait for ever for a lost node.
+    failures = FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
+    config = RunConfig(storage_path=folder, failure_config=failures)
+    return Trainer(work, scaling_config=scaling, run_config=config)
+
+
+def is_startup_timeout(error: Exception) -> bool:
+    """Whether a trainer failed because its workers were not scheduled in time."""
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+
+    return isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError)
