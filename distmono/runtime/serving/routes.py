@@ -2,19 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-import numpy as np
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from distmono.core.arrays import Fields
 from distmono.files import bodies
 from distmono.runtime.serving.batching import Answer
 from distmono.runtime.serving.gate import Refusal
 from distmono.runtime.serving.settings import Limits
-
-if TYPE_CHECKING:
-    from distmono.runtime.serving.ingress import Ingress
+from distmono.runtime.serving.versions import Version
 
 # Up to this many bytes, a hand-over to a thread costs more than the work that it moves.
 _INLINE_BYTES = 1 << 17
@@ -29,12 +27,19 @@ _FAULTS = {
 }
 
 
-def routes(ingress: "Ingress", limits: Limits) -> FastAPI:
+class Service(Protocol):
+    version: Version
+
+    async def predict(self, fields: Fields) -> Answer: ...
+    async def solve(self, fields: Fields) -> Answer: ...
+    async def check_ready(self) -> None: ...
+    async def metrics(self) -> bytes: ...
+
+
+def routes(service: Service, limits: Limits) -> FastAPI:
     app = FastAPI(title="distmono", version="1", redoc_url=None)
 
-    async def exchange(
-        request: Request, answer: Callable[[dict[str, np.ndarray]], Awaitable[Answer]]
-    ) -> Response:
+    async def exchange(request: Request, answer: Callable[[Fields], Awaitable[Answer]]) -> Response:
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if kind not in bodies.TYPES or "content-encoding" in request.headers:
             raise Refusal(415, f"send {', '.join(bodies.TYPES)}, with no Content-Encoding")
@@ -56,7 +61,7 @@ def routes(ingress: "Ingress", limits: Limits) -> FastAPI:
     @app.post("/v1/predict", **_described({"x": _ARRAY}, ["y", "leaf", "unfamiliar"]))
     async def predict(request: Request) -> Response:
         """The mixture's answer to each sample of `x`, in the same order."""
-        return await exchange(request, ingress.predict)
+        return await exchange(request, service.predict)
 
     fields = dict.fromkeys(["a", "c", "k", "f", "boundary", "robin"], _ARRAY)
     numbers = {"rtol": {"type": "number", "default": 1e-8}, "max_steps": {"type": "integer"}}
@@ -64,13 +69,13 @@ def routes(ingress: "Ingress", limits: Limits) -> FastAPI:
     @app.post("/v1/solve", **_described(fields | numbers, ["u", "status", "residual", "steps"]))
     async def solve(request: Request) -> Response:
         """Solve the model's problem to `rtol`. A field is a number, one field or a batch."""
-        return await exchange(request, ingress.solve)
+        return await exchange(request, service.solve)
 
     @app.get("/v1/model")
     async def model(response: Response) -> dict[str, Any]:
         """What `distmono info --json` says of the model being served."""
-        response.headers["X-Model-Version"] = ingress.version.name
-        return ingress.version.info
+        response.headers["X-Model-Version"] = service.version.name
+        return service.version.info
 
     @app.get("/healthz")
     async def health() -> dict[str, str]:
@@ -80,13 +85,13 @@ def routes(ingress: "Ingress", limits: Limits) -> FastAPI:
     @app.get("/readyz")
     async def readiness() -> dict[str, str]:
         """Every pool, and the solver, has a replica that answers."""
-        await ingress.check_ready()
+        await service.check_ready()
         return {"status": "ready"}
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """Prometheus metrics of the whole service."""
-        return Response(await ingress.metrics(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await service.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     app.openapi()["components"] = {
         "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}
