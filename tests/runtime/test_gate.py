@@ -35,6 +35,12 @@ def test_without_a_token_only_this_machine_is_answered(client, anonymous, status
     assert answer(client, allow_anonymous=anonymous)[0]["status"] == status
 
 
+def test_replicas_in_other_folders_get_the_models_absolute_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert ServiceSettings.of(model="model").model == str(tmp_path / "model")
+    assert ServiceSettings.of(model="s3://runs/model").model == "s3://runs/model"
+
+
 def test_a_failure_shows_the_client_nothing_of_its_cause():
     async def fail(scope, receive, send):
         raise KeyError("a secret")

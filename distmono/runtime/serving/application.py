@@ -7,7 +7,6 @@ from typing import Any
 import ray
 from ray import serve
 
-from distmono import files
 from distmono.core.errors import InputError
 from distmono.model.model import load
 from distmono.runtime import resources
@@ -28,9 +27,7 @@ _KEEP_FREED_MEMORY = {
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The entry point of Serve's configuration files."""
-    settings = ServiceSettings.of(**args)
-    settings = settings.model_copy(update={"model": files.absolute(settings.model)})
-    return assemble(settings, own_token_digest())
+    return assemble(ServiceSettings.of(**args), own_token_digest())
 
 
 def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.Application:

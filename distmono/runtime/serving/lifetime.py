@@ -9,7 +9,6 @@ from typing import Any
 import ray
 from ray import serve
 
-from distmono import files
 from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
 from distmono.runtime import session
@@ -30,7 +29,6 @@ def running(args: Mapping[str, Any], host: str, port: int, address: str | None) 
             f"anyone who reaches {host} could use the service; "
             "set DISTMONO_TOKEN, or add --allow-anonymous"
         )
-    settings = settings.model_copy(update={"model": files.absolute(settings.model)})
     model_folder.read_manifest(settings.model)
     if not address:
         try:

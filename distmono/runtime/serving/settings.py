@@ -1,7 +1,10 @@
 """What can be set in the service: the `args` of a Serve configuration."""
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from typing import Annotated
 
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+
+from distmono import files
 from distmono.core.settings import Strict
 
 
@@ -24,7 +27,7 @@ class Limits(Strict):
 class ServiceSettings(Strict):
     """Replica counts, CPUs and GPU shares hold for each pool and for the solver."""
 
-    model: str
+    model: Annotated[str, AfterValidator(files.absolute)]
     pools: PositiveInt | None = None
     replicas: PositiveInt = 1
     max_replicas: PositiveInt = 2
