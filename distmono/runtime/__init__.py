@@ -25,7 +25,7 @@ def connect(
     Args:
         address: A cluster's HOST:PORT, or "auto". A Ray job needs none.
         storage: The folder that workers will use. Every node must reach it.
-        progress: Told of each finished piece.
+        progress: Called after each finished task or fit.
         gpus: The share of a GPU for each training worker. By default 1, if the cluster has any.
         workers: How many workers. By default as many as the cluster has room for.
     """

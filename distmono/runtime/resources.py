@@ -1,4 +1,4 @@
-"""What the cluster can give. Ray waits for ever for what it cannot, so that is checked first."""
+"""Cluster capacity. Ray waits for ever on an infeasible request, so requests are checked first."""
 
 import math
 import time
@@ -20,11 +20,12 @@ _UNLIMITED_NODES = 10_000
 
 
 def present() -> list[Resources]:
+    """The resources of each live node."""
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def possible() -> list[Resources]:
-    """The nodes of the cluster when an autoscaler, if there is one, has added all that it may."""
+    """The resources of each node once the autoscaler, if any, has reached its maximum."""
     nodes: list[Resources] = []
     for node, most in ray_internals.node_groups():
         nodes += [node] * (_UNLIMITED_NODES if most < 0 else most)
@@ -36,14 +37,14 @@ def total(nodes: list[Resources], name: str) -> float:
 
 
 def gpu_slots(node: Resources, share: float) -> int:
-    """How many such shares fit on a node. A share cannot span two GPUs."""
+    """How many fractional GPUs of size `share` fit on a node. None can span two GPUs."""
     whole, part = divmod(node.get("GPU", 0), 1)
     return int(whole) * math.floor(1 / share + 1e-9) + math.floor(part / share + 1e-9)
 
 
 @dataclass(frozen=True)
 class Demand:
-    """Workers that take one CPU each and, in training, `gpus` of a GPU."""
+    """A resource request: each worker takes one CPU and, in training, `gpus` of a GPU."""
 
     gpus: float
     workers: int | None
@@ -71,7 +72,7 @@ class Demand:
         )
 
     def free_room(self, wanted: int) -> int:
-        """The room that other work leaves. Finished work takes a moment to give its room back."""
+        """How many workers fit in the idle resources, allowing 5 s for recent work to free them."""
         enough, deadline = min(wanted, self.room(present())), time.monotonic() + 5
         while True:
             free = self.room(ray_internals.free_resources())
@@ -81,7 +82,7 @@ class Demand:
 
 
 def check_shared(folder: str) -> None:
-    """Refuse a folder that some node of the cluster does not see."""
+    """Raise `InputError` unless every node of the cluster can read the folder."""
     here = ray.get_runtime_context().get_node_id()
     others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
     if not others:

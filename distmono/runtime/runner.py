@@ -15,7 +15,7 @@ from distmono.runtime import resources, worker
 from distmono.runtime.stage import Outcome, Stage
 
 _ATTEMPTS = 4
-"""How often a piece's worker may die before the piece itself is taken to be the cause."""
+"""How many worker deaths a task or fit may cause before it counts as failed."""
 
 _task = ray.remote(num_cpus=1, max_retries=_ATTEMPTS - 1)(worker.call)
 
@@ -57,7 +57,7 @@ class RayRunner:
                     ray.cancel(task)
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
-        """Run one trainer; after a fault, another for what is unfinished, on the nodes left."""
+        """Run the fits in one trainer. If a worker dies, retry the unfinished ones in another."""
         pending = sorted(_unfinished(fits), key=lambda fit: -fit.cost)
         self._progress(label, len(fits) - len(pending), len(fits))
         strikes, may_grow = 0, True
@@ -108,7 +108,7 @@ class RayRunner:
             return ray.get(running)
 
     def close(self) -> None:
-        """End any training: its actors die with the one that owns them."""
+        """Kill the stage actor, and with it the training workers that it owns."""
         if self._stage is not None:
             ray.kill(self._stage)
 

@@ -24,7 +24,7 @@ _LONGEST_FOLDER = 24
 
 @contextmanager
 def attach(address: str | None) -> Iterator[None]:
-    """Be connected for the length of the block. A Ray job has its address in the environment."""
+    """Use the current Ray, else the cluster at `address` or RAY_ADDRESS, else an embedded one."""
     if ray.is_initialized():
         yield
     elif address := address or os.environ.get("RAY_ADDRESS"):

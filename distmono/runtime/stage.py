@@ -1,4 +1,4 @@
-"""A stage of training: one Ray Train trainer, whose workers take fits from a common list."""
+"""A stage of training: one Ray Train trainer, whose workers take fits from a shared queue."""
 
 import os
 import tempfile
@@ -21,9 +21,9 @@ class Outcome(NamedTuple):
 class Stage:
     """An actor that runs the trainer and hands out its fits.
 
-    Worker i starts with fit i and then takes the next that is free. With the dearest fits first,
-    that balances the workers even where costs are misjudged or devices differ. Nothing goes through
-    `train.report`, which is a barrier and would make every worker wait for the slowest.
+    Worker i starts with fit i and then takes the next that is free. The costliest go first
+    (longest-processing-time scheduling), which balances the load even where costs are misjudged.
+    Nothing goes through `train.report`, a barrier that would make all wait for the slowest worker.
     """
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Stage:
         return self._done
 
     def run(self, gpus: float, patience: float) -> Outcome:
-        """Run the loaded fits, waiting `patience` seconds for room. A fit's error is raised."""
+        """Run the loaded fits, waiting up to `patience` seconds for resources."""
         from ray import train
 
         os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(patience)
@@ -76,7 +76,7 @@ class Stage:
 
 
 def _raise_own_error(error: Any) -> None:
-    """An error in a fit's own code would only happen again, unlike its worker's death."""
+    """Re-raise an exception from a fit's own code, since a retry would only repeat it."""
     for failure in error.worker_failures.values():
         if isinstance(failure, InputError):
             raise failure

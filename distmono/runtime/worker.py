@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def use_one_thread() -> None:
-    """Workers share cores, and a fixed thread count makes a repeated piece give the same bits."""
+    """Limit BLAS and torch to one thread: workers share cores, and retries must be bit-exact."""
     from threadpoolctl import threadpool_limits
 
     threadpool_limits(1)
@@ -24,7 +24,7 @@ def use_one_thread() -> None:
 
 
 def device() -> "torch.device":
-    """The GPU that Ray gave this process, which sees no other; or else the CPU."""
+    """The GPU that Ray assigned to this process, or else the CPU."""
     import torch
 
     return torch.device("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")

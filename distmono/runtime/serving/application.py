@@ -95,7 +95,7 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
 
 
 def _gpu_share(settings: ServiceSettings, computing: int) -> float:
-    """The share asked for, if the cluster can ever give it; or else an even share of its GPUs."""
+    """Each replica's fraction of a GPU, by default an even split. Raises if they cannot fit."""
     if not ray.is_initialized():
         return settings.gpus or 0
     nodes, share = resources.possible(), settings.gpus

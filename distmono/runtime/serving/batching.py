@@ -1,4 +1,4 @@
-"""Joining the samples of concurrent requests, so that they share one call to each pool."""
+"""Dynamic batching: concurrent requests share one call to each expert pool."""
 
 import asyncio
 import contextvars
@@ -18,7 +18,7 @@ _PATIENCE = 0.025
 
 
 def detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """Run outside any request: Serve cancels a request's calls when its client hangs up."""
+    """Start a task outside the request's context, which Serve cancels if the client hangs up."""
     return asyncio.create_task(work, context=contextvars.Context())
 
 
@@ -29,7 +29,7 @@ class _Batch:
 
 
 class Batcher:
-    """A request to an idle service goes at once. Others gather until a running batch ends."""
+    """Sends a request at once when idle, and otherwise batches until a running batch ends."""
 
     def __init__(self, run: Callable[[np.ndarray], Awaitable[Answer]]) -> None:
         self._run = run
@@ -38,7 +38,7 @@ class Batcher:
         self._running: set[asyncio.Task[Any]] = set()
 
     async def submit(self, x: np.ndarray, values: int) -> Answer:
-        """Answer the samples `x`, which take `values` numbers of memory."""
+        """Predict for `x` of shape (samples, ...). `values` counts its largest array's elements."""
         kind = (x.shape[1:], x.dtype)
         batch = self._gathering.get(kind)
         if batch is None or batch.values + values > _MOST_VALUES:

@@ -1,4 +1,4 @@
-"""What stands before the routes: the token, the limits on load and time, and plain errors."""
+"""ASGI middleware for authentication, admission control, timeouts and error responses."""
 
 import asyncio
 import hashlib
@@ -28,7 +28,7 @@ class Refusal(Exception):
 
 
 def digest(token: bytes) -> bytes:
-    """Replicas are given this, so that the token itself is never stored in the cluster."""
+    """The token's SHA-256. Replicas get only this, so the cluster never stores the token."""
     return hashlib.sha256(token).digest()
 
 

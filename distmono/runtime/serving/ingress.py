@@ -1,4 +1,4 @@
-"""The deployment behind the port. It holds the tree, and decides which model version is served."""
+"""The HTTP ingress deployment. It assigns inputs to leaves and picks the model version."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -21,7 +21,7 @@ from distmono.runtime.serving.routes import routes
 from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.serving.versions import ModelChanged, Version, open_version
 
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 
 
 class Ingress:
@@ -39,8 +39,8 @@ class Ingress:
         self._open = partial(open_version, settings.model, settings.memory_mb)
         self.version = self._open()
         self._batcher, self._tally = Batcher(self._predict_batch), Tally()
-        self._looking = asyncio.Lock()
-        self._upkeep = detached(self._keep_up())
+        self._reloading = asyncio.Lock()
+        self._upkeep = detached(self._poll())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = routes(self, self._settings.limits)
@@ -103,21 +103,21 @@ class Ingress:
     async def _with_one_version(
         self, ask: Callable[[Version], Awaitable[dict[str, np.ndarray]]]
     ) -> Answer:
-        """Ask of the current version; and ask all over again if its files have been replaced."""
+        """Call `ask` on the current version, and retry on the new one if that is replaced."""
         while True:
             version = self.version
             try:
                 return await ask(version), version.name
             except ModelChanged as error:
-                if not await self._look():
+                if not await self._reload():
                     await asyncio.sleep(0.25)
                 elif self.version is version:
                     logger.error("The model cannot be read: %s", error)
                     raise Unavailable("the model's files cannot be read; see the log") from error
 
-    async def _look(self) -> bool:
-        """Change to a newly published version. False if there is no whole model at present."""
-        async with self._looking:
+    async def _reload(self) -> bool:
+        """Load a newly published version, if any. False if the folder holds no valid model."""
+        async with self._reloading:
             try:
                 published = await asyncio.to_thread(model_folder.digest, self._settings.model)
                 if published != self.version.name:
@@ -133,11 +133,11 @@ class Ingress:
         if tally != Tally():
             await self._metrics.add.remote(tally)
 
-    async def _keep_up(self) -> None:
+    async def _poll(self) -> None:
         while True:
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            await asyncio.sleep(_POLL_SECONDS)
             try:
-                await self._look()
+                await self._reload()
                 await asyncio.wait_for(self._report(), 10)
             except Exception:
                 logger.exception("Upkeep failed, and will be tried again.")

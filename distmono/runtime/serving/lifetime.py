@@ -1,4 +1,4 @@
-"""Starting and stopping the service, from a process that then only waits and so loads no torch."""
+"""Starting and stopping the service. A task builds it, so the calling process loads no torch."""
 
 import logging
 import socket
@@ -44,7 +44,7 @@ def running(args: Mapping[str, Any], host: str, port: int, address: str | None) 
 
 @contextmanager
 def listening(host: str, port: int) -> Iterator[None]:
-    """Open the port, and at the end remove whatever was given to `deploy`."""
+    """Start Serve's HTTP proxy, and delete the deployed application after the block."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
     try:

@@ -12,7 +12,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 @dataclass
 class Tally:
-    """What an ingress replica has seen since it last reported."""
+    """An ingress replica's counts since its last report."""
 
     requests: list[tuple[str, int, float]] = field(default_factory=list)
     leaves: Counter[int] = field(default_factory=Counter)
@@ -22,7 +22,7 @@ class Tally:
 
 
 class Metrics:
-    """The deployment that keeps the sums."""
+    """The deployment that holds the Prometheus registry."""
 
     def __init__(self) -> None:
         keep_on_loopback()

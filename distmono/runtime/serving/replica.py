@@ -1,4 +1,4 @@
-"""What every replica shares, and how one calls another."""
+"""Calls between deployments, with retries."""
 
 import asyncio
 import logging
@@ -13,11 +13,11 @@ logger = logging.getLogger("ray.serve")
 
 
 class Unavailable(Exception):
-    """The request was sound, and may succeed later."""
+    """A valid request that may succeed later: HTTP 503."""
 
 
 async def call(handle: DeploymentHandle, *arguments: Any) -> Any:
-    """Call a deployment, and again if its replica dies: Serve does not, and our calls are pure."""
+    """Call a deployment, retrying if its replica dies. Every call must be idempotent."""
     for pause in (0, 0.05, 0.2, 0.5, 1):
         await asyncio.sleep(pause)
         try:

@@ -1,4 +1,4 @@
-"""What can be set in the service: the `args` of a Serve configuration."""
+"""The service's settings: the `args` of a Serve configuration."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from distmono.core.settings import Strict
 
 
 class Limits(Strict):
-    """What one request may ask, and how many requests an ingress replica holds at once."""
+    """Limits on one request, and on the requests pending in one ingress replica."""
 
     body_bytes: PositiveInt = 64 << 20
     json_bytes: PositiveInt = 16 << 20
