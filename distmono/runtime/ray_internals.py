@@ -3,6 +3,7 @@
 Serve and Train take seconds to import, so only the functions that need them import them.
 """
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -88,6 +89,7 @@ def keep_on_loopback() -> None:
 
 def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
     """A Ray Train trainer with no retries and, as fits share no gradients, no process group."""
+    from ray.train.v2._internal.execution.controller.controller import TrainController
     from ray.train.v2.api.config import FailureConfig, RunConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -98,6 +100,15 @@ def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
             unneeded = ("DatasetsCallback", "PlacementGroupCleanerCallback")
             callbacks = super()._create_default_callbacks()
             return [c for c in callbacks if type(c).__name__ not in unneeded]
+
+        def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+            # The caller is an actor already. A second one would add seconds to every stage.
+            async def control() -> Any:
+                controller = TrainController(**arguments)
+                await controller.run()
+                return controller.get_result()
+
+            return asyncio.run(control())
 
     # Ray would retry at the same size, and wait for ever for a lost node.
     failures = FailureConfig(controller_failure_limit=0, max_preemption_failures=0)

@@ -23,6 +23,7 @@ from distmono import files, runtime
 from distmono.core.errors import InputError
 from distmono.core.runner import StagedFit
 from distmono.runtime.client import Client
+from distmono.runtime.stage import Stage
 
 pytestmark = pytest.mark.ray
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -112,6 +113,18 @@ def test_a_fits_own_error_is_raised_and_not_retried(cluster, tmp_path):
     ):
         runner.train("fits", [StagedFit(f"{tmp_path}/never", refuse)])
     assert starts(tmp_path) == {"bad": 1}
+
+
+def test_a_stage_that_finds_no_room_says_so_and_keeps_none(cluster, tmp_path):
+    runs = [fit(tmp_path, name).run for name in "abc"]
+    with runtime.connect(cluster.address):
+        stage = ray.remote(Stage).options(num_cpus=0).remote()
+        ray.get(stage.load.remote([ray.put(run) for run in runs], len(runs)))
+        assert ray.get(stage.run.remote(gpus=1, patience=0.5)).kind == "no room"
+        assert {group["state"] for group in ray.util.placement_group_table().values()} == {
+            "REMOVED"
+        }
+    assert not starts(tmp_path)
 
 
 def test_training_outlives_a_worker_and_a_node_and_redoes_nothing(cluster, tmp_path, wait_until):

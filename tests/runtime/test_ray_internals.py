@@ -36,11 +36,16 @@ PARTS = {
     "ray.train.v2._internal.constants": "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S "
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S",
     "ray.train.v2._internal.exceptions:WorkerGroupStartupTimeoutError": "",
+    "ray.train.v2._internal.execution.controller.controller:TrainController.run": "async",
+    "ray.train.v2._internal.execution.controller.controller:TrainController.get_result": "",
     "ray.train.v2.api.config:FailureConfig.controller_failure_limit": "",
     "ray.train.v2.api.config:FailureConfig.max_preemption_failures": "",
     "ray.train.v2.api.config:RunConfig": "",
     "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer._create_default_callbacks": (
         "DatasetsCallback PlacementGroupCleanerCallback"
+    ),
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer.fit": (
+        "_initialize_and_run_controller _create_default_callbacks"
     ),
     "ray.train.v2.api.exceptions:ControllerError.__init__": "controller_failure",
 }
@@ -48,7 +53,7 @@ PRIVATE = re.compile(
     r"\bray(\.\w+)*\.(_[a-z]|v2\b)"  # a private module
     r"|\bfrom ray\S* import (\([^)]*|.*)\b(_[a-z]|v2\b)"  # a private name
     r"|\b(serve|train)\._[a-z]"
-    r"|\b(_temp_dir|_system_config|_create_default_callbacks)\b"
+    r"|\b(_temp_dir|_system_config|_create_default_callbacks|_initialize_and_run_controller)\b"
     r"|\bray\.init\("  # which takes private keywords
     r"|\bunittest\b"
 )
