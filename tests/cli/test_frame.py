@@ -45,6 +45,15 @@ def test_bad_input_is_one_line_and_status_two(run, tmp_path, capsys):
     assert capsys.readouterr() == ("", message)
 
 
+@pytest.fixture
+def foreground():
+    """A shell starts a background job with SIGINT ignored, and Python leaves it so."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("foreground")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_command_leaves_nothing(run, tmp_path, capsys, stop):
     assert run(tmp_path / "x.h5", "--stop", int(stop)) == 128 + stop
