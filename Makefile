@@ -8,8 +8,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/runtime
 	$(BIN)/distmono run jobs/darcy.yaml --out runs/darcy --overwrite
 
+# The tests start over a hundred Python processes, which share bytecode and must not spin when idle.
 test: install
-	$(BIN)/pytest
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 \
+		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check

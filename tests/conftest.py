@@ -9,8 +9,10 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    """The quick tests go first, before any Ray has run in this process."""
+    """Quick tests go before Ray's. In a parallel run, the longest file starts before them all."""
     items.sort(key=lambda item: item.get_closest_marker("ray") is not None)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: item.path.name != "test_cluster.py")
 
 
 @pytest.fixture(scope="session")

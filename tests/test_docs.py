@@ -1,17 +1,17 @@
 """The manual's examples run, and its links lead somewhere.
 
-The examples of serving.md and clusters.md need servers, and are covered under runtime/.
+The examples of serving.md and clusters.md need servers, and are covered under runtime/. Those of
+mixture.md run in mixture/test_training.py, which also checks their results.
 """
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import distmono as dm
+from distmono.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,7 +25,6 @@ def blocks(page):
     ("name", "with_commands"),
     [
         ("README.md", False),
-        ("docs/mixture.md", False),
         ("docs/payoff.md", False),
         ("docs/routing.md", False),
         ("docs/solving.md", True),
@@ -40,7 +39,10 @@ def test_examples_run(name, with_commands, tmp_path, monkeypatch):
             exec(code, names)
         elif language == "sh" and with_commands:
             for line in code.replace("\\\n", " ").splitlines():
-                subprocess.run([sys.executable, "-m", *shlex.split(line)], check=True)
+                program, *arguments = shlex.split(line)
+                with pytest.raises(SystemExit) as stop:
+                    main(arguments)
+                assert (program, stop.value.code) == ("distmono", 0), line
     assert names
 
 

@@ -122,6 +122,7 @@ def environment():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_worker_niceness": "0",
+            "RAY_enable_metrics_collection": "0",
             "RAY_health_check_period_ms": "500",
             "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
             "RAY_raylet_start_wait_time_s": "120",
@@ -158,13 +159,12 @@ def cluster(running_cluster):
 
 
 @pytest.fixture(scope="module")
-def bucket(environment):
+def s3_server(environment):
+    """SeaweedFS, or None if it is not installed."""
     if not shutil.which("weed"):
-        pytest.skip("needs `weed`, SeaweedFS's S3 server, on PATH (conda-forge: seaweedfs)")
-    from pyarrow import fs
-
-    endpoint = os.environ["AWS_ENDPOINT_URL"]
-    port = int(endpoint.rpartition(":")[2])
+        yield None
+        return
+    port = os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]
     ports = ["s3.port.grpc"]
     ports += [
         f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
@@ -175,11 +175,18 @@ def bucket(environment):
     command += [f"-{name}={_free_port()}" for name in ports]
     with (environment / "weed.log").open("w") as log:
         server = psutil.Popen(command, cwd=environment, stdout=log, stderr=log)
-    try:
-        _wait_until(lambda: _listens(port) or server.poll() is not None)
-        assert server.poll() is None, (environment / "weed.log").read_text()
-        client = fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True)
-        client.create_dir("runs")
-        yield "s3://runs"
-    finally:
-        _kill_family(server)
+    yield server
+    _kill_family(server)
+
+
+@pytest.fixture(scope="module")
+def bucket(environment, s3_server):
+    if s3_server is None:
+        pytest.skip("needs `weed`, SeaweedFS's S3 server, on PATH (conda-forge: seaweedfs)")
+    from pyarrow import fs
+
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    _wait_until(lambda: _listens(int(endpoint.rpartition(":")[2])) or s3_server.poll() is not None)
+    assert s3_server.poll() is None, (environment / "weed.log").read_text()
+    fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True).create_dir("runs")
+    return "s3://runs"

@@ -25,7 +25,8 @@ from distmono.core.runner import StagedFit
 from distmono.runtime.client import Client
 from distmono.runtime.stage import Stage
 
-pytestmark = pytest.mark.ray
+# SeaweedFS stores nothing large for its first 15 seconds, so it starts before it is needed.
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("s3_server")]
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 ROOT = Path(__file__).parents[2]
