@@ -4,7 +4,7 @@ Ray's helper processes import this package too, so importing it loads neither to
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -36,8 +36,5 @@ def connect(
         demand = resources.Demand.checked(gpus, workers)
         if storage:
             resources.check_shared(storage)
-        runner = RayRunner(demand, progress or (lambda label, done, total: None))
-        try:
+        with closing(RayRunner(demand, progress or (lambda label, done, total: None))) as runner:
             yield runner
-        finally:
-            runner.close()

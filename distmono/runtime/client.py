@@ -67,11 +67,8 @@ class Client:
         while True:
             response, content = self._exchange(method, path, body, headers | self._headers)
             wait = response.getheader("Retry-After", "")
-            if (
-                response.status != 503
-                or not wait.isdigit()
-                or time.monotonic() + int(wait) > deadline
-            ):
+            overloaded = response.status == 503 and wait.isdigit()
+            if not overloaded or time.monotonic() + int(wait) > deadline:
                 break
             time.sleep(int(wait))
         if response.status == 200:

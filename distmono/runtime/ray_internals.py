@@ -5,8 +5,8 @@ Serve and Train take seconds to import, so only the functions that need them imp
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
@@ -17,14 +17,11 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 @contextmanager
 def _patched(owner: Any, **attributes: Any) -> Iterator[None]:
-    originals = {name: getattr(owner, name) for name in attributes}
-    try:
+    with ExitStack() as undo:
         for name, value in attributes.items():
+            undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
-    finally:
-        for name, value in originals.items():
-            setattr(owner, name, value)
 
 
 def init(address: str, **options: Any) -> None:
@@ -64,7 +61,7 @@ def loopback_node(folder: str) -> Iterator[dict[str, Any]]:
 
 def raylet_pids() -> list[int]:
     """The raylets that this process started: one for an embedded Ray, none for a cluster."""
-    started = worker._global_node.all_processes if worker._global_node else {}
+    started: Any = worker._global_node.all_processes if worker._global_node else {}
     return [info.process.pid for info in started.get(ray_constants.PROCESS_TYPE_RAYLET, [])]
 
 
@@ -74,7 +71,7 @@ def node_groups() -> list[tuple[dict[str, float], int]]:
     return [(dict(g.resources), g.max_count) for g in config.node_group_configs] if config else []
 
 
-def free_resources() -> list[dict[str, float]]:
+def free_resources() -> list[Mapping[str, float]]:
     return list(state.available_resources_per_node().values())
 
 
@@ -112,7 +109,7 @@ def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
 
     # Ray would retry at the same size, and wait for ever for a lost node.
     failures = FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
-    config = RunConfig(storage_path=folder, failure_config=failures)
+    config: Any = RunConfig(storage_path=folder, failure_config=failures)
     return Trainer(work, scaling_config=scaling, run_config=config)
 
 

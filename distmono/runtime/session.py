@@ -27,11 +27,9 @@ def attach(address: str | None) -> Iterator[None]:
     """Use the current Ray, else the cluster at `address` or RAY_ADDRESS, else an embedded one."""
     if ray.is_initialized():
         yield
-    elif address := address or os.environ.get("RAY_ADDRESS"):
-        with _joined(address):
-            yield
     else:
-        with embedded():
+        address = address or os.environ.get("RAY_ADDRESS")
+        with _joined(address) if address else embedded():
             yield
 
 
@@ -75,8 +73,7 @@ def embedded() -> Iterator[None]:
         with ray_internals.loopback_node(folder) as options, _initialised("local", **options):
             yield
     except Exception as error:
-        keep_logs = not isinstance(error, InputError)
-        if keep_logs:
+        if keep_logs := not isinstance(error, InputError):
             error.add_note(f"Ray's logs are in {folder}")
         raise
     finally:

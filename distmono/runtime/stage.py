@@ -67,21 +67,17 @@ class Stage:
             try:
                 ray_internals.trainer(work, scaling, folder).fit()
             except train.WorkerGroupError as error:
-                _raise_own_error(error)
+                for failure in error.worker_failures.values():
+                    # Unlike a worker's death, an error in a fit's own code would only recur.
+                    if isinstance(failure, InputError):
+                        raise failure from None
+                    if not type(failure).__module__.startswith("ray."):
+                        raise RuntimeError(str(error)) from error
                 return Outcome("died", str(error))
             except train.TrainingFailedError as error:
                 timed_out = ray_internals.is_startup_timeout(error)
                 return Outcome("no room" if timed_out else "died", str(error))
         return Outcome("finished")
-
-
-def _raise_own_error(error: Any) -> None:
-    """Re-raise an exception from a fit's own code, since a retry would only repeat it."""
-    for failure in error.worker_failures.values():
-        if isinstance(failure, InputError):
-            raise failure
-        if not type(failure).__module__.startswith("ray."):
-            raise RuntimeError(str(error))
 
 
 def _work(stage: Any) -> None:

@@ -38,7 +38,7 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
     gpus = _gpu_share(settings, pools + 1)
 
     def deployment(
-        kind: type, name: str, fewest: int, target: int, gpus: float = 0, **options: Any
+        kind: type, name: str, needed: bool, target: int, gpus: float = 0, **options: Any
     ) -> serve.Deployment:
         return serve.deployment(
             name=name,
@@ -48,7 +48,7 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
                 "runtime_env": {"env_vars": _KEEP_FREED_MEMORY},
             },
             autoscaling_config={
-                "min_replicas": fewest,
+                "min_replicas": settings.replicas if needed else 0,
                 "max_replicas": max(settings.replicas, settings.max_replicas),
                 "target_ongoing_requests": target,
             },
@@ -58,25 +58,9 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
         )(kind)
 
     # What this model does not need starts no replica, but can if a later version needs it.
-    experts = [
-        deployment(
-            ExpertPool,
-            f"experts-{n}",
-            settings.replicas * bool(model.mono),
-            2,
-            gpus,
-            max_ongoing_requests=8,
-        ).bind(settings)
-        for n in range(pools)
-    ]
-    solver = deployment(
-        SolverPool,
-        "solver",
-        settings.replicas * bool(model.problem),
-        1,
-        gpus,
-        max_ongoing_requests=2,
-    )
+    pool = deployment(ExpertPool, "experts", bool(model.mono), 2, gpus, max_ongoing_requests=8)
+    experts = [pool.options(name=f"experts-{n}").bind(settings) for n in range(pools)]
+    solver = deployment(SolverPool, "solver", bool(model.problem), 1, gpus, max_ongoing_requests=2)
     metrics = serve.deployment(
         name="metrics", ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0.2
     )(Metrics)
@@ -84,8 +68,8 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
     ingress = deployment(
         serve.ingress()(Ingress),
         "ingress",
-        settings.replicas,
-        max(1, pending // 4),
+        needed=True,
+        target=max(1, pending // 4),
         # Serve lets more in than the gate does, so that health checks pass under overload.
         max_ongoing_requests=pending + 64,
         max_queued_requests=pending + 64,

@@ -44,13 +44,11 @@ class Ingress:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = routes(self, self._settings.limits)
-        app.add_middleware(
-            Gate,
-            self._settings,
-            self._token_digest,
-            lambda *seen: self._tally.requests.append(seen),
-        )
+        app.add_middleware(Gate, self._settings, self._token_digest, self._observe)
         return app
+
+    def _observe(self, route: str, status: int, seconds: float) -> None:
+        self._tally.requests.append((route, status, seconds))
 
     async def predict(self, fields: Fields) -> Answer:
         size = requests.prediction_size(fields, self.version.model, self._settings.limits)

@@ -93,10 +93,8 @@ def routes(service: Service, limits: Limits) -> FastAPI:
         """Prometheus metrics of the whole service."""
         return Response(await service.metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    app.openapi()["components"] = {
-        "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}
-    }
-    app.openapi()["security"] = [{"token": []}]
+    schemes = {"token": {"type": "http", "scheme": "bearer"}}
+    app.openapi().update(components={"securitySchemes": schemes}, security=[{"token": []}])
     return app
 
 
