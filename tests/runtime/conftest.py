@@ -79,6 +79,7 @@ class Cluster:
 
     def start_head(self):
         flags = "--head --block --num-cpus=2 --num-gpus=1 --object-store-memory=200000000"
+        flags += " --include-log-monitor=false"
         flags += f" --min-worker-port=0 --max-worker-port=0 --port={self.port}"
         flags += f" --dashboard-port={self.dashboard_port} --ray-client-server-port={_free_port()}"
         self._start(
