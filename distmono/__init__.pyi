@@ -16,6 +16,7 @@ from .problems import Darcy as Darcy
 from .problems import Helmholtz as Helmholtz
 from .problems import Poisson as Poisson
 from .problems import ScreenedPoisson as ScreenedPoisson
+from .problems import Transport as Transport
 from .problems import register_problem as register_problem
 from .runtime.client import Client as Client
 from .solvers import Method as Method
@@ -31,6 +32,7 @@ from .solvers.correctors.smoothers import GaussSeidel as GaussSeidel
 from .solvers.correctors.smoothers import Jacobi as Jacobi
 from .solvers.correctors.transform import Transform as Transform
 from .solvers.correctors.two_grid import TwoGrid as TwoGrid
+from .solvers.evolution import evolve as evolve
 from .solvers.routers import Constant as Constant
 from .solvers.routers import Energy as Energy
 from .solvers.routers import Hints as Hints

@@ -71,10 +71,11 @@ def _unlisted(value: Any, name: str) -> np.ndarray:
             raise InputError(f"{name} has real and imaginary parts of different shapes")
         return real + 1j * imag
     try:
+        # JSON has no NaN, so `fixed` marks its free points with null.
         # Objects first: NumPy would widen every number to the longest text among them.
         items = np.array(value, dtype=object)
         kinds = set(map(type, items.ravel()))
-        if kinds <= {bool, int, float}:
+        if kinds <= ({bool, int, float, type(None)} if name == "fixed" else {bool, int, float}):
             return items.astype(bool if kinds == {bool} else float)
     except (ValueError, OverflowError):
         pass

@@ -16,7 +16,7 @@ from distmono.learned.neural.hybrid import Hybrid
 from distmono.model.model import Model
 from distmono.model.prediction import evaluate
 from distmono.problems import LinearProblem
-from distmono.solvers import Method, automatic
+from distmono.solvers import Method, offers
 
 _RTOL = 1e-8
 
@@ -52,12 +52,8 @@ def convergence(
 ) -> list[str]:
     examples = Examples.of(problem.system(**problem.draw(settings.systems, TEST_SEED)))
     methods = contenders(hybrid, examples)
-    if examples.system.grid is None:
-        rival, classical = "algebraic multigrid", automatic.AMG
-    elif examples.system.matrix.definite:
-        rival, classical = "multigrid + CG", automatic.named("multigrid", examples.system)
-    else:
-        rival, classical = "transform + GMRES", automatic.TRANSFORM
+    classical = offers.iteration(examples.system)
+    rival = f"{classical.name} + {'CG' if examples.system.matrix.sign else 'GMRES'}"
     methods[rival] = Method(classical.correctors)
     work = partial(_roll_out, examples, settings.steps)
     curves = dict(

@@ -11,8 +11,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import per_sample
+from distmono.core.arrays import dot, norm, ratio
 from distmono.core.grid import Grid
+from distmono.linalg.nullspace import Nullspace
 
 Rows: TypeAlias = slice | Tensor
 """Some of a batch's samples: a slice, or a tensor of their numbers."""
@@ -38,24 +39,48 @@ PROPERTIES = {
 """The attributes that a matrix declares, and that a corrector may list as its `needs`."""
 
 
-class Products(Protocol):
-    """The kernels of a backend that matrices use."""
+class Compressed(NamedTuple):
+    """Compressed rows of one pattern, with sorted columns and `values` of (samples, entries)."""
 
-    def stencil_product(
-        self, faces: Sequence[Tensor], shift: Tensor | None, periodic: Sequence[bool], u: Tensor
-    ) -> Tensor:
-        """`A u` for the parts of a `Stencil`."""
-
-    def sparse_product(self, matrices: Sequence[Any], device: torch.device) -> Product:
-        """Prepare to multiply by SciPy's CSR `matrices`: one for each sample, or one for all."""
-
-
-class Entries(NamedTuple):
-    """A batch's entries on one pattern: row `i`, column `j` and `values`, (samples, entries)."""
-
-    i: np.ndarray
-    j: np.ndarray
+    starts: np.ndarray
+    columns: np.ndarray
     values: Tensor
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The row of each entry."""
+        return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
+
+
+class Survey(NamedTuple):
+    """What one pass over a sparse matrix finds. The arrays have an entry for each unknown.
+
+    Attributes:
+        magnitudes: The sum of a row's absolute values.
+        anchored: Whether the row or the column has a sum that is more than round-off.
+        full: Whether no stored entry is zero.
+    """
+
+    diagonal: np.ndarray
+    magnitudes: np.ndarray
+    anchored: np.ndarray
+    symmetric: bool
+    hermitian: bool
+    full: bool
+
+
+ROUND_OFF = 1e-14
+"""Of the magnitudes of the entries: a sum or an asymmetry below this share counts as none."""
+
+
+class Products(Protocol):
+    """The kernels of a backend that matrices use. `backends.torch.products` describes each."""
+
+    def stencil_product(self, stencil: Any, u: Tensor, /) -> Tensor: ...
+    def stencil_measure(self, stencil: Any, f: Tensor, u: Tensor | None, /) -> Tensor | None: ...
+    def stencil_pieces(self, stencil: Any, /) -> Tensor: ...
+    def sparse_product(self, matrices: Sequence[Any], device: torch.device, /) -> Product: ...
+    def sparse_survey(self, matrix: Any, /) -> Survey: ...
 
 
 class Matrix(ABC):
@@ -85,9 +110,13 @@ class Matrix(ABC):
         return False
 
     @property
+    def sign(self) -> int:
+        """1 if every matrix is positive semidefinite, -1 if negative semidefinite, and else 0."""
+        return 0
+
+    @property
     def definite(self) -> bool:
-        """Whether every matrix is Hermitian and has no negative eigenvalue."""
-        return False
+        return self.sign > 0
 
     @property
     def shares_pattern(self) -> bool:
@@ -95,13 +124,13 @@ class Matrix(ABC):
         return self.samples == 1
 
     @property
-    def has_constant_nullspace(self) -> Tensor | None:
-        """Marks the matrices whose rows and columns sum to zero; None if there is none."""
+    def nullspace(self) -> Nullspace | None:
+        """The part of the null space that is known, if any is."""
         return None
 
     @property
     def singular(self) -> bool:
-        return self.has_constant_nullspace is not None
+        return self.nullspace is not None
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
@@ -128,15 +157,21 @@ class Matrix(ABC):
     def to_scipy(self, sample: int = 0) -> scipy.sparse.csr_array:
         """One sample's matrix, with the unknowns in C order."""
 
-    def entries(self) -> Entries:
-        """The entries on the union of the samples' patterns, each place once."""
+    def compressed(self) -> Compressed:
+        """The entries on the union of the samples' patterns."""
         each = [self.to_scipy(sample).tocoo() for sample in range(self.samples)]
         keys = [one.row.astype(np.int64) * self.size + one.col for one in each]
         pattern = np.unique(np.concatenate(keys))
         values = torch.zeros(self.samples, len(pattern), dtype=self.dtype)
         for row, key, one in zip(values.numpy(), keys, each, strict=True):
             row[np.searchsorted(pattern, key)] = one.data
-        return Entries(pattern // self.size, pattern % self.size, values.to(self.device))
+        starts = np.searchsorted(pattern, self.size * np.arange(self.size + 1))
+        indices = (index.astype(np.int32) for index in (starts, pattern % self.size))
+        return Compressed(next(indices), next(indices), values.to(self.device))
+
+    def plus_diagonal(self, diagonal: Tensor) -> "Matrix":
+        """The matrices with `diagonal`, (samples or 1, *shape), added."""
+        raise NotImplementedError
 
     def _find_diagonal(self) -> Tensor:
         diagonals = np.stack([self.to_scipy(sample).diagonal() for sample in range(self.samples)])
@@ -150,12 +185,60 @@ class Matrix(ABC):
         """The diagonals, shaped to broadcast against the vectors of the samples `rows`."""
         return take(self._diagonal, rows)
 
+    @cached_property
     def magnitudes(self) -> Tensor:
-        """About the sum of each row's absolute values, which says how large round-off is."""
-        return 2 * self._diagonal.abs()
+        """About the sum of each row's absolute values, (samples or 1, *shape)."""
+        sums = np.stack([abs(self.to_scipy(sample)).sum(1) for sample in range(self.samples)])
+        return torch.from_numpy(sums).view(-1, *self.shape).to(self.device)
+
+    @cached_property
+    def row_scales(self) -> Tensor:
+        """What brings each row to unit size; zero for an empty one."""
+        return self.magnitudes.reciprocal().nan_to_num(0, 0, 0)
+
+    def sizes(self, residual: Tensor) -> Tensor:
+        """(samples, 2): the norm of each residual, and its norm with the rows at unit size."""
+        return torch.stack([norm(residual), norm(self.row_scales * residual)], 1)
+
+    def measure(self, f: Tensor, u: Tensor) -> Tensor:
+        """The `sizes` of `f - A u`."""
+        return self.sizes(f - self.apply(u))
+
+    def best_constant(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The `sizes` of `f`; the constant `u` that leaves the least scaled residual; and the
+        square of the share of that residual which it removes."""
+        ones = torch.ones(self.samples, *self.shape, dtype=self.dtype, device=self.device)
+        sums, sizes = (self.row_scales * self.apply(ones)).to(f.dtype), self.sizes(f)
+        # The row sums of a floating piece are round-off, which must not pass for a boundary.
+        sums = sums.where(sums.abs() > ROUND_OFF, 0)
+        return sizes, *fitted_constant(dot(sums, self.row_scales * f), norm(sums), sizes[:, 1])
 
     def project(self, u: Tensor, rows: Rows = ALL) -> Tensor:
-        """Remove the mean from each sample whose matrix has the constants as its null space."""
-        if self.has_constant_nullspace is None:
-            return u
-        return u - per_sample(take(self.has_constant_nullspace, rows) * u.flatten(1).mean(1), u)
+        """Remove the part of `u` in the known null space."""
+        return u if self.nullspace is None else self.nullspace.select(rows).project(u)
+
+    @cached_property
+    def width(self) -> float:
+        """The mean size of a level of a breadth-first search, which foretells a factor's fill."""
+        from scipy.sparse.csgraph import breadth_first_order
+
+        starts, columns, _ = self.select(slice(1)).compressed()
+        graph = scipy.sparse.csr_array((np.ones(len(columns)), columns, starts), (self.size,) * 2)
+        order, directed = [np.diff(starts).argmax()], True
+        for _ in range(2):  # The second search starts at the rim.
+            order, parents = breadth_first_order(graph, order[-1], directed)
+            directed = 2 * len(order) > self.size
+        places = np.empty(self.size, np.int64)
+        places[order] = np.arange(len(order))
+        return float((places[order[1:]] - places[parents[order[1:]]]).sum() / len(order)) + 1
+
+    @property
+    def envelope_bytes(self) -> float:
+        """The memory of one matrix's banded LU factors, which a good ordering stays well under."""
+        return 2 * self.size * self.width * (self.dtype.itemsize + 4)
+
+
+def fitted_constant(overlap: Tensor, length: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """The best multiple of a vector of this `length`, and the share of `size^2` it explains."""
+    along = ratio(overlap, length)
+    return ratio(along, length), ratio(along.abs(), size).square()

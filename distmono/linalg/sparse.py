@@ -11,24 +11,31 @@ from torch import Tensor
 
 from distmono.core.arrays import as_double, as_numpy
 from distmono.core.errors import InputError
-from distmono.linalg.matrix import ALL, Matrix, Product, Products, Rows
+from distmono.core.memory import available
+from distmono.linalg.matrix import (
+    ALL,
+    Compressed,
+    Matrix,
+    Product,
+    Products,
+    Rows,
+    Survey,
+)
+from distmono.linalg.nullspace import Nullspace, floating_labels
 
-_ROUND_OFF = 1e-13
 _LARGEST_TO_FACTORISE_AS_A_TEST = 50_000
 
 
 class Sparse(Matrix):
-    """Square sparse matrices of one size. Their patterns may differ."""
+    """Square sparse matrices of one size, each with sorted columns. Their patterns may differ."""
 
     def __init__(
         self, matrices: Sequence[scipy.sparse.csr_array], device: torch.device, products: Products
     ) -> None:
-        self.matrices, self.products = list(matrices), products
-        self.shape = (matrices[0].shape[0],)
-        self.samples = len(matrices)
+        self.matrices, self.device, self.products = list(matrices), device, products
+        self.shape, self.samples = (matrices[0].shape[0],), len(matrices)
         complex_ = any(matrix.dtype.kind == "c" for matrix in matrices)
         self.dtype = torch.complex128 if complex_ else torch.float64
-        self.device = device
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_product"}
@@ -37,14 +44,20 @@ class Sparse(Matrix):
     def of(cls, matrix: Any, device: torch.device, products: Products) -> Self:
         """Check and copy a sparse or dense matrix, or a sequence of sparse ones."""
         several = isinstance(matrix, list | tuple) and any(map(scipy.sparse.issparse, matrix))
-        matrices = [_checked(one) for one in (matrix if several else [matrix])]
+        matrices: list[scipy.sparse.csr_array] = []
+        for one in matrix if several else [matrix]:
+            matrices.append(_checked(one, matrices[0] if matrices else None))
         if len(shapes := {one.shape for one in matrices}) > 1:
             raise InputError(f"the matrices of a batch must have one size, not {sorted(shapes)}")
         return cls(matrices, device, products)
 
     @cached_property
+    def _surveys(self) -> list[Survey]:
+        return [self.products.sparse_survey(matrix) for matrix in self.matrices]
+
+    @property
     def symmetric(self) -> bool:
-        return all(abs(a - a.T).max() <= _ROUND_OFF * abs(a).max() for a in self.matrices)
+        return all(survey.symmetric for survey in self._surveys)
 
     @cached_property
     def shares_pattern(self) -> bool:
@@ -52,20 +65,27 @@ class Sparse(Matrix):
         return all(same_pattern(first, other) for other in others)
 
     @cached_property
-    def definite(self) -> bool:
-        return all(map(_is_definite, self.matrices))
+    def sign(self) -> int:
+        sign = int(np.sign(self._surveys[0].diagonal.real.sum()))
+        pairs = zip(self.matrices, self._surveys, strict=True)
+        return sign * all(self._is_definite(sign, *pair) for pair in pairs)
 
     @cached_property
-    def has_constant_nullspace(self) -> Tensor | None:
-        floating = [
-            all((abs(a.sum(axis)) <= _ROUND_OFF / 100 * abs(a).sum(axis)).all() for axis in (0, 1))
-            for a in self.matrices
-        ]
-        return torch.tensor(floating, device=self.device) if any(floating) else None
+    def nullspace(self) -> Nullspace | None:
+        from scipy.sparse.csgraph import connected_components
+
+        labels, last = [], None
+        for matrix, survey in zip(self.matrices, self._surveys, strict=True):
+            if last is None or not (survey.full and same_pattern(last, matrix)):
+                graph = matrix if survey.full and matrix.dtype.kind == "f" else matrix != 0
+                pieces = connected_components(graph, directed=False)[1]
+                last = matrix if survey.full else None
+            empty = (survey.magnitudes == 0) & (np.bincount(pieces)[pieces] == 1)
+            labels.append(floating_labels(pieces, survey.anchored, empty))
+        return Nullspace.of(torch.stack(labels).to(self.device))
 
     def apply(self, u: Tensor, rows: Rows = ALL) -> Tensor:
-        u = u.to(torch.promote_types(u.dtype, self.dtype))
-        return self._product(u, rows)
+        return self._product(u.to(torch.promote_types(u.dtype, self.dtype)), rows)
 
     @cached_property
     def _product(self) -> Product:
@@ -80,49 +100,73 @@ class Sparse(Matrix):
     def adjoint(self) -> Self:
         return type(self)([a.conj().T.tocsr() for a in self.matrices], self.device, self.products)
 
+    def plus_diagonal(self, diagonal: Tensor) -> Self:
+        if diagonal.requires_grad:
+            raise InputError("what is added to a SciPy matrix gets no gradient")
+        added = [scipy.sparse.diags_array(one) for one in as_numpy(diagonal)]
+        count = max(self.samples, len(added))
+        sums = [self.to_scipy(sample) + added[sample % len(added)] for sample in range(count)]
+        return self.of(sums, self.device, self.products)
+
     def to_scipy(self, sample: int = 0) -> scipy.sparse.csr_array:
         return self.matrices[sample % self.samples]
 
+    def compressed(self) -> Compressed:
+        if not self.shares_pattern:
+            return super().compressed()
+        values = torch.from_numpy(np.stack([matrix.data for matrix in self.matrices]))
+        return Compressed(self.matrices[0].indptr, self.matrices[0].indices, values.to(self.device))
+
+    @cached_property
     def magnitudes(self) -> Tensor:
-        sums = np.stack([abs(matrix).sum(1) for matrix in self.matrices])
-        return torch.from_numpy(sums).to(self.device)
+        return torch.from_numpy(np.stack([one.magnitudes for one in self._surveys])).to(self.device)
+
+    def _find_diagonal(self) -> Tensor:
+        return torch.from_numpy(np.stack([one.diagonal for one in self._surveys])).to(self.device)
+
+    def _is_definite(self, sign: int, matrix: scipy.sparse.csr_array, survey: Survey) -> bool:
+        from scipy.sparse.linalg import splu
+
+        diagonal = sign * survey.diagonal.real
+        if not survey.hermitian or diagonal.min() < 0:
+            return False
+        if (survey.magnitudes <= (2 + 1e-13) * diagonal).all():
+            return True  # by Gershgorin's discs
+        if self.size > _LARGEST_TO_FACTORISE_AS_A_TEST or self.envelope_bytes > available():
+            return False
+        try:
+            factors = splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+        except RuntimeError:
+            return False
+        unpivoted = np.array_equal(factors.perm_r, factors.perm_c)
+        return unpivoted and bool(
+            (sign * factors.U.diagonal().real > 0).all()
+        )  # by Sylvester's law
 
 
 def same_pattern(a: Any, b: Any) -> bool:
     """Whether two compressed matrices have the same index arrays."""
-    return np.array_equal(a.indptr, b.indptr) and np.array_equal(a.indices, b.indices)
+    pairs = (a.indptr, b.indptr), (a.indices, b.indices)
+    return all(x is y or np.array_equal(x, y) for x, y in pairs)
 
 
-def _checked(matrix: Any) -> scipy.sparse.csr_array:
+def _checked(matrix: Any, first: scipy.sparse.csr_array | None) -> scipy.sparse.csr_array:
+    """A copy in canonical form, which shares the index arrays of `first` if it can."""
     if not scipy.sparse.issparse(matrix):
         if isinstance(matrix, Tensor) and (matrix.requires_grad or matrix.layout != torch.strided):
             raise InputError("give the matrix as a SciPy sparse matrix; it gets no gradient")
         matrix = as_numpy(as_double(matrix, "the matrix"))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] == 0:
         raise InputError(f"the matrix must be square and not empty, but has shape {matrix.shape}")
-    dtype = np.complex128 if matrix.dtype.kind == "c" else np.float64
-    matrix = scipy.sparse.csr_array(matrix.astype(dtype))
-    matrix.sum_duplicates()
-    if not np.isfinite(matrix.data).all():
+    own = scipy.sparse.csr_array(matrix)
+    own.data = own.data.astype(np.complex128 if own.dtype.kind == "c" else np.float64)
+    if first is not None and same_pattern(own, first):
+        own.indptr, own.indices = first.indptr, first.indices
+    else:
+        if own.nnz >= 2**31:  # SuperLU and pyamg take only 32-bit indices.
+            raise InputError(f"the matrix has {own.nnz} entries; the limit is {2**31 - 1}")
+        own.indptr, own.indices = own.indptr.astype("i4"), own.indices.astype("i4")
+        own.sum_duplicates()
+    if not np.isfinite(own.data).all():
         raise InputError("the matrix holds NaN or infinity; every entry must be finite")
-    if max(matrix.nnz, *matrix.shape) < 2**31:  # SuperLU and pyamg take only 32-bit indices
-        matrix.indices, matrix.indptr = matrix.indices.astype("i4"), matrix.indptr.astype("i4")
-    return matrix
-
-
-def _is_definite(matrix: scipy.sparse.csr_array) -> bool:
-    from scipy.sparse.linalg import splu
-
-    diagonal = matrix.diagonal().real
-    if diagonal.min() <= 0 or abs(matrix - matrix.conj().T).max() > _ROUND_OFF * diagonal.max():
-        return False
-    if (abs(matrix).sum(1) <= (2 + _ROUND_OFF) * diagonal).all():
-        return True  # by Gershgorin's discs
-    if matrix.shape[0] > _LARGEST_TO_FACTORISE_AS_A_TEST:
-        return False
-    try:
-        factors = splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
-    except RuntimeError:
-        return False
-    unpivoted = np.array_equal(factors.perm_r, factors.perm_c)
-    return unpivoted and bool((factors.U.diagonal().real > 0).all())  # by Sylvester's law
+    return own

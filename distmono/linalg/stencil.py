@@ -1,8 +1,9 @@
-"""The matrix of a diffusion equation on a grid, stored as conductances."""
+"""The matrix of a diffusion or transport equation on a grid, stored as conductances."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -12,32 +13,38 @@ from torch import Tensor
 
 from distmono.core.arrays import as_numpy
 from distmono.core.grid import Grid
-from distmono.linalg.matrix import ALL, Entries, Matrix, Products, Rows, take
+from distmono.linalg.matrix import ALL, Compressed, Matrix, Products, Rows, fitted_constant, take
+from distmono.linalg.nullspace import EMPTY, Nullspace
+from distmono.linalg.sparse import Sparse
 
 
 @dataclass(eq=False)
 class Stencil(Matrix):
-    """`(A u)[i] = shift[i] u[i] + the sum over i's faces of face * (u[i] - u[beyond it])`.
+    """`(A u)[i]` is `shift[i] u[i]` plus what flows out through the faces of unknown i.
 
-    Beyond an outer face lies zero, or the other end of a periodic axis. That one form covers
-    every boundary: the outer face conducts for Dirichlet, is zero for Neumann, and carries the
-    coefficient for Robin. Differences keep their digits at any contrast, which a stored diagonal
-    would not.
+    The flow from the unknown before a face to the one after it is `face * (before - after) +
+    drift * (before + after) / 2`. Beyond an outer face lies zero, or the other end of a periodic
+    axis. That one form covers every boundary: the outer face conducts for Dirichlet, is zero for
+    Neumann, and carries the coefficient for Robin. Differences keep their digits at any contrast,
+    which a stored diagonal would not.
 
     Attributes:
         faces: For each axis, (samples or 1, *shape) with one more entry along that axis. On a
-            periodic axis the first and the last are the same face.
+            periodic axis the first and the last are the same face. `drift` is alike, or empty.
         shift: (samples or 1, *shape), or None for zero.
         grid: Where the unknowns lie. Each row is scaled by the share of a whole cell that its
-            unknown owns, a half on a side, which keeps the matrix symmetric.
+            unknown owns, a half on a side, which keeps diffusion symmetric.
+        holes: Whether faces inside the domain may be zero, and so cut it into pieces.
     """
 
     faces: tuple[Tensor, ...]
     shift: Tensor | None
     grid: Grid = field()
     products: Products
+    drift: tuple[Tensor, ...] = ()
+    holes: bool = False
 
-    symmetric = shares_pattern = True
+    shares_pattern = True
 
     def __post_init__(self) -> None:
         self.shape = tuple(kept.stop - kept.start for kept in self.grid.unknowns)
@@ -49,67 +56,156 @@ class Stencil(Matrix):
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
-        return self.faces if self.shift is None else (*self.faces, self.shift)
+        return (*self.faces, *self.drift, *(() if self.shift is None else (self.shift,)))
 
-    @cached_property
-    def definite(self) -> bool:
-        # Problems refuse negative conductances, so only the shift is in question.
-        return not self.dtype.is_complex and (self.shift is None or bool(self.shift.min() >= 0))
-
-    @cached_property
-    def has_constant_nullspace(self) -> Tensor | None:
-        if any("dirichlet" in sides for sides in self.grid.boundary):
-            return None
-        anchors = [] if self.shift is None else [self.shift]
-        for axis, face in enumerate(self.faces):
-            if not self.periodic[axis]:
-                anchors += [face.narrow(axis + 1, end, 1) for end in (0, -1)]
-        floating = torch.ones(self.samples, dtype=torch.bool, device=self.device)
-        for anchor in anchors:
-            floating &= (anchor == 0).flatten(1).all(1)
-        return floating if floating.any() else None
-
-    def apply(self, u: Tensor, rows: Rows = ALL) -> Tensor:
-        u = u.to(torch.promote_types(u.dtype, self.dtype))
-        faces = [take(face, rows) for face in self.faces]
-        shift = None if self.shift is None else take(self.shift, rows)
-        return self.products.stencil_product(faces, shift, self.periodic, u)
-
-    def select(self, rows: Rows) -> Self:
-        return self if self.samples == 1 else self.map(lambda part: take(part, rows))
-
-    def adjoint(self) -> Self:
-        return self.map(lambda part: part.detach().conj().resolve_conj())
+    def with_parts(self, parts: Sequence[Tensor]) -> Self:
+        axes, shift = len(self.faces), None if self.shift is None else parts[-1]
+        drift = tuple(parts[axes : axes + len(self.drift)])
+        return replace(self, faces=tuple(parts[:axes]), drift=drift, shift=shift)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """The stencil with `function` applied to each of its parts."""
         return self.with_parts([function(part) for part in self.parts])
 
-    def with_parts(self, parts: Sequence[Tensor]) -> Self:
-        shift = None if self.shift is None else parts[-1]
-        return replace(self, faces=tuple(parts[: len(self.faces)]), shift=shift)
+    @property
+    def symmetric(self) -> bool:
+        return not self.drift
+
+    @cached_property
+    def sign(self) -> int:
+        # Problems refuse negative conductances, so only the shift is in question.
+        real = self.symmetric and not self.dtype.is_complex
+        return int(real and (self.shift is None or bool(self.shift.min() >= 0)))
+
+    @cached_property
+    def nullspace(self) -> Nullspace | None:
+        if not self.holes and any("dirichlet" in sides for sides in self.grid.boundary):
+            return None
+        if self.drift:
+            each = [self.to_scipy(sample) for sample in range(self.samples)]
+            return Sparse(each, self.device, self.products).nullspace
+        if self.holes:
+            return Nullspace.of(self.products.stencil_pieces(self.map(Tensor.detach)))
+        floats = ~self.anchors().flatten(1).any(1, keepdim=True)
+        return Nullspace.of((floats * (EMPTY + 1)).expand(-1, self.size))
+
+    def anchors(self) -> Tensor:
+        """Marks each sample's unknowns that have a shift, or an outer face that conducts."""
+        anchors = torch.zeros(self.samples, *self.shape, dtype=torch.bool, device=self.device)
+        if self.shift is not None:
+            anchors |= self.shift != 0
+        for dim, (face, wraps) in enumerate(zip(self.faces, self.periodic, strict=True), 1):
+            for end in () if wraps else (0, -1):
+                anchors.narrow(dim, end, 1).logical_or_(face.narrow(dim, end, 1) != 0)
+        return anchors
+
+    @cached_property
+    def width(self) -> float:
+        return 1.5 * self.size / sum(self.shape)
+
+    def apply(self, u: Tensor, rows: Rows = ALL) -> Tensor:
+        u = u.to(torch.promote_types(u.dtype, self.dtype))
+        return self.products.stencil_product(self if rows is ALL else self.select(rows), u)
+
+    def flows(self, u: Tensor, axis: int) -> Tensor:
+        """What flows through each face of an axis, towards its far end."""
+        before, after = self.beside(u, axis, 0)
+        flows = self.faces[axis] * (before - after)
+        return flows + self.drift[axis] * (before + after) / 2 if self.drift else flows
+
+    def beside(self, values: Tensor, axis: int, beyond: float) -> tuple[Tensor, Tensor]:
+        """The unknowns' `values` before and after each face of an axis."""
+        dim, n = axis + 1, self.shape[axis]
+        first, last = values.narrow(dim, 0, 1), values.narrow(dim, -1, 1)
+        ends = (last, first) if self.periodic[axis] else (torch.full_like(first, beyond),) * 2
+        padded = torch.cat([ends[0], values, ends[1]], dim)
+        return padded.narrow(dim, 0, n + 1), padded.narrow(dim, 1, n + 1)
+
+    def measure(self, f: Tensor, u: Tensor) -> Tensor:
+        sums = self.products.stencil_measure(self, f, u)
+        return super().measure(f, u) if sums is None else sums[:, :2].sqrt()
+
+    def best_constant(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if (sums := self.products.stencil_measure(self, f, None)) is None:
+            return super().best_constant(f)
+        sizes = sums[:, :2].sqrt()
+        return sizes, *fitted_constant(sums[:, 2], sums[:, 3].sqrt(), sizes[:, 1])
+
+    def select(self, rows: Rows) -> Self:
+        return self if self.samples == 1 else self.map(lambda part: take(part, rows))
+
+    def adjoint(self) -> Self:
+        other = self.map(lambda part: part.detach().conj().resolve_conj())
+        if not self.drift:
+            return other
+        # The transpose carries values upstream, and has the same diagonal.
+        divergence = [drift.diff(dim=dim) for dim, drift in enumerate(other.drift, 1)]
+        upstream = replace(other, drift=tuple(-drift for drift in other.drift))
+        return upstream.plus_diagonal(sum(divergence[1:], divergence[0]))
+
+    def plus_diagonal(self, diagonal: Tensor) -> Self:
+        shift = diagonal if self.shift is None else self.shift + diagonal
+        return replace(self, shift=shift.contiguous())
+
+    def without(self, held: Tensor) -> Self:
+        """The matrix with the unknowns marked `held` at zero, and their rows empty."""
+        pairs = (self.beside(held, axis, False) for axis in range(len(self.shape)))
+        cut = [before | after for before, after in pairs] * (1 + bool(self.drift))
+        joined = list(zip(replace(self, shift=None).parts, cut, strict=True))
+        removed = replace(self, shift=None).with_parts([part * mask for part, mask in joined])
+        kept = replace(self, shift=None, holes=True).with_parts(
+            [part * ~mask for part, mask in joined]
+        )
+        return kept.plus_diagonal(replace(removed, shift=self.shift)._summed_diagonal() * ~held)
+
+    def _summed_diagonal(self) -> Tensor:
+        terms = [] if self.shift is None else [self.shift]
+        for dim, (face, n) in enumerate(zip(self.faces, self.shape, strict=True), 1):
+            terms += [face.narrow(dim, 0, n), face.narrow(dim, 1, n)]
+        terms += [drift.diff(dim=dim) / 2 for dim, drift in enumerate(self.drift, 1)]
+        return sum(terms[1:], terms[0])
 
     def _find_diagonal(self) -> Tensor:
-        terms = [] if self.shift is None else [self.shift]
-        for axis, (face, n) in enumerate(zip(self.faces, self.shape, strict=True)):
-            terms += [face.narrow(axis + 1, 0, n), face.narrow(axis + 1, 1, n)]
-        return sum(terms[1:], terms[0]).detach()
+        return self._summed_diagonal().detach()
 
-    def entries(self) -> Entries:
-        index = np.arange(self.size, dtype=np.int32).reshape(self.shape)
-        i, j, values = [index], [index], [self.diagonal()]
+    @cached_property
+    def magnitudes(self) -> Tensor:
+        """Twice the diagonal that the parts' absolute values would give."""
+        return 2 * (self if self.sign else replace(self, drift=()).map(Tensor.abs)).diagonal()
+
+    def compressed(self) -> Compressed:
+        starts, columns, order = _pattern(self.shape, self.periodic)
+        values = [self.diagonal()]
         for axis, (face, n) in enumerate(zip(self.faces, self.shape, strict=True)):
-            # Face i lies between unknowns i - 1 and i; face 0 joins two only if it wraps round.
             first = 0 if self.periodic[axis] else 1
-            before, after = (index.take(np.arange(first, n) - back, axis) for back in (1, 0))
-            i, j = [*i, before, after], [*j, after, before]
-            values += [-face.detach().narrow(axis + 1, first, n - first)] * 2
+            both = [-face] * 2
+            if self.drift:
+                both = [self.drift[axis] / 2 - face, -self.drift[axis] / 2 - face]
+            values += [one.detach().narrow(axis + 1, first, n - first) for one in both]
         joined = torch.cat([part.flatten(1).expand(self.samples, -1) for part in values], 1)
-        return Entries(np.concatenate(i, axis=None), np.concatenate(j, axis=None), joined)
+        return Compressed(starts, columns, joined.index_select(1, order.to(self.device)))
 
     def to_scipy(self, sample: int = 0) -> scipy.sparse.csr_array:
-        i, j, values = self.select(slice(sample, sample + 1)).entries()
-        return scipy.sparse.csr_array((as_numpy(values[0]), (i, j)), shape=(self.size, self.size))
+        starts, columns, values = self.select(slice(sample, sample + 1)).compressed()
+        parts = as_numpy(values[0]), columns.copy(), starts.copy()
+        return scipy.sparse.csr_array(parts, shape=(self.size, self.size))
+
+
+@lru_cache(maxsize=1)
+def _pattern(
+    shape: tuple[int, ...], periodic: tuple[bool, ...]
+) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    """Compressed rows, and each entry's place in the list that `Stencil.compressed` joins."""
+    index = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    i, j = [index], [index]
+    for axis, (n, wraps) in enumerate(zip(shape, periodic, strict=True)):
+        # Face k lies between unknowns k - 1 and k; face 0 joins two only if it wraps round.
+        before, after = (index.take(np.arange(1 - wraps, n) - back, axis) for back in (1, 0))
+        i, j = [*i, before, after], [*j, after, before]
+    rows, columns = np.concatenate(i, axis=None), np.concatenate(j, axis=None)
+    places = scipy.sparse.csr_array((np.arange(len(rows)), (rows, columns)), (index.size,) * 2)
+    with torch.inference_mode(False):
+        return places.indptr, places.indices, torch.from_numpy(places.data)
 
 
 def cell_shares(grid: Grid, axis: int) -> Tensor:
@@ -120,7 +216,11 @@ def cell_shares(grid: Grid, axis: int) -> Tensor:
 def weighted(grid: Grid, batch: Tensor, skip: int = -1) -> Tensor:
     """Scale a batch by its unknowns' shares of a cell, along every axis but `skip`."""
     for axis, sides in enumerate(grid.boundary):
-        if axis != skip and not set(sides) <= {"dirichlet", "periodic"}:
+        if (
+            axis != skip
+            and grid.placement == "ends"
+            and not set(sides) <= {"dirichlet", "periodic"}
+        ):
             shares = cell_shares(grid, axis).to(batch.device)
             batch = batch * shares.reshape(-1, *[1] * (grid.ndim - 1 - axis))
     return batch

@@ -24,14 +24,14 @@ class LowerTriangle(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix, inverse_diagonal: Tensor) -> "LowerTriangle":
-        i, j, values = matrix.entries()
-        below = np.flatnonzero(i > j)
-        below = below[np.argsort(i[below], kind="stable")]
-        starts = np.searchsorted(i[below], np.arange(matrix.size + 1))
-        kept = values[:, torch.from_numpy(below)].contiguous()
-        return cls(
-            starts, j[below].astype(np.int64), kept, inverse_diagonal.flatten(1).contiguous()
+        entries = matrix.compressed()
+        below = np.flatnonzero(entries.rows > entries.columns)
+        starts, columns = (
+            np.searchsorted(below, entries.starts),
+            entries.columns[below].astype(np.int64),
         )
+        values = entries.values[:, torch.from_numpy(below)].contiguous()
+        return cls(starts, columns, values, inverse_diagonal.flatten(1).contiguous())
 
     def copy_of(self, b: Tensor) -> Tensor:
         """Right-hand sides as (samples, unknowns), in the solutions' type."""

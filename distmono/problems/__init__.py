@@ -15,8 +15,9 @@ from distmono.problems.helmholtz import Helmholtz
 from distmono.problems.poisson import Poisson
 from distmono.problems.problem import LinearProblem, Problem, grid_of, grids_of
 from distmono.problems.screened_poisson import ScreenedPoisson
+from distmono.problems.transport import Transport
 
-_BUILT_IN: list[Any] = [Poisson, ScreenedPoisson, Darcy, Helmholtz, Burgers, Corrosion]
+_BUILT_IN: list[Any] = [Poisson, ScreenedPoisson, Darcy, Helmholtz, Transport, Burgers, Corrosion]
 PROBLEMS = Registry("problem", "distmono.problems", {kind.name: kind for kind in _BUILT_IN})
 
 

@@ -1,123 +1,171 @@
-"""Second-order differences for `-div(a grad u) + c u = f`, with any boundary on any side.
+"""Finite volumes for `-div(a grad u) + div(v u) + c u = f`, with any boundary on any side.
 
 Everything here is torch, so gradients reach the coefficients and the boundary data.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from distmono import backends
-from distmono.core.errors import InputError
+from distmono.core.arrays import needs_gradient
 from distmono.core.grid import Grid
 from distmono.core.memory import empty
 from distmono.linalg import Stencil
 from distmono.linalg.stencil import weighted
-from distmono.solvers.system import as_field, has_samples
-
-Side = tuple[int, int]
-"""An axis, and 0 for its near end or -1 for its far one."""
-
-SIDES = {f"{'xyz'[axis]}{-end}": (axis, end) for axis in range(3) for end in (0, -1)}
+from distmono.problems.fields import Side, on_side
 
 
-def sides_of(grid: Grid, *kinds: str) -> dict[str, Side]:
-    """The sides of these kinds, by name."""
-    return {
-        name: (axis, end)
-        for name, (axis, end) in SIDES.items()
-        if axis < grid.ndim and grid.boundary[axis][end] in kinds
-    }
+class Equation(NamedTuple):
+    """The left-hand side, as fields on the whole grid.
 
-
-def on_side(field: Tensor, side: Side) -> Tensor:
-    """A view of the layer of a batch that lies on a side, keeping that axis."""
-    return field.narrow(side[0] + 1, side[1], 1)
-
-
-def side_data(
-    given: Any, name: str, grid: Grid, sides: Mapping[str, Side], device: torch.device
-) -> tuple[dict[Side, Tensor], bool]:
-    """Read values for some sides, and say whether they came with an axis of samples.
-
-    `given` maps names of sides to values there, or is a field whose values on the sides are used.
+    Attributes:
+        a: For each axis. `v` is alike, or empty.
+        q: Of `a du/dn + q u = g`, on the sides that have one.
+        harmonic: Whether a face takes the harmonic mean of `a` beside it, or the arithmetic one.
+        active: Where `a` has zeros, the points that conduct along some axis; otherwise None.
     """
-    if given is None:
-        return {}, False
-    if not sides:
-        raise InputError(f"{name} is given, but the grid has no side that takes it")
-    if not isinstance(given, Mapping):
-        field = as_field(given, name, grid.shape, device)
-        return {side: on_side(field, side) for side in sides.values()}, has_samples(
-            given, grid.shape
+
+    grid: Grid
+    a: tuple[Tensor, ...]
+    c: Tensor | None = None
+    v: tuple[Tensor, ...] = ()
+    q: Mapping[Side, Tensor] = {}
+    harmonic: bool = False
+    active: Tensor | None = None
+
+    def stencil(self, sealed: bool = False) -> Stencil:
+        """The matrix; if `sealed`, that of every point, with nothing flowing through the sides."""
+        grid = self.grid
+        if sealed:
+            kinds = ["periodic" if wraps else "neumann" for wraps in grid.periodic]
+            grid = Grid(grid.shape, kinds, grid.extent, grid.placement)
+        faces, drift = zip(
+            *(self._faces(grid, axis, sealed) for axis in range(grid.ndim)), strict=True
         )
-    data, batched = {}, False
-    for key, value in given.items():
-        if key not in sides:
-            raise InputError(f"{name} names the side {key!r}, but is for {', '.join(sides)}")
-        axis = sides[key][0]
-        shape = grid.shape[:axis] + grid.shape[axis + 1 :]
-        data[sides[key]] = as_field(value, f"{name}[{key!r}]", shape, device).unsqueeze(axis + 1)
-        batched |= has_samples(value, shape)
-    return data, batched
+        shift = (
+            None
+            if self.c is None
+            else weighted(grid, self.inside(self.c)[:, *grid.unknowns]).contiguous()
+        )
+        products = backends.for_device(self.a[0].device)
+        return Stencil(
+            faces, shift, grid, products, drift if self.v else (), self.active is not None
+        )
 
+    def inside(self, values: Tensor, side: Side | None = None) -> Tensor:
+        """A field, or its layer on a side, with zeros outside the domain."""
+        if self.active is None:
+            return values
+        return values * (self.active if side is None else on_side(self.active, side))
 
-def stencil(
-    grid: Grid, a: Tensor, c: Tensor | None, robin: Mapping[Side, Tensor], harmonic: bool
-) -> Stencil:
-    """The matrix. `robin` holds q of `a du/dn + q u = g` for the sides that have one."""
-    faces = []
-    for axis, h in enumerate(grid.spacing):
-        dim, lines = axis + 1, _across(grid, a, axis)
-        if grid.periodic[axis]:
-            lines = torch.cat([lines.narrow(dim, -1, 1), lines, lines.narrow(dim, 0, 1)], dim)
-        count = lines.shape[dim] - 1
-        before, after = lines.narrow(dim, 0, count), lines.narrow(dim, 1, count)
-        if harmonic:
-            pieces = [2 / h**2 / (1 / before + 1 / after)]
+    def outflow(self, side: Side, g: Tensor | float) -> tuple[Tensor, Tensor]:
+        """`rate` and `supply`: from a side's points, `rate * u - supply` leaves per unit volume."""
+        (axis, end), kind = side, self.grid.boundary[side[0]][side[1]]
+        h, a = self.grid.spacing[axis], on_side(self.a[axis], side)
+        outward = (1 if end else -1) * self._side_velocity(side) / h if self.v else 0 * a
+        if kind == "dirichlet":  # The side lies half a cell away.
+            face = _fitted(2 * a / h**2, outward) if self.v else 2 * a / h**2
+            rate, share = face + outward / 2, face - outward / 2
         else:
-            room = None if a.requires_grad else empty(before.shape, a)
-            pieces = [torch.add(before, after, out=room).mul_(0.5 / h**2)]
-        for end in (0, -1):
-            kind, edge = grid.boundary[axis][end], on_side(lines, (axis, end))
+            rate, share = outward + self.q.get(side, 0) / h, a.new_full((), 1 / h)
+            if self.v and self.grid.placement == "centres":  # The slope changes the u that leaves.
+                share = share * (-outward * h**2 / 2 / a.where(a > 0, 1)).clamp(max=1).exp()
+        return self.inside(rate, side), self.inside(share * g + 0 * a, side)
+
+    def load(self, matrix: Stencil, data: Mapping[Side, Tensor]) -> Tensor:
+        """What the sides' data adds to the right-hand sides of `matrix`, the `stencil`."""
+        grid, terms = self.grid, {}
+        for (axis, end), g in data.items():
+            if grid.boundary[axis][end] == "dirichlet" and grid.placement == "ends":
+                face = on_side(matrix.faces[axis], (axis, end))
+                drift = on_side(matrix.drift[axis], (axis, end)) if self.v else 0
+                terms[axis, end] = (face + (-0.5 if end else 0.5) * drift) * _across(grid, g, axis)
+            else:
+                supply = self.outflow((axis, end), g)[1]
+                terms[axis, end] = weighted(grid, _across(grid, supply, axis), skip=axis)
+        like = sum(term.flatten(1)[:, 0] for term in terms.values()) + self.a[0].new_zeros(1)
+        load = like.new_zeros(len(like), *matrix.shape)
+        for side, term in terms.items():
+            on_side(load, side).add_(term)
+        return load
+
+    def _faces(self, grid: Grid, axis: int, sealed: bool) -> tuple[Tensor, Tensor]:
+        """The conductances along an axis and, if there is a velocity, the drifts."""
+        h, (before, after) = grid.spacing[axis], _neighbours(grid, self.a[axis], axis)
+        if self.active is not None:
+            joined = (before > 0) & (after > 0)
+            before, after = before.where(joined, 1), after.where(joined, 1)
+        room = None if needs_gradient(before) else empty(before.shape, before)
+        if self.harmonic:
+            face = torch.add(1 / before, 1 / after, out=room).reciprocal_() * (2 / h**2)
+        else:
+            face = torch.add(before, after, out=room).mul_(0.5 / h**2)
+        faces, drifts = [face if self.active is None else face * joined], []
+        if self.v:
+            drift = torch.add(*_neighbours(grid, self.v[axis], axis)) / (2 * h)
+            if self.active is not None:
+                drift = drift * torch.logical_and(*_neighbours(grid, self.active, axis))
+            faces, drifts = [_fitted(faces[0], drift)], [drift]
+        for end, kind in zip((0, -1), grid.boundary[axis], strict=True):
             if kind == "periodic" or (kind == "dirichlet" and grid.placement == "ends"):
                 continue
-            if kind == "dirichlet":
-                outer = 2 * edge / h**2  # The side lies half a cell away.
-            else:
-                outer = 0 * edge if kind == "neumann" else _across(grid, robin[axis, end], axis) / h
-            pieces.insert(len(pieces) if end else 0, outer)
-        if len(pieces) > 1:
-            samples = max(map(len, pieces))
-            pieces = [torch.cat([piece.expand(samples, *piece.shape[1:]) for piece in pieces], dim)]
-        faces.append(weighted(grid, pieces[0], skip=axis).contiguous())
-    shift = None if c is None else weighted(grid, c[:, *grid.unknowns].clone()).contiguous()
-    return Stencil(tuple(faces), shift, grid, backends.for_device(a.device))
+            side, place = (axis, end), len(faces) if end else 0
+            outer = (
+                _across(grid, self.outflow(side, 0.0)[0], axis)
+                if not sealed
+                else 0 * on_side(face, side)
+            )
+            if self.v:
+                drift = (
+                    _across(grid, self.inside(self._side_velocity(side), side), axis)
+                    * (not sealed)
+                    / h
+                )
+                drifts.insert(place, drift)
+                outer = outer - (0.5 if end else -0.5) * drift
+            faces.insert(place, outer)
+        return _joined(grid, faces, axis), _joined(grid, drifts, axis) if self.v else face
+
+    def _side_velocity(self, side: Side) -> Tensor:
+        """The velocity across a side. From cell centres it is extrapolated, but keeps its sign."""
+        axis, end = side
+        edge = on_side(self.v[axis], side)
+        if self.grid.placement == "ends":
+            return edge
+        beyond = 1.5 * edge - 0.5 * self.v[axis].narrow(axis + 1, -2 if end else 1, 1)
+        return beyond * (beyond * edge > 0)
 
 
-def boundary_terms(
-    grid: Grid, matrix: Stencil, data: Mapping[Side, Tensor]
-) -> tuple[Tensor | None, Tensor | None]:
-    """What boundary data adds to the right-hand sides, and the Dirichlet values on the grid."""
-    if not data:
-        return None, None
-    samples = max(matrix.samples, *map(len, data.values()))
-    complex_ = matrix.dtype.is_complex or any(values.is_complex() for values in data.values())
-    dtype = torch.complex128 if complex_ else torch.float64
-    load = torch.zeros(samples, *matrix.shape, dtype=dtype, device=matrix.device)
-    frame = load.new_zeros(samples, *grid.shape)
-    for (axis, end), values in data.items():
-        inner = _across(grid, values, axis)
-        if grid.boundary[axis][end] == "dirichlet":
-            if grid.placement == "ends":
-                on_side(frame, (axis, end)).copy_(values)
-            term = on_side(matrix.faces[axis], (axis, end)) * inner
-        else:
-            term = weighted(grid, inner, skip=axis) / grid.spacing[axis]
-        on_side(load, (axis, end)).add_(term)
-    return load, frame
+def _fitted(diffusion: Tensor, drift: Tensor) -> Tensor:
+    """Scharfetter and Gummel's conductance, `D x coth(x)` with `x = drift / 2D`.
+
+    It is exact for constant coefficients in 1D, and never less than half the drift, so that
+    nothing oscillates.
+    """
+    floor = diffusion.maximum(drift.abs() / 100)
+    x = drift / 2 / floor.where(floor > 0, 1)
+    slow = x.abs() < 1e-4
+    return torch.where(slow, diffusion * (1 + x**2 / 3), drift / 2 / x.where(~slow, 1).tanh())
+
+
+def _neighbours(grid: Grid, field: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """A field's values before and after each face between two points along an axis."""
+    dim, lines = axis + 1, _across(grid, field, axis)
+    if grid.periodic[axis]:
+        lines = torch.cat([lines.narrow(dim, -1, 1), lines, lines.narrow(dim, 0, 1)], dim)
+    return lines.narrow(dim, 0, lines.shape[dim] - 1), lines.narrow(dim, 1, lines.shape[dim] - 1)
+
+
+def _joined(grid: Grid, pieces: list[Tensor], axis: int) -> Tensor:
+    if len(pieces) > 1:
+        samples = max(map(len, pieces))
+        pieces = [
+            torch.cat([piece.expand(samples, *piece.shape[1:]) for piece in pieces], axis + 1)
+        ]
+    return weighted(grid, pieces[0], skip=axis).contiguous()
 
 
 def _across(grid: Grid, field: Tensor, axis: int) -> Tensor:

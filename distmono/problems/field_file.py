@@ -14,6 +14,8 @@ from distmono.core.grid import Grid
 from distmono.files.coordinates import check_stride, coordinate_spacing
 from distmono.files.storage import shown
 from distmono.problems.elliptic import Elliptic
+from distmono.problems.fields import SIDES
+from distmono.problems.question import DATA, PARTS, defaults_of, whole_names
 
 POINTS_IN_A_BLOCK = 2**22
 _OTHER_NAMES = {"a": ("coeff", "nu", "x"), "f": ("forcing", "rhs", "x")}
@@ -23,8 +25,8 @@ class FieldFile(Sequence[tuple[int, Fields]]):
     """A problem's fields in an open file, as a sequence of (first sample, block of fields).
 
     Args:
-        sources: For some of the problem's fields, the key that holds it or its constant value.
-            Others are found by name, as are `boundary` and `robin` if the file has them.
+        sources: For some fields, by their flat names, the key that holds each or its constant
+            value. The problem's other fields are found by name, as is any `optional` one.
     """
 
     def __init__(
@@ -33,21 +35,41 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         data: files.Arrays,
         kind: type[Elliptic],
         sources: Mapping[str, str],
+        optional: Sequence[str] = DATA,
     ) -> None:
         self.path, self._data, self._source = shown(source.path), data, source
-        self.keys = {name: name for name in ("boundary", "robin") if name in data.shapes}
+        self.keys: dict[str, str] = {}
         self.constants: dict[str, float] = {}
+        sources, given = dict(sources), whole_names(sources)
+        for key in data.shapes:
+            (name,) = whole_names([key.lower()])
+            if name not in given and (
+                name in optional or (name in kind.fields and key.lower() in PARTS)
+            ):
+                sources[key.lower()] = key
+        spare = defaults_of(kind)
         for name in kind.fields:
-            given = sources.get(name) or self._find(name, first=name == kind.fields[0])
+            if name not in whole_names(sources) and (
+                found := self._find(name, name == kind.fields[0], name in spare)
+            ):
+                sources[name] = found
+        for name, text in sources.items():
             try:
-                self.constants[name] = float(given)
+                self.constants[name] = float(text)
             except ValueError:
-                self.keys[name] = given
+                self.keys[name] = text
         for key in self.keys.values():
             data.read(key, slice(0))  # says what the file has, if it lacks this
         if not self.keys:
             raise InputError(f"every field is a number, so nothing in {self.path} sets the grid")
-        shapes = {key: _without_channel(data.shapes[key]) for key in self.keys.values()}
+        self._sides = {
+            name: SIDES[PARTS[name][1]][0] for name in self.keys if name.partition("_")[2] in SIDES
+        }
+        shapes = {
+            key: _without_channel(data.shapes[key])
+            for name, key in self.keys.items()
+            if name not in self._sides
+        }
         largest = max(shapes.values(), key=lambda shape: (len(shape), shape), default=())
         if not 2 <= len(largest) <= 4 or not largest[0]:
             raise InputError(
@@ -68,10 +90,27 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         start = range(0, self.samples, self._size)[block]
         fields = {name: np.asarray(value) for name, value in self.constants.items()}
         for name, key in self.keys.items():
-            rows = slice(start, start + self._size) if key in self._batched else slice(None)
-            array = self._data.read(key, rows)
+            rows = slice(start, start + self._size)
+            if name in self._sides:
+                fields[name] = self._side(key, self._sides[name], rows)
+                continue
+            array = self._data.read(key, rows if key in self._batched else slice(None))
             fields[name] = array.reshape((-1, *self.shape) if array.size > 1 else ())
         return start, fields
+
+    def _side(self, key: str, axis: int, rows: slice) -> np.ndarray:
+        """One number, or the values on a side across `axis`, with or without samples."""
+        shape, stored = self.shape[:axis] + self.shape[axis + 1 :], self._data.shapes[key]
+        if math.prod(stored) == 1:
+            return self._data.read(key).reshape(())
+        if stored not in (shape, (1, *shape), (self.samples, *shape)):
+            raise InputError(
+                f"{self.path}: {key} has shape {stored}, "
+                f"but its side needs {shape}, with or without samples"
+            )
+        return self._data.read(
+            key, rows if stored == (self.samples, *shape) else slice(None)
+        ).reshape(-1, *shape)
 
     def grid(self, boundary: Any, extent: Any, placement: str | None) -> Grid:
         """The grid to solve on. Coordinates in the file stand in for whatever is not given."""
@@ -98,7 +137,7 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         points = [n + (not wraps) for n, wraps in zip(self.shape, unit.periodic, strict=True)]
         return Grid(points, boundary, extent)
 
-    def _find(self, name: str, first: bool) -> str:
+    def _find(self, name: str, first: bool, spare: bool) -> str | None:
         shapes = self._data.shapes
         # A data set's "x" is its input, so it can only stand for a problem's first field.
         others = [other for other in _OTHER_NAMES.get(name, ()) if first or other != "x"]
@@ -109,10 +148,13 @@ class FieldFile(Sequence[tuple[int, Fields]]):
                 return found[0]
         if first and len(shapes) == 1 and "f" not in shapes:
             return next(iter(shapes))
+        if spare:
+            return None
+        option = "--f" if name == "f" else "--coefficient" if first else f"--field {name}=..."
         held = ", ".join(f"{key} {shape}" for key, shape in shapes.items())
         raise InputError(
             f"{self.path} has no field {name}; it has {held}. "
-            f"Give its key or a number with {'--f' if name == 'f' else '--coefficient'}"
+            f"Give its key or a number with {option}"
         )
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from distmono.core.errors import InputError
 from distmono.problems.elliptic import Elliptic
+from distmono.problems.grid_system import GridSystem
 from distmono.problems.random_fields import gaussian_field
-from distmono.solvers import GridSystem
 
 _SOURCE, _SOURCE_WIDTH = (0.3, 0.4, 0.55), 0.05  # off every axis of symmetry
 
@@ -38,8 +38,10 @@ class Helmholtz(Elliptic):
         if self.parameters is not None and self.parameters < 1:
             raise InputError(f"parameters must be 1 or more, not {self.parameters}")
 
-    def system(self, k: Any, f: Any, *, boundary: Any = None, robin: Any = None) -> GridSystem:
-        return self._assemble({"k": k}, f, boundary, robin)
+    def system(
+        self, k: Any, f: Any, *, boundary: Any = None, robin: Any = None, fixed: Any = None
+    ) -> GridSystem:
+        return self._assemble({"k": k}, f=f, boundary=boundary, robin=robin, fixed=fixed)
 
     def draw(self, count: int, seed: int) -> dict[str, Tensor]:
         grid, rng = self.grid, np.random.default_rng(seed)
@@ -55,8 +57,8 @@ class Helmholtz(Elliptic):
         f = (-offsets.square().sum(-1) / (2 * _SOURCE_WIDTH**2)).exp()
         return {"k": self.wavenumber * (1 + self.variation * g), "f": f.expand_as(g)}
 
-    def _coefficients(self, fields: Mapping[str, Tensor]) -> tuple[None, Tensor]:
-        return None, -fields["k"].square()
+    def _reaction(self, fields: Mapping[str, Tensor]) -> Tensor:
+        return -fields["k"].square()
 
     def _absorption(self, fields: Mapping[str, Tensor]) -> Tensor:
         return -1j * fields["k"]

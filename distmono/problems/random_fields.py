@@ -1,6 +1,7 @@
 """Gaussian random fields, (samples, *grid.shape), from which problems draw their inputs."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,11 +24,8 @@ def gaussian_field(
     axes[-1] = axes[-1][: shape[-1] // 2 + 1]
     squares = sum(k**2 for k in np.meshgrid(*axes, indexing="ij", sparse=True))
     gain = torch.from_numpy((4 * math.pi**2 * squares + shift) ** -decay)
-    fields = torch.empty(count, *grid.shape, dtype=torch.float64)
+    fields = _filtered_noise(grid, count, rng, shape, gain)
     for field in fields:
-        noise = torch.from_numpy(rng.standard_normal(shape))
-        whole = torch.fft.irfftn(torch.fft.rfftn(noise) * gain, shape)
-        field.copy_(whole[*map(slice, grid.shape)])
         field -= field.mean()
     return fields
 
@@ -37,3 +35,32 @@ def forcing(grid: Grid, count: int, rng: np.random.Generator) -> Tensor:
     fields, weights = gaussian_field(grid, count, rng), grid.weights()
     axes = tuple(range(1, fields.ndim))
     return fields - (fields * weights).sum(axes, keepdim=True) / weights.sum()
+
+
+def correlated_field(grid: Grid, count: int, rng: np.random.Generator, length: Any) -> Tensor:
+    """Fields of unit variance and covariance `exp(-distance / length)`, by circulant embedding.
+
+    Axes that are not periodic are padded until the embedding's negative eigenvalues, which are
+    dropped, hold under a thousandth of the variance, or the padded grid is too large to grow.
+    """
+    steps = np.array(grid.spacing) / np.asarray(length)
+    shape, growth = np.array(grid.shape), np.where(grid.periodic, 1, 2)
+    while True:
+        shape = shape * growth
+        lags = [np.fft.fftfreq(m, 1 / m) * step for m, step in zip(shape, steps, strict=True)]
+        squares = sum(lag**2 for lag in np.meshgrid(*lags, indexing="ij", sparse=True))
+        spectrum = torch.fft.fftn(torch.from_numpy(np.exp(-np.sqrt(squares)))).real
+        if -spectrum.clamp(max=0).mean() < 1e-3 or not 1 < growth.prod() < 2**24 / shape.prod():
+            break
+    gain = (spectrum.clamp(min=0) / spectrum.clamp(min=0).mean()).sqrt()[..., : shape[-1] // 2 + 1]
+    return _filtered_noise(grid, count, rng, tuple(shape.tolist()), gain)
+
+
+def _filtered_noise(
+    grid: Grid, count: int, rng: np.random.Generator, shape: tuple[int, ...], gain: Tensor
+) -> Tensor:
+    fields = torch.empty(count, *grid.shape, dtype=torch.float64)
+    for field in fields:
+        noise = torch.from_numpy(rng.standard_normal(shape))
+        field.copy_(torch.fft.irfftn(torch.fft.rfftn(noise) * gain, shape)[*map(slice, grid.shape)])
+    return fields

@@ -1,15 +1,14 @@
 """The screened Poisson equation, which the router paper's tables call Helmholtz."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from distmono.problems.elliptic import Elliptic, require_sign
+from distmono.problems.elliptic import Elliptic
+from distmono.problems.grid_system import GridSystem
 from distmono.problems.random_fields import forcing, gaussian_field
-from distmono.solvers import GridSystem
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,12 @@ class ScreenedPoisson(Elliptic):
     fields = ("c", "f")
     pair = ("f", "u")
 
-    def system(self, c: Any, f: Any, *, boundary: Any = None, robin: Any = None) -> GridSystem:
-        return self._assemble({"c": c}, f, boundary, robin)
+    def system(
+        self, c: Any, f: Any, *, boundary: Any = None, robin: Any = None, fixed: Any = None
+    ) -> GridSystem:
+        return self._assemble({"c": c}, f=f, boundary=boundary, robin=robin, fixed=fixed)
 
     def draw(self, count: int, seed: int) -> dict[str, Tensor]:
         rng = np.random.default_rng(seed)
         c = gaussian_field(self.grid, count, rng).exp()
         return {"c": c, "f": forcing(self.grid, count, rng)}
-
-    def _coefficients(self, fields: Mapping[str, Tensor]) -> tuple[None, Tensor]:
-        require_sign(fields["c"], "c", allow_zero=True, remedy="; for negative c use helmholtz")
-        return None, fields["c"]

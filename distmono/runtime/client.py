@@ -42,7 +42,13 @@ class Client:
         return self._post("/v1/predict", {"x": x}, bodies.ARROW)
 
     def solve(self, *, rtol: float = 1e-8, **fields: Any) -> dict[str, np.ndarray]:
-        """`u`, `status`, `residual` and `steps` for the problem's fields, such as `a` and `f`."""
+        """`u`, `status`, `residual` and `steps` for the problem's fields, such as `a` and `f`.
+
+        Fields are given as to the problem's `system`. `flux`, `error`, `effective`, `times`, `dt`,
+        `u0` and `capacity` are as in `distmono solve`.
+        """
+        for name in [name for name, value in fields.items() if isinstance(value, Mapping)]:
+            fields |= {f"{name}_{key}": value for key, value in fields.pop(name).items()}
         answer = self._post("/v1/solve", {**fields, "rtol": rtol}, bodies.NPZ)
         if missed := int((answer["status"] != "converged").sum()):
             warnings.warn(f"{missed} systems did not converge; see status", ConvergenceWarning, 2)

@@ -4,4 +4,4 @@ from distmono.solvers.method import Method
 from distmono.solvers.solution import Solution
 from distmono.solvers.solver import Solver, solve
 from distmono.solvers.state import Choice, Correct, Corrector, Router, State
-from distmono.solvers.system import GridSystem, System
+from distmono.solvers.system import System

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distmono.backends import Goal
 from distmono.core.arrays import as_numpy, norm, per_sample, ratio
 from distmono.solvers.method import DIVERGED, Method, Run, Task
 from distmono.solvers.solution import CONVERGED
@@ -13,11 +14,17 @@ from distmono.solvers.system import System
 
 _EPSILON = torch.finfo(torch.float64).eps
 _RESTARTS = 4
+_DATUM_SHARE = 0.75  # A constant is a datum if it removes half the scaled residual's norm.
 _MOST_GROWTH = 1e-2 / _EPSILON  # of u over f, in rows of unit size; beyond it no digit is left
 
 
 class Attempts:
     """The best iterates so far for a block, and their record.
+
+    A sample is finished when two norms of its residual meet `rtol`: the plain one, and one with
+    every row at unit size. If a constant explains most of `f`, as a reservoir's pressure does,
+    both are relative to the residual of that constant. Otherwise a few large rows, or a large
+    datum, would pass a wrong answer for converged.
 
     Args:
         alone: Whether one method was asked for. Its iterate then stands unless it diverged;
@@ -36,33 +43,36 @@ class Attempts:
         guesser: str | None,
     ) -> None:
         self._rtol, self._max_steps, self._alone = rtol, max_steps, alone
-        f = system.f.contiguous()
-        self._size = norm(f)
-        self._scale = _rescaling(f, self._size)
+        f, matrix = system.f.contiguous(), system.matrix
+        self._sizes, datum, share = matrix.best_constant(f)
+        self._scale = _rescaling(f, self._sizes[:, 0])
         if self._scale is not None:
             f, guess = f * self._scale, None if guess is None else guess * self._scale
-            self._size = norm(f)
+            self._sizes, datum, share = matrix.best_constant(f)
         self._asked = self._system = system.with_unknowns(f)
-        self._goal = rtol * self._size
+        self._size, self._goal = self._sizes[:, 0], rtol * self._sizes
         self._inconsistent = torch.zeros_like(self._size, dtype=torch.bool)
-        self._error = self._size
-        if system.matrix.has_constant_nullspace is not None:
-            self._leave_out_the_mean()
+        self._exact = torch.zeros_like(self._inconsistent)
+        if matrix.nullspace is not None:
+            self._leave_out_the_null_space()
         self._methods: list[list[str]] = [[] for _ in range(len(f))]
         self._u: Tensor | None = None
+        has_datum = share > _DATUM_SHARE
+        if has_datum.any():
+            self._start_from_datum(datum.where(has_datum, 0))
         if guess is not None:
-            self._start_from(system.centred(guess), guesser)
+            self._start_from(system.centred(guess), guesser, has_datum)
         self.steps = torch.zeros_like(self._size, dtype=torch.long)
-        self._open = self._error > self._goal
+        self._open = (self._sizes > self._goal).any(1)
         self._failure = np.full(len(f), "stalled", object)
         self._correctors = 0
-        self._trace = [(self._error, torch.zeros_like(self.steps))] if history else None
+        self._trace = [(self._sizes[:, 0], torch.zeros_like(self.steps))] if history else None
 
     @property
     def finished(self) -> bool:
         return not self._open.any()
 
-    def attempt(self, method: Method, run: Run, afresh: bool = False) -> None:
+    def attempt(self, method: Method, run: Run, patience: float, afresh: bool = False) -> None:
         """Run a method on the unfinished systems, from their iterates or `afresh` from zero.
 
         A method's own running residual can drift from the true one, so it is restarted for as
@@ -71,19 +81,18 @@ class Attempts:
         limit = self.steps + method.max_steps
         if self._max_steps is not None:
             limit = limit.clamp(self._max_steps if self._alone else 0, self._max_steps)
-        going = self._open
-        for sample in going.nonzero()[:, 0].tolist():
-            self._methods[sample].append(method.name)
+        going = tried = self._open
         for _ in range(_RESTARTS):
-            goal = torch.where(going, self._goal, math.inf)
+            goal = Goal(self._goal.where(going[:, None], math.inf), limit - self.steps, patience)
             trace = None if self._trace is None else self._record
-            start, before = None if afresh else self._u, self._error
-            u, steps = run(Task(self._system, start, goal, limit - self.steps, trace))
+            u, steps, given_up = run(Task(self._system, None if afresh else self._u, goal, trace))
             self.steps += steps
-            self._consider(self._system.centred(u), going)
-            going = going & self._open & (self._error < before / 2) & (self.steps < limit)
+            gained = self._consider(self._system.centred(u), going)
+            going = going & self._open & gained & ~given_up & (self.steps < limit)
             if not going.any():
                 break
+        for sample in tried.nonzero()[:, 0].tolist():
+            self._methods[sample].append(method.name)
         self._correctors += len(method.correctors)
         if self._alone or self._max_steps is not None:
             spent = self._open & (self.steps >= (self._max_steps or limit))
@@ -91,21 +100,25 @@ class Attempts:
 
     def result(self) -> tuple[Tensor, Tensor, np.ndarray, list[str]]:
         """The solutions, their relative residuals, their statuses and the methods used."""
-        u, error, scale = self._iterates(), self._error, self._scale
+        u, error, scale = self._iterates(), self._sizes[:, 0], self._scale
         if scale is not None:
             u = torch.where(per_sample(self._size.isfinite(), u), u / scale, math.nan)
             error = norm(self._asked.residual(u * scale))  # Scaling back may have lost digits.
-            self._close(~error.isfinite() | (error > 2 * self._error + self._goal), "overflow")
+            self._close(
+                ~error.isfinite() | (error > 2 * self._sizes[:, 0] + self._goal[:, 0]), "overflow"
+            )
         elif self._asked is not self._system:
-            error = norm(self._asked.residual(u))
+            error = self._asked.matrix.measure(self._asked.f, u)[:, 0]
         residual = torch.where(error == 0, 0, error / self._size)
+        self._close(self._open & self._exact, "round-off")
         self._close(self._inconsistent, "inconsistent")
         if (matrix := self._asked.matrix).grid is None and not self.finished:
             # A residual that the adjoint takes to zero has no part in the matrix's range.
             slope = matrix.adjoint().apply(self._asked.residual(self._iterates()))
-            flat = norm(ratio(slope, matrix.magnitudes().amax(1, keepdim=True))) <= 1e-9 * error
+            flat = norm(ratio(slope, matrix.magnitudes.amax(1, keepdim=True))) <= 1e-9 * error
             self._close(self._open & flat, "inconsistent")
-        status = np.where(as_numpy(residual <= self._rtol), CONVERGED, self._failure)
+        trusted = self._exact | ~(self._sizes[:, 1] > self._goal[:, 1])
+        status = np.where(as_numpy(trusted & (residual <= self._rtol)), CONVERGED, self._failure)
         methods = ["+".join(names) or "none" for names in self._methods]
         return u, residual, status, methods
 
@@ -115,48 +128,63 @@ class Attempts:
         relative = ratio(errors, self._size[:, None])
         return [(r[c >= 0], c[c >= 0][1:]) for r, c in zip(relative, choices, strict=True)]
 
-    def _leave_out_the_mean(self) -> None:
+    def _leave_out_the_null_space(self) -> None:
         """No `u` can touch the part of `f` in the null space, so methods never see it."""
-        f = self._system.matrix.project(self._asked.f)
-        lost = ratio(norm(self._asked.f - f), self._goal)
+        matrix = self._system.matrix
+        f = matrix.project(self._asked.f)
+        lost = ratio(norm(self._asked.f - f), self._goal[:, 0])
         self._inconsistent = lost >= 1
-        self._goal = self._goal * torch.where(self._inconsistent, 1, (1 - lost**2).sqrt())
-        self._system, self._error = self._asked.with_unknowns(f), norm(f)
+        self._system, self._sizes = self._asked.with_unknowns(f), matrix.best_constant(f)[0]
+        plain = self._goal[:, 0] * torch.where(self._inconsistent, 1, (1 - lost**2).sqrt())
+        self._goal = torch.stack([plain, self._rtol * self._sizes[:, 1]], 1)
 
-    def _start_from(self, guess: Tensor, guesser: str | None) -> None:
-        error = norm(self._system.residual(guess))
+    def _start_from_datum(self, datum: Tensor) -> None:
+        """Start from these constants, and ask for `rtol` of the residual that they leave."""
+        matrix, f = self._system.matrix, self._system.f
+        self._u = self._system.centred(per_sample(datum, f).expand_as(f).contiguous())
+        self._sizes = matrix.measure(f, self._u)
+        reachable = torch.maximum(self._rtol * self._sizes, self._noise(self._u))
+        self._goal = torch.minimum(self._goal, reachable)
+
+    def _start_from(self, guess: Tensor, guesser: str | None, has_datum: Tensor) -> None:
+        sizes = self._system.matrix.measure(self._system.f, guess)
         # Digits lost to a wild guess would have to be won back; zero is the better start.
-        sane = error <= DIVERGED * self._size
-        self._u = guess if sane.all() else torch.where(per_sample(sane, guess), guess, 0)
-        for sample in (sane & (error != self._error)).nonzero()[:, 0].tolist():
+        sane = (sizes[:, 0] <= DIVERGED * self._size) & guess.flatten(1).any(1)
+        sane &= ~has_datum | (sizes[:, 1] < self._sizes[:, 1])
+        self._u = guess if sane.all() else guess.where(per_sample(sane, guess), self._iterates())
+        for sample in sane.nonzero()[:, 0].tolist():
             self._methods[sample] += [guesser] if guesser else []
-        self._error = torch.where(sane, error, self._error)
+        self._sizes = sizes.where(sane[:, None], self._sizes)
 
-    def _consider(self, u: Tensor, tried: Tensor) -> None:
-        residual = self._system.residual(u)
-        error = norm(residual)
-        met = error <= self._goal
+    def _consider(self, u: Tensor, tried: Tensor) -> Tensor:
+        """Keep the better of `u` and the last iterates. Say where an unmet size was halved."""
+        matrix, f, before = self._system.matrix, self._system.f, self._sizes
+        sizes = matrix.measure(f, u)
+        met, gained = (
+            (sizes <= self._goal).all(1),
+            ((sizes < before / 2) & (before > self._goal)).any(1),
+        )
         if not met.all():
-            magnitudes, old = self._system.matrix.magnitudes(), self._iterates()
+            old = self._iterates()
             # A singular matrix can give an enormous u, whose residual is nothing but round-off.
-            noise, old_noise = (_EPSILON * norm(magnitudes * x) for x in (u, old))
-            allowed = (self._error + old_noise) * (DIVERGED / 2 if self._alone else 1)
+            noise, allowed = self._noise(u), before + self._noise(old)
+            better = (sizes + noise <= allowed * (DIVERGED / 2 if self._alone else 1)).any(1)
             # Row by row, u may be as good as the arithmetic allows, whatever its residual's norm.
-            left, load = (
-                norm(x / magnitudes.clamp_min(1e-300)) for x in (residual, self._system.f)
-            )
-            exact = (left <= 2 * _EPSILON * norm(u)) & (norm(u) < _MOST_GROWTH * load)
-            exact &= error.isfinite()
-            kept = tried & (met | exact | (error + noise <= allowed))
+            exact = (sizes[:, 1] <= 2 * noise[:, 1]) & sizes[:, 0].isfinite()
+            exact &= norm(u) < _MOST_GROWTH * matrix.sizes(f)[:, 1]
+            kept = tried & (met | exact | better) & sizes[:, 0].isfinite()
             if self._alone:
                 self._close(tried & ~kept, "diverged")
-            self._close(tried & exact & (error > self._error / 2), "round-off")
-            u, error = (
-                torch.where(per_sample(kept, u), u, old),
-                torch.where(kept, error, self._error),
-            )
-        self._u, self._error = u, error
-        self._open = self._open & (error > self._goal)
+            self._close(tried & exact & ~gained, "round-off")
+            self._exact = exact.where(kept, self._exact)
+            u, sizes = u.where(per_sample(kept, u), old), sizes.where(kept[:, None], before)
+        self._u, self._sizes = u, sizes
+        self._open = self._open & (sizes > self._goal).any(1)
+        return gained
+
+    def _noise(self, u: Tensor) -> Tensor:
+        """The sizes of the residual that rounding `u` would leave, at most."""
+        return _EPSILON * torch.stack([norm(self._system.matrix.magnitudes * u), norm(u)], 1)
 
     def _iterates(self) -> Tensor:
         return torch.zeros_like(self._system.f) if self._u is None else self._u

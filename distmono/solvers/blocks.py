@@ -19,13 +19,19 @@ _WORTH_A_THREAD = 2**15  # unknowns; fewer take less time than the Python around
 _SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 
-def split(system: System) -> list[slice]:
-    """Blocks of about one size, as many for each thread."""
+def split(system: System, together: int = 1) -> list[slice]:
+    """Blocks of about one size, as many for each thread.
+
+    A method that works on several samples `together` has far more data for each, and so gets
+    the smallest blocks that are worth the Python around them.
+    """
     threads = torch.get_num_threads() if system.f.is_cpu else 1
     most = system.backend.block_unknowns
     unknowns = len(system) * system.matrix.size
     threads = max(1, min(threads, unknowns // _WORTH_A_THREAD))
     count = math.ceil(len(system) / (threads * math.ceil(unknowns / most / threads)))
+    if together > 1:
+        count = together * max(1, _WORTH_A_THREAD // (together * system.matrix.size))
     return [slice(start, start + count) for start in range(0, len(system), count)]
 
 

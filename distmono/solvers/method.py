@@ -1,14 +1,15 @@
 """An iterative method, and the loop that runs it to a tolerance."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import norm
+from distmono.backends import FusedSolve, Goal, Outcome
 from distmono.core.errors import InputError
 from distmono.solvers.state import Correct, Corrector, Router, State, check_needs
 from distmono.solvers.system import System
@@ -25,20 +26,17 @@ class Task(NamedTuple):
 
     Attributes:
         u: Where to start; None for zero.
-        goal: For each sample, the norm of the residual at which to stop. Infinity leaves it alone.
-        max_steps: For each sample.
         trace: Takes each step's residual norms and choices, with -1 for a sample at rest.
     """
 
     system: System
     u: Tensor | None
-    goal: Tensor
-    max_steps: Tensor
+    goal: Goal
     trace: Callable[[Tensor, Tensor], None] | None = None
 
 
-Run = Callable[[Task], tuple[Tensor, Tensor]]
-"""A prepared method. It returns the iterates and the steps that each took."""
+Run = Callable[[Task], Outcome]
+"""A prepared method."""
 
 
 @dataclass(frozen=True)
@@ -75,35 +73,75 @@ class Method:
     def prepare(self, system: System) -> Run:
         for corrector in self.correctors:
             check_needs(corrector, system.matrix)
-        if self.update == "cg" and not system.matrix.definite:
-            raise InputError('"cg" needs a matrix known to be positive definite; use "gmres"')
+        if self.update == "cg" and not system.matrix.sign:
+            raise InputError('"cg" needs a matrix known to be definite; use "gmres"')
         return partial(self._iterate, [one.prepare(system) for one in self.correctors])
 
-    def _iterate(self, ensemble: list[Correct], task: Task) -> tuple[Tensor, Tensor]:
-        state = State(task.system, ensemble, self.update, task.u)
+    def _iterate(self, ensemble: list[Correct], task: Task) -> Outcome:
+        state, (goal, max_steps, patience) = (
+            State(task.system, ensemble, self.update, task.u),
+            task.goal,
+        )
         choose = (lambda _: 0) if self.router is None else self.router.start(task.system)
         interval = _STEPS_BETWEEN_CHECKS if task.system.backend.asynchronous else 1
-        size = norm(state.residual)
-        ceiling = DIVERGED * size
-        steps = torch.zeros_like(task.max_steps)
+        sizes = task.system.matrix.sizes(state.residual)
+        ceiling, earlier = DIVERGED * sizes, sizes[:, 0]
+        steps, given_up = torch.zeros_like(max_steps), torch.zeros_like(max_steps, dtype=torch.bool)
         while True:
-            state.active = (size > task.goal) & (size <= ceiling) & (steps < task.max_steps)
+            state.active = (sizes > goal).any(1) & (sizes <= ceiling).any(1) & (steps < max_steps)
+            if patience < math.inf and state.steps.bit_count() == 1:
+                excess = (sizes / goal).amax(1)
+                given_up |= state.active & gives_up(state.steps, excess, earlier, patience)
+                earlier = excess
+            state.active &= ~given_up
             if state.steps % interval == 0 and not state.active.any():
-                return state.u, steps
+                return Outcome(state.u, steps, given_up)
             state.step(choose(state))
-            size = norm(state.residual)
+            sizes = task.system.matrix.sizes(state.residual)
             steps += state.active
             if task.trace is not None and state.choice is not None:
-                task.trace(size, torch.where(state.active, state.choice, -1))
+                task.trace(sizes[:, 0], torch.where(state.active, state.choice, -1))
+
+
+def gives_up(steps: int, excess: Tensor, earlier: Tensor, patience: float) -> Tensor:
+    """Whether, at the rate of the last half of the steps, more than `patience` are still needed.
+
+    `excess` is a residual over its goal, and `earlier` the same after half the steps. The first
+    steps of a Krylov method say little, so a fifth of the patience is spent before any judgement.
+    """
+    left = steps / 2 * excess.log() / (earlier / excess).log()
+    return ~((left >= 0) & (left <= patience)) & (steps >= max(4, patience / 5))
+
+
+@dataclass(frozen=True)
+class Fused(Method):
+    """A method whose loop is one kernel, if `kernel(system)` gives one and no step is recorded."""
+
+    kernel: Callable[[System], FusedSolve | None] = field(kw_only=True)
+
+    def prepare(self, system: System) -> Run:
+        stepwise, fused = cache(lambda: Method.prepare(self, system)), self.kernel(system)
+
+        def run(task: Task) -> Outcome:
+            f, matrix = task.system.f, task.system.matrix
+            if fused is None or task.trace is not None or f.dtype != matrix.dtype:
+                return stepwise()(task)
+            outcome = fused(
+                matrix, f if task.u is None else task.system.residual(task.u), task.goal
+            )
+            return outcome if task.u is None else outcome._replace(u=outcome.u.add_(task.u))
+
+        return run
 
 
 def for_unfinished(method: Method, system: System) -> Run:
     """Prepare a method only for the samples that its first task leaves open, when it comes."""
     prepared: list[tuple[Tensor | None, Run]] = []
 
-    def run(task: Task) -> tuple[Tensor, Tensor]:
+    def run(task: Task) -> Outcome:
+        goal, max_steps, patience = task.goal
         if not prepared:
-            unfinished = task.goal.isfinite().nonzero()[:, 0]
+            unfinished = goal[:, 0].isfinite().nonzero()[:, 0]
             if len(unfinished) == len(system) or task.trace is not None:
                 prepared.append((None, method.prepare(system)))
             else:
@@ -112,9 +150,12 @@ def for_unfinished(method: Method, system: System) -> Run:
         if rows is None:
             return inner(task)
         u = torch.zeros_like(task.system.f) if task.u is None else task.u.clone()
-        steps, start = torch.zeros_like(task.max_steps), None if task.u is None else u[rows]
-        part = Task(task.system.select(rows), start, task.goal[rows], task.max_steps[rows])
-        u[rows], steps[rows] = inner(part)
-        return u, steps
+        steps, given_up = torch.zeros_like(max_steps), torch.zeros_like(max_steps, dtype=torch.bool)
+        start, part = (
+            None if task.u is None else u[rows],
+            Goal(goal[rows], max_steps[rows], patience),
+        )
+        u[rows], steps[rows], given_up[rows] = inner(Task(task.system.select(rows), start, part))
+        return Outcome(u, steps, given_up)
 
     return run

@@ -1,14 +1,19 @@
 """What a solve returns."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from distmono.core.arrays import Array
-from distmono.core.grid import Grid
+from distmono.core.errors import InputError
 from distmono.core.plots import check_sample, draw, figure
+from distmono.solvers.system import System
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,8 +25,16 @@ FAILURES = {
     "inconsistent": "the matrix is singular and f lies outside its range; u is a least-squares fit",
     "overflow": "f or u is beyond the range of double precision; change the units",
     "diverged": "the method made the residual grow; use another",
-    "stalled": "no method made further progress; the matrix may be nearly singular",
+    "stalled": "no method gained more; the matrix may be nearly singular or too large to factorise",
 }
+
+
+class Origin(NamedTuple):
+    """What was solved, `u` with its samples first, and a steady solution's error estimator."""
+
+    system: System
+    whole: Tensor
+    estimate: Callable[[System, Tensor], Tensor] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,7 +43,8 @@ class Solution:
 
     Attributes:
         u: In the shape of the fields, boundary points included, or of the right-hand sides.
-        status: "converged" exactly when `residual` meets the tolerance, and otherwise why not.
+        status: "converged" when `residual` meets the tolerance, and so does a residual that is
+            free of any datum and of the rows' scales; otherwise why not.
         residual: `|f - A u| / |f|` over the unknowns, recomputed from `u` in double precision.
         steps: How many corrections it took.
         method: What was used. "multigrid+direct" says that the second took over from the first.
@@ -46,21 +60,56 @@ class Solution:
     method: np.ndarray
     history: Array | None = None
     choices: Array | None = None
-    _grid: Grid | None = None
+    _origin: Origin | None = None
 
     @property
     def converged(self) -> np.ndarray:
         return self.status == CONVERGED
 
+    @cached_property
+    def error(self) -> Array:
+        """An estimate of `|u - exact| / |u|`, where `exact` solves the discrete system.
+
+        It costs about one more solve, and is worked out when it is first asked for.
+        """
+        system, whole, estimate = self._from()
+        if estimate is None:
+            raise InputError("the error of evolve is that of its time steps; halve dt and compare")
+        return system.like_input(estimate(system, whole))
+
+    def flux(self, side: str) -> Array:
+        """What flows out through a side such as "x0", or through the "fixed" cells.
+
+        It has an entry for each sample, and after `evolve` for each sample and time.
+        """
+        if side not in self._fluxes:
+            raise InputError(f"there is no side {side!r}; use {', '.join(self._fluxes)}")
+        return self._from().system.like_input(self._fluxes[side])
+
+    @property
+    def sides(self) -> list[str]:
+        """The names that `flux` takes."""
+        return list(self._fluxes)
+
+    @cached_property
+    def _fluxes(self) -> dict[str, Tensor]:
+        system, whole, steady = self._from()
+        if steady:
+            return system.fluxes(whole, torch.from_numpy(self.converged).to(whole.device))
+        each = [system.fluxes(one, None) for one in whole.unbind(1)]
+        return {side: torch.stack([one[side] for one in each], 1) for side in each[0]}
+
+    def _from(self) -> Origin:
+        assert self._origin is not None
+        return self._origin
+
     def plot(self, sample: int = 0) -> "Figure":
-        """One sample's `u`, beside its residuals if they were recorded."""
+        """One sample's `u`, at its last time if it has any, beside its residuals if recorded."""
         check_sample(sample, len(self.status))
         picture, panels = figure(1 + (self.history is not None))
-        if self._grid is None:
-            u = self.u.reshape(len(self.u), -1)[:, sample]
-        else:
-            u = self.u.reshape(-1, *self._grid.shape)[sample]
-        draw(panels[0], u, self._grid, f"u: {self.status[sample]}")
+        system, whole, steady = self._from()
+        u = whole[sample] if steady else whole[sample, -1]
+        draw(panels[0], u, system.grid, f"u: {self.status[sample]}")
         if self.history is not None:
             panels[1].semilogy(self.history[sample].tolist(), marker=".")
             panels[1].set(title=self.method[sample], xlabel="step", ylabel="relative residual")
@@ -83,3 +132,23 @@ def complaint(status: np.ndarray) -> str:
     ]
     failed = (status != CONVERGED).sum()
     return f"{failed} of {len(status)} systems did not converge. {'. '.join(reasons)}."
+
+
+def combined(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of two solves of a batch: the first failure, the worst residual, and all steps."""
+    sound = old["status"] == CONVERGED
+    return {
+        "status": np.where(sound, new["status"], old["status"]),
+        "method": np.where(sound & (new["method"] != "none"), new["method"], old["method"]),
+        "residual": old["residual"].maximum(new["residual"]),
+        "steps": old["steps"] + new["steps"],
+    }
+
+
+def solution_of(record: Mapping[str, Any], origin: Origin) -> Solution:
+    """A solution in the kind of arrays that the caller gave."""
+    system, whole, _ = origin
+    given: dict[str, Any] = {
+        k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()
+    }
+    return Solution(system.present(whole), **given, _origin=origin)

@@ -4,6 +4,7 @@ import math
 import numbers
 import threading
 import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,17 +12,22 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
+from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient, norm
 from distmono.core.errors import ConvergenceWarning, InputError
+from distmono.core.memory import OutOfMemory
 from distmono.linalg import take
-from distmono.solvers import adjoint, automatic, blocks
+from distmono.solvers import adjoint, blocks, offers
 from distmono.solvers.attempts import Attempts
+from distmono.solvers.choice import Turn, turns
 from distmono.solvers.method import Method, Run, for_unfinished
-from distmono.solvers.solution import Solution, complaint
+from distmono.solvers.solution import Origin, Solution, complaint, solution_of
+from distmono.solvers.state import check_needs
 from distmono.solvers.system import System
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
+
+_ERROR_RTOL = 1e-5
 
 
 class Assistance(NamedTuple):
@@ -52,9 +58,9 @@ def solve(
     Args:
         model: Gives a first guess and learned corrections, where they were measured to save time.
             Classical methods finish whatever it leaves, so it cannot spoil an answer.
-        method: "auto" picks one from the matrix and falls back on others. "learned" is the same,
-            but uses the model even where that is slower. "multigrid", "transform", "direct",
-            "amg" or a `Method` is used alone.
+        method: "auto" takes the one that promises the least cost, and others after it. "learned"
+            is the same, but uses the model even where that is slower. "multigrid", "transform",
+            "direct", "factors", "amg", "ilu" or a `Method` is used alone.
         guess: Where to start, shaped like `u`.
         max_steps: For each system, over all methods.
         history: Whether to record each step's residual and corrector, which is slower.
@@ -84,18 +90,19 @@ class Solver:
         self._system, self._model, self._method = system, model, method
         self._alone = method not in ("auto", "learned")
         if self._alone:
-            self._methods = [
-                method if isinstance(method, Method) else automatic.named(method, system)
-            ]
-        else:
-            with torch.no_grad():
-                self._methods = automatic.chain(system)
+            self._turns = [Turn(method if isinstance(method, Method) else offers.named(method))]
+            for corrector in self._turns[0].method.correctors:
+                check_needs(corrector, system.matrix)
+        self._chosen: dict[tuple[int, float], list[Turn]] = {}
+        self._methods: dict[str, Method] = {}
         self._runs: dict[tuple[str, int, int], Run] = {}
-        self._keeps_blocks = True
+        self._keeps_blocks, self.expected_solves = True, 1
+        self._transposed: Solver | None = None
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
-        return f"Solver({self._system}, by {' then '.join(one.name for one in self._methods)})"
+        names = (turn.method.name for turn in self._turns_for(self._system, 1e-8))
+        return f"Solver({self._system}, by {' then '.join(names)})"
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._system, self._model, self._method
@@ -107,14 +114,20 @@ class Solver:
         self,
         f: Array | None = None,
         *,
+        boundary: Any = None,
+        fixed: Array | None = None,
         rtol: float = 1e-8,
         guess: Array | None = None,
         max_steps: int | None = None,
         history: bool = False,
     ) -> Solution:
-        """Solve for the system's own right-hand sides, or for `f`, given as they were."""
-        system = self._system if f is None else self._system.with_forcing(f)
-        return self._solve(system, rtol, guess, max_steps, history)
+        """Solve for the system's own data, or with new `f`, `boundary` or `fixed` values.
+
+        They are given as to the problem's `system`. `fixed` must hold the same cells as before.
+        """
+        return self._solve(
+            self._system.with_data(f, boundary, fixed), rtol, guess, max_steps, history
+        )
 
     def as_operator(self, rtol: float = 1e-8) -> "LinearOperator":
         """The inverse of the one matrix, to `rtol`, on vectors of its unknowns in C order."""
@@ -141,22 +154,22 @@ class Solver:
     def _solve(
         self, system: System, rtol: float, guess: Array | None, max_steps: int | None, history: bool
     ) -> Solution:
-        if not (isinstance(rtol, numbers.Real) and 0 < rtol < math.inf):
-            raise InputError(f"rtol must be a positive number, not {rtol!r}")
-        if max_steps is not None and not (
-            isinstance(max_steps, numbers.Integral) and max_steps > 0
-        ):
-            raise InputError(f"max_steps must be a positive whole number, not {max_steps!r}")
+        check_options(rtol, max_steps)
         with torch.no_grad():
             whole, u = system.blank()
             assistance = self._assistance(system, guess, rtol)
             record = self._fill(u, system, assistance, rtol, max_steps, history)
-        if needs_gradient(system.f, *system.matrix.parts):
-            solved, transposed = u, self._adjoint()
+        if needs_gradient(system.f, *system.matrix.parts, *system.known_values):
+            solved = self.differentiable(system, u, rtol)
             whole, u = system.blank()
-            u.copy_(adjoint.differentiable(system, solved, lambda f: transposed.invert(f, rtol)))
-        given = {k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()}
-        return Solution(system.present(whole), **given, _grid=system.grid)
+            u.copy_(solved)
+        whole = system.completed(whole)
+        return solution_of(record, Origin(system, whole, _estimate_error))
+
+    def differentiable(self, system: System, u: Tensor, rtol: float) -> Tensor:
+        """Give `u`, which solves `system` with this solver's matrices, its gradient."""
+        transposed = self._adjoint()
+        return adjoint.differentiable(system, u, lambda f: transposed.invert(f, rtol))
 
     def _assistance(self, system: System, guess: Array | None, rtol: float) -> Assistance:
         forced, found = self._method == "learned", None
@@ -182,21 +195,27 @@ class Solver:
         history: bool = False,
     ) -> dict[str, Any]:
         """Write the solutions into `u`, block by block, and return the rest of a `Solution`."""
-        start, name, learned = assistance
+        (start, name, learned), order = assistance, self._turns_for(system, rtol)
 
         @torch.no_grad()
         def work(rows: slice) -> tuple[Any, ...]:
             block = system.select(rows)
             guess = None if start is None else take(start, rows).expand_as(block.f)
             attempts = Attempts(block, rtol, max_steps, history, self._alone, guess, name)
-            for method in filter(None, [learned, *self._methods]):
-                if not attempts.finished:
-                    run = self._prepared(method, rows, block)
-                    attempts.attempt(method, run, afresh=method is automatic.LEAST_SQUARES)
+            factorised = False
+            for method, patience in [Turn(learned), *order] if learned else order:
+                last = method is offers.LEAST_SQUARES
+                # No iteration will mend what pivoted factors left.
+                if attempts.finished or (factorised and not last):
+                    continue
+                with suppress(*[OutOfMemory] * (not self._alone)):
+                    attempts.attempt(method, self._prepared(method, rows, block), patience, last)
+                    factorised = method is offers.DIRECT
             u[rows], *rest = attempts.result()
             return *rest, attempts.steps, attempts.history() if history else []
 
-        parts = blocks.run_all(work, blocks.split(system), system.f.is_cpu)
+        together = getattr(order[0].method.correctors[0], "together", 1)
+        parts = blocks.run_all(work, blocks.split(system, together), system.f.is_cpu)
         residual, status, methods, steps, traces = zip(*parts, strict=True)
         record: dict[str, Any] = {
             "status": np.concatenate(status).astype(str),
@@ -212,6 +231,20 @@ class Solver:
             warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=4)
         return record
 
+    def _turns_for(self, system: System, rtol: float) -> list[Turn]:
+        if self._alone:
+            return self._turns
+        with self._lock, torch.no_grad():
+            if (key := (len(system), rtol)) not in self._chosen:
+                found = offers.offers(system, self.expected_solves)
+                # A method that was set up before stays the same object, and keeps its analysis.
+                found = [
+                    o._replace(method=self._methods.setdefault(o.method.name, o.method))
+                    for o in found
+                ]
+                self._chosen[key] = turns(found, system, rtol)
+            return self._chosen[key]
+
     def _prepared(self, method: Method, rows: slice, block: System) -> Run:
         shared = self._system.matrix.samples == 1
         if not shared and not self._keeps_blocks:
@@ -223,14 +256,42 @@ class Solver:
             return self._runs[key]
 
     def invert(self, f: Tensor, rtol: float) -> Tensor:
-        """Solve for right-hand sides over the unknowns."""
-        f = f.to(torch.promote_types(f.dtype, self._system.matrix.dtype)).resolve_conj()
+        """Solve for right-hand sides over the unknowns, (samples, *matrix.shape)."""
+        return self.solve_unknowns(f, rtol)[0]
+
+    def solve_unknowns(
+        self, f: Tensor, rtol: float, start: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """`invert` from a first guess, with each sample's status, residual, steps and method."""
+        f = f.detach().to(torch.promote_types(f.dtype, self._system.matrix.dtype)).resolve_conj()
         u = torch.empty_like(f)
-        self._fill(u, self._system.with_unknowns(f), Assistance(), rtol)
-        return u
+        return u, self._fill(u, self._system.with_unknowns(f), Assistance(start), rtol)
 
     def _adjoint(self) -> "Solver":
         matrix = self._system.matrix
-        if matrix.definite:
+        if (
+            matrix.symmetric
+            and not matrix.dtype.is_complex
+            and (not self._alone or matrix.definite)
+        ):
             return self
-        return Solver(self._system.with_unknowns(self._system.f, matrix.adjoint()))
+        if self._transposed is None:
+            self._transposed = Solver(self._system.with_unknowns(self._system.f, matrix.adjoint()))
+            self._transposed.expected_solves = self.expected_solves
+        return self._transposed
+
+
+def check_options(rtol: float, max_steps: int | None = None) -> None:
+    if not (isinstance(rtol, numbers.Real) and 0 < rtol < math.inf):
+        raise InputError(f"rtol must be a positive number, not {rtol!r}")
+    if max_steps is not None and not (isinstance(max_steps, numbers.Integral) and max_steps > 0):
+        raise InputError(f"max_steps must be a positive whole number, not {max_steps!r}")
+
+
+@torch.no_grad()
+def _estimate_error(system: System, whole: Tensor) -> Tensor:
+    """The error solves `A e = f - A u`. A few of its digits are enough, but the smoothest count."""
+    residual = system.residual(system.unknowns_in(whole))
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        error = Solver(system).invert(system.matrix.project(residual), _ERROR_RTOL)
+    return torch.where(norm(error) == 0, 0, norm(error) / norm(whole))

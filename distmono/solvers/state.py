@@ -81,7 +81,7 @@ class State:
         u: Tensor | None = None,
     ) -> None:
         if update == "auto":
-            update = "cg" if system.matrix.definite else "gmres"
+            update = "cg" if system.matrix.sign else "gmres"
         self.system, self.ensemble, self.update = system, ensemble, update
         self.u = system.f.new_zeros(system.f.shape) if u is None else u
         self.residual = system.f.contiguous() if u is None else system.residual(u)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -9,12 +10,11 @@ import torch
 from torch import Tensor
 
 from distmono import backends
-from distmono.core.arrays import Array, as_double, as_numpy, per_sample
+from distmono.core.arrays import Array, as_double, as_numpy
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.core.memory import empty
-from distmono.linalg import Matrix, Rows, Sparse, Stencil, take
-from distmono.linalg.stencil import weighted
+from distmono.core.memory import copied
+from distmono.linalg import Matrix, Rows, Sparse, take
 
 
 class System:
@@ -30,6 +30,8 @@ class System:
         f: The right-hand sides over the unknowns, in double precision, samples first.
         problem: The problem whose `system` method made this, if one did. `grid` is its grid and
             `fields` are its coefficients and forcing there, each (samples or 1, *grid.shape).
+        is_uniform: Whether it lies on a grid and has one coefficient everywhere.
+        known_values: The parts of the solutions that were given, and so may carry gradients.
     """
 
     matrix: Matrix
@@ -37,6 +39,8 @@ class System:
     problem: Any = None
     grid: Grid | None = None
     fields: Mapping[str, Tensor] = {}
+    is_uniform = False
+    known_values: tuple[Tensor, ...] = ()
     _numbers: Tensor | None = None
 
     def __init__(self, matrix: Any, f: Array) -> None:
@@ -69,11 +73,14 @@ class System:
         part.fields = {name: take(field, rows) for name, field in self.fields.items()}
         return part
 
-    def with_forcing(self, f: Array) -> Self:
-        """The same matrices with other right-hand sides, given as the first ones were."""
+    def with_data(self, f: Array | None, boundary: Any = None, fixed: Array | None = None) -> Self:
+        """The same matrices with any of these replaced, each given as it was at first."""
+        if boundary is not None or fixed is not None:
+            raise InputError("a matrix has no boundary or fixed values; put them into f")
         other = copy.copy(self)
-        other._numbers = None
-        other._set_forcing(f)
+        if f is not None:
+            other._numbers = None
+            other._set_forcing(f)
         return other
 
     def with_unknowns(self, f: Tensor, matrix: Matrix | None = None) -> Self:
@@ -96,23 +103,52 @@ class System:
         return columns.reshape(len(columns), -1).T
 
     def centred(self, u: Tensor) -> Tensor:
-        """Of the solutions of a singular system, the one whose mean is zero."""
+        """Of the solutions of a singular system, the one with no mean on each floating piece."""
         return self.matrix.project(u)
 
     def blank(self) -> tuple[Tensor, Tensor]:
-        """An array for the solutions, with boundary values filled in, and a view of its unknowns."""
+        """An array for the solutions, with boundary values in it, and a view of its unknowns."""
         whole = self.f.new_empty(self.f.shape)
         return whole, whole
 
+    def completed(self, whole: Tensor) -> Tensor:
+        """A filled `blank`, with the values that are held at some unknowns."""
+        return whole
+
+    def unknowns_in(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def fluxes(self, whole: Tensor, steady: Tensor | None) -> dict[str, Tensor]:
+        """What flows out, by side. `steady` marks the samples that solve these systems."""
+        raise InputError("fluxes need a problem on a grid")
+
+    def weighted(self, density: Any, name: str) -> Tensor:
+        """A number, or an array shaped like `u`, as a term on the matrices' diagonals."""
+        values = as_double(density, name).to(self.matrix.device)
+        return self.unknowns_of(values if values.ndim else values.expand(self.matrix.size), name)
+
+    def broadcast(self, given: Mapping[str, Any], *batches: Tensor) -> Self:
+        """The batch that goes with more of the caller's arrays, given also as unknowns."""
+        other, count = (
+            copy.copy(self),
+            sample_count(dict(zip(given, batches, strict=True)) | {"f": self.f}),
+        )
+        dtype = reduce(torch.promote_types, [batch.dtype for batch in batches], self.f.dtype)
+        other.f, other._numbers = self.f.to(dtype).expand(count, *self.f.shape[1:]), None
+        other._tensors |= any(isinstance(value, Tensor) for value in given.values())
+        axes = len(self.matrix.shape)
+        other._single &= all(np.ndim(value) <= axes for value in given.values())
+        return other
+
     def present(self, whole: Tensor) -> Array:
-        """Take a filled `blank` to the shape and the kind of array that the caller gave."""
-        return self.like_input(whole[0] if self._single else whole.T)
+        """Solutions, samples first, in the shape and the kind of array that the caller gave."""
+        return self.like_input((whole[0] if self._single else whole).movedim(-1, 0))
 
     def like_input(self, values: Tensor) -> Array:
         return values if self._tensors else as_numpy(values)
 
     def _set_forcing(self, f: Array) -> None:
-        self.f = self._for_every_matrix(self.unknowns_of(f, "f"))
+        self.f = self._for_every_matrix(copied(self.unknowns_of(f, "f")))
         self._tensors = isinstance(f, Tensor)
         self._single = len(self) == 1 and np.ndim(f) == 1
 
@@ -120,105 +156,8 @@ class System:
         samples = self.matrix.samples
         if samples > 1 and len(f) not in (1, samples):
             raise InputError(f"f has {len(f)} samples, but there are {samples} matrices")
-        # A copy, since callers refill their arrays for the next batch.
-        dtype = torch.promote_types(f.dtype, self.matrix.dtype)
-        f = empty(f.shape, f.new_empty(0, dtype=dtype)).copy_(f)
+        f = f.to(torch.promote_types(f.dtype, self.matrix.dtype))
         return f.expand(max(len(f), samples), *f.shape[1:])
-
-
-class GridSystem(System):
-    """A problem's systems on its grid. `Problem.system` makes them.
-
-    Args:
-        load: What boundary data adds to the right-hand sides.
-        frame: Dirichlet values on the whole grid.
-        tensors: Whether the caller gave tensors.
-        single: Whether the caller gave no axis of samples, other than perhaps on `f`.
-    """
-
-    matrix: Stencil
-    grid: Grid
-
-    def __init__(
-        self,
-        problem: Any,
-        matrix: Stencil,
-        fields: Mapping[str, Tensor],
-        f: Array,
-        load: Tensor | None,
-        frame: Tensor | None,
-        tensors: bool,
-        single: bool,
-    ) -> None:
-        self.problem, self.grid, self.matrix, self.fields = problem, problem.grid, matrix, fields
-        self.backend, self._load, self._frame = backends.for_device(matrix.device), load, frame
-        self._other_tensors, self._others_single = tensors, single
-        self._set_forcing(f)
-
-    def select(self, rows: Rows) -> Self:
-        part = super().select(rows)
-        part._load, part._frame = (
-            None if data is None else take(data, rows) for data in (self._load, self._frame)
-        )
-        return part
-
-    def unknowns_of(self, u: Array, name: str) -> Tensor:
-        return as_field(u, name, self.grid.shape, self.matrix.device)[:, *self.grid.unknowns]
-
-    def on_grid(self, u: Tensor) -> Tensor:
-        """Put unknowns on the whole grid, with zeros on the Dirichlet sides."""
-        if u.shape[1:] == self.grid.shape:
-            return u
-        whole = u.new_zeros(len(u), *self.grid.shape)
-        whole[:, *self.grid.unknowns] = u
-        return whole
-
-    def centred(self, u: Tensor) -> Tensor:
-        if self.matrix.has_constant_nullspace is None:
-            return u
-        weights = self.grid.weights().to(u.device)
-        mean = (u * weights).flatten(1).sum(1) / weights.sum()
-        return u - per_sample(self.matrix.has_constant_nullspace * mean, u)
-
-    def blank(self) -> tuple[Tensor, Tensor]:
-        whole = empty((len(self), *self.grid.shape), self.f)
-        for axis, kept in enumerate(self.grid.unknowns):
-            for known in (slice(kept.start), slice(kept.stop, None)):
-                side = (*[slice(None)] * (axis + 1), known)
-                whole[side] = 0 if self._frame is None else self._frame[side]
-        return whole, whole[:, *self.grid.unknowns]
-
-    def present(self, whole: Tensor) -> Array:
-        return self.like_input(whole[0] if self._single else whole)
-
-    def _set_forcing(self, f: Array) -> None:
-        field = as_field(f, "f", self.grid.shape, self.matrix.device)
-        self.fields = {**self.fields, "f": field}
-        inner = weighted(self.grid, field[:, *self.grid.unknowns])
-        if self._load is not None:
-            sample_count({"f": inner, "the boundary data": self._load})
-            inner = inner + self._load
-        self.f = self._for_every_matrix(inner)
-        self._tensors = self._other_tensors or isinstance(f, Tensor)
-        self._single = self._others_single and not has_samples(f, self.grid.shape)
-
-
-def as_field(value: Any, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Take a number, one field of `shape`, or a batch of either to (samples or 1, *shape)."""
-    field = as_double(value, name).to(device)
-    if field.ndim == 0 or field.shape == shape:
-        return field.expand(1, *shape)
-    if field.shape[1:] in (shape, (1,) * len(shape)):
-        return field.expand(len(field), *shape)
-    sizes = "".join(f", {n}" for n in shape)
-    raise InputError(
-        f"{name} has shape {tuple(field.shape)}, but must be a number, {shape} or (samples{sizes})"
-    )
-
-
-def has_samples(value: Any, shape: tuple[int, ...]) -> bool:
-    """Whether a value that `as_field` accepts comes with an axis of samples."""
-    return np.ndim(value) > len(shape)
 
 
 def sample_count(fields: Mapping[str, Tensor]) -> int:

@@ -35,7 +35,7 @@ class Guarded(Plain):
         return self._search(residual, correction, self.matrix.apply(correction))[0], None
 
     def _search(self, residual: Tensor, direction: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
-        test = direction if self.matrix.definite else image
+        test = direction if self.matrix.sign else image
         length = per_sample(ratio(dot(test, residual), dot(test, image)), direction)
         return length * direction, length * image
 

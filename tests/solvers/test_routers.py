@@ -68,7 +68,7 @@ def test_the_oracle_follows_its_samples_into_blocks(monkeypatch):
     system, _, solution = batch(1)
     method = dm.Method(ENSEMBLE, dm.Oracle(solution), "plain")
     whole = dm.solve(system, method=method, history=True)
-    monkeypatch.setattr(blocks, "split", lambda _: [slice(0, 3), slice(3, 4)])
+    monkeypatch.setattr(blocks, "split", lambda *_: [slice(0, 3), slice(3, 4)])
     parts = dm.solve(system, method=method, history=True)
     np.testing.assert_array_equal(parts.choices, whole.choices)
     with pytest.raises(dm.InputError, match="the oracle knows"):

@@ -56,8 +56,9 @@ def test_methods_are_picked_from_the_matrix():
 
     k = 4 + A / 4
     assert used(DARCY.system(A, 1)) == {"multigrid"}
-    assert used(DARCY.system(3.0, A)) == used(dm.Helmholtz(GRID).system(k, 1)) == {"transform"}
-    assert used(dm.Helmholtz(GRID).system(k[0], np.ones((40, *GRID.shape)))) == {"direct"}
+    assert used(DARCY.system(3.0, A)) == used(dm.Helmholtz(GRID).system(9.0, A)) == {"transform"}
+    assert used(dm.Helmholtz(GRID).system(k, 1)) == {"factors"}
+    assert used(dm.Helmholtz(GRID).system(k[0], np.ones((40, *GRID.shape)))) == {"factors"}
 
 
 @pytest.mark.parametrize("kind", ["dirichlet", "neumann", "periodic", "absorbing"])
@@ -70,7 +71,7 @@ def test_scattered_islands_fall_back_and_say_so():
     a = np.where(np.random.default_rng(0).random((2, 129, 129)) > 0.5, 1e4, 1)
     a[1] = 1
     solution = dm.solve(dm.Darcy(dm.Grid((129, 129)), mean="harmonic").system(a, 1))
-    assert solution.method.tolist() == ["multigrid+direct", "multigrid"]
+    assert solution.method.tolist() == ["multigrid+factors", "multigrid"]
     assert solution.converged.all()
 
 

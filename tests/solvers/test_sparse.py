@@ -90,7 +90,7 @@ def test_flexible_cg_takes_the_steps_of_scipys():
 
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_flexible_gmres_takes_the_steps_of_scipys(dtype):
-    matrix, f, norms = random_matrix(60, 0, dtype), np.ones(60), []
+    matrix, f, norms = random_matrix(60, 0, dtype), np.cos(np.arange(60.0)), []
     gmres(matrix, f, rtol=1e-8, restart=60, callback=norms.append, callback_type="pr_norm")
     solution = dm.solve(dm.System(matrix, f), method=dm.Method(Identity()), history=True)
     np.testing.assert_allclose(solution.history[0, 1:], norms, rtol=1e-4)

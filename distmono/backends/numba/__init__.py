@@ -20,6 +20,9 @@ class NumbaBackend(Backend):
     block_unknowns = 2**18
 
     stencil_product = _compiled("products", "stencil_product")
+    stencil_measure = _compiled("surveys", "stencil_measure")
+    stencil_pieces = _compiled("surveys", "stencil_pieces")
+    sparse_survey = _compiled("surveys", "sparse_survey")
     sparse_product = _compiled("products", "sparse_product")
     forward_substitution = _compiled("products", "forward_substitution")
     multigrid_cycle = _compiled("multigrid", "multigrid_cycle")
@@ -36,3 +39,12 @@ class NumbaBackend(Backend):
         small = isinstance(first, Perceptron) and first.weights.numel() <= _FEW_WEIGHTS
         ask = cls._ask_perceptrons if small and not x.requires_grad else Backend.ask_experts
         return ask(x, groups, expert)
+
+
+class Host:
+    """Sparse factorisations, which run on the CPU whatever the device, as SuperLU does."""
+
+    analyse = _compiled("factors", "Analysis")
+    incomplete_factors = _compiled("incomplete", "incomplete_factors")
+    incomplete_solve = _compiled("incomplete", "incomplete_solve")
+    bicgstab = _compiled("incomplete", "bicgstab")

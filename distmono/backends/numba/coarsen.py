@@ -29,8 +29,7 @@ def build(
 
     The table must be zero, or hold the finite levels of another sample.
     """
-    faces = parts[0][sample % len(parts[0])].ravel()
-    scale = 1 / faces[len(faces) // 2]
+    scale = 1 / _typical(parts, sample)
     for row, part in enumerate(parts):
         pack(table[row], part[sample % len(part)], levels.views[0], scale)
     axes = len(periodic)
@@ -45,6 +44,17 @@ def build(
             if len(parts) > axes:
                 restrict(shift, shift, weight, views[axis], coarse[0, 0], periodic[axis])
     return scale
+
+
+@kernel
+def _typical(parts: tuple[np.ndarray, ...], sample: int) -> float:
+    """The first entry that is not zero, from the middle of the domain on."""
+    for part in parts:
+        values = part[sample % len(part)].ravel()
+        for i in range(-len(values) // 2, len(values) // 2):
+            if values[i]:
+                return values[i]
+    return 1.0
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distmono.backends.numba.coarsen import build
-from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.numba.compiler import gives_up, index, kernel
 from distmono.backends.numba.cycle import Axes, cycle, dot, outflow, reach
 from distmono.backends.numba.levels import INVERSE, FlatLevels, pack, unpack, wrap
 
@@ -28,27 +28,29 @@ def solve(
     residuals: np.ndarray,
     goals: np.ndarray,
     max_steps: np.ndarray,
+    patience: float,
     parts: tuple[np.ndarray, ...],
     space: Workspace,
     levels: FlatLevels,
     periodic: Axes,
-) -> None:
+) -> np.ndarray:
     """Solve `A out = residuals`, one system after another so that each stays in the cache.
 
-    This is `FlexibleCG` around a cycle. Directions are kept in single precision, which costs
-    nothing: their images and step lengths are exact, so the residual is too. A system's levels are
-    built on the spot, which takes about as long as one step, or as fetching stored ones would.
+    It returns which it gave up. This is `FlexibleCG` around a cycle. Directions are kept in
+    single precision, which costs nothing: their images and step lengths are exact, so the residual
+    is too. A system's levels are built on the spot, which takes no longer than fetching them would.
     """
     table, scratch, work, p, a, vectors = space
     views, shifted, wraps = levels.views[0], len(parts) > len(periodic), np.array(periodic)
     u, r, q, z = vectors[0], vectors[1], vectors[2], work[0][: len(p)]
     shared, built = max([len(part) for part in parts]) == 1, False
+    inverse, given_up = table[len(periodic) + INVERSE], np.zeros(len(residuals), np.bool_)
     for sample in range(len(residuals)):
-        if goals[sample] == np.inf:
+        if goals[sample, 0] == np.inf:
             out[sample] = 0
             continue
         if not (shared and built):
-            build(table, scratch, parts, sample, levels, wraps)
+            scale = build(table, scratch, parts, sample, levels, wraps)
             for row, part in enumerate(parts):
                 pack(a[row], part[sample % len(part)], views, 1.0)
             built = True
@@ -57,7 +59,8 @@ def solve(
             u[i], p[i] = 0, 0
         length, curvature = np.sqrt(dot(r, r)), 1.0
         pack(work[1], residuals[sample], views, 1 / length if length else 0.0)
-        while length > goals[sample] and steps[sample] < max_steps[sample]:
+        excess = earlier = np.inf if length else 0.0
+        while excess > 1 and steps[sample] < max_steps[sample]:
             cycle(work, table, levels, periodic, shifted)
             overlap = np.float32(dot(z, q) / curvature if steps[sample] else 0)
             for i in range(index(len(p))):
@@ -65,12 +68,18 @@ def solve(
             curvature, slope = _apply(q, p, r, a, table, views, periodic)
             if not 0 < curvature < np.inf:
                 break
-            length = _advance(u, r, work[1], p, q, slope / curvature, 1 / length)
-            steps[sample] += 1
+            length, scaled = _advance(u, r, work[1], p, q, inverse, slope / curvature, 1 / length)
+            excess = max(length / goals[sample, 0], scaled * scale / 2 / goals[sample, 1])
+            step = steps[sample] = steps[sample] + 1
+            if excess > 1 and step & (step - 1) == 0:
+                given_up[sample], earlier = gives_up(step, excess, earlier, patience), excess
+                if given_up[sample]:
+                    break
         unpack(out[sample], u, views, 1.0)
-        if not (steps[sample] and length <= goals[sample]):
+        if not (steps[sample] and excess <= 1):
             # Single precision may have overflowed. Leave no NaN behind for the next system.
             table[:], scratch[:], work[:], vectors[:], built = 0, 0, 0, 0, False
+    return given_up
 
 
 @kernel
@@ -106,14 +115,16 @@ def _advance(
     single: np.ndarray,
     p: np.ndarray,
     q: np.ndarray,
+    inverse: np.ndarray,
     length: float,
     scale: float,
-) -> float:
-    """Step along `p`, hand the scaled residual to the next cycle, and return its norm."""
-    squares = 0.0
+) -> tuple[float, float]:
+    """Step along `p`, hand the residual to the next cycle, and return its two norms."""
+    squares = scaled = 0.0
     for i in range(index(len(u))):
         u[i] += length * p[i]
         residual = r[i] - length * q[i]
         r[i], single[i] = residual, scale * residual
         squares += residual * residual
-    return np.sqrt(squares)
+        scaled += (residual * inverse[i]) ** 2
+    return np.sqrt(squares), np.sqrt(scaled)

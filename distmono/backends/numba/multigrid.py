@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from distmono.backends.numba import coarsen, conjugate, cycle
+from distmono.backends.numba.compiler import as_boxes
 from distmono.backends.numba.levels import flat_levels
-from distmono.backends.torch.multigrid import FusedSolve
-from distmono.core.arrays import as_numpy
+from distmono.backends.outcome import FusedSolve, Goal, Outcome
 from distmono.core.grid import Grid
 from distmono.linalg.matrix import Product, Rows, take
 from distmono.linalg.stencil import Stencil
@@ -19,7 +19,7 @@ _KEPT_BETWEEN_SOLVES = 300_000  # unknowns, whose workspace takes about 40 MB a 
 
 
 def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
-    levels, parts = flat_levels(matrix.grid, visits), tuple(map(_boxes, matrix.parts))
+    levels, parts = flat_levels(matrix.grid, visits), tuple(map(as_boxes, matrix.parts))
     tables = np.zeros((matrix.samples, len(matrix.shape) + 3, levels.length), np.float32)
     scratch, periodic = np.zeros((2, levels.length), np.float32), np.array(matrix.periodic)
     scales = np.array(
@@ -28,7 +28,7 @@ def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
 
     def correct(residual: Tensor, rows: Rows) -> Tensor:
         samples = take(torch.arange(len(tables)), rows).expand(len(residual)).contiguous().numpy()
-        boxes, shifted = _boxes(residual), matrix.shift is not None
+        boxes, shifted = as_boxes(residual), matrix.shift is not None
         out = np.empty_like(boxes)
         cycle.correct(out, boxes, tables, scales, samples, levels, matrix.periodic, shifted)
         return torch.from_numpy(out).view(residual.shape)
@@ -42,17 +42,21 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
     # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
     idle = _kept(like.grid, len(like.parts)) if like.size <= _KEPT_BETWEEN_SOLVES else []
 
-    def solve(matrix: Stencil, f: Tensor, goal: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
+    def solve(matrix: Stencil, f: Tensor, goal: Goal) -> Outcome:
         try:
             space = idle.pop()
         except IndexError:
             space = _allocate(matrix, levels.length)
-        boxes, parts = _boxes(f), tuple(map(_boxes, matrix.parts))
+        boxes, parts = as_boxes(f), tuple(map(as_boxes, matrix.parts))
         out, steps = np.empty_like(boxes), np.zeros(len(boxes), np.int64)
-        limits = goal.contiguous().numpy(), most.contiguous().numpy()
-        conjugate.solve(out, steps, boxes, *limits, parts, space, levels, matrix.periodic)
+        limits = goal.sizes.contiguous().numpy(), goal.max_steps.contiguous().numpy(), goal.patience
+        given_up = conjugate.solve(
+            out, steps, boxes, *limits, parts, space, levels, matrix.periodic
+        )
         idle.append(space)
-        return torch.from_numpy(out).view(f.shape), torch.from_numpy(steps)
+        return Outcome(
+            torch.from_numpy(out).view(f.shape), *map(torch.from_numpy, (steps, given_up))
+        )
 
     return solve
 
@@ -68,9 +72,3 @@ def _allocate(matrix: Stencil, length: int) -> conjugate.Workspace:
 def _kept(grid: Grid, parts: int) -> list[conjugate.Workspace]:
     """The idle workspaces of the last grid that was solved on."""
     return []
-
-
-def _boxes(batch: Tensor) -> np.ndarray:
-    """A batch as a contiguous array with three grid axes, so that one kernel serves 1D to 3D."""
-    shape = (len(batch), *[1] * (4 - batch.ndim), *batch.shape[1:])
-    return as_numpy(batch.contiguous()).reshape(shape)

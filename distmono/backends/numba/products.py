@@ -12,18 +12,16 @@ from torch import Tensor
 from distmono.backends.numba.compiler import index, kernel
 from distmono.backends.torch import products as reference
 from distmono.core.arrays import as_numpy, needs_gradient
-from distmono.linalg import Product, Rows, take
+from distmono.linalg import Product, Rows, Stencil, take
 from distmono.linalg.triangle import LowerTriangle
 
 
-def stencil_product(
-    faces: Sequence[Tensor], shift: Tensor | None, periodic: Sequence[bool], u: Tensor
-) -> Tensor:
-    if needs_gradient(u, *faces, shift):
-        return reference.stencil_product(faces, shift, periodic, u)
-    out = u.new_zeros(u.shape) if shift is None else (shift * u).contiguous()
+def stencil_product(stencil: Stencil, u: Tensor) -> Tensor:
+    if stencil.drift or needs_gradient(u, *stencil.parts):
+        return reference.stencil_product(stencil, u)
+    out = u.new_zeros(u.shape) if stencil.shift is None else (stencil.shift * u).contiguous()
     flat, values = out.numpy().reshape(len(u), -1), _flat(u)
-    for dim, (face, wraps) in enumerate(zip(faces, periodic, strict=True), 1):
+    for dim, (face, wraps) in enumerate(zip(stencil.faces, stencil.periodic, strict=True), 1):
         _add_outflow(flat, values, _flat(face), u.shape[dim], math.prod(u.shape[dim + 1 :]), wraps)
     return out
 

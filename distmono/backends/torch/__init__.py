@@ -15,6 +15,9 @@ class Backend:
     block_unknowns = 2**23
 
     stencil_product = staticmethod(products.stencil_product)
+    stencil_measure = staticmethod(products.stencil_measure)
+    stencil_pieces = staticmethod(products.stencil_pieces)
+    sparse_survey = staticmethod(products.sparse_survey)
     sparse_product = staticmethod(products.sparse_product)
     forward_substitution = staticmethod(products.forward_substitution)
     multigrid_cycle = staticmethod(multigrid.multigrid_cycle)

@@ -1,19 +1,14 @@
 """The multigrid cycle in torch, for any device."""
 
-from collections.abc import Callable
-from typing import TypeAlias
-
 import torch
 from torch import Tensor
 
 from distmono.backends.coarsening import plan
+from distmono.backends.outcome import FusedSolve
 from distmono.core.arrays import ratio
 from distmono.core.grid import Grid
 from distmono.linalg.matrix import Product, Rows, take
 from distmono.linalg.stencil import Stencil
-
-FusedSolve: TypeAlias = Callable[[Stencil, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From matrices, right-hand sides, residual goals and step limits to solutions and steps."""
 
 
 def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
@@ -48,7 +43,7 @@ class _Hierarchy:
 
         def smooth(u: Tensor) -> Tensor:
             for weight in level.sweeps:
-                u = u + weight * (f - matrix.apply(u, rows)) / matrix.diagonal(rows)
+                u = u + weight * ratio(f - matrix.apply(u, rows), matrix.diagonal(rows))
             return u
 
         u = torch.zeros_like(f)

@@ -1,32 +1,61 @@
-"""Products with matrices, and solves with their triangles, in torch."""
+"""Products with matrices, surveys of them, and solves with their triangles."""
 
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
-from distmono.linalg import Product, Rows, take
+from distmono.core.arrays import as_numpy
+from distmono.linalg import Product, Rows, Stencil, take
+from distmono.linalg.matrix import ROUND_OFF, Survey
+from distmono.linalg.nullspace import floating_labels
 from distmono.linalg.triangle import LowerTriangle
 
 
-def stencil_product(
-    faces: Sequence[Tensor], shift: Tensor | None, periodic: Sequence[bool], u: Tensor
-) -> Tensor:
-    terms = [] if shift is None else [shift * u]
-    for dim, (face, wraps) in enumerate(zip(faces, periodic, strict=True), 1):
-        first, last = u.narrow(dim, 0, 1), u.narrow(dim, -1, 1)
-        before, after = (last, first) if wraps else (torch.zeros_like(first),) * 2
-        terms.append(-(face * u.diff(dim=dim, prepend=before, append=after)).diff(dim=dim))
-    return sum(terms[1:], terms[0])
+def stencil_product(stencil: Stencil, u: Tensor) -> Tensor:
+    """`A u`, (samples, *shape)."""
+    terms = [stencil.flows(u, axis).diff(dim=axis + 1) for axis in range(len(stencil.shape))]
+    return sum(terms[1:], terms[0] if stencil.shift is None else terms[0] + stencil.shift * u)
+
+
+def stencil_measure(stencil: Stencil, f: Tensor, u: Tensor | None) -> Tensor | None:
+    """The sums for `Matrix.measure` and `best_constant` in one pass, or None to leave them to it.
+
+    With r = f - A u, s the rows' sums and W the row scales, they are r.r, Wr.Wr, Ws.Wr and Ws.Ws,
+    as (samples, 4). The last two are wanted only where `u` is None, for zero.
+    """
+    return None
+
+
+def stencil_pieces(stencil: Stencil) -> Tensor:
+    """The labels of a symmetric stencil's `Nullspace`, (samples, unknowns)."""
+    from scipy.sparse.csgraph import connected_components
+
+    anchors, empty = (as_numpy(x.flatten(1)) for x in (stencil.anchors(), stencil.magnitudes == 0))
+    graphs = (stencil.to_scipy(sample) != 0 for sample in range(stencil.samples))
+    pieces = (connected_components(graph, directed=False)[1] for graph in graphs)
+    return torch.stack(list(map(floating_labels, pieces, anchors, empty))).to(stencil.device)
+
+
+def sparse_survey(matrix: Any) -> Survey:
+    """The `Survey` of a SciPy matrix."""
+    sizes = abs(matrix)
+    rows, columns = (abs(matrix.sum(axis)) > ROUND_OFF * sizes.sum(axis) for axis in (1, 0))
+    roots = scipy.sparse.diags_array(np.maximum(sizes.sum(1), 1e-300) ** -0.5)
+    same = [
+        abs(roots @ (matrix - b) @ roots).max() <= ROUND_OFF for b in (matrix.T, matrix.T.conj())
+    ]
+    return Survey(
+        matrix.diagonal(), sizes.sum(1), rows | columns, same[0], same[1], matrix.data.all()
+    )
 
 
 def sparse_product(matrices: Sequence[Any], device: torch.device) -> Product:
-    """The matrices lie down the diagonal of one, so that a batch takes one product."""
-    import scipy.sparse
-
+    """Prepare to multiply by SciPy's matrices, which lie down the diagonal of one on the device."""
     blocks = scipy.sparse.block_diag(matrices, format="csr")
     starts, columns, values = map(torch.tensor, (blocks.indptr, blocks.indices, blocks.data))
     with warnings.catch_warnings(action="ignore"):

@@ -3,13 +3,15 @@
 Everything runs in this one process, since a ratio of times is only fair on one idle core.
 """
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from distmono import files
 from distmono.bench.report import Report, Table
-from distmono.bench.speed import scaling
+from distmono.bench.speed import media, scaling
 from distmono.bench.speed.contest import Contest, threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
@@ -28,10 +30,15 @@ CASES: dict[str, Callable[[], Table]] = {
     "darcy-3d-65": Contest(Darcy(Grid((65, 65, 65))), {"pyamg": 15, "PETSc": None}).run,
     "contrast": Contest(Darcy(_SQUARE, (1, 1e4)), {"pyamg": 5, "SuperLU": None}).run,
     "contrast-scattered": Contest(
-        Darcy(_SQUARE, (1, 1e4), "harmonic"), {"pyamg": None, "SuperLU": None}, scattered=True
+        Darcy(_SQUARE, (1, 1e4), "harmonic"),
+        {"pyamg": None, "SuperLU": 10, "CHOLMOD": 3},
+        scattered=True,
     ).run,
     "single": Contest(Darcy(Grid((257, 257))), {"pyamg": 5, "SuperLU": None}, systems=1).run,
     "helmholtz": Contest(Helmholtz(_SQUARE), {"SuperLU": 1}).run,
+    "helmholtz-absorbing": Contest(Helmholtz(Grid((65, 65), "absorbing")), {"SuperLU": 5}).run,
+    "finite-elements": Contest(media.FiniteElements(), {"SuperLU": 8, "CHOLMOD": None}).run,
+    "upwind": Contest(media.Upwind(), {"BiCGSTAB": 1}, systems=1).run,
     "growth": scaling.growth,
     "threads": scaling.two_threads,
     "first-call": scaling.first_call,
@@ -39,16 +46,35 @@ CASES: dict[str, Callable[[], Table]] = {
 }
 
 
-def run(case: str | None, out: str, progress: Progress) -> tuple[Table, Table]:
+def _media_cases(data: str) -> dict[str, Callable[[], Table]]:
+    spe10, electrode = (files.join(data, "media", f"{name}.npz") for name in ("spe10", "electrode"))
+    return {
+        "spe10-sections": Contest(
+            media.Reservoir(spe10, False), {"SuperLU": 8, "CHOLMOD": None}, 60
+        ).run,
+        "spe10": Contest(media.Reservoir(spe10, True), {"pyamg": 15}, systems=1).run,
+        "electrode": Contest(media.Electrode(electrode), {"pyamg": 15}, systems=1).run,
+    }
+
+
+def run(
+    case: str | None, out: str, progress: Progress, data: str | None = None
+) -> tuple[Table, Table]:
     """Write the report, and return its two tables: the contests, and the other measurements."""
-    if case is not None and case not in CASES:
-        raise InputError(f"unknown case {case!r}; there are {', '.join(CASES)}")
-    names = [case] if case else list(CASES)
+    cases = CASES | (_media_cases(data) if data else {})
+    if importlib.util.find_spec("skfem") is None:
+        del cases["finite-elements"]
+    if case is not None and case not in cases:
+        raise InputError(
+            f"unknown case {case!r}; there are {', '.join(cases)}. "
+            "Real media need --data, and finite-elements needs scikit-fem"
+        )
+    names = [case] if case else list(cases)
     rows: Table = []
     for done, name in enumerate(names):
         progress("timing", done, len(names))
         with threads(1):
-            rows += [{"case": name, **row, "met": _verdict(row)} for row in CASES[name]()]
+            rows += [{"case": name, **row, "met": _verdict(row)} for row in cases[name]()]
     progress("timing", len(names), len(names))
     contests, others = ([row for row in rows if key in row] for key in ("solver", "measure"))
 
@@ -58,7 +84,8 @@ def run(case: str | None, out: str, progress: Progress) -> tuple[Table, Table]:
             "Milliseconds a system on one thread, to a relative residual of 1e-8, with a new "
             "coefficient for each system and set-up counted. Our time includes assembly and "
             "verification; peers get their matrix ready made, and run with the fastest of several "
-            "settings. The ratio is their time over ours. PETSc runs if petsc4py is installed."
+            "settings. The ratio is their time over ours. PETSc runs if petsc4py is installed, "
+            "and CHOLMOD if scikit-sparse is."
         )
         report.figure(_bars(contests), "Milliseconds a system, for each case and solver")
         report.table(contests)

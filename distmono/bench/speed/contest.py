@@ -13,6 +13,7 @@ import torch
 from distmono.bench.speed import peers
 from distmono.core.arrays import Fields, as_fields, as_numpy
 from distmono.core.timing import Stopwatch
+from distmono.linalg.nullspace import ANCHORED
 from distmono.problems import LinearProblem
 from distmono.solvers import Solution, solve
 
@@ -23,9 +24,12 @@ _SECONDS_A_TURN = 4.0
 
 @dataclass(frozen=True)
 class Contest:
-    """`targets` says how many times faster than each peer we mean to be; None just compares."""
+    """`targets` says how many times faster than each peer we mean to be; None just compares.
 
-    problem: LinearProblem
+    Of a problem it needs only `draw` and `system`.
+    """
+
+    problem: Any
     targets: Mapping[str, float | None]
     systems: int = 64
     scattered: bool = field(default=False, kw_only=True)
@@ -40,7 +44,7 @@ class Contest:
     def run(self) -> list[dict[str, Any]]:
         fields = self.fields(self.systems, seed=1)
         tuned = {name: best for name in self.targets if (best := self.tune(name))}
-        solved(self.problem, self.fields(1, seed=0))  # loads the kernels, as tuning did the peers'
+        solved(self.problem, self.fields(min(16, self.systems), 0))  # loads kernels, as tuning did
         ours, theirs = Stopwatch(), {name: list[tuple[float, float]]() for name in tuned}
         for turn in range(ROUNDS):
             with ours:
@@ -81,7 +85,7 @@ class Contest:
         def score(peer: peers.Solve) -> tuple[bool, float]:
             runs = self.time_peer(peer, fields, slice(1))
             if runs[0][0] < 0.5:  # Quick enough to leave the first, cold run out.
-                runs = self.time_peer(peer, fields, slice(1, None))
+                runs = self.time_peer(peer, fields, slice(1, None)) or runs
             seconds, residuals = np.array(runs).T
             return not residuals.max() <= 2 * self.rtol, seconds.mean()
 
@@ -93,11 +97,15 @@ class Contest:
     ) -> list[tuple[float, float]]:
         """The time and the residual for each of `samples`, or as many as `seconds` allow.
 
-        Unlike us, a peer is not charged for assembly or for the check.
+        Unlike us, a peer is not charged for assembly or for the check, and gets its matrix
+        without the cells that conduct nothing or touch no side.
         """
         system, whole, runs = self.problem.system(**fields), Stopwatch(), []
         for sample in range(len(system))[samples]:
             matrix, f = system.matrix.to_scipy(sample), as_numpy(system.f[sample]).ravel()
+            if (nullspace := system.matrix.select(slice(sample, sample + 1)).nullspace) is not None:
+                kept = as_numpy(nullspace.labels[0] == ANCHORED)
+                matrix, f = matrix[kept][:, kept], f[kept]
             with Stopwatch() as watch:
                 u = peer(matrix, f)
             runs.append((watch.seconds, float(np.linalg.norm(f - matrix @ u) / np.linalg.norm(f))))

@@ -1,6 +1,7 @@
 """The solvers that users would otherwise choose, each with the settings worth trying."""
 
 import importlib.util
+import itertools
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyamg
 import scipy.sparse
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import bicgstab, splu
 
 Solve = Callable[[scipy.sparse.csr_array, np.ndarray], np.ndarray]
 
@@ -31,7 +32,16 @@ def settings(peer: str, shape: tuple[int, ...], rtol: float) -> dict[str, Solve]
             "coarse LU, second pass": partial(
                 _ruge_stuben, **shallow, CF=("RS", {"second_pass": True})
             ),
+            "coarse LU, second pass, one-way sweeps": partial(
+                _ruge_stuben, **shallow, **one_way, CF=("RS", {"second_pass": True})
+            ),
         }
+    if peer == "BiCGSTAB":
+        return {"defaults": lambda matrix, f: bicgstab(matrix, f, rtol=rtol)[0]}
+    if peer == "CHOLMOD":
+        modes = itertools.product(["simplicial", "supernodal"], ["amd", "nesdis"])
+        found = importlib.util.find_spec("sksparse")
+        return {f"{mode}, {order}": _Cholmod(mode, order) for mode, order in modes if found}
     if peer == "SuperLU":
         symmetric: dict[str, Any] = {
             "permc_spec": "MMD_AT_PLUS_A",
@@ -66,6 +76,21 @@ def _ruge_stuben(
 
 def _superlu(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> np.ndarray:
     return splu(matrix.T, **options).solve(f, "T")  # The transpose is by columns, with no copy.
+
+
+class _Cholmod:
+    """Cholesky factors. The pattern is analysed once, while tuning, and so is never charged."""
+
+    def __init__(self, mode: str, order: str) -> None:
+        self._options, self._factor = {"mode": mode, "ordering_method": order}, None
+
+    def __call__(self, matrix: scipy.sparse.csr_array, f: np.ndarray) -> np.ndarray:
+        from sksparse.cholmod import analyze
+
+        columns = scipy.sparse.csc_matrix(matrix.T)
+        factor = self._factor = self._factor or analyze(columns, **self._options)
+        factor.cholesky_inplace(columns)
+        return factor(f)
 
 
 class _PetscMultigrid:

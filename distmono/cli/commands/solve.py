@@ -1,3 +1,5 @@
+import re
+from collections.abc import Container
 from contextlib import ExitStack
 from typing import Annotated, Any
 
@@ -13,7 +15,8 @@ def command(
     ],
     out: Annotated[str, typer.Option(help="A .npz, .h5, .parquet or .mat file.")],
     problem: Annotated[
-        str | None, typer.Option(help="For fields: darcy, poisson, screened-poisson or helmholtz.")
+        str | None,
+        typer.Option(help="For fields: darcy, poisson, screened-poisson, helmholtz or transport."),
     ] = None,
     rhs: Annotated[
         str | None, typer.Option(help="For a matrix: right-hand sides, (n,) or (n, k).")
@@ -28,10 +31,21 @@ def command(
         ),
     ] = None,
     coefficient: Annotated[
-        str | None, typer.Option(help="The key of a, c or k in INPUT, or its constant value.")
+        str | None,
+        typer.Option(
+            help="The key of a, c or k in INPUT, or its constant value. For an a by axis: kx,ky,kz."
+        ),
     ] = None,
     f: Annotated[
         str | None, typer.Option("--f", help="The key of f in INPUT, or its constant value.")
+    ] = None,
+    field: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=KEY",
+            help="The key or the constant value of any other field, such as boundary_x0=1, "
+            "fixed=wells, v_x=2 or u0=start. Repeat it.",
+        ),
     ] = None,
     values: Annotated[
         tuple[float, float] | None,
@@ -46,11 +60,28 @@ def command(
     method: Annotated[
         str,
         typer.Option(
-            help="auto, multigrid, transform, direct, amg, or learned to insist on the model."
+            help="auto; multigrid, transform, direct, factors, amg or ilu alone; "
+            "or learned, to insist on the model."
         ),
     ] = "auto",
     rtol: Annotated[float, typer.Option(help="The relative residual to reach.")] = 1e-8,
     max_steps: Annotated[int | None, typer.Option(min=1, help="For each system.")] = None,
+    flux: Annotated[
+        bool, typer.Option("--flux", help="Also write flux_x0 and so on, and flux_fixed.")
+    ] = False,
+    error: Annotated[
+        bool, typer.Option("--error", help="Also write an estimate of u's relative error.")
+    ] = False,
+    effective: Annotated[
+        bool, typer.Option("--effective", help="Darcy: write the effective tensor in place of u.")
+    ] = False,
+    times: Annotated[
+        str | None,
+        typer.Option(
+            metavar="T1,T2,...", help="Evolve from u0, zero by default, and write u at these times."
+        ),
+    ] = None,
+    dt: Annotated[float | None, typer.Option(help="With --times: the longest time step.")] = None,
     samples: excerpt.Samples = None,
     stride: excerpt.Stride = 1,
     time: excerpt.Time = None,
@@ -66,13 +97,16 @@ def command(
     Examples:
       distmono solve fields.npz --problem darcy --out u.npz
       distmono solve masks.pt --problem darcy --values 1 19 --f 50 --out u.h5
+      distmono solve rock.h5 --problem darcy --coefficient kx,ky,kz --f 0 \\
+        --boundary dirichlet,neumann,neumann --field boundary_x0=1 --flux --out u.h5
       distmono solve matrix.mtx --rhs b.npy --out u.npz
     """
     if (problem is None) == (rhs is None):
         raise InputError("give either --problem, for a file of fields, or --rhs, for a matrix")
     cut = excerpt.of(source, samples, stride, time, shape)
     if rhs and (
-        cut != type(cut)(source) or any((boundary, extent, placement, coefficient, f, values, mean))
+        cut != type(cut)(source)
+        or any((boundary, extent, placement, coefficient, f, field, values, mean, flux, effective))
     ):
         raise InputError("a matrix has no grid or fields; leave out the options that describe them")
 
@@ -82,12 +116,13 @@ def command(
     from distmono.model.model import load
     from distmono.problems import file_solves
     from distmono.problems.field_file import FieldFile
+    from distmono.problems.question import DATA, Question
     from distmono.solvers.solution import complaint
 
     files.check_writable_format(out)
     options.check_output(out, overwrite)
     loaded = load(model) if model else None
-    settings = file_solves.SolveOptions(rtol, method, max_steps, loaded)
+    settings = Question(rtol, method, max_steps, loaded, flux, error, effective, _times(times), dt)
     model_problem = getattr(loaded, "problem", None)
     with ExitStack() as stack:
 
@@ -108,13 +143,14 @@ def command(
             )
             record = file_solves.solve_arrays(cut, equation, settings, out, runner())
         else:
-            if coefficient and kind.fields == ("f",):
-                raise InputError(f"{problem} has no coefficient")
-            sources = {
-                name: text for name, text in [(kind.fields[0], coefficient), ("f", f)] if text
-            }
             data = stack.enter_context(files.open_arrays(cut))
-            fields = FieldFile(cut, data, kind, sources)
+            sources = _sources(
+                kind, data.shapes, coefficient, f or ("0" if effective else None), field or []
+            )
+            optional = () if effective else DATA if times else DATA[:3]
+            if not times and (unused := {"u0", "capacity"} & set(sources)):
+                raise InputError(f"{' and '.join(unused)} would go unused without --times and --dt")
+            fields = FieldFile(cut, data, kind, sources, optional)
             sides = grids.boundary(boundary or getattr(kind, "default_boundary", "dirichlet"))
             grid = fields.grid(sides, grids.extent(extent) if extent else None, placement)
             given = {name: value for name, value in [("values", values), ("mean", mean)] if value}
@@ -130,3 +166,48 @@ def command(
     if not record.converged.all():
         display.note(complaint(record.status))
         raise typer.Exit(options.NOT_CONVERGED)
+
+
+def _sources(
+    kind: Any, stored: Container[str], coefficient: str | None, f: str | None, others: list[str]
+) -> dict[str, str]:
+    """Where the options say that fields come from, by their flat names."""
+    from distmono.problems.question import DATA, PARTS
+
+    first, sources = kind.fields[0], {"f": f} if f else {}
+    if coefficient and first == "f":
+        raise InputError(f"{kind.name} has no coefficient")
+    if (
+        coefficient
+        and first == "a"
+        and 1 <= coefficient.count(",") <= 2
+        and coefficient not in stored
+    ):
+        if re.fullmatch(r"\d+,\d+(e[+-]?\d+)?", coefficient, re.IGNORECASE):
+            raise InputError(
+                f"--coefficient {coefficient} could be one number or two; use decimal points"
+            )
+        keys = [key.strip() for key in coefficient.split(",")]
+        sources |= {f"a_{axis}": key for axis, key in zip("xyz", keys, strict=False)}
+    elif coefficient:
+        sources[first] = coefficient
+    known = [*kind.fields, *DATA]
+    known += [flat for flat, (name, _) in PARTS.items() if name in known]
+    for entry in others:
+        name, _, text = (part.strip() for part in entry.partition("="))
+        if name.lower() not in known or not text:
+            raise InputError(
+                f"--field {entry!r} must be NAME=KEY or NAME=NUMBER; the names are"
+                f" {', '.join(known)}"
+            )
+        sources[name.lower()] = text
+    return sources
+
+
+def _times(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(
+            f"--times takes numbers and commas, such as 0.1,0.5, not {text!r}"
+        ) from None

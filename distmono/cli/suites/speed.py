@@ -8,9 +8,12 @@ from distmono.cli import display, options
 def command(
     out: options.ReportFolder,
     case: Annotated[str | None, typer.Option(help="One case, such as darcy-129.")] = None,
+    data: Annotated[
+        str | None, typer.Option(help="A folder with media/spe10.npz and media/electrode.npz.")
+    ] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Time solve beside pyamg, SuperLU and PETSc. Run it on an idle machine.
+    """Time solve beside pyamg, SuperLU, CHOLMOD and PETSc. Run it on an idle machine.
 
     \b
     Example:
@@ -21,7 +24,7 @@ def command(
 
     options.check_output(out, overwrite)
     with display.progress() as progress:
-        tables = speed.run(case, out, progress)
+        tables = speed.run(case, out, progress, data)
     for rows in filter(None, tables):
         display.table(rows)
         display.say()

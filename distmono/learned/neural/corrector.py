@@ -13,7 +13,8 @@ from distmono.core.arrays import norm, per_sample, ratio
 from distmono.core.errors import InputError
 from distmono.learned.neural.linear import LinearNetwork
 from distmono.linalg import Rows, take
-from distmono.solvers import Correct, GridSystem, System
+from distmono.problems.grid_system import GridSystem
+from distmono.solvers import Correct, System
 
 Network = TypeVar("Network")
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from distmono.core.arrays import dot, norm, ratio
 from distmono.learned.neural.waves import Waves
-from distmono.solvers import GridSystem, State, System
+from distmono.problems.grid_system import GridSystem
+from distmono.solvers import State, System
 
 _BANDS = (0.5, 1, 2, 3, 4, 6, 8, 11, 16, 23, 32)  # their edges, in periods across the domain
 _FLOOR = 1e-12

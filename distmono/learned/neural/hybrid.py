@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from distmono.learned.accelerator import Accelerator, Signature, Stored
 from distmono.learned.neural.classical import classical
-from distmono.learned.neural.corrector import NeuralCorrector
+from distmono.learned.neural.corrector import NeuralCorrector, coefficients_of
 from distmono.learned.neural.router import LearnedRouter, Scorer
 from distmono.networks import Blueprint, load_weights, weights
 from distmono.solvers import Corrector, Method, System
@@ -49,6 +49,7 @@ class Hybrid(Accelerator):
         """The smoothers also need a diagonal with no zero, and the network its coefficients."""
         return (
             super().suits(system)
+            and self.corrector.coefficients.keys() <= coefficients_of(system).keys()
             and self.corrector.context(system.select(slice(1))).shape[1]
             == self.blueprint.source.channels - self.blueprint.target.channels
             and bool(system.matrix.diagonal().all())

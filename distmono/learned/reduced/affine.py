@@ -60,7 +60,9 @@ class Weights:
             found = part.movedim(0, -1)[torch.unravel_index(places, part.shape[1:])].T
             columns.append(found.to("cpu", self.terms.dtype).expand(len(system), -1))
             start = stop
-        return torch.cat(columns, 1) * self.scales
+        # A stranger may lack a part, such as the one that held cells bring.
+        missing = columns[0].new_zeros(len(system), int((self.probes >= start).sum()))
+        return torch.cat([*columns, missing], 1) * self.scales
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -25,7 +25,7 @@ from distmono.linalg import Rows
 from distmono.linalg.dense import Factors
 from distmono.mixture import Tree
 from distmono.networks import Space
-from distmono.solvers import Correct, Corrector, Method, System, automatic
+from distmono.solvers import Correct, Corrector, Method, System, offers
 
 _TREE, _LEAF = "tree.safetensors", "{}.safetensors"
 _VECTORS_A_ROUND = 8
@@ -135,8 +135,7 @@ class CoarseSpaces(Accelerator):
 
     def correctors(self, system: System) -> tuple[Corrector, Corrector]:
         """The ensemble that the router chooses from. A factorisation would waste the guess."""
-        first = automatic.chain(system)[0]
-        return (automatic.TRANSFORM if first is automatic.DIRECT else first).correctors[0], self
+        return offers.iteration(system).correctors[0], self
 
     def method(self, system: System) -> Method:
         return Method(self.correctors(system), self.router, max_steps=40, name="routed")

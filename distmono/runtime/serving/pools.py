@@ -5,16 +5,15 @@ import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from distmono.core.arrays import as_fields, as_numpy, as_tensor
-from distmono.core.errors import ConvergenceWarning
+from distmono.core.arrays import as_numpy, as_tensor
 from distmono.core.runner import Result
 from distmono.model.model import Model, load
 from distmono.problems import LinearProblem
+from distmono.problems.question import Question
 from distmono.runtime import worker
 from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving.settings import ServiceSettings
@@ -82,22 +81,18 @@ class SolverPool(_Backend):
         version: Reference,
         shape: tuple[int, ...],
         fields: Mapping[str, np.ndarray],
-        options: Mapping[str, Any],
+        question: Question,
     ) -> dict[str, np.ndarray]:
         def work() -> dict[str, np.ndarray]:
             model = self._model(version)
             problem = model.problem
             if shape:
                 problem = replace(problem, grid=problem.grid.with_shape(shape))
-            system = problem.system(**{k: self._on_device(v, k) for k, v in fields.items()})
-            with (
-                reading_model(),
-                warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
-            ):
-                solution = solve(system, model=model, **options)
-            answer = as_fields(
-                {k: getattr(solution, k) for k in ("u", "residual", "steps", "status")}
-            )
-            return answer if shape else answer | {"u": answer["u"].T}
+            # Only `fixed` may hold NaN, and it follows the other fields to their device.
+            given = {k: v if k == "fixed" else self._on_device(v, k) for k, v in fields.items()}
+            with reading_model():
+                answer = replace(question, model=model).answer(problem, given)
+            del answer["method"]
+            return answer if shape else answer | {"u": np.moveaxis(answer["u"], 0, -1)}
 
         return await self._in_turn(work)

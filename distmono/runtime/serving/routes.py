@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from distmono.core.arrays import Fields
 from distmono.files import bodies
+from distmono.problems.question import DATA, PARTS
 from distmono.runtime.serving.batching import Answer
 from distmono.runtime.serving.gate import Refusal
 from distmono.runtime.serving.settings import Limits
@@ -63,8 +64,12 @@ def routes(service: Service, limits: Limits) -> FastAPI:
         """The mixture's answer to each sample of `x`, in the same order."""
         return await exchange(request, service.predict)
 
-    fields = dict.fromkeys(["a", "c", "k", "f", "boundary", "robin"], _ARRAY)
-    numbers = {"rtol": {"type": "number", "default": 1e-8}, "max_steps": {"type": "integer"}}
+    fields = dict.fromkeys(["a", "c", "k", "v", "f", *DATA, *PARTS, "times"], _ARRAY)
+    numbers = {name: {"type": "boolean"} for name in ("flux", "error", "effective")} | {
+        "rtol": {"type": "number", "default": 1e-8},
+        "max_steps": {"type": "integer"},
+        "dt": {"type": "number"},
+    }
 
     @app.post("/v1/solve", **_described(fields | numbers, ["u", "status", "residual", "steps"]))
     async def solve(request: Request) -> Response:

@@ -17,6 +17,11 @@ class AlgebraicMultigrid(OnHost):
 
         if not matrix.diagonal().all():
             return np.zeros_like  # Its smoothers divide by the diagonal.
+        if (matrix.diagonal().real < 0).all():
+            negated = self.invert(-matrix)
+            return lambda columns: -negated(columns)
+        matrix = matrix.copy()
+        matrix.eliminate_zeros()
         off_diagonal = matrix - scipy.sparse.diags_array(matrix.diagonal())
         options = {"max_coarse": 200, "coarse_solver": "splu"}
         try:

@@ -1,15 +1,21 @@
 """Factorisations: sparse LU, and least squares for a singular matrix."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
 
+from distmono.backends import Host
+from distmono.core import memory
+from distmono.linalg import Matrix
 from distmono.linalg.sparse import same_pattern
 from distmono.solvers.correctors.on_host import Inverse, OnHost
 
 _LARGEST_DENSE = 2000
+_SMALL = 16 << 20
+_HEADROOM = 2  # SuperLU grows its arrays by halves, and pivots can add fill.
 # This ordering halves the fill, as long as pivots mostly stay on the diagonal.
 _SYMMETRIC_PATTERN = {
     "permc_spec": "MMD_AT_PLUS_A",
@@ -20,9 +26,30 @@ _SYMMETRIC_PATTERN = {
 }
 
 
+def fill(matrix: Matrix) -> tuple[float, float]:
+    """About how many entries the factor L will have, and how many multiply-adds it will take.
+
+    The constants are fitted to minimum-degree orderings of meshes in two and three dimensions.
+    """
+    n, width = matrix.size, matrix.width
+    entries = n * (2 + 2.2 * math.log2(width)) + 20 * width**2
+    return min(entries, n * (width + 1)), min(
+        5 * n * width + 6 * width**3, n * (width + 1) ** 2 / 2
+    )
+
+
 @dataclass(frozen=True)
 class Direct(OnHost):
     """A solve with SuperLU's factors."""
+
+    def check(self, matrix: Matrix) -> None:
+        """The fill is counted exactly, unless even banded factors would leave room to spare."""
+        if matrix.envelope_bytes > _SMALL and 4 * matrix.envelope_bytes > memory.available():
+            what, size = "SuperLU's factors", 2 * (matrix.dtype.itemsize + 4)
+            if matrix.grid is not None:  # Far too large a grid is not worth the time of counting.
+                memory.require(size * fill(matrix)[0] / 2, what)
+            starts, columns, _ = matrix.select(slice(1)).compressed()
+            memory.require(_HEADROOM * size * Host.analyse(starts, columns).entries, what)
 
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
         from scipy.sparse.linalg import splu

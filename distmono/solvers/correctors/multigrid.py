@@ -1,12 +1,10 @@
 """Geometric multigrid, as a corrector and as the method that `solve` reaches for first."""
 
 from dataclasses import dataclass
-from functools import cache
 
-from torch import Tensor
-
+from distmono.backends import FusedSolve
 from distmono.core.errors import InputError
-from distmono.solvers.method import Method, Run, Task
+from distmono.solvers.method import Fused
 from distmono.solvers.state import Correct, by_parts, stencil_for
 from distmono.solvers.system import System
 
@@ -29,23 +27,8 @@ class Multigrid:
         return by_parts(system.backend.multigrid_cycle(matrix, _VISITS[self.cycle]))
 
 
-class MultigridCG(Method):
-    """Conjugate gradients around a V-cycle, as one kernel if the backend has it."""
+def _kernel(system: System) -> FusedSolve | None:
+    return system.backend.multigrid_cg(stencil_for(Multigrid(), system))
 
-    def __init__(self, system: System, max_steps: int) -> None:
-        super().__init__([Multigrid()], update="cg", max_steps=max_steps, name="multigrid")
-        self._fused = system.backend.multigrid_cg(stencil_for(Multigrid(), system))
 
-    def prepare(self, system: System) -> Run:
-        matrix = stencil_for(Multigrid(), system)
-        stepwise = cache(lambda: Method.prepare(self, system))
-
-        def run(task: Task) -> tuple[Tensor, Tensor]:
-            f = task.system.f
-            if task.trace is not None or f.is_complex() or self._fused is None:
-                return stepwise()(task)
-            residual = f if task.u is None else task.system.residual(task.u)
-            change, steps = self._fused(matrix, residual, task.goal, task.max_steps)
-            return (change if task.u is None else change.add_(task.u)), steps
-
-        return run
+MULTIGRID = Fused([Multigrid()], update="cg", max_steps=500, name="multigrid", kernel=_kernel)

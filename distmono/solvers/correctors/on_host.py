@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy
-from distmono.linalg import Rows
+from distmono.linalg import Matrix, Rows
 from distmono.solvers.state import Correct, by_parts
 from distmono.solvers.system import System
 
@@ -18,11 +18,26 @@ Inverse = Callable[[np.ndarray], np.ndarray]
 """Roughly the inverse of a matrix, applied to the columns of an (n, k) array."""
 
 
+def regular(matrix: Matrix, sample: int) -> scipy.sparse.csr_array:
+    """A sample's matrix with its null space pinned, which picks one solution of many."""
+    one = matrix.to_scipy(sample).astype(complex if matrix.dtype.is_complex else float, copy=False)
+    if matrix.nullspace is not None:
+        pins = matrix.nullspace.pins(sample)
+        own = one.diagonal()[pins]
+        springs = np.where(own == 0, one.diagonal().mean() or 1, own)
+        one = one + scipy.sparse.csr_array((springs, (pins, pins)), one.shape)
+        one.indices, one.indptr = one.indices.astype("i4"), one.indptr.astype("i4")
+    return one
+
+
 class OnHost(ABC):
     """The base of SciPy's and pyamg's correctors. A matrix is set up when it is first needed."""
 
     @abstractmethod
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse: ...
+
+    def check(self, matrix: Matrix) -> None:  # noqa: B027 (most need little memory)
+        """Raise `OutOfMemory` unless the set-up of one more matrix fits."""
 
     def prepare(self, system: System) -> Correct:
         matrix = system.matrix
@@ -32,19 +47,8 @@ class OnHost(ABC):
         def inverse(sample: int) -> Inverse:
             with locks[sample]:
                 if sample not in inverses:
-                    one = matrix.to_scipy(sample).astype(
-                        complex if matrix.dtype.is_complex else float
-                    )
-                    if (
-                        matrix.has_constant_nullspace is not None
-                        and matrix.has_constant_nullspace[sample]
-                    ):
-                        # Tying one unknown down picks one solution and changes nothing else.
-                        one = one + scipy.sparse.csr_array(
-                            ([abs(one).max()], ([0], [0])), one.shape
-                        )
-                        one.indices, one.indptr = one.indices.astype("i4"), one.indptr.astype("i4")
-                    inverses[sample] = self.invert(one)
+                    self.check(matrix)
+                    inverses[sample] = self.invert(regular(matrix, sample))
                 return inverses[sample]
 
         def correct(residual: Tensor, rows: Rows) -> Tensor:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from distmono.core.arrays import ratio
 from distmono.core.errors import InputError
 from distmono.linalg import take
 from distmono.linalg.triangle import LowerTriangle
@@ -57,10 +59,10 @@ def _check_weight(weight: float, name: str) -> None:
 
 def _inverse_diagonal(system: System, name: str) -> Tensor:
     diagonal = system.matrix.diagonal()
-    if not diagonal.all():
-        sample, row = (diagonal.flatten(1) == 0).nonzero()[0].tolist()
+    if (missing := (diagonal == 0) & (system.matrix.magnitudes != 0)).any():
+        sample, row = missing.flatten(1).nonzero()[0].tolist()
         raise InputError(
             f"{name} divides by the diagonal, which is zero in row {row} of matrix {sample}; "
             "reorder the rows or use another corrector"
         )
-    return 1 / diagonal
+    return ratio(torch.ones_like(diagonal), diagonal)  # An empty row is left alone.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import along_axes
+from distmono.core.arrays import along_axes, ratio
 from distmono.core.errors import InputError
 from distmono.linalg import Rows, Stencil, take
 from distmono.solvers.correctors.smoothers import Jacobi
@@ -38,7 +38,9 @@ class TwoGrid:
         ]
         down = [one.T for one in up]
         smooth = Jacobi(_WEIGHT).prepare(system)
-        coarse_scale = _WEIGHT / _coarse_diagonal(matrix, up)
+        coarse_scale = ratio(
+            torch.tensor(_WEIGHT, dtype=torch.float64), _coarse_diagonal(matrix, up)
+        )
 
         def correct(residual: Tensor, rows: Rows) -> Tensor:
             def fine(u: Tensor) -> Tensor:

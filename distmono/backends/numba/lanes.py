@@ -1,0 +1,170 @@
+"""Arithmetic on eight numbers at once, each of which belongs to another matrix.
+
+numba does not vectorise loops as short as these, so the vectors are a type of their own. An array
+of them is (rows, 8). A complex row holds its eight real parts and then its eight imaginary ones,
+so it must be read and written only through these functions.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.extending import models, register_model
+
+LANES = 8
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+_FUSED = ["contract"]
+intrinsic: Callable[..., Any] = numba.extending.intrinsic  # Callers leave out the first argument.
+
+
+class Lanes(numba.types.Type):
+    """One vector of real numbers, or two for the parts of complex ones."""
+
+    def __init__(self, parts: int) -> None:
+        self.parts = parts
+        super().__init__(f"Lanes({parts})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, ir.ArrayType(_DOUBLES, kind.parts))
+
+
+def _lanes_of(array: Any) -> Lanes:
+    return Lanes(1 + isinstance(array.dtype, numba.types.Complex))
+
+
+def _row(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """A pointer to the row of an array, which are the first two arguments."""
+    array, index = signature.args[:2]
+    data = context.make_array(array)(context, builder, values[0]).data
+    start = builder.bitcast(data, ir.ArrayType(_DOUBLES, _lanes_of(array).parts).as_pointer())
+    return builder.gep(start, [context.cast(builder, values[1], index, numba.int64)], True)
+
+
+@intrinsic
+def load(_: Any, array: Any, row: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_row(context, builder, signature, values), align=8)
+
+    return _lanes_of(array)(array, row), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, row: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _row(context, builder, signature, values), align=8)
+
+    return numba.void(array, row, value), emit
+
+
+@intrinsic
+def zero(_: Any, like: Any) -> Any:
+    kind = _lanes_of(like)
+    return kind(like), lambda *_: ir.Constant(ir.ArrayType(_DOUBLES, kind.parts), None)
+
+
+@intrinsic
+def gather(_: Any, batch: Any, samples: Any, column: Any) -> Any:
+    """`batch[samples, column]` for eight samples of an ordinary array."""
+    kind = _lanes_of(batch)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        parts = [ir.Constant(_DOUBLES, None)] * kind.parts
+        for lane, place in enumerate(_places(context, builder, signature, values)):
+            number = builder.load(place)
+            for part, vector in enumerate(parts):
+                item = builder.extract_value(number, part)
+                parts[part] = builder.insert_element(vector, item, ir.IntType(32)(lane))
+        return _joined(builder, parts)
+
+    return kind(batch, samples, column), emit
+
+
+@intrinsic
+def scatter(_: Any, batch: Any, samples: Any, column: Any, value: Any) -> Any:
+    """The reverse of `gather`. Of lanes that name one sample, the last is kept."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        parts = _parts(builder, values[3])
+        for lane, place in enumerate(_places(context, builder, signature, values)):
+            items = [builder.extract_element(part, ir.IntType(32)(lane)) for part in parts]
+            builder.store(_joined(builder, items), place)
+
+    return numba.void(batch, samples, column, value), emit
+
+
+def _places(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    """Pointers to one column of a C-ordered batch, in the rows that a tuple of numbers names."""
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    number = ir.ArrayType(ir.DoubleType(), _lanes_of(signature.args[0]).parts)
+    start, width = (
+        builder.bitcast(array.data, number.as_pointer()),
+        builder.extract_value(array.shape, 1),
+    )
+    column = context.cast(builder, values[2], signature.args[2], numba.int64)
+    rows = (builder.mul(builder.extract_value(values[1], lane), width) for lane in range(LANES))
+    return [builder.gep(start, [builder.add(row, column)], True) for row in rows]
+
+
+def _parts(builder: Any, value: Any) -> list[Any]:
+    return [builder.extract_value(value, part) for part in range(value.type.count)]
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    value = ir.Constant(ir.ArrayType(parts[0].type, len(parts)), None)
+    for place, part in enumerate(parts):
+        value = builder.insert_value(value, part, place)
+    return value
+
+
+def _emitter(operation: Callable[..., list[Any]]) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _joined(builder, operation(builder, *(_parts(builder, one) for one in values)))
+
+    return emit
+
+
+def _less_product(builder: Any, c: list[Any], a: list[Any], b: list[Any]) -> list[Any]:
+    def term(join: Any, total: Any, x: Any, y: Any) -> Any:
+        return join(total, builder.fmul(x, y, flags=_FUSED), flags=_FUSED)
+
+    parts = [term(builder.fsub, total, a[0], y) for total, y in zip(c, b, strict=True)]
+    if len(parts) == 1:
+        return parts
+    return [term(builder.fadd, parts[0], a[1], b[1]), term(builder.fsub, parts[1], a[1], b[0])]
+
+
+def _times(builder: Any, a: list[Any], b: list[Any]) -> list[Any]:
+    nothing = [ir.Constant(_DOUBLES, [-0.0] * LANES)] * len(a)
+    return _less_product(builder, nothing, [builder.fneg(part) for part in a], b)
+
+
+def _reciprocal(builder: Any, a: list[Any]) -> list[Any]:
+    if len(a) == 1:
+        return [builder.fdiv(ir.Constant(_DOUBLES, [1.0] * LANES), a[0])]
+    square = builder.fadd(*(builder.fmul(part, part) for part in a))
+    return [builder.fdiv(a[0], square), builder.fdiv(builder.fneg(a[1]), square)]
+
+
+@intrinsic
+def less_product(_: Any, c: Any, a: Any, b: Any) -> Any:
+    """`c - a b`."""
+    return c(c, a, b), _emitter(_less_product)
+
+
+@intrinsic
+def plus(_: Any, a: Any, b: Any) -> Any:
+    return a(a, b), _emitter(lambda builder, x, y: list(map(builder.fadd, x, y)))
+
+
+@intrinsic
+def times(_: Any, a: Any, b: Any) -> Any:
+    return a(a, b), _emitter(_times)
+
+
+@intrinsic
+def reciprocal(_: Any, a: Any) -> Any:
+    return a(a), _emitter(_reciprocal)

@@ -1,0 +1,73 @@
+"""What flows out of a domain, by side."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from distmono.core.arrays import ratio
+from distmono.linalg.stencil import weighted
+from distmono.problems.assembly import Equation
+from distmono.problems.fields import OPEN, SIDES, Side, on_side, sides_of
+
+
+def fluxes(
+    equation: Equation,
+    f: Tensor,
+    data: Mapping[Side, Tensor],
+    held: Tensor | None,
+    u: Tensor,
+    steady: Tensor | None,
+) -> dict[str, Tensor]:
+    """The outflow through each side and through the "fixed" cells, for `u` on the whole grid.
+
+    Where `u` is given, the outflow is whatever its cell does not pass on to its neighbours. In a
+    steady solution that also holds on Robin sides, where `q u - g` could lose every digit.
+
+    Args:
+        steady: Marks the samples that have converged; None if `u` changes with time. What their
+            residuals leave over, at most about `rtol` of the flow, is shared among the outlets in
+            proportion to their flows, so that fluxes and sources balance.
+    """
+    grid, sealed = equation.grid, equation.stencil(sealed=True)
+    whole, volume = sealed.grid, math.prod(grid.spacing)
+    flows = [sealed.flows(u, axis) for axis in range(grid.ndim)]
+    arriving = [-flow.diff(dim=dim) for dim, flow in enumerate(flows, 1)]
+    left = sum(arriving, weighted(whole, equation.inside(f)))
+    left = left if sealed.shift is None else left - sealed.shift * u
+    held = torch.zeros_like(left, dtype=torch.bool) if held is None else held.expand_as(left)
+
+    sides = sides_of(grid, *OPEN)
+    given = sides_of(grid, "dirichlet") if grid.placement == "ends" else {}
+    outlets = sides_of(grid, "dirichlet", "robin", "absorbing")
+    parts = {}
+    for name, side in sides.items():
+        if name in given:  # At a corner, each side takes what arrives along its own axis.
+            parts[name] = on_side(arriving[side[0]], side) * ~on_side(held, side)
+        else:
+            rate, supply = equation.outflow(side, data.get(side, 0.0))
+            parts[name] = weighted(whole, rate * on_side(u, side) - supply, skip=side[0])
+        on_side(left, side).sub_(parts[name])
+    parts["fixed"], left = left * held, left * ~held
+    for takers in [given] if steady is None else [given, outlets]:
+        count = torch.zeros_like(left[:1].real)
+        for side in takers.values():
+            on_side(count, side).add_(1)
+        for name, side in takers.items():
+            parts[name] = parts[name] + on_side(left, side) / on_side(count, side)
+        left = left * (count == 0)
+
+    totals = {name: _total(part) for name, part in parts.items()}
+    if steady is not None:
+        sizes = {name: _total(parts[name].detach().abs()) for name in [*outlets, "fixed"]}
+        surplus = steady * _total(left.detach())
+        for name, size in sizes.items():
+            totals[name] = totals[name] + surplus * ratio(size, sum(sizes.values(), 0 * size))
+    for name, (axis, end) in sides_of(grid, "periodic").items():
+        totals[name] = (1 if end else -1) * _total(on_side(flows[axis], (axis, end)))
+    return {name: volume * totals[name] for name in [*SIDES, "fixed"] if name in totals}
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.flatten(1).sum(1)

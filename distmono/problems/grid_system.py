@@ -1,0 +1,218 @@
+"""The systems of an equation on a grid."""
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from distmono import backends
+from distmono.core.arrays import Array
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.core.memory import empty
+from distmono.linalg import Rows, Stencil, take
+from distmono.linalg.stencil import weighted
+from distmono.problems.assembly import Equation
+from distmono.problems.fields import (
+    OPEN,
+    Fixed,
+    Side,
+    as_field,
+    has_samples,
+    named_sides,
+    on_side,
+    read_fixed,
+    side_data,
+    sides_of,
+    tensors_among,
+)
+from distmono.problems.fluxes import fluxes
+from distmono.solvers.system import System, sample_count
+
+
+class GridSystem(System):
+    """A problem's systems on its grid. `Problem.system` makes them.
+
+    Points outside the domain and held ones stay among the unknowns, with empty rows and columns.
+
+    Args:
+        fields: The coefficients, by name, of which `equation` is made.
+        given: Every argument of `system` as the caller gave it.
+    """
+
+    matrix: Stencil
+    grid: Grid
+
+    def __init__(
+        self,
+        problem: Any,
+        equation: Equation,
+        fields: Mapping[str, Tensor],
+        given: Mapping[str, Any],
+    ) -> None:
+        self.problem, self.grid, self.fields = problem, equation.grid, fields
+        self._equation, self._device = equation, equation.a[0].device
+        self.backend = backends.for_device(self._device)
+        self._sides: dict[Side, Tensor] = {}
+        self._fixed: Fixed | None = None
+        self._forms: dict[str, tuple[bool, bool]] = {}
+        self._read(given)
+        # The matrix before any cell is held also gives what the held values add to `f`.
+        self.matrix = self._unheld = equation.stencil()
+        if self._fixed is not None:
+            self.matrix = self.matrix.without(self._fixed.held[:, *self.grid.unknowns])
+        self._set_load()
+        self._set_f()
+
+    @cached_property
+    def is_uniform(self) -> bool:  # type: ignore[override]
+        a = self._equation.a
+        if self.matrix.holes or self.matrix.drift or any(other is not a[0] for other in a):
+            return False
+        fields = [field for name, field in self.fields.items() if name != "f"]
+        # The first sample usually settles it, and saves a pass over the batch.
+        parts = (part.flatten(1) for field in fields for part in (field[:1], field))
+        return all(bool((part == part[:, :1]).all()) for part in parts)
+
+    @property
+    def known_values(self) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return (*self._sides.values(), *(self._fixed or ()))
+
+    def select(self, rows: Rows) -> Self:
+        part = super().select(rows)
+        for name in ("_equation", "_sides", "_fixed", "_load"):
+            setattr(part, name, _taken(getattr(self, name), rows))
+        part._unheld = part.matrix if self._fixed is None else self._unheld.select(rows)
+        return part
+
+    def with_data(self, f: Array | None, boundary: Any = None, fixed: Array | None = None) -> Self:
+        new = {"f": f, "boundary": boundary, "fixed": fixed}
+        if not (new := {name: value for name, value in new.items() if value is not None}):
+            return self
+        other = copy.copy(self)
+        other._numbers = None
+        other._read(new)
+        if other._fixed is not self._fixed and not _hold_alike(self._fixed, other._fixed):
+            raise InputError("fixed must hold the same cells as before; others need a new system")
+        if set(new) != {"f"}:
+            other._set_load()
+        other._set_f()
+        return other
+
+    def unknowns_of(self, u: Array, name: str) -> Tensor:
+        return self.unknowns_in(as_field(u, name, self.grid.shape, self._device))
+
+    def unknowns_in(self, whole: Tensor) -> Tensor:
+        return self._at_free_points(whole[:, *self.grid.unknowns])
+
+    def weighted(self, density: Any, name: str) -> Tensor:
+        return weighted(self.grid, self.unknowns_of(density, name))
+
+    def on_grid(self, u: Tensor) -> Tensor:
+        """Put unknowns on the whole grid, with zeros on the Dirichlet sides."""
+        if u.shape[1:] == self.grid.shape:
+            return u
+        whole = u.new_zeros(len(u), *self.grid.shape)
+        whole[:, *self.grid.unknowns] = u
+        return whole
+
+    def centred(self, u: Tensor) -> Tensor:
+        nullspace = self.matrix.nullspace
+        return (
+            u
+            if nullspace is None
+            else nullspace.project(u, self.grid.weights()[self.grid.unknowns])
+        )
+
+    def blank(self) -> tuple[Tensor, Tensor]:
+        whole = empty((len(self), *self.grid.shape), self.f)
+        known = [
+            (axis, end)
+            for axis, kept in enumerate(self.grid.unknowns)
+            for end, lacks in [(0, kept.start > 0), (-1, kept.stop < self.grid.shape[axis])]
+            if lacks
+        ]
+        for side in known:
+            on_side(whole, side).zero_()
+        for side in filter(known.__contains__, self._sides):
+            on_side(whole, side).copy_(self._equation.inside(self._sides[side], side))
+        return whole, whole[:, *self.grid.unknowns]
+
+    def completed(self, whole: Tensor) -> Tensor:
+        return whole if self._fixed is None else torch.where(*self._fixed, whole)
+
+    def fluxes(self, whole: Tensor, steady: Tensor | None) -> dict[str, Tensor]:
+        held = self._fixed.held if self._fixed else None
+        return fluxes(self._equation, self.fields["f"], self._sides, held, whole, steady)
+
+    def present(self, whole: Tensor) -> Array:
+        return self.like_input(whole[0] if self._single else whole)
+
+    def _read(self, given: Mapping[str, Any]) -> None:
+        """Take the data among `given`, and note the form in which the caller wants `u`."""
+        grid, device, inside = self.grid, self._device, self._equation.inside
+        if "f" in given:
+            self.fields = {**self.fields, "f": as_field(given["f"], "f", grid.shape, device)}
+        if "boundary" in given:
+            self._sides = side_data(given["boundary"], "boundary", grid, OPEN, device)
+        if given.get("fixed") is not None:
+            self._fixed = Fixed(*map(inside, read_fixed(given["fixed"], grid, device)))
+        sides = named_sides("boundary", self._sides) | named_sides("robin", self._equation.q)
+        sample_count(
+            {**self.fields, **sides, **({"fixed": self._fixed.held} if self._fixed else {})}
+        )
+        self._forms = self._forms | {
+            name: (bool(tensors_among(value)), has_samples(value, grid.shape))
+            for name, value in given.items()
+        }
+        self._tensors = any(tensor for tensor, _ in self._forms.values())
+        self._single = not any(batched for _, batched in self._forms.values())
+
+    def _set_load(self) -> None:
+        """Work out what the sides and the held cells add to the right-hand sides."""
+        data, self._load = dict(self._sides), None
+        if self._fixed is not None:
+            held, values = self._fixed
+            for side in (
+                sides_of(self.grid, "dirichlet").values() if self.grid.placement == "ends" else ()
+            ):
+                data[side] = torch.where(
+                    on_side(held, side), on_side(values, side), data.get(side, 0)
+                )
+            values = values[:, *self.grid.unknowns]
+            count = max(len(values), self._unheld.samples)
+            self._load = -self._unheld.apply(values.expand(count, *values.shape[1:]))
+        if data:
+            load = self._equation.load(self._unheld, data)
+            self._load = load if self._load is None else self._load + load
+
+    def _set_f(self) -> None:
+        f = weighted(self.grid, self.fields["f"][:, *self.grid.unknowns])
+        self.f = self._for_every_matrix(
+            self._at_free_points(f if self._load is None else f + self._load)
+        )
+
+    def _at_free_points(self, unknowns: Tensor) -> Tensor:
+        for free in (self._equation.active, self._fixed and ~self._fixed.held):
+            unknowns = unknowns if free is None else unknowns * free[:, *self.grid.unknowns]
+        return unknowns
+
+
+def _hold_alike(old: Fixed | None, new: Fixed | None) -> bool:
+    if old is None or new is None or len({len(old.held), len(new.held)} - {1}) > 1:
+        return False
+    return bool((old.held == new.held).all())
+
+
+def _taken(value: Any, rows: Rows) -> Any:
+    """Select samples from every batch inside nested tuples and mappings."""
+    if isinstance(value, Tensor):
+        return take(value, rows)
+    if isinstance(value, Mapping):
+        return {key: _taken(one, rows) for key, one in value.items()}
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_taken(one, rows) for one in value)
+    return value

@@ -1,0 +1,39 @@
+"""The effective tensor of a periodic medium, from its cell problems."""
+
+from functools import reduce
+
+import torch
+
+from distmono.problems.grid_system import GridSystem
+from distmono.solvers import Solution, Solver
+from distmono.solvers.solution import Origin, combined, solution_of
+from distmono.solvers.solver import check_options
+
+
+def homogenise(system: GridSystem, rtol: float) -> Solution:
+    """The tensors as the `u` of a solution, whose record covers the cell problems of every axis.
+
+    They are taken from the energy, which is stationary in the cell problems' solutions. So their
+    error is of second order in `rtol`, and their gradients need no further solve.
+    """
+    check_options(rtol)
+    matrix, solver, records, drops = system.matrix, Solver(system), [], []
+    solver.expected_solves = axes = system.grid.ndim
+    for axis, h in enumerate(system.grid.spacing):
+        load = matrix.project(
+            h * matrix.faces[axis].detach().diff(dim=axis + 1).expand_as(system.f)
+        )
+        corrector, record = solver.solve_unknowns(load, rtol)
+        records.append(record)
+        # The rise of `x + corrector` over the face before each point, along each axis in turn.
+        rises = [
+            corrector - corrector.roll(1, other + 1) + h * (other == axis) for other in range(axes)
+        ]
+        drops.append(torch.stack(rises, 1).flatten(1))
+    faces = [
+        face.narrow(dim, 0, n).expand_as(system.f)
+        for dim, (face, n) in enumerate(zip(matrix.faces, matrix.shape, strict=True), 1)
+    ]
+    rise = torch.stack(drops, 1)
+    tensors = (rise * torch.stack(faces, 1).flatten(1)[:, None]) @ rise.mT / matrix.size
+    return solution_of(reduce(combined, records), Origin(system, tensors, None))

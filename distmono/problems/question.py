@@ -1,0 +1,113 @@
+"""A solve as files and requests put it: flat, named arrays in, and named arrays out."""
+
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distmono.core.arrays import Fields, as_fields
+from distmono.core.errors import ConvergenceWarning, InputError
+from distmono.problems.darcy import Darcy
+from distmono.problems.fields import AXES, SIDES
+from distmono.solvers import Solution, System, solve
+from distmono.solvers.evolution import evolve
+from distmono.solvers.solver import Learned
+
+RECORD = ("status", "residual", "steps", "method")
+DATA = ("boundary", "robin", "fixed", "u0", "capacity")
+"""The arrays that any problem on a grid may be given, beside its own fields."""
+
+PARTS = {
+    f"{name}_{key}": (name, key)
+    for names, keys in [(("a", "v"), AXES), (("boundary", "robin"), SIDES)]
+    for name in names
+    for key in keys
+}
+"""The flat name of each entry of a mapping: `a_x` stands for `a={"x": ...}`."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """The options of `solve` or, with `times`, of `evolve`; and what is wanted beside `u`.
+
+    Attributes:
+        effective: Asks for Darcy's effective tensor in place of `u`.
+    """
+
+    rtol: float = 1e-8
+    method: str = "auto"
+    max_steps: int | None = None
+    model: Learned | None = None
+    flux: bool = False
+    error: bool = False
+    effective: bool = False
+    times: Sequence[float] | None = None
+    dt: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.times is None) != (self.dt is None):
+            raise InputError("times and dt go together")
+        if self.effective and (self.flux or self.error or self.times is not None):
+            raise InputError("effective takes the place of u, and so of its flux, error and times")
+        if self.times is not None and self.error:
+            raise InputError(
+                "the error of a run in time is that of its steps; halve dt and compare"
+            )
+        if self.method != "auto" and (self.effective or self.times is not None):
+            raise InputError("effective and times choose their own method")
+
+    def answer(self, problem: Any, fields: Mapping[str, Any]) -> Fields:
+        """Bad fields raise `InputError`, but a failure to converge shows only in `status`."""
+        given = nested(fields)
+        start = {name: given.pop(name) for name in ("u0", "capacity") if name in given}
+        if not self.effective:
+            return self.about(problem.system(**given), **start)
+        if not isinstance(problem, Darcy):
+            raise InputError(f"only darcy has an effective tensor, not {problem.name}")
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            return _arrays(problem._homogenised(given["a"], self.rtol), "effective")
+
+    def about(self, system: System, u0: Any = 0.0, capacity: Any = 1.0) -> Fields:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            if self.dt is not None:
+                found = evolve(
+                    system, u0, self.times, dt=self.dt, capacity=capacity, rtol=self.rtol
+                )
+            else:
+                found = solve(
+                    system,
+                    rtol=self.rtol,
+                    model=self.model,
+                    method=self.method,
+                    max_steps=self.max_steps,
+                )
+        extra = {f"flux_{side}": found.flux(side) for side in (found.sides if self.flux else ())}
+        return _arrays(found, "u") | as_fields(
+            extra | ({"error": found.error} if self.error else {})
+        )
+
+
+def whole_names(names: Any) -> set[str]:
+    """The arguments of `system` that these flat names give."""
+    return {PARTS[name][0] if name in PARTS else name for name in names}
+
+
+def nested(fields: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in fields.items() if name not in PARTS}
+    for flat, (name, key) in PARTS.items():
+        if flat in fields and name in fields:
+            raise InputError(f"both {name} and {flat} are given; give one field, or its parts")
+        if flat in fields:
+            given.setdefault(name, {})[key] = fields[flat]
+    return given
+
+
+def _arrays(solution: Solution, name: str) -> Fields:
+    return as_fields({name: solution.u} | {key: getattr(solution, key) for key in RECORD})
+
+
+def defaults_of(problem: Any) -> set[str]:
+    """The fields that a problem, or its class, lets a caller leave out."""
+    arguments = inspect.signature(problem.system).parameters.values()
+    return {one.name for one in arguments if one.default is not one.empty}

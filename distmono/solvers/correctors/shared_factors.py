@@ -1,0 +1,90 @@
+"""Factors of many matrices of one pattern, which is analysed once."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.backends import Host
+from distmono.core import memory
+from distmono.linalg import Matrix, Rows
+from distmono.linalg.matrix import Compressed
+from distmono.solvers.state import Correct, by_parts, check_needs
+from distmono.solvers.system import System
+
+LANES = 8
+"""How many matrices are factorised together, for the time of one."""
+
+
+class SharedFactors:
+    """Sparse LU without pivoting. A sample whose factors are unstable is left to another method.
+
+    The object keeps the analysis of the last pattern that it met.
+    """
+
+    needs, together = ("shares_pattern",), LANES
+
+    def __init__(self) -> None:
+        self._lock, self._last = threading.Lock(), list[Any]()
+        self._threads = torch.get_num_threads()
+
+    def prepare(self, system: System) -> Correct:
+        matrix = system.matrix
+        check_needs(self, matrix)
+
+        @cache
+        def group(number: int) -> Callable[..., None]:
+            some = (
+                matrix.select(slice(LANES * number, LANES * (number + 1)))
+                if len(every) > LANES
+                else matrix
+            )
+            entries = _pinned(some)
+            analysis = self._analysis(entries)
+            size = analysis.entries * (2 - some.symmetric) * LANES * matrix.dtype.itemsize
+            # Every thread may be about to do the same.
+            memory.require(1.1 * size * self._threads, "the factors of eight matrices")
+            return analysis.factorise(entries.values.cpu().contiguous(), some.symmetric)
+
+        def correct(residual: Tensor, rows: Rows) -> Tensor:
+            f = residual.flatten(1).cpu().contiguous()
+            # The last row takes the results of the lanes that are not wanted.
+            f, out = torch.cat([f, f[:1]]), f.new_empty(len(f) + 1, f.shape[1])
+            samples = (
+                np.arange(len(residual))
+                if matrix.samples == 1
+                else every[rows.cpu() if isinstance(rows, Tensor) else rows].numpy()
+            )
+            for number in np.unique(samples // LANES).tolist():
+                places, own = (
+                    np.full(LANES, len(residual)),
+                    np.flatnonzero(samples // LANES == number),
+                )
+                places[samples[own] % LANES] = own
+                group(number if matrix.samples > 1 else 0)(out, f, tuple(places.tolist()))
+            return out[:-1].view(residual.shape).to(residual.device)
+
+        every = torch.arange(matrix.samples)
+        return correct if matrix.dtype.is_complex else by_parts(correct)
+
+    def _analysis(self, entries: Compressed) -> Any:
+        with self._lock:
+            known = zip(self._last[:2], entries[:2], strict=False)
+            if not self._last or not all(a is b or np.array_equal(a, b) for a, b in known):
+                self._last = [*entries[:2], Host.analyse(*entries[:2])]
+            return self._last[2]
+
+
+def _pinned(matrix: Matrix) -> Compressed:
+    """The entries, with the diagonal raised at one unknown of each piece of the null space."""
+    entries = matrix.compressed()
+    if matrix.nullspace is not None:
+        diagonal = np.flatnonzero(entries.rows == entries.columns)
+        for sample, values in enumerate(entries.values):
+            pins = diagonal[np.isin(entries.columns[diagonal], matrix.nullspace.pins(sample))]
+            values[pins] = torch.where(values[pins] == 0, 1, 2 * values[pins])
+    return entries
