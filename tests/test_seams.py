@@ -125,7 +125,8 @@ def test_a_backend_runs_every_kernel_of_its_device(monkeypatch):
     monkeypatch.setitem(BACKENDS, "cpu", Counting())
     system = DARCY.system(**DARCY.draw(2, 0))
     assert torch.allclose(dm.solve(system).u, expected, atol=1e-9)
-    dm.solve(dm.System(np.eye(3), np.ones(3)), method=dm.Method(dm.GaussSeidel()))
+    dm.solve(dm.System(np.eye(3), np.arange(-1, 2)), method=dm.Method(dm.GaussSeidel()))
+    assert not dm.solve(dm.Darcy(dm.Grid(5)).system([1, 1, 0, 1, 1], 1)).u[2]
     model = dm.load(Path(__file__).parent / "fixtures/version-1/model")
     model.predict(model.problem.draw(2, 0)["a"])
     assert {name for name in dir(Backend) if not name.startswith("_")} <= set(calls)

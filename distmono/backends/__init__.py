@@ -3,7 +3,7 @@
 from torch import device as Device  # Here `torch` is the name of a backend.
 
 from distmono.backends.numba import Host, NumbaBackend
-from distmono.backends.outcome import FusedSolve, Goal, Outcome
+from distmono.backends.outcome import FusedSolve, Goal, Iterates
 from distmono.backends.torch import Backend
 
 BACKENDS: dict[str, Backend] = {"cpu": NumbaBackend()}

@@ -23,7 +23,7 @@ class Goal(NamedTuple):
     patience: float = math.inf
 
 
-class Outcome(NamedTuple):
+class Iterates(NamedTuple):
     """The iterates, and for each sample its steps and whether it was given up."""
 
     u: Tensor
@@ -31,5 +31,5 @@ class Outcome(NamedTuple):
     given_up: Tensor
 
 
-FusedSolve: TypeAlias = Callable[[Any, Tensor, Goal], Outcome]
+FusedSolve: TypeAlias = Callable[[Any, Tensor, Goal], Iterates]
 """A whole iteration from zero as one kernel. It takes the matrix, right-hand sides and goal."""

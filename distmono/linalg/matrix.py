@@ -52,7 +52,7 @@ class Compressed(NamedTuple):
         return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
 
 
-class Survey(NamedTuple):
+class RowFacts(NamedTuple):
     """What one pass over a sparse matrix finds. The arrays have an entry for each unknown.
 
     Attributes:
@@ -80,7 +80,7 @@ class Products(Protocol):
     def stencil_measure(self, stencil: Any, f: Tensor, u: Tensor | None, /) -> Tensor | None: ...
     def stencil_pieces(self, stencil: Any, /) -> Tensor: ...
     def sparse_product(self, matrices: Sequence[Any], device: torch.device, /) -> Product: ...
-    def sparse_survey(self, matrix: Any, /) -> Survey: ...
+    def sparse_survey(self, matrix: Any, /) -> RowFacts: ...
 
 
 class Matrix(ABC):

@@ -18,8 +18,8 @@ from distmono.linalg.matrix import (
     Matrix,
     Product,
     Products,
+    RowFacts,
     Rows,
-    Survey,
 )
 from distmono.linalg.nullspace import Nullspace, floating_labels
 
@@ -49,10 +49,10 @@ class Sparse(Matrix):
             matrices.append(_checked(one, matrices[0] if matrices else None))
         if len(shapes := {one.shape for one in matrices}) > 1:
             raise InputError(f"the matrices of a batch must have one size, not {sorted(shapes)}")
-        return cls(matrices, device, products)
+        return cls(_on_one_pattern(matrices), device, products)
 
     @cached_property
-    def _surveys(self) -> list[Survey]:
+    def _surveys(self) -> list[RowFacts]:
         return [self.products.sparse_survey(matrix) for matrix in self.matrices]
 
     @property
@@ -74,12 +74,17 @@ class Sparse(Matrix):
     def nullspace(self) -> Nullspace | None:
         from scipy.sparse.csgraph import connected_components
 
-        labels, last = [], None
+        labels, last, pieces = [], None, np.zeros(0, int)
         for matrix, survey in zip(self.matrices, self._surveys, strict=True):
-            if last is None or not (survey.full and same_pattern(last, matrix)):
+            # If the last graph was in one piece, any with all of its edges is too.
+            if (
+                last is None
+                or not same_pattern(last, matrix)
+                or pieces.any()
+                or not (survey.full or matrix.data[last.data != 0].all())
+            ):
                 graph = matrix if survey.full and matrix.dtype.kind == "f" else matrix != 0
-                pieces = connected_components(graph, directed=False)[1]
-                last = matrix if survey.full else None
+                pieces, last = connected_components(graph, directed=False)[1], matrix
             empty = (survey.magnitudes == 0) & (np.bincount(pieces)[pieces] == 1)
             labels.append(floating_labels(pieces, survey.anchored, empty))
         return Nullspace.of(torch.stack(labels).to(self.device))
@@ -124,7 +129,7 @@ class Sparse(Matrix):
     def _find_diagonal(self) -> Tensor:
         return torch.from_numpy(np.stack([one.diagonal for one in self._surveys])).to(self.device)
 
-    def _is_definite(self, sign: int, matrix: scipy.sparse.csr_array, survey: Survey) -> bool:
+    def _is_definite(self, sign: int, matrix: scipy.sparse.csr_array, survey: RowFacts) -> bool:
         from scipy.sparse.linalg import splu
 
         diagonal = sign * survey.diagonal.real
@@ -148,6 +153,27 @@ def same_pattern(a: Any, b: Any) -> bool:
     """Whether two compressed matrices have the same index arrays."""
     pairs = (a.indptr, b.indptr), (a.indices, b.indices)
     return all(x is y or np.array_equal(x, y) for x, y in pairs)
+
+
+def _on_one_pattern(matrices: list[scipy.sparse.csr_array]) -> list[scipy.sparse.csr_array]:
+    """Store zeros where patterns differ a little, as they do when an assembly drops its zeros."""
+    kinds = {id(one.indices): one for one in matrices}
+    if len(kinds) == 1:
+        return matrices
+    union = scipy.sparse.csr_array(matrices[0].shape, dtype=bool)
+    marks = {
+        key: type(union)((np.ones(one.nnz, bool), one.indices, one.indptr), one.shape)
+        for key, one in kinds.items()
+    }
+    for mark in marks.values():
+        if (union := union + mark).nnz > 1.25 * mark.nnz:
+            return matrices
+    present = {key: (union.astype(np.int8) + mark).data == 2 for key, mark in marks.items()}
+    for one in matrices:
+        data = np.zeros(union.nnz, one.dtype)
+        data[present[id(one.indices)]] = one.data
+        one.data, one.indices, one.indptr = data, union.indices, union.indptr
+    return matrices
 
 
 def _checked(matrix: Any, first: scipy.sparse.csr_array | None) -> scipy.sparse.csr_array:

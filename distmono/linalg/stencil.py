@@ -171,7 +171,7 @@ class Stencil(Matrix):
     @cached_property
     def magnitudes(self) -> Tensor:
         """Twice the diagonal that the parts' absolute values would give."""
-        return 2 * (self if self.sign else replace(self, drift=()).map(Tensor.abs)).diagonal()
+        return 2 * (self if self.sign else replace(self, drift=()).map(_size)).diagonal()
 
     def compressed(self) -> Compressed:
         starts, columns, order = _pattern(self.shape, self.periodic)
@@ -183,7 +183,8 @@ class Stencil(Matrix):
                 both = [self.drift[axis] / 2 - face, -self.drift[axis] / 2 - face]
             values += [one.detach().narrow(axis + 1, first, n - first) for one in both]
         joined = torch.cat([part.flatten(1).expand(self.samples, -1) for part in values], 1)
-        return Compressed(starts, columns, joined.index_select(1, order.to(self.device)))
+        ordered = torch.from_numpy(as_numpy(joined).take(order, 1))  # twice as fast as torch's
+        return Compressed(starts, columns, ordered.to(self.device))
 
     def to_scipy(self, sample: int = 0) -> scipy.sparse.csr_array:
         starts, columns, values = self.select(slice(sample, sample + 1)).compressed()
@@ -191,10 +192,15 @@ class Stencil(Matrix):
         return scipy.sparse.csr_array(parts, shape=(self.size, self.size))
 
 
+def _size(part: Tensor) -> Tensor:
+    """About the absolute value, whose square root would cost as much as a product."""
+    return part.real.abs() + part.imag.abs() if part.is_complex() else part.abs()
+
+
 @lru_cache(maxsize=1)
 def _pattern(
     shape: tuple[int, ...], periodic: tuple[bool, ...]
-) -> tuple[np.ndarray, np.ndarray, Tensor]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Compressed rows, and each entry's place in the list that `Stencil.compressed` joins."""
     index = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     i, j = [index], [index]
@@ -204,8 +210,7 @@ def _pattern(
         i, j = [*i, before, after], [*j, after, before]
     rows, columns = np.concatenate(i, axis=None), np.concatenate(j, axis=None)
     places = scipy.sparse.csr_array((np.arange(len(rows)), (rows, columns)), (index.size,) * 2)
-    with torch.inference_mode(False):
-        return places.indptr, places.indices, torch.from_numpy(places.data)
+    return places.indptr, places.indices, places.data
 
 
 def cell_shares(grid: Grid, axis: int) -> Tensor:

@@ -94,15 +94,19 @@ class Equation(NamedTuple):
 
     def _faces(self, grid: Grid, axis: int, sealed: bool) -> tuple[Tensor, Tensor]:
         """The conductances along an axis and, if there is a velocity, the drifts."""
-        h, (before, after) = grid.spacing[axis], _neighbours(grid, self.a[axis], axis)
+        h, a = grid.spacing[axis], self.a[axis]
         if self.active is not None:
-            joined = (before > 0) & (after > 0)
-            before, after = before.where(joined, 1), after.where(joined, 1)
-        room = None if needs_gradient(before) else empty(before.shape, before)
-        if self.harmonic:
-            face = torch.add(1 / before, 1 / after, out=room).reciprocal_() * (2 / h**2)
+            joined, a = torch.logical_and(*_neighbours(grid, a > 0, axis)), a.where(a > 0, 1)
+        before, after = _neighbours(
+            grid, torch.reciprocal(a, out=_room(a)) if self.harmonic else a, axis
+        )
+        face = torch.add(before, after, out=_room(before))
+        if not self.harmonic:
+            face = face.mul_(0.5 / h**2)
         else:
-            face = torch.add(before, after, out=room).mul_(0.5 / h**2)
+            face = torch.div(
+                face.new_full((), 2 / h**2), face, out=None if face.requires_grad else face
+            )
         faces, drifts = [face if self.active is None else face * joined], []
         if self.v:
             drift = torch.add(*_neighbours(grid, self.v[axis], axis)) / (2 * h)
@@ -137,6 +141,10 @@ class Equation(NamedTuple):
             return edge
         beyond = 1.5 * edge - 0.5 * self.v[axis].narrow(axis + 1, -2 if end else 1, 1)
         return beyond * (beyond * edge > 0)
+
+
+def _room(like: Tensor) -> Tensor | None:
+    return None if needs_gradient(like) else empty(like.shape, like)
 
 
 def _fitted(diffusion: Tensor, drift: Tensor) -> Tensor:

@@ -102,7 +102,9 @@ class Elliptic(ABC):
             require_sign(q[side], f"robin on {name}")
         sample_count(fields | named_sides("robin", q))
         for side in sides_of(grid, "absorbing").values():
-            q[side] = on_side(self._absorption(fields), side)
+            q[side] = self._absorption(
+                {name: on_side(field, side) for name, field in fields.items()}
+            )
 
         axes, unit = AXES[: grid.ndim], as_field(1.0, "a", grid.shape, device)
         a = tuple(fields.get(f"a_{axis}", fields.get("a", unit)) for axis in axes)

@@ -40,10 +40,10 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         self.path, self._data, self._source = shown(source.path), data, source
         self.keys: dict[str, str] = {}
         self.constants: dict[str, float] = {}
-        sources, given = dict(sources), whole_names(sources)
+        sources = dict(sources)
         for key in data.shapes:
             (name,) = whole_names([key.lower()])
-            if name not in given and (
+            if not {name, key.lower()} & set(sources) and (
                 name in optional or (name in kind.fields and key.lower() in PARTS)
             ):
                 sources[key.lower()] = key

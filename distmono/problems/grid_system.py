@@ -77,6 +77,14 @@ class GridSystem(System):
         parts = (part.flatten(1) for field in fields for part in (field[:1], field))
         return all(bool((part == part[:, :1]).all()) for part in parts)
 
+    @cached_property
+    def has_varying_anisotropy(self) -> bool:  # type: ignore[override]
+        first, *others = (
+            a[0].detach().flatten()[:: 1 + a[0].numel() // 4001] for a in self._equation.a
+        )
+        ratios = [(other / first).log10()[first > 0].nan_to_num(neginf=-99) for other in others]
+        return any(((ratio - ratio.median()).abs() > 2).double().mean() > 0.01 for ratio in ratios)
+
     @property
     def known_values(self) -> tuple[Tensor, ...]:  # type: ignore[override]
         return (*self._sides.values(), *(self._fixed or ()))

@@ -172,7 +172,7 @@ class Attempts:
             # Row by row, u may be as good as the arithmetic allows, whatever its residual's norm.
             exact = (sizes[:, 1] <= 2 * noise[:, 1]) & sizes[:, 0].isfinite()
             exact &= norm(u) < _MOST_GROWTH * matrix.sizes(f)[:, 1]
-            kept = tried & (met | exact | better) & sizes[:, 0].isfinite()
+            kept = tried & (met | exact | (better & ~self._exact)) & sizes[:, 0].isfinite()
             if self._alone:
                 self._close(tried & ~kept, "diverged")
             self._close(tried & exact & ~gained, "round-off")

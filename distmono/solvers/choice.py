@@ -30,8 +30,12 @@ def turns(offers: Sequence[Offer], system: System, rtol: float) -> list[Turn]:
     if len(ranked) > 1 and _loses_on_scouts(ranked[0], ranked[1].cost(digits), system, rtol):
         ranked[:2] = ranked[1], ranked[0]
     chosen = []
+    # Its scouts have vouched for the first, and a few leavers would not share a rival's set-up.
+    trust = 3 if len(system) >= _WORTH_SCOUTING else 1
     for offer, rival in zip(ranked, [*ranked[1:], None], strict=True):
-        patience = math.inf if rival is None or offer.exact else rival.cost(digits) / offer.step
+        patience = (
+            math.inf if rival is None or offer.exact else trust * rival.cost(digits) / offer.step
+        )
         chosen.append(Turn(offer.method, patience))
     return chosen + [Turn(LEAST_SQUARES)] * (not system.matrix.grid or not system.matrix.symmetric)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distmono.backends import FusedSolve, Goal, Outcome
+from distmono.backends import FusedSolve, Goal, Iterates
 from distmono.core.errors import InputError
 from distmono.solvers.state import Correct, Corrector, Router, State, check_needs
 from distmono.solvers.system import System
@@ -35,7 +35,7 @@ class Task(NamedTuple):
     trace: Callable[[Tensor, Tensor], None] | None = None
 
 
-Run = Callable[[Task], Outcome]
+Run = Callable[[Task], Iterates]
 """A prepared method."""
 
 
@@ -77,7 +77,7 @@ class Method:
             raise InputError('"cg" needs a matrix known to be definite; use "gmres"')
         return partial(self._iterate, [one.prepare(system) for one in self.correctors])
 
-    def _iterate(self, ensemble: list[Correct], task: Task) -> Outcome:
+    def _iterate(self, ensemble: list[Correct], task: Task) -> Iterates:
         state, (goal, max_steps, patience) = (
             State(task.system, ensemble, self.update, task.u),
             task.goal,
@@ -95,7 +95,7 @@ class Method:
                 earlier = excess
             state.active &= ~given_up
             if state.steps % interval == 0 and not state.active.any():
-                return Outcome(state.u, steps, given_up)
+                return Iterates(state.u, steps, given_up)
             state.step(choose(state))
             sizes = task.system.matrix.sizes(state.residual)
             steps += state.active
@@ -122,7 +122,7 @@ class Fused(Method):
     def prepare(self, system: System) -> Run:
         stepwise, fused = cache(lambda: Method.prepare(self, system)), self.kernel(system)
 
-        def run(task: Task) -> Outcome:
+        def run(task: Task) -> Iterates:
             f, matrix = task.system.f, task.system.matrix
             if fused is None or task.trace is not None or f.dtype != matrix.dtype:
                 return stepwise()(task)
@@ -138,7 +138,7 @@ def for_unfinished(method: Method, system: System) -> Run:
     """Prepare a method only for the samples that its first task leaves open, when it comes."""
     prepared: list[tuple[Tensor | None, Run]] = []
 
-    def run(task: Task) -> Outcome:
+    def run(task: Task) -> Iterates:
         goal, max_steps, patience = task.goal
         if not prepared:
             unfinished = goal[:, 0].isfinite().nonzero()[:, 0]
@@ -156,6 +156,6 @@ def for_unfinished(method: Method, system: System) -> Run:
             Goal(goal[rows], max_steps[rows], patience),
         )
         u[rows], steps[rows], given_up[rows] = inner(Task(task.system.select(rows), start, part))
-        return Outcome(u, steps, given_up)
+        return Iterates(u, steps, given_up)
 
     return run

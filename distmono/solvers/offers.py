@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from distmono.core.errors import InputError
 from distmono.linalg import Matrix
-from distmono.solvers.correctors.algebraic import AlgebraicMultigrid
+from distmono.solvers.correctors.algebraic import Aggregates, AlgebraicMultigrid, is_network
 from distmono.solvers.correctors.direct import Direct, LeastSquares, fill
 from distmono.solvers.correctors.incomplete import ILU
 from distmono.solvers.correctors.multigrid import MULTIGRID
@@ -21,6 +21,7 @@ from distmono.solvers.system import System
 
 TRANSFORM = Method([Transform()], max_steps=300, name="transform")
 AMG = Method([AlgebraicMultigrid()], max_steps=500, name="amg")
+AGGREGATION = Method([Aggregates()], max_steps=500, name="aggregation")
 # One step solves; any more refine, or mend the factors of a singular matrix.
 DIRECT = Method([Direct()], update="plain", max_steps=4, name="direct")
 LEAST_SQUARES = Method([LeastSquares()], update="plain", max_steps=1, name="least-squares")
@@ -51,7 +52,10 @@ def shared_factors() -> Method:
 
 def named(name: str) -> Method:
     """A method asked for by name. With no other to hand over to, it may take longer."""
-    methods = {one.name: replace(one, max_steps=1000) for one in (MULTIGRID, TRANSFORM, AMG, ILU)}
+    methods = {
+        one.name: replace(one, max_steps=1000)
+        for one in (MULTIGRID, TRANSFORM, AGGREGATION, AMG, ILU)
+    }
     methods |= {one.name: one for one in (DIRECT, shared_factors())}
     if name not in methods:
         raise InputError(f"unknown method {name!r}; use auto, learned, {', '.join(methods)}")
@@ -100,11 +104,14 @@ def offers(system: System, solves: int = 1) -> list[Offer]:
         if not matrix.definite:
             return found
         # Its levels are built again for each solve.
-        found.append(offer(MULTIGRID, 3 * stored * reuse, 1.3 * stored, 1.0))
+        digits = 0.03 if system.has_varying_anisotropy else 1.0
+        found.append(offer(MULTIGRID, 3 * stored * reuse, 0.7 * len(matrix.shape) * stored, digits))
     elif not first.symmetric or not _one_signed(first):
         # Krylov steps carry information a level of the graph at a time, and ILU several.
         digits = min(1.0, 25 * first.width / n)
         found.append(offer(ILU, (2e6 + 8 * stored) * solves, 4 * stored, digits))
+    if is_network(first):
+        found.append(offer(AGGREGATION, 2e6 + 80 * stored, passes + 6 * stored, 0.25))
     if (matrix.grid and matrix.definite) or _one_signed(first):
         # To find out whether any other matrix is definite would take a factorisation.
         known = matrix.grid or (first.magnitudes <= (2 + 1e-13) * first.diagonal().abs()).all()

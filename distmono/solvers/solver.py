@@ -60,7 +60,7 @@ def solve(
             Classical methods finish whatever it leaves, so it cannot spoil an answer.
         method: "auto" takes the one that promises the least cost, and others after it. "learned"
             is the same, but uses the model even where that is slower. "multigrid", "transform",
-            "direct", "factors", "amg", "ilu" or a `Method` is used alone.
+            "direct", "factors", "aggregation", "amg", "ilu" or a `Method` is used alone.
         guess: Where to start, shaped like `u`.
         max_steps: For each system, over all methods.
         history: Whether to record each step's residual and corrector, which is slower.

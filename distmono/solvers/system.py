@@ -31,6 +31,8 @@ class System:
         problem: The problem whose `system` method made this, if one did. `grid` is its grid and
             `fields` are its coefficients and forcing there, each (samples or 1, *grid.shape).
         is_uniform: Whether it lies on a grid and has one coefficient everywhere.
+        has_varying_anisotropy: Whether the axes' coefficients differ by a factor that itself varies
+            widely, so that no one way of coarsening a grid suits all of it.
         known_values: The parts of the solutions that were given, and so may carry gradients.
     """
 
@@ -39,7 +41,7 @@ class System:
     problem: Any = None
     grid: Grid | None = None
     fields: Mapping[str, Tensor] = {}
-    is_uniform = False
+    is_uniform = has_varying_anisotropy = False
     known_values: tuple[Tensor, ...] = ()
     _numbers: Tensor | None = None
 

@@ -160,7 +160,7 @@ def test_the_client(service, models):
         np.testing.assert_allclose(answer["u"], expected.u, atol=1e-9)
     with pytest.warns(dm.ConvergenceWarning):
         assert client.solve(a=X[0], f=1.0, max_steps=1)["status"].tolist() == ["max-steps"]
-    with pytest.raises(dm.InputError, match="a must be positive"):
+    with pytest.raises(dm.InputError, match="a must be zero or positive"):
         client.solve(a=-X[0], f=1.0)
 
 
@@ -169,6 +169,22 @@ def test_a_single_solve_in_every_format(service, kind):
     response = service.ask("/v1/solve", {"a": X[0], "f": 1}, Accept=kind)
     assert (response.status, response.headers["Content-Type"]) == (200, kind)
     assert b"converged" in response.body or "converged".encode("utf-32-le") in response.body
+
+
+def test_real_media_over_http(service):
+    fixed = np.where(np.eye(17), 1.0, np.nan)
+    fields = {"a_x": X[:2], "a_y": 2.0, "f": 0, "fixed": fixed, "boundary_x1": 3}
+    system = dm.Darcy(dm.Grid((17, 17))).system(
+        {"x": X[:2], "y": 2.0}, 0, fixed=fixed, boundary={"x1": 3}
+    )
+    for more, wanted in [
+        ({}, dm.solve(system)),
+        ({"times": [0.1], "dt": 0.05}, dm.evolve(system, 0, [0.1], dt=0.05)),
+    ]:
+        found = json.loads(service.ask("/v1/solve", fields | more | {"flux": True}).body)
+        np.testing.assert_allclose(found["u"], wanted.u, atol=1e-6)
+        np.testing.assert_allclose(found["flux_fixed"], wanted.flux("fixed"), rtol=1e-5)
+    assert service.ask("/v1/solve", fields | {"times": [1], "dt": 1e-5}).status == 413
 
 
 def packed_zeros():

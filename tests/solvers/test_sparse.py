@@ -59,7 +59,7 @@ def test_a_matrix_for_each_column_with_wide_indices():
 
 def test_a_large_matrix_goes_to_algebraic_multigrid():
     matrix = laplacian(31, 31, 31)
-    assert dm.solve(dm.System(matrix, np.ones(29**3))).method.tolist() == ["amg"]
+    assert dm.solve(dm.System(matrix, np.ones(29**3))).method.tolist() == ["aggregation"]
 
 
 def singular_matrices():

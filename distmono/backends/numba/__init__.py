@@ -42,9 +42,10 @@ class NumbaBackend(Backend):
 
 
 class Host:
-    """Sparse factorisations, which run on the CPU whatever the device, as SuperLU does."""
+    """Sparse set-ups, which run on the CPU whatever the device, as SuperLU does."""
 
     analyse = _compiled("factors", "Analysis")
+    aggregate = _compiled("aggregation", "Aggregation")
     incomplete_factors = _compiled("incomplete", "incomplete_factors")
     incomplete_solve = _compiled("incomplete", "incomplete_solve")
     bicgstab = _compiled("incomplete", "bicgstab")

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from distmono.backends.numba.compiler import gives_up, index, kernel
-from distmono.backends.outcome import Goal, Outcome
+from distmono.backends.outcome import Goal, Iterates
 from distmono.core.arrays import as_numpy
 from distmono.linalg import Matrix
 
@@ -25,7 +25,7 @@ def incomplete_solve(factors: Factors, f: np.ndarray) -> np.ndarray:
     return out
 
 
-def bicgstab(matrix: Matrix, f: Tensor, goal: Goal) -> Outcome:
+def bicgstab(matrix: Matrix, f: Tensor, goal: Goal) -> Iterates:
     """Solve for `f`, (samples, *matrix.shape). A step is one use of the factors."""
     starts, columns, values = matrix.compressed()
     scales, loads = as_numpy(matrix.row_scales.flatten(1)), as_numpy(f.flatten(1).contiguous())
@@ -41,7 +41,7 @@ def bicgstab(matrix: Matrix, f: Tensor, goal: Goal) -> Outcome:
         steps[sample], quit_[sample] = _bicgstab(
             u[sample], loads[sample].copy(), entries, factors, scales[own], *most
         )
-    return Outcome(
+    return Iterates(
         torch.from_numpy(u).view(f.shape), torch.from_numpy(steps), torch.from_numpy(quit_)
     )
 

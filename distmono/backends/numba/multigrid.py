@@ -10,7 +10,7 @@ from torch import Tensor
 from distmono.backends.numba import coarsen, conjugate, cycle
 from distmono.backends.numba.compiler import as_boxes
 from distmono.backends.numba.levels import flat_levels
-from distmono.backends.outcome import FusedSolve, Goal, Outcome
+from distmono.backends.outcome import FusedSolve, Goal, Iterates
 from distmono.core.grid import Grid
 from distmono.linalg.matrix import Product, Rows, take
 from distmono.linalg.stencil import Stencil
@@ -42,7 +42,7 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
     # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
     idle = _kept(like.grid, len(like.parts)) if like.size <= _KEPT_BETWEEN_SOLVES else []
 
-    def solve(matrix: Stencil, f: Tensor, goal: Goal) -> Outcome:
+    def solve(matrix: Stencil, f: Tensor, goal: Goal) -> Iterates:
         try:
             space = idle.pop()
         except IndexError:
@@ -54,7 +54,7 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
             out, steps, boxes, *limits, parts, space, levels, matrix.periodic
         )
         idle.append(space)
-        return Outcome(
+        return Iterates(
             torch.from_numpy(out).view(f.shape), *map(torch.from_numpy, (steps, given_up))
         )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distmono.backends.numba.compiler import as_boxes, index, kernel
 from distmono.linalg import Stencil
-from distmono.linalg.matrix import ROUND_OFF, Survey
+from distmono.linalg.matrix import ROUND_OFF, RowFacts
 from distmono.linalg.nullspace import ANCHORED, EMPTY
 
 
@@ -29,8 +29,8 @@ def stencil_pieces(stencil: Stencil) -> Tensor:
     return torch.from_numpy(labels)
 
 
-def sparse_survey(matrix: Any) -> Survey:
-    return Survey(*_survey(matrix.indptr, matrix.indices, matrix.data))
+def sparse_survey(matrix: Any) -> RowFacts:
+    return RowFacts(*_survey(matrix.indptr, matrix.indices, matrix.data))
 
 
 def _three_axes(stencil: Stencil) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distmono.core.arrays import as_numpy
 from distmono.linalg import Product, Rows, Stencil, take
-from distmono.linalg.matrix import ROUND_OFF, Survey
+from distmono.linalg.matrix import ROUND_OFF, RowFacts
 from distmono.linalg.nullspace import floating_labels
 from distmono.linalg.triangle import LowerTriangle
 
@@ -41,15 +41,15 @@ def stencil_pieces(stencil: Stencil) -> Tensor:
     return torch.stack(list(map(floating_labels, pieces, anchors, empty))).to(stencil.device)
 
 
-def sparse_survey(matrix: Any) -> Survey:
-    """The `Survey` of a SciPy matrix."""
+def sparse_survey(matrix: Any) -> RowFacts:
+    """The `RowFacts` of a SciPy matrix."""
     sizes = abs(matrix)
     rows, columns = (abs(matrix.sum(axis)) > ROUND_OFF * sizes.sum(axis) for axis in (1, 0))
     roots = scipy.sparse.diags_array(np.maximum(sizes.sum(1), 1e-300) ** -0.5)
     same = [
         abs(roots @ (matrix - b) @ roots).max() <= ROUND_OFF for b in (matrix.T, matrix.T.conj())
     ]
-    return Survey(
+    return RowFacts(
         matrix.diagonal(), sizes.sum(1), rows | columns, same[0], same[1], matrix.data.all()
     )
 

@@ -60,7 +60,7 @@ def command(
     method: Annotated[
         str,
         typer.Option(
-            help="auto; multigrid, transform, direct, factors, amg or ilu alone; "
+            help="auto; multigrid, transform, direct, factors, aggregation, amg or ilu alone; "
             "or learned, to insist on the model."
         ),
     ] = "auto",

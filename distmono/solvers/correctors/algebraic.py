@@ -1,10 +1,15 @@
-"""Algebraic multigrid, by pyamg."""
+"""Multigrid that finds its coarse levels in the matrix: pyamg's, and one by aggregation."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
+import torch
 
+from distmono.backends import Host
+from distmono.core.errors import InputError
+from distmono.linalg import Matrix
+from distmono.linalg.matrix import ROUND_OFF
 from distmono.solvers.correctors.on_host import Inverse, OnHost
 
 
@@ -45,3 +50,37 @@ class AlgebraicMultigrid(OnHost):
                 return np.column_stack([cycle @ np.ascontiguousarray(f) for f in columns.T])
 
         return inverse
+
+
+@dataclass(frozen=True)
+class Aggregates(OnHost):
+    """A K-cycle for a network of conductances, or its negative, inside flexible CG."""
+
+    needs = ("symmetric",)
+
+    def check(self, matrix: Matrix) -> None:
+        if not is_network(matrix.select(slice(1))):
+            raise InputError("aggregation needs a symmetric, diagonally dominant M-matrix; use amg")
+
+    def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
+        sign = np.sign(matrix[0, 0])
+        try:
+            cycle = Host.aggregate(matrix if sign > 0 else -matrix)
+        except (ArithmeticError, RuntimeError):  # no aggregates, or a singular level
+            return np.zeros_like
+        return lambda columns: np.stack([cycle(sign * f) for f in columns.T]).T
+
+
+def is_network(matrix: Matrix) -> bool:
+    """Whether the matrices or their negatives are symmetric, diagonally dominant M-matrices."""
+    if matrix.grid or matrix.dtype.is_complex or not matrix.symmetric:
+        return matrix.definite and matrix.grid is not None
+    diagonal = matrix.diagonal()
+    sums = matrix.apply(torch.ones_like(diagonal)) * diagonal.sum().sign()
+    noise = 10 * ROUND_OFF * matrix.magnitudes
+    return bool(
+        (
+            (sums > -noise) & (sums + matrix.magnitudes <= 2 * diagonal.abs() + noise)
+            | (noise == 0)
+        ).all()
+    )

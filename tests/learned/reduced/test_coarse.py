@@ -49,6 +49,18 @@ def test_a_polynomial_family_has_exact_terms():
     np.testing.assert_allclose(rebuilt.toarray(), system.matrix.to_scipy().toarray(), atol=1e-8)
 
 
+@pytest.mark.parametrize("path", ["coarse", "routed"])
+def test_a_datum_units_or_other_parts_spoil_no_learned_solve(path):
+    settings = CoarseSettings(leaves=2, rank=16, samples=64)
+    learned = Forced([train_coarse(ZONES, settings, LocalRunner())], PATHS[path])
+    a = ZONES.draw(3, 5)["a"]
+    wanted = dm.solve(ZONES.system(a, 1), method="direct").u
+    for given, f, datum in [(a, 1, 3e4), (1e-15 * a, 1e-15, 0), ({"x": a, "y": a}, 1, 0)]:
+        found = dm.solve(ZONES.system(given, f, boundary=datum), model=learned)
+        assert (found.u - datum - wanted).norm() < 1e-6 * wanted.norm()
+    assert set(found.method) <= {"coarse", "coarse+routed", "coarse+multigrid", "coarse+factors"}
+
+
 def test_the_guess_alone_meets_a_tolerance(model):
     solution = dm.solve(unseen(model.problem), rtol=1e-3, model=forced(model, "coarse"))
     assert set(solution.method) == {"coarse"}
