@@ -57,8 +57,8 @@ class RowFacts(NamedTuple):
 
     Attributes:
         magnitudes: The sum of a row's absolute values.
-        anchored: Whether the row or the column has a sum that is more than round-off.
-        full: Whether no stored entry is zero.
+        anchored: Whether the row or the column has a sum that is more than round-off. Others
+            in the same connected piece may be marked too.
     """
 
     diagonal: np.ndarray
@@ -66,7 +66,6 @@ class RowFacts(NamedTuple):
     anchored: np.ndarray
     symmetric: bool
     hermitian: bool
-    full: bool
 
 
 ROUND_OFF = 1e-14

@@ -1,6 +1,6 @@
 """Users' own matrices, kept in SciPy's compressed rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -45,8 +45,10 @@ class Sparse(Matrix):
         """Check and copy a sparse or dense matrix, or a sequence of sparse ones."""
         several = isinstance(matrix, list | tuple) and any(map(scipy.sparse.issparse, matrix))
         matrices: list[scipy.sparse.csr_array] = []
+        patterns: dict[int, scipy.sparse.csr_array] = {}
         for one in matrix if several else [matrix]:
-            matrices.append(_checked(one, matrices[0] if matrices else None))
+            matrices.append(own := _checked(one, patterns))
+            patterns[own.nnz] = own
         if len(shapes := {one.shape for one in matrices}) > 1:
             raise InputError(f"the matrices of a batch must have one size, not {sorted(shapes)}")
         return cls(_on_one_pattern(matrices), device, products)
@@ -74,17 +76,11 @@ class Sparse(Matrix):
     def nullspace(self) -> Nullspace | None:
         from scipy.sparse.csgraph import connected_components
 
-        labels, last, pieces = [], None, np.zeros(0, int)
+        if all(survey.anchored.all() for survey in self._surveys):
+            return None
+        labels = []
         for matrix, survey in zip(self.matrices, self._surveys, strict=True):
-            # If the last graph was in one piece, any with all of its edges is too.
-            if (
-                last is None
-                or not same_pattern(last, matrix)
-                or pieces.any()
-                or not (survey.full or matrix.data[last.data != 0].all())
-            ):
-                graph = matrix if survey.full and matrix.dtype.kind == "f" else matrix != 0
-                pieces, last = connected_components(graph, directed=False)[1], matrix
+            pieces = connected_components(matrix != 0, directed=False)[1]
             empty = (survey.magnitudes == 0) & (np.bincount(pieces)[pieces] == 1)
             labels.append(floating_labels(pieces, survey.anchored, empty))
         return Nullspace.of(torch.stack(labels).to(self.device))
@@ -170,14 +166,16 @@ def _on_one_pattern(matrices: list[scipy.sparse.csr_array]) -> list[scipy.sparse
             return matrices
     present = {key: (union.astype(np.int8) + mark).data == 2 for key, mark in marks.items()}
     for one in matrices:
-        data = np.zeros(union.nnz, one.dtype)
-        data[present[id(one.indices)]] = one.data
+        data = one.data
+        if len(data) < union.nnz:
+            data = np.zeros(union.nnz, one.dtype)
+            data[present[id(one.indices)]] = one.data
         one.data, one.indices, one.indptr = data, union.indices, union.indptr
     return matrices
 
 
-def _checked(matrix: Any, first: scipy.sparse.csr_array | None) -> scipy.sparse.csr_array:
-    """A copy in canonical form, which shares the index arrays of `first` if it can."""
+def _checked(matrix: Any, patterns: Mapping[int, scipy.sparse.csr_array]) -> scipy.sparse.csr_array:
+    """A copy in canonical form, which shares index arrays with one of `patterns` if it can."""
     if not scipy.sparse.issparse(matrix):
         if isinstance(matrix, Tensor) and (matrix.requires_grad or matrix.layout != torch.strided):
             raise InputError("give the matrix as a SciPy sparse matrix; it gets no gradient")
@@ -186,7 +184,7 @@ def _checked(matrix: Any, first: scipy.sparse.csr_array | None) -> scipy.sparse.
         raise InputError(f"the matrix must be square and not empty, but has shape {matrix.shape}")
     own = scipy.sparse.csr_array(matrix)
     own.data = own.data.astype(np.complex128 if own.dtype.kind == "c" else np.float64)
-    if first is not None and same_pattern(own, first):
+    if (first := patterns.get(own.nnz)) is not None and same_pattern(own, first):
         own.indptr, own.indices = first.indptr, first.indices
     else:
         if own.nnz >= 2**31:  # SuperLU and pyamg take only 32-bit indices.

@@ -16,7 +16,7 @@ from distmono.solvers.correctors.incomplete import ILU
 from distmono.solvers.correctors.multigrid import MULTIGRID
 from distmono.solvers.correctors.shared_factors import LANES, SharedFactors
 from distmono.solvers.correctors.transform import MOST_COUPLED_MODES, Transform, resonant_modes
-from distmono.solvers.method import Method
+from distmono.solvers.method import Fused, Method
 from distmono.solvers.system import System
 
 TRANSFORM = Method([Transform()], max_steps=300, name="transform")
@@ -47,7 +47,8 @@ class Offer(NamedTuple):
 
 def shared_factors() -> Method:
     """Each solver has its own, since it keeps the analysis of a pattern."""
-    return Method([SharedFactors()], update="plain", max_steps=4, name="factors")
+    factors = SharedFactors()
+    return Fused([factors], update="plain", max_steps=4, name="factors", kernel=factors.at_once)
 
 
 def named(name: str) -> Method:

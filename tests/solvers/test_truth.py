@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.sparse.linalg import spsolve
 
 import distmono as dm
+from distmono.backends import BACKENDS, Backend
 from distmono.core import memory
 
 GRID = dm.Grid((40, 24), ["dirichlet", "neumann"], placement="centres")
@@ -145,3 +146,21 @@ def test_factors_that_would_not_fit_are_not_started(monkeypatch, method):
     system = dm.Darcy(dm.Grid((40, 40, 40))).system(medium(0, (40, 40, 40)), 1)
     with pytest.raises(dm.InputError, match="GB are free"):
         dm.solve(system, method=method)
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(1, 9),
+    st.integers(0, 999),
+    st.sampled_from(["any", "symmetric", "hermitian", "nearly"]),
+)
+def test_the_survey_kernel_agrees_with_scipy(n, seed, kind):
+    rng = np.random.default_rng(seed)
+    dense = (rng.normal(size=(n, n)) + 1j * (kind == "hermitian")) * (rng.random((n, n)) < 0.3)
+    dense = dense if kind == "any" else dense + dense.conj().T
+    dense[rng.integers(n), rng.integers(n)] += kind == "nearly"
+    matrix = sp.csr_array(dense if kind == "hermitian" else dense.real)
+    found, wanted = BACKENDS["cpu"].sparse_survey(matrix), Backend().sparse_survey(matrix)
+    assert (found.symmetric, found.hermitian) == (wanted.symmetric, wanted.hermitian)
+    assert np.array_equal(found.diagonal, wanted.diagonal)
+    assert (found.anchored >= wanted.anchored).all()

@@ -30,7 +30,13 @@ def stencil_pieces(stencil: Stencil) -> Tensor:
 
 
 def sparse_survey(matrix: Any) -> RowFacts:
-    return RowFacts(*_survey(matrix.indptr, matrix.indices, matrix.data))
+    return RowFacts(
+        *_survey(
+            matrix.indptr.astype("i4", copy=False).view("u4"),
+            matrix.indices.astype("i4", copy=False).view("u4"),
+            matrix.data,
+        )
+    )
 
 
 def _three_axes(stencil: Stencil) -> tuple[Any, ...]:
@@ -153,38 +159,54 @@ def _join(above: np.ndarray, a: int, b: int) -> None:
 @kernel
 def _survey(starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> tuple[Any, ...]:
     n = len(starts) - 1
-    diagonal, down, anchored = (
-        np.zeros(n, values.dtype),
-        np.zeros(n, values.dtype),
-        np.empty(n, np.bool_),
-    )
-    magnitudes, heights, full = np.zeros(n), np.zeros(n), True
+    diagonal, magnitudes, anchored = np.zeros(n, values.dtype), np.empty(n), np.empty(n, np.bool_)
     for i in range(n):
         across, size = values.dtype.type(0), 0.0
-        for at in range(index(starts[i]), index(starts[i + 1])):
-            j, value = index(columns[at]), values[at]
-            across, size, full = across + value, size + abs(value), full and value != 0
-            down[j] += value
-            heights[j] += abs(value)
-            if j == i:
-                diagonal[i] = value
+        for at in range(starts[i], starts[i + 1]):
+            across, size = across + values[at], size + abs(values[at])
         magnitudes[i], anchored[i] = size, abs(across) > ROUND_OFF * size
     # Rows are visited in order, so each column's entries are met in the order of its own row's.
-    mirror, symmetric, hermitian, roots = (
+    mirror, roots, symmetric, hermitian = (
         starts[:-1].copy(),
-        True,
-        True,
         np.sqrt(ROUND_OFF * magnitudes),
+        True,
+        True,
     )
     for i in range(n):
-        anchored[i] |= abs(down[i]) > ROUND_OFF * heights[i]
-        for at in range(starts[i], starts[i + 1] if symmetric or hermitian else 0):
-            j = index(columns[at])
-            while mirror[j] < starts[j + 1] and columns[mirror[j]] < i:
-                mirror[j] += 1
-            other = (
-                values[mirror[j]] if mirror[j] < starts[j + 1] and columns[mirror[j]] == i else 0
-            )
+        for at in range(mirror[i], starts[i + 1]):
+            j, other = columns[at], values.dtype.type(0)
+            if j == i:
+                diagonal[i] = other = values[at]
+            elif j > i and mirror[j] < starts[j + 1]:
+                while columns[mirror[j]] < i and mirror[j] + 1 < starts[j + 1]:
+                    unmatched = abs(values[mirror[j]]) <= roots[j] * roots[columns[mirror[j]]]
+                    symmetric, hermitian = symmetric and unmatched, hermitian and unmatched
+                    mirror[j] += 1
+                if columns[mirror[j]] == i:
+                    other = values[mirror[j]]
+                    mirror[j] += 1
             symmetric &= abs(values[at] - other) <= roots[i] * roots[j]
             hermitian &= abs(values[at] - np.conj(other)) <= roots[i] * roots[j]
-    return diagonal, magnitudes, anchored, symmetric, hermitian, full
+    if not symmetric:
+        down, heights = np.zeros(n, values.dtype), np.zeros(n)
+        for at in range(starts[n]):
+            down[columns[at]] += values[at]
+            heights[columns[at]] += abs(values[at])
+        anchored |= np.abs(down) > ROUND_OFF * heights
+    _spread(anchored, starts, columns, values)
+    return diagonal, magnitudes, anchored, symmetric, hermitian
+
+
+@kernel
+def _spread(marks: np.ndarray, starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
+    """Mark all that can be reached from the marked unknowns, breadth first."""
+    queue, count = np.empty(len(marks) + 1, np.uint32), 0
+    for i in range(len(marks)):
+        queue[count], count = i, count + marks[i]
+    for place in range(len(marks)):
+        if place == count or count == len(marks):
+            break
+        for at in range(starts[queue[place]], starts[queue[place] + 1]):
+            new = ~marks[columns[at]] & (values[at] != 0)
+            marks[columns[at]] |= new
+            queue[count], count = columns[at], count + new

@@ -49,9 +49,7 @@ def sparse_survey(matrix: Any) -> RowFacts:
     same = [
         abs(roots @ (matrix - b) @ roots).max() <= ROUND_OFF for b in (matrix.T, matrix.T.conj())
     ]
-    return RowFacts(
-        matrix.diagonal(), sizes.sum(1), rows | columns, same[0], same[1], matrix.data.all()
-    )
+    return RowFacts(matrix.diagonal(), sizes.sum(1), rows | columns, same[0], same[1])
 
 
 def sparse_product(matrices: Sequence[Any], device: torch.device) -> Product:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.backends import Host
+from distmono.backends import FusedSolve, Goal, Host, Iterates
 from distmono.core import memory
 from distmono.linalg import Matrix, Rows
-from distmono.linalg.matrix import Compressed
+from distmono.linalg.matrix import ALL, Compressed
 from distmono.solvers.state import Correct, by_parts, check_needs
 from distmono.solvers.system import System
 
@@ -70,6 +70,21 @@ class SharedFactors:
 
         every = torch.arange(matrix.samples)
         return correct if matrix.dtype.is_complex else by_parts(correct)
+
+    def at_once(self, system: System) -> FusedSolve | None:
+        """One solve, with none of a step's bookkeeping; the caller checks it and asks again."""
+        correct = self.prepare(system)
+
+        def solve(_: Matrix, f: Tensor, goal: Goal) -> Iterates:
+            wanted = goal.sizes[:, 0].isfinite() & (goal.max_steps > 0)
+            if wanted.all():
+                u = correct(f, ALL)
+            else:
+                rows = wanted.nonzero()[:, 0]
+                u = torch.zeros_like(f).index_copy_(0, rows, correct(f[rows], rows))
+            return Iterates(u, wanted.long(), torch.zeros_like(wanted))
+
+        return solve
 
     def _analysis(self, entries: Compressed) -> Any:
         with self._lock:
