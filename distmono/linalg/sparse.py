@@ -51,6 +51,9 @@ class Sparse(Matrix):
             patterns[own.nnz] = own
         if len(shapes := {one.shape for one in matrices}) > 1:
             raise InputError(f"the matrices of a batch must have one size, not {sorted(shapes)}")
+        kind = np.result_type(*{one.dtype for one in matrices})
+        for one in matrices:
+            one.data = one.data.astype(kind, copy=False)
         return cls(_on_one_pattern(matrices), device, products)
 
     @cached_property

@@ -14,7 +14,7 @@ from torch import Tensor
 from distmono.core.arrays import as_numpy
 from distmono.core.grid import Grid
 from distmono.linalg.matrix import ALL, Compressed, Matrix, Products, Rows, fitted_constant, take
-from distmono.linalg.nullspace import EMPTY, Nullspace
+from distmono.linalg.nullspace import ANCHORED, EMPTY, Nullspace
 from distmono.linalg.sparse import Sparse
 
 
@@ -88,6 +88,24 @@ class Stencil(Matrix):
             return Nullspace.of(self.products.stencil_pieces(self.map(Tensor.detach)))
         floats = ~self.anchors().flatten(1).any(1, keepdim=True)
         return Nullspace.of((floats * (EMPTY + 1)).expand(-1, self.size))
+
+    @cached_property
+    def traps(self) -> bool:
+        """Whether the columns of some piece sum to zero, but its null vector is not constant."""
+        faces, noise = [face.detach().clone() for face in self.faces], 1e-12 * self.magnitudes
+        for axis, wraps in enumerate(self.periodic):
+            faces[axis] = faces[axis].expand(self.samples, *faces[axis].shape[1:]).contiguous()
+            for end in () if wraps else (0, -1):
+                outer, drift = (
+                    part.narrow(axis + 1, end, 1) for part in (faces[axis], self.drift[axis])
+                )
+                leaving = (outer + (0.5 if end else -0.5) * drift.detach()).abs()
+                outer.copy_(leaving * (leaving > noise.narrow(axis + 1, end, 1)))
+        closed = replace(self, faces=tuple(faces), drift=(), holes=True).nullspace
+        if closed is None:
+            return False
+        known = ANCHORED if self.nullspace is None else self.nullspace.labels
+        return bool(((closed.labels > EMPTY) & (known == ANCHORED)).any())
 
     def anchors(self) -> Tensor:
         """Marks each sample's unknowns that have a shift, or an outer face that conducts."""

@@ -134,13 +134,13 @@ class Equation(NamedTuple):
         return _joined(grid, faces, axis), _joined(grid, drifts, axis) if self.v else face
 
     def _side_velocity(self, side: Side) -> Tensor:
-        """The velocity across a side. From cell centres it is extrapolated, but keeps its sign."""
+        """The velocity across a side; zero if it nearly dies away beyond the last cell centres."""
         axis, end = side
         edge = on_side(self.v[axis], side)
         if self.grid.placement == "ends":
             return edge
         beyond = 1.5 * edge - 0.5 * self.v[axis].narrow(axis + 1, -2 if end else 1, 1)
-        return beyond * (beyond * edge > 0)
+        return beyond * (beyond * edge > edge**2 / 4)
 
 
 def _room(like: Tensor) -> Tensor | None:

@@ -47,6 +47,12 @@ class FieldFile(Sequence[tuple[int, Fields]]):
                 name in optional or (name in kind.fields and key.lower() in PARTS)
             ):
                 sources[key.lower()] = key
+        if (
+            {"v_y", "v_z"} & set(sources)
+            and (along := self._find("v", False, True))
+            and along not in sources.values()
+        ):
+            sources.setdefault("v_x", along)
         spare = defaults_of(kind)
         for name in kind.fields:
             if name not in whole_names(sources) and (
@@ -106,7 +112,7 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         if stored not in (shape, (1, *shape), (self.samples, *shape)):
             raise InputError(
                 f"{self.path}: {key} has shape {stored}, "
-                f"but its side needs {shape}, with or without samples"
+                f"but its side needs {shape} or {(self.samples, *shape)}"
             )
         return self._data.read(
             key, rows if stored == (self.samples, *shape) else slice(None)

@@ -11,6 +11,8 @@ from distmono.linalg.stencil import weighted
 from distmono.problems.assembly import Equation
 from distmono.problems.fields import OPEN, SIDES, Side, on_side, sides_of
 
+_GIVEN = 1e20  # A given value is tied more strongly than by any conductance.
+
 
 def fluxes(
     equation: Equation,
@@ -27,8 +29,8 @@ def fluxes(
 
     Args:
         steady: Marks the samples that have converged; None if `u` changes with time. What their
-            residuals leave over, at most about `rtol` of the flow, is shared among the outlets in
-            proportion to their flows, so that fluxes and sources balance.
+            residuals leave over, which is next to nothing, is shared among the outlets in
+            proportion to their round-off, so that fluxes and sources balance.
     """
     grid, sealed = equation.grid, equation.stencil(sealed=True)
     whole, volume = sealed.grid, math.prod(grid.spacing)
@@ -41,29 +43,44 @@ def fluxes(
     sides = sides_of(grid, *OPEN)
     given = sides_of(grid, "dirichlet") if grid.placement == "ends" else {}
     outlets = sides_of(grid, "dirichlet", "robin", "absorbing")
-    parts = {}
+    parts, ties = {}, {}
     for name, side in sides.items():
         if name in given:  # At a corner, each side takes what arrives along its own axis.
             parts[name] = on_side(arriving[side[0]], side) * ~on_side(held, side)
+            ties[name] = _GIVEN * on_side(sealed.magnitudes, side)
         else:
             rate, supply = equation.outflow(side, data.get(side, 0.0))
             parts[name] = weighted(whole, rate * on_side(u, side) - supply, skip=side[0])
+            if steady is not None and name in outlets:
+                ties[name] = rate.detach().abs()
         on_side(left, side).sub_(parts[name])
     parts["fixed"], left = left * held, left * ~held
-    for takers in [given] if steady is None else [given, outlets]:
-        count = torch.zeros_like(left[:1].real)
-        for side in takers.values():
-            on_side(count, side).add_(1)
-        for name, side in takers.items():
-            parts[name] = parts[name] + on_side(left, side) / on_side(count, side)
-        left = left * (count == 0)
+    # A cell's imbalance goes to its sides, as far as they tie it more than its neighbours do.
+    strength = sealed.magnitudes.expand(left.shape).clone()
+    for name, tie in ties.items():
+        on_side(strength, sides[name]).add_(tie)
+    each, left = left / strength.where(strength > 0, 1), left.detach().clone()
+    for name, tie in ties.items():
+        parts[name] = parts[name] + (share := tie * on_side(each, sides[name]))
+        on_side(left, sides[name]).sub_(share.detach())
 
     totals = {name: _total(part) for name, part in parts.items()}
     if steady is not None:
-        sizes = {name: _total(parts[name].detach().abs()) for name in [*outlets, "fixed"]}
-        surplus = steady * _total(left.detach())
-        for name, size in sizes.items():
-            totals[name] = totals[name] + surplus * ratio(size, sum(sizes.values(), 0 * size))
+        size = u.detach().abs()
+        doubts = {
+            name: _total(
+                tie.minimum(on_side(sealed.magnitudes, sides[name])) * on_side(size, sides[name])
+            )
+            for name, tie in ties.items()
+        }
+        doubts["fixed"] = _total(held * sealed.magnitudes * size)
+        doubts = {
+            name: doubt + _total(parts[name].detach().abs()) for name, doubt in doubts.items()
+        }
+        for name, doubt in doubts.items():
+            totals[name] = totals[name] + steady * _total(left) * ratio(
+                doubt, sum(doubts.values(), 0 * doubt)
+            )
     for name, (axis, end) in sides_of(grid, "periodic").items():
         totals[name] = (1 if end else -1) * _total(on_side(flows[axis], (axis, end)))
     return {name: volume * totals[name] for name in [*SIDES, "fixed"] if name in totals}

@@ -150,7 +150,18 @@ class GridSystem(System):
         return whole, whole[:, *self.grid.unknowns]
 
     def completed(self, whole: Tensor) -> Tensor:
-        return whole if self._fixed is None else torch.where(*self._fixed, whole)
+        return (
+            whole
+            if self._fixed is None
+            else torch.where(self._fixed.held, self._fixed.values.to(whole.dtype), whole)
+        )
+
+    def check_steady(self) -> None:
+        if self.matrix.drift and self.matrix.traps:
+            raise InputError(
+                "nothing can leave a piece of the domain in which v gathers u, so its steady state "
+                "is not unique; give c > 0, a fixed value or v = 0 there, or use evolve"
+            )
 
     def fluxes(self, whole: Tensor, steady: Tensor | None) -> dict[str, Tensor]:
         held = self._fixed.held if self._fixed else None

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from distmono.backends import Goal
 from distmono.core.arrays import as_numpy, norm, per_sample, ratio
+from distmono.linalg.matrix import ROUND_OFF
+from distmono.linalg.nullspace import ANCHORED
 from distmono.solvers.method import DIVERGED, Method, Run, Task
 from distmono.solvers.solution import CONVERGED
 from distmono.solvers.system import System
@@ -117,7 +119,7 @@ class Attempts:
             slope = matrix.adjoint().apply(self._asked.residual(self._iterates()))
             flat = norm(ratio(slope, matrix.magnitudes.amax(1, keepdim=True))) <= 1e-9 * error
             self._close(self._open & flat, "inconsistent")
-        trusted = self._exact | ~(self._sizes[:, 1] > self._goal[:, 1])
+        trusted = (self._exact | ~(self._sizes[:, 1] > self._goal[:, 1])) & ~self._inconsistent
         status = np.where(as_numpy(trusted & (residual <= self._rtol)), CONVERGED, self._failure)
         methods = ["+".join(names) or "none" for names in self._methods]
         return u, residual, status, methods
@@ -133,7 +135,11 @@ class Attempts:
         matrix = self._system.matrix
         f = matrix.project(self._asked.f)
         lost = ratio(norm(self._asked.f - f), self._goal[:, 0])
-        self._inconsistent = lost >= 1
+        # A source in a sealed pore counts against that pore's own `f`, however large the rest is.
+        assert matrix.nullspace is not None
+        own = self._asked.f * (matrix.nullspace.labels != ANCHORED).view(-1, *matrix.shape)
+        floor = torch.maximum(self._rtol * matrix.sizes(own)[:, 1], ROUND_OFF * self._sizes[:, 1])
+        self._inconsistent = (lost >= 1) | (matrix.sizes(self._asked.f - f)[:, 1] > 10 * floor)
         self._system, self._sizes = self._asked.with_unknowns(f), matrix.best_constant(f)[0]
         plain = self._goal[:, 0] * torch.where(self._inconsistent, 1, (1 - lost**2).sqrt())
         self._goal = torch.stack([plain, self._rtol * self._sizes[:, 1]], 1)

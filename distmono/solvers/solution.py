@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import Array
+from distmono.core.arrays import Array, norm, per_sample
 from distmono.core.errors import InputError
 from distmono.core.plots import check_sample, draw, figure
 from distmono.solvers.system import System
@@ -30,7 +30,7 @@ FAILURES = {
 
 
 class Origin(NamedTuple):
-    """What was solved, `u` with its samples first, and a steady solution's error estimator."""
+    """What was solved, `u` with its samples first, and what finds a steady solution's error."""
 
     system: System
     whole: Tensor
@@ -70,12 +70,17 @@ class Solution:
     def error(self) -> Array:
         """An estimate of `|u - exact| / |u|`, where `exact` solves the discrete system.
 
-        It costs about one more solve, and is worked out when it is first asked for.
+        It and the fluxes share one more solve, which is made from `u` when one is first asked for.
         """
+        (system, whole, _), size = self._from(), norm(self._correction)
+        return system.like_input(torch.where(size == 0, 0, size / norm(whole.detach())))
+
+    @cached_property
+    def _correction(self) -> Tensor:
         system, whole, estimate = self._from()
         if estimate is None:
             raise InputError("the error of evolve is that of its time steps; halve dt and compare")
-        return system.like_input(estimate(system, whole))
+        return estimate(system, whole)
 
     def flux(self, side: str) -> Array:
         """What flows out through a side such as "x0", or through the "fixed" cells.
@@ -95,7 +100,12 @@ class Solution:
     def _fluxes(self) -> dict[str, Tensor]:
         system, whole, steady = self._from()
         if steady:
-            return system.fluxes(whole, torch.from_numpy(self.converged).to(whole.device))
+            # Behind a seal the flow is far less than `f`, and so is not known to `rtol` from `u`.
+            converged = torch.from_numpy(self.converged).to(whole.device)
+            correction = system.on_grid(self._correction)
+            return system.fluxes(
+                whole + correction.where(per_sample(converged, whole), 0), converged
+            )
         each = [system.fluxes(one, None) for one in whole.unbind(1)]
         return {side: torch.stack([one[side] for one in each], 1) for side in each[0]}
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient, norm
+from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.memory import OutOfMemory
 from distmono.linalg import take
@@ -155,6 +155,7 @@ class Solver:
         self, system: System, rtol: float, guess: Array | None, max_steps: int | None, history: bool
     ) -> Solution:
         check_options(rtol, max_steps)
+        system.check_steady()
         with torch.no_grad():
             whole, u = system.blank()
             assistance = self._assistance(system, guess, rtol)
@@ -293,5 +294,4 @@ def _estimate_error(system: System, whole: Tensor) -> Tensor:
     """The error solves `A e = f - A u`. A few of its digits are enough, but the smoothest count."""
     residual = system.residual(system.unknowns_in(whole))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        error = Solver(system).invert(system.matrix.project(residual), _ERROR_RTOL)
-    return torch.where(norm(error) == 0, 0, norm(error) / norm(whole))
+        return Solver(system).invert(system.matrix.project(residual), _ERROR_RTOL)

@@ -120,6 +120,12 @@ class System:
     def unknowns_in(self, whole: Tensor) -> Tensor:
         return whole
 
+    def on_grid(self, u: Tensor) -> Tensor:
+        return u
+
+    def check_steady(self) -> None:
+        """Refuse systems that can only be followed in time."""
+
     def fluxes(self, whole: Tensor, steady: Tensor | None) -> dict[str, Tensor]:
         """What flows out, by side. `steady` marks the samples that solve these systems."""
         raise InputError("fluxes need a problem on a grid")

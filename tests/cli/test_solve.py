@@ -130,12 +130,12 @@ def test_axes_wells_sides_and_fluxes_from_a_file(suffix, monkeypatch):
 
 
 def test_the_effective_tensor_and_transport_in_time_from_a_file():
-    np.savez("in.npz", a=ROCK[0], v_y=ROCK[1], u0=ROCK[1, 0])
+    np.savez("in.npz", a=ROCK[0], v=ROCK[0], v_y=ROCK[1], u0=ROCK[1, 0])
     assert status_of(f"solve in.npz --problem darcy --effective {ON_CELLS}") == 0
     np.testing.assert_allclose(np.load("u.npz")["effective"], dm.Darcy(CELLS).effective(ROCK[0]))
     line = f"solve in.npz --problem transport --times 0.1,0.3 --dt 0.05 {ON_CELLS} --overwrite"
     assert status_of(line) == 0
-    system = dm.Transport(CELLS).system(ROCK[0], {"y": ROCK[1]})
+    system = dm.Transport(CELLS).system(ROCK[0], {"x": ROCK[0], "y": ROCK[1]})
     np.testing.assert_allclose(
         np.load("u.npz")["u"], dm.evolve(system, ROCK[1, 0], [0.1, 0.3], dt=0.05).u
     )

@@ -214,3 +214,47 @@ def test_log_normal_media_have_their_stated_covariance():
         for i, j in [(0, 0), (4, 0), (0, 5), (20, 0)]
     ]
     assert found == pytest.approx(np.exp([0, -1, -1, -5]), abs=0.04)
+
+
+@pytest.mark.parametrize("seal", [1e-6, 1e-9, 1e-12])
+def test_the_small_flow_through_a_seal(seal):
+    a = np.ones((200, 150))
+    a[50:55] = a[145:150] = seal
+    darcy = dm.Darcy(cells(a.shape, ["dirichlet", "neumann"]), mean="harmonic")
+    found = dm.solve(darcy.system(a, 0, boundary={"x0": 1}))
+    assert found.flux("x1") * (0.05 / seal + 0.95) == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.parametrize("datum", [0, 3e7])
+def test_no_datum_hides_a_source_in_a_sealed_pore(datum):
+    a, f = np.ones((20, 20)), np.zeros((20, 20))
+    a[5:12, 5:12], f[8, 8] = np.pad(np.ones((5, 5)), 1), 100
+    darcy = dm.Darcy(dm.Grid(a.shape, ["dirichlet", "neumann"]))
+    with pytest.warns(dm.ConvergenceWarning, match="inconsistent"):
+        dm.solve(darcy.system(a, f, boundary={"x0": datum + 1, "x1": datum}))
+
+
+@pytest.mark.parametrize(
+    "grid", [dm.Grid(40, "neumann"), cells(40, "neumann"), dm.Grid(40, "periodic")]
+)
+def test_a_closed_domain_keeps_its_mass_and_has_no_one_steady_state(grid):
+    system = dm.Transport(grid).system(0.01, np.sin(np.pi * grid.points(0).numpy()))
+    assert dm.evolve(system, 1, [2], dt=0.1).u @ grid.weights().numpy() == pytest.approx(
+        1, abs=1e-7
+    )
+    with pytest.raises(dm.InputError, match="not unique"):
+        dm.solve(system)
+
+
+def test_real_held_values_get_gradients_from_complex_waves():
+    def waves(value):
+        fixed = torch.full((7, 6), torch.nan, dtype=torch.float64).index_put(
+            (torch.tensor(1), torch.tensor(4)), value
+        )
+        return dm.solve(
+            dm.Helmholtz(dm.Grid((7, 6), "absorbing")).system(3, 1, fixed=fixed)
+        ).u.abs()
+
+    assert torch.autograd.gradcheck(
+        waves, torch.tensor(2.0, dtype=torch.float64, requires_grad=True), fast_mode=True
+    )

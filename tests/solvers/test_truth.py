@@ -96,7 +96,9 @@ def test_matrices_of_one_pattern_are_factorised_together(kind):
     rng, matrices = np.random.default_rng(0), []
     for sample in range(11):
         one = laplacian(23, drift=2.0 * (kind != "symmetric")) + sp.diags_array(rng.random(529))
-        one = one + sp.diags_array(1j * rng.random(529)) if kind == "complex" else one
+        one = (
+            one + sp.diags_array(1j * rng.random(529)) if kind == "complex" and sample > 7 else one
+        )
         if kind == "ragged":
             one.data[one.indptr[sample + 1]] = 0
             one.eliminate_zeros()

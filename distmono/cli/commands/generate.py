@@ -8,7 +8,9 @@ from distmono.cli import display, grids, options
 def command(
     problem: Annotated[
         str,
-        typer.Argument(help="darcy, poisson, screened-poisson, helmholtz, burgers or corrosion."),
+        typer.Argument(
+            help="darcy, poisson, screened-poisson, helmholtz, transport, burgers or corrosion."
+        ),
     ],
     samples: Annotated[int, typer.Option(min=1, help="How many.")],
     out: Annotated[str, typer.Option(help="A .parquet, .h5, .npz or .mat file.")],
