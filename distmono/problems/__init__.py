@@ -10,6 +10,7 @@ from distmono.core.registry import Registry
 from distmono.problems.burgers import Burgers
 from distmono.problems.corrosion import Corrosion
 from distmono.problems.darcy import Darcy
+from distmono.problems.darcy_benchmark import DarcyBenchmark
 from distmono.problems.elliptic import Elliptic
 from distmono.problems.helmholtz import Helmholtz
 from distmono.problems.poisson import Poisson
@@ -18,6 +19,7 @@ from distmono.problems.screened_poisson import ScreenedPoisson
 from distmono.problems.transport import Transport
 
 _BUILT_IN: list[Any] = [Poisson, ScreenedPoisson, Darcy, Helmholtz, Transport, Burgers, Corrosion]
+_BUILT_IN += [DarcyBenchmark]
 PROBLEMS = Registry("problem", "distmono.problems", {kind.name: kind for kind in _BUILT_IN})
 
 

@@ -30,6 +30,7 @@ class Burgers:
 
     name: ClassVar[str] = "burgers"
     pair: ClassVar[tuple[str, str]] = ("x", "y")
+    symmetries: ClassVar[tuple[str, ...]] = ("shift", "mirror")
     default_boundary: ClassVar[str] = "periodic"
 
     def __post_init__(self) -> None:

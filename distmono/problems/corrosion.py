@@ -32,6 +32,7 @@ class Corrosion:
 
     name: ClassVar[str] = "corrosion"
     pair: ClassVar[tuple[str, str]] = ("x", "y")
+    symmetries: ClassVar[tuple[str, ...]] = ("shift", "mirror")
     default_boundary: ClassVar[str] = "periodic"
 
     def __post_init__(self) -> None:

@@ -46,6 +46,7 @@ class Darcy(Elliptic):
     name = "darcy"
     fields = ("a", "f")
     pair = ("a", "u")
+    symmetries = ("mirror", "swap")
 
     def __post_init__(self) -> None:
         super().__post_init__()
