@@ -12,7 +12,3 @@ data:
 
 mixture:
   leaves: 16
-  expert: coefficient
-  options: {rank: 10, output_rank: 14, width: 32}
-  steps: 1200
-  learning_rate: 0.03

@@ -15,4 +15,3 @@ mixture:
   expert: coefficient
   options: {rank: 16, output_rank: 16, width: 32}
   steps: 800
-  learning_rate: 0.03

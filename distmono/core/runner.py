@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -18,6 +19,18 @@ def silent(label: str, done: int, total: int) -> None:
 
 
 @dataclass(frozen=True)
+class Stacking:
+    """How a fit can share one batch of weights with the others of its stage.
+
+    `run(members, device)` does what their own `run`s would. A stack has at most `most` members.
+    """
+
+    run: Callable[[Sequence[Any], torch.device], None]
+    member: Any
+    most: int
+
+
+@dataclass(frozen=True)
 class StagedFit:
     """One network to fit, on one device.
 
@@ -28,6 +41,25 @@ class StagedFit:
     output: str
     run: Callable[[torch.device], None]
     cost: float = 1.0
+    stacking: Stacking | None = None
+
+
+def stacked(fits: Sequence[StagedFit], workers: int) -> list[StagedFit]:
+    """The pieces of work for `workers` workers, the dearest first.
+
+    Fits that can be stacked are, in as few stacks as keep every worker busy. With a worker for
+    each, none is. A stack's `output` is only that of its dearest member.
+    """
+    pieces = [fit for fit in fits if fit.stacking is None]
+    rest = sorted(((f.stacking, f) for f in fits if f.stacking), key=lambda pair: -pair[1].cost)
+    if rest:
+        most = min(stacking.most for stacking, _ in rest)
+        count = min(len(rest), workers * -(-len(rest) // (workers * most)))
+        for start in range(count):
+            (first, dearest), own = rest[start], rest[start::count]
+            run = partial(first.run, [stacking.member for stacking, _ in own])
+            pieces.append(StagedFit(dearest.output, run, sum(fit.cost for _, fit in own)))
+    return sorted(pieces, key=lambda fit: -fit.cost)
 
 
 class Runner(Protocol):

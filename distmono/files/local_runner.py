@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from distmono import files
-from distmono.core.runner import Item, Progress, Result, StagedFit, silent
+from distmono.core.runner import Item, Progress, Result, StagedFit, silent, stacked
 
 
 @dataclass(frozen=True)
@@ -27,4 +27,4 @@ class LocalRunner:
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         unfinished = [fit for fit in fits if not files.exists(fit.output)]
-        list(self.map(label, lambda fit: fit.run(device), unfinished))
+        list(self.map(label, lambda fit: fit.run(device), stacked(unfinished, 1)))

@@ -65,13 +65,10 @@ class Config(Strict):
         problem = self.problem.build()
         if not (self.mixture or self.hybrid or self.coarse):
             raise InputError("there is nothing to train; add a mixture, hybrid or coarse section")
-        if not isinstance(problem, problems.LinearProblem):
-            if self.hybrid or self.coarse:
-                raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
-        elif problem.system(**problem.draw(1, 0)).f.is_complex() and self.mixture:
-            raise InputError("a mixture learns real fields, but these solutions are complex")
-        if self.mixture and not hasattr(problem, "pair"):
-            raise InputError(f"a mixture needs {problem.name} to name its input and output in pair")
+        if (self.hybrid or self.coarse) and not isinstance(problem, problems.LinearProblem):
+            raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
+        if self.mixture and not (hasattr(problem, "pair") or (self.mixture.x and self.mixture.y)):
+            raise InputError(f"{problem.name} has no pair, so the mixture must name its x and y")
         # A misspelt network would otherwise be found only when its stage comes.
         if self.mixture and self.mixture.expert != "auto" and (grids := problems.grids_of(problem)):
             Blueprint(self.mixture.expert, Space(grids[0]), Space(grids[1]), self.mixture.options)

@@ -14,11 +14,11 @@ from distmono.core.plots import draw
 from distmono.mixture import MoNO
 
 
-def samples(mono: MoNO, inputs: Any, outputs: Any) -> Figure:
+def samples(mono: MoNO, data: Mapping[str, Any]) -> Figure:
     """The first channel of the best, the median and the worst prediction."""
-    source, target = mono.source, mono.target
-    x, y = source.arrange(inputs)[:, 0], target.arrange(outputs)[:, 0]
-    predicted = target.arrange(mono.answer(inputs).y)[:, 0]
+    source, target = mono.source.parts[0], mono.target
+    x, y = (side.arrange(data[side.key])[:, 0] for side in (source, target))
+    predicted = target.arrange(mono.answer(data).y)[:, 0]
     grids = (source.space.grid, *[target.space.grid] * 3)
     errors = grids[1].norm(predicted - y) / grids[1].norm(y)
     ranked = errors.argsort()

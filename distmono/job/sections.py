@@ -24,7 +24,7 @@ _RTOL = 1e-8
 def predictions(report: Report, rows: Table, model: Model, count: int) -> list[str]:
     problem, info = model.problem, model.info()
     unseen = problem.sample(count, TEST_SEED)
-    errors = evaluate(model, unseen, *problem.pair)
+    errors = evaluate(model, unseen)
     by_leaf = errors.pop("by_leaf")
     leaves = f"{info['leaves']} {'leaf' if info['leaves'] == 1 else 'leaves'}"
     summary = (
@@ -33,8 +33,9 @@ def predictions(report: Report, rows: Table, model: Model, count: int) -> list[s
     )
     report.heading("Instant answers: the mixture")
     report.text(f"{summary}. The tree keeps a split only where held-out data says that it helps.")
+    report.text(" ".join(info["assumed"]))
     report.figure(
-        figures.samples(model.mixture(), *(unseen[key] for key in problem.pair)),
+        figures.samples(model.mixture(), unseen),
         "The best, a middling and the worst prediction, with their errors",
     )
     report.table([{name.replace("_", " "): v for name, v in row.items()} for row in by_leaf])

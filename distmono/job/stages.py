@@ -61,8 +61,10 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
             if not files.exists(pairs):
                 generation.generate(problem, config.data.samples, config.data.seed, pairs, runner)
         with stage("mixture"):
-            settings = config.mixture.model_copy(update=dict(zip("xy", problem.pair, strict=True)))
-            mono = train(pairs, settings, runner, work, grids_of(problem))
+            given = config.mixture
+            keys = {"x": given.x or problem.pair[0], "y": given.y or problem.pair[1]}
+            known = grids_of(problem), getattr(problem, "symmetries", ())
+            mono = train(pairs, given.model_copy(update=keys), runner, work, *known)
     if config.hybrid:
         with stage("hybrid"):
             hybrid = train_hybrid(problem, config.hybrid, runner, work)

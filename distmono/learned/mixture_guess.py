@@ -28,6 +28,8 @@ class MixtureGuess(Accelerator):
             return False
         spaces = self.mono.source.space, self.mono.target.space
         scalar = all(space.channels == 1 and space.grid.ndim == grid.ndim for space in spaces)
+        parts = *self.mono.source.parts, self.mono.target
+        scalar &= all(part.plain is None for part in parts)
         return scalar and (own.boundary, own.extent) == (grid.boundary, grid.extent)
 
     def guess(self, system: System) -> Tensor | None:

@@ -12,8 +12,8 @@ from distmono.mixture import Encoding
 def remarks(source: files.Excerpt, arrays: Any, key: str, encoding: Encoding) -> Iterator[str]:
     """What a user should know of how the open `source`'s array `key` is taken."""
     own, points = encoding.space.grid, encoding.points_of(arrays.shapes[key])
-    if points is None:
-        return  # Reading it will say what is wrong.
+    if points is None or encoding.plain is not None:
+        return  # Reading it will say if something is wrong.
     if points != own.shape:
         if source.stride > 1:
             with files.open_arrays(replace(source, stride=1)) as whole:

@@ -1,8 +1,9 @@
-"""Between a caller's arrays and the functions that trees and experts work on."""
+"""Between one of a caller's arrays and the functions that trees and experts work on."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,126 +12,215 @@ from torch import Tensor
 
 from distmono.core.arrays import as_tensor
 from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.mixture.regridding import averaged, filled_outside, mask_on
 from distmono.networks import Space
+
+_MOST_LEVEL = 1e3  # times the variation, beyond which single precision would lose digits of it
+_SINGLE_RANGE = (1e-30, 1e30)
+
+
+def vector_space(size: int, channels: int = 1) -> Space:
+    """The space that holds a plain vector: entries of equal weight. A lone one is held twice."""
+    return Space(Grid(max(2, size), placement="centres"), channels)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """How one side of the data, named `key`, is held.
+    """How the array named `key` is held.
 
-    Inside the mixture a batch is float32, (samples, channels, *grid), on the training grid, with
-    each channel divided by its `scale`. Outside, channels are on `channel_axis` (1, -1 or none).
-    Where `mask` is false the function is extended by zero, as in the paper's Proposition 2.
+    Inside the mixture a batch is float32, (samples, channels, *grid), on the training grid, less
+    `offset` and divided by `scale`. Those are float64, with a value for each channel or each entry.
+    Outside, channels are on `channel_axis` (1, -1 or none). Where `mask` is false the function is
+    extended by zero, as in the mixture paper's Proposition 2.
+
+    Attributes:
+        plain: For an array with no grid, the shape of a sample, which is () for a scalar.
+        complex: Whether the first half of the channels are real parts, and the rest imaginary.
+        averages: Whether a finer grid is averaged to the training grid, or only sampled.
     """
 
     key: str
     space: Space
     channel_axis: int | None
-    scale: tuple[float, ...]
+    scale: Tensor
+    offset: Tensor
     mask: Tensor | None = None
+    plain: tuple[int, ...] | None = None
+    complex: bool = False
+    averages: bool = True
+
+    @property
+    def channels(self) -> int:
+        """How many channels the caller sees."""
+        return self.space.channels // (1 + self.complex)
+
+    @cached_property
+    def double(self) -> bool:
+        """Whether single precision would lose the variation, or could not hold the values."""
+        low, high = _SINGLE_RANGE
+        fits = (self.offset.abs() <= _MOST_LEVEL * self.scale) & (low < self.scale)
+        return not bool((fits & (self.scale < high)).all())
 
     def shape(self, points: Sequence[int] | None = None) -> list[int]:
         """The shape of one of the caller's samples."""
-        points, channels = points or self.space.grid.shape, self.space.channels
+        if self.plain is not None:
+            return list(self.plain)
+        points, channels = points or self.space.grid.shape, self.channels
         return {None: [*points], 1: [channels, *points], -1: [*points, channels]}[self.channel_axis]
 
     def points_of(self, shape: Sequence[int]) -> tuple[int, ...] | None:
         """The grid of a batch of this shape, or None. A lone channel needs no axis."""
-        sizes, channels = list(shape[1:]), self.space.channels
+        sizes = list(shape[1:])
+        if self.plain is not None:
+            same = [n for n in sizes if n != 1] == [n for n in self.plain if n != 1]
+            return self.space.grid.shape if same and len(shape) else None
         if len(sizes) == self.space.grid.ndim + 1:
-            last = sizes[-1] == 1 if channels == 1 else self.channel_axis == -1
-            fits = sizes.pop(-1 if last else 0) == channels
+            last = sizes[-1] == 1 if self.channels == 1 else self.channel_axis == -1
+            fits = sizes.pop(-1 if last else 0) == self.channels
         else:
-            fits = channels == 1 and len(sizes) == self.space.grid.ndim
+            fits = self.channels == 1 and len(sizes) == self.space.grid.ndim
         return tuple(sizes) if fits and min(sizes) > 1 else None
 
     def arrange(self, values: Any) -> Tensor:
         """Check a batch on any grid, put its channels on axis 1, and zero it outside the mask."""
         if self.mask is None:
-            return self._channels_first(as_tensor(values, self.key))
+            return self.channels_first(as_tensor(values, self.key))
         # Outside the domain, files often hold NaN.
         if isinstance(values, Tensor):
-            missing, values = ~values.isfinite(), values.nan_to_num(0, 0, 0)
+            missing = ~values.isfinite()
+            values = values.where(~missing, 0)
         else:
             values = np.ma.filled(values, 0)
-            bad = ~np.isfinite(values) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
+            inexact = values.dtype.kind in "fc"
+            bad = ~np.isfinite(values) if inexact else np.zeros(values.shape, bool)
             missing, values = (
                 torch.from_numpy(bad),
                 np.where(bad, 0, values) if bad.any() else values,
             )
-        fields = self._channels_first(as_tensor(values, self.key))
-        inside = self._mask_on(fields.shape[2:]).to(fields.device)
-        if (self._channels_first(missing) & inside).any():
+        fields = self.channels_first(as_tensor(values, self.key))
+        inside = mask_on(self.mask, self.space.grid, fields.shape[2:]).to(fields.device)
+        if (self.channels_first(missing) & inside).any():
             raise InputError(f"{self.key} holds NaN or infinity inside its mask")
         return fields * inside
 
-    def encode(self, arranged: Tensor) -> Tensor:
-        """Take an arranged batch to the inside form."""
-        exact = arranged if arranged.dtype == torch.float64 else arranged.float()
-        fields = (exact / self._scale(exact)).float()
-        if not math.isfinite(fields.detach().sum()):
-            raise InputError(f"{self.key} is far too large: usual values are near {self.scale}")
-        return self._moved(fields, fields.shape[2:], self.space.grid.shape)
-
-    def decode(self, fields: Tensor, points: Sequence[int]) -> Tensor:
-        """Take a batch in the inside form to the caller's, on a grid of shape `points`."""
-        fields = self._moved(fields * self._scale(fields), self.space.grid.shape, points)
-        return fields[:, 0] if self.channel_axis is None else fields.movedim(1, self.channel_axis)
-
-    def _channels_first(self, tensor: Tensor) -> Tensor:
-        if tensor.is_complex():
-            raise InputError(f"{self.key} is complex; give its two parts as two real channels")
+    def channels_first(self, tensor: Tensor) -> Tensor:
+        """A batch as real (samples, channels, *points), in its own units."""
+        if tensor.is_complex() and not self.complex:
+            raise InputError(f"{self.key} is complex, but the model was fitted to real values")
         if (points := self.points_of(tensor.shape)) is None:
             wanted = ", ".join(map(str, ["samples", *self.shape()]))
             raise InputError(
-                f"{self.key} has shape {tuple(tensor.shape)}, but the model takes ({wanted}), "
-                "or the same on another grid"
+                f"{self.key} has shape {tuple(tensor.shape)}, but the model takes ({wanted})"
+                + ", or the same on another grid" * (self.plain is None)
             )
-        if self.space.channels == 1:
-            return tensor.reshape(len(tensor), 1, *points)
-        return tensor.movedim(self.channel_axis or 1, 1)
+        if self.plain is not None:
+            fields = tensor.reshape(-1, 1, math.prod(self.plain)).expand(-1, -1, *points)
+        elif self.channels == 1:
+            fields = tensor.reshape(-1, 1, *points)
+        else:
+            fields = tensor.movedim(self.channel_axis or 1, 1)
+        if not self.complex:
+            return fields
+        parts = (
+            (fields.real, fields.imag) if fields.is_complex() else (fields, fields.new_zeros(()))
+        )
+        return torch.cat([part.expand_as(fields) for part in parts], dim=1)
 
-    def _scale(self, like: Tensor) -> Tensor | float:
-        if len(self.scale) == 1:
-            return self.scale[0]
-        return like.new_tensor(self.scale).view(-1, *[1] * self.space.grid.ndim)
+    def standardise(self, arranged: Tensor) -> Tensor:
+        """An arranged batch less its offset and over its scale, as float32."""
+        exact = (
+            arranged.double()
+            if self.double or arranged.dtype == torch.float64
+            else arranged.float()
+        )
+        if self._has_offset:
+            exact = exact - self.offset.to(exact)
+        return (exact / self.scale.to(exact)).float()
 
-    def _moved(self, fields: Tensor, here: Sequence[int], there: Sequence[int]) -> Tensor:
+    def encode(self, arranged: Tensor) -> Tensor:
+        """Take an arranged batch to the inside form."""
+        fields = self.standardise(arranged)
+        if not math.isfinite(fields.detach().sum()):
+            usual = float((self.scale + self.offset.abs()).max())
+            raise InputError(f"{self.key} is far too large: usual values are near {usual:.3g}")
+        return self._moved(fields, fields.shape[2:], self.space.grid.shape, self.averages)
+
+    def physical(self, fields: Tensor, points: Sequence[int]) -> Tensor:
+        """Take a batch in the inside form to an arranged one, on a grid of shape `points`."""
+        fields = self._moved(fields, self.space.grid.shape, points, False)
+        fields = fields.double() if self.double else fields
+        fields = fields * self.scale.to(fields)
+        if not self._has_offset:
+            return fields
+        return self._masked(fields + self.offset.to(fields), points)
+
+    def in_proportion(self, fields: Tensor) -> Tensor:
+        """A batch in the inside form as (samples, values), float64 and of about unit size.
+
+        The rows' Euclidean norms are in proportion to the L2 norms of the caller's functions.
+        """
+        level, root = (part.to(fields.device) for part in (self.offset / self.scale, self._root))
+        return ((fields.double() + level) * root).flatten(1)
+
+    def size(self, fields: Tensor) -> Tensor:
+        return self.in_proportion(fields).norm(dim=1)
+
+    @cached_property
+    def _root(self) -> Tensor:
+        root = self.space.weights().sqrt().view(self.space.shape)
+        root = root * (self.scale / (self.scale + self.offset.abs()).max())
+        return root if self.mask is None else root * self.mask
+
+    def callers(self, arranged: Tensor) -> Tensor:
+        """Real (samples, channels, *points) in the caller's layout."""
+        if self.plain is not None:
+            return arranged[..., : math.prod(self.plain)].reshape(-1, *self.plain)
+        if self.channel_axis is None:
+            return arranged[:, 0]
+        return arranged.movedim(1, self.channel_axis % arranged.ndim)
+
+    def decode(self, fields: Tensor, points: Sequence[int]) -> Tensor:
+        """Take a batch in the inside form to the caller's, on a grid of shape `points`."""
+        arranged = self.physical(fields, points)
+        return self.callers(torch.complex(*arranged.chunk(2, dim=1)) if self.complex else arranged)
+
+    @cached_property
+    def _has_offset(self) -> bool:
+        return bool(self.offset.any())
+
+    def _moved(
+        self, fields: Tensor, here: Sequence[int], there: Sequence[int], averages: bool
+    ) -> Tensor:
         if tuple(here) != tuple(there):
+            old, new = self.space.grid.with_shape(here), self.space.grid.with_shape(there)
             if self.mask is not None:
-                from scipy.ndimage import distance_transform_edt
+                fields = filled_outside(fields, mask_on(self.mask, self.space.grid, here))
+            fields = averaged(fields, old, new) if averages else old.resample(fields, new)
+        return self._masked(fields, there)
 
-                # The jump to zero would ring, so outside points take their nearest inside value.
-                outside = ~self._mask_on(here).numpy()
-                nearest = distance_transform_edt(outside, None, False, return_indices=True)
-                fields = fields[(..., *torch.from_numpy(nearest).long())]
-            grid = self.space.grid
-            fields = grid.with_shape(here).resample(fields, grid.with_shape(there))
-        return fields if self.mask is None else fields * self._mask_on(there).to(fields.device)
-
-    def _mask_on(self, points: Sequence[int]) -> Tensor:
-        """The mask on another grid, true only where the training points all round are inside."""
-        assert self.mask is not None
-        mask, grid = self.mask, self.space.grid
-        for axis in range(grid.ndim):
-            cells = (grid.with_shape(points).points(axis) - grid.points(axis)[0]) / grid.spacing[
-                axis
-            ]
-            below, above = (
-                mask.index_select(axis, side.long().clamp(0, grid.shape[axis] - 1))
-                for side in ((cells + 1e-9).floor(), (cells - 1e-9).ceil())
-            )
-            mask = below & above
-        return mask
+    def _masked(self, fields: Tensor, points: Sequence[int]) -> Tensor:
+        if self.mask is None:
+            return fields
+        return fields * mask_on(self.mask, self.space.grid, points).to(fields.device)
 
     def describe(self) -> dict[str, Any]:
         """Everything but the mask, as JSON."""
-        own = {"key": self.key, "channel_axis": self.channel_axis, "scale": self.scale}
-        return own | self.space.describe()
+        names = ("key", "channel_axis", "plain", "complex", "averages")
+        units = {name: getattr(self, name).flatten().tolist() for name in ("scale", "offset")}
+        return {name: getattr(self, name) for name in names} | units | self.space.describe()
 
     @classmethod
-    def restore(cls, description: Mapping[str, Any], mask: Tensor | None) -> "Encoding":
-        space, scale = Space.restore(dict(description)), tuple(map(float, description["scale"]))
-        if description["channel_axis"] not in (None, 1, -1) or len(scale) != space.channels:
+    def restore(cls, record: Mapping[str, Any], mask: Tensor | None) -> "Encoding":
+        space, axis, plain = Space.restore(dict(record)), record["channel_axis"], record["plain"]
+        if axis not in (None, 1, -1) or len(record["scale"]) not in (space.channels, space.size):
             raise ValueError("its channels are inconsistent")
-        return cls(str(description["key"]), space, description["channel_axis"], scale, mask)
+        scale, offset = (
+            torch.tensor(record[name], dtype=torch.float64).view(
+                space.channels, -1, *[1] * (space.grid.ndim - 1)
+            )
+            for name in ("scale", "offset")
+        )
+        plain = None if plain is None else tuple(map(int, plain))
+        flags = bool(record["complex"]), bool(record["averages"])
+        return cls(str(record["key"]), space, axis, scale, offset, mask, plain, *flags)

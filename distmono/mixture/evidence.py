@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distmono.mixture.tree import Tree
 
-_FEWEST = 8
+FEWEST = 8
 _STANDARD_ERRORS = 2.0
 _LEAST_GAIN = 0.01
 
@@ -23,16 +23,16 @@ def helpful_splits(tree: Tree, errors: Sequence[Tensor]) -> set[int]:
     for node, children in reversed(list(enumerate(tree.children))):
         if children:
             below = torch.cat([best[child] for child in children])
-            if _beats(below, errors[node]):
+            if beats(below, errors[node]):
                 best[node] = below
                 splits.add(node)
     return splits
 
 
-def _beats(challenger: Tensor, holder: Tensor) -> bool:
+def beats(challenger: Tensor, holder: Tensor, least_gain: float = _LEAST_GAIN) -> bool:
     """A paired test, so that luck in a small held-out set does not pass for a gain."""
-    if len(holder) < _FEWEST:
+    if len(holder) < FEWEST:
         return False
     gains = holder - challenger
     luck = _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains))
-    return bool(gains.mean() > max(luck, _LEAST_GAIN * holder.mean()))
+    return bool(gains.mean() > max(luck, least_gain * holder.mean()))

@@ -42,9 +42,9 @@ class Probe:
     def read(self, x: Tensor) -> Tensor:
         """(samples, rank + 1): each input's coordinates, and lastly the norm of its remainder."""
         mean, root, basis = (part.to(x.device) for part in (self.mean, self.root, self.basis))
-        centred = (x.detach().flatten(1) - mean).mul_(root)
+        centred = (x.detach().flatten(1) - mean) * root
         along = centred @ basis.T
-        remainder = centred.addmm_(along, basis, alpha=-1).norm(dim=1, keepdim=True)
+        remainder = centred.addmm(along, basis, alpha=-1).norm(dim=1, keepdim=True)
         return torch.cat([along, remainder], dim=1)
 
 
@@ -70,9 +70,17 @@ class Envelopes:
         zeros = torch.zeros(len(probe.basis), dtype=most.dtype)
         return cls(torch.cat([zeros, zeros + torch.inf, most[None]])[None])
 
-    def outside(self, readings: Tensor, leaf: Tensor) -> Tensor:
-        rank = readings.shape[1] - 1
-        centre, radii, most = self.rows.to(leaf.device).index_select(0, leaf).split(rank, dim=1)
-        along, remainder = readings.split(rank, dim=1)
+    def reach(self, readings: Tensor, leaf: Tensor) -> Tensor:
+        """(samples, 2): how far out the coordinates and the remainder lie; 1 is the envelope."""
+        rank = (self.rows.shape[1] - 1) // 2
+        own = self.rows.to(leaf.device).index_select(0, leaf)
+        along = ((readings[:, :rank] - own[:, :rank]) / own[:, rank:-1]).norm(dim=1)
+        return torch.stack([along, readings[:, -1] / own[:, -1].clamp_min(1e-30)], dim=1)
+
+    @staticmethod
+    def beyond(reach: Tensor) -> Tensor:
         # Written so that a reading that overflowed counts as outside.
-        return ~((((along - centre) / radii).norm(dim=1) <= 1) & (remainder <= most)[:, 0])
+        return ~((reach[:, 0] <= 1) & (reach[:, 1] <= 1))
+
+    def outside(self, readings: Tensor, leaf: Tensor) -> Tensor:
+        return self.beyond(self.reach(readings, leaf))

@@ -14,10 +14,24 @@ _PLACES = {
 }
 
 
-def channel_axis(key: str, shape: Sequence[int], dimensions: int | None) -> int | None:
-    """Which axis of an array holds channels, if any. Short axes are taken to."""
+def channel_axis(
+    key: str,
+    shape: Sequence[int],
+    dimensions: int | None,
+    mixed: Sequence[int] = (),
+    points: Sequence[int] | None = None,
+) -> int | None:
+    """Which axis of an array holds channels, if any.
+
+    It is the one beside the `points`, if those are known; else a very short one; else one of the
+    axes `mixed`, along which the units seem to change.
+    """
     axes = len(shape) - 1
     first, last = (axes > 1 and shape[axis] <= MOST_CHANNELS for axis in (axes and 1, axes))
+    if points is not None and shape[1:-1] != shape[2:]:
+        first, last = tuple(shape[2:]) == points, tuple(shape[1:-1]) == points
+    elif not (first or last):
+        first, last = 1 in mixed, -1 in mixed
     if dimensions is None:
         dimensions = axes - (first or last or axes == 4)
     if not 1 <= dimensions <= 3 or axes - dimensions not in (0, 1):

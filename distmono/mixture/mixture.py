@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -12,9 +12,12 @@ from torch import Tensor
 from distmono import files
 from distmono.core.cache import read_leaf
 from distmono.core.errors import InputError
+from distmono.mixture import bounds
 from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.familiar import Envelopes, Probe
+from distmono.mixture.inputs import Inputs
+from distmono.mixture.symmetry import Symmetries
 from distmono.mixture.tree import Tree
 from distmono.networks import Blueprint
 
@@ -22,42 +25,73 @@ _TREE, _LEAF = "tree.safetensors", "leaves/{}.safetensors"
 _FILES_AT_ONCE = 32
 
 
-class Prediction(NamedTuple):
-    """For each input: the answer, the leaf that gave it, and whether it is unfamiliar there."""
-
+class _Answer(NamedTuple):
     y: Any
     leaf: Any
     unfamiliar: Any
 
 
+class Prediction(_Answer):
+    """For each input: the answer, the leaf that gave it, and whether it is unfamiliar there.
+
+    It unpacks to those three. `error` is a bound on each answer's relative L2 error that holds for
+    nine inputs in ten, or None if the model has no bounds.
+    """
+
+    error: Any
+
+    def __new__(cls, y: Any, leaf: Any, unfamiliar: Any, error: Any = None) -> "Prediction":
+        self = super().__new__(cls, y, leaf, unfamiliar)
+        self.error = error
+        return self
+
+    def arrays(self) -> dict[str, Any]:
+        """Its parts by name, as files and replies hold them."""
+        return self._asdict() | ({} if self.error is None else {"error": self.error})
+
+
+Prediction.error = None  # for the copies that a named tuple's own methods make
+
+
 @dataclass(frozen=True, slots=True)
 class Leaf:
-    """What fitting a leaf recorded. `error` is its mean on held-out samples, if it had any."""
+    """What fitting a leaf recorded.
+
+    `error` is its mean on validation samples, and `level` its term in the logarithm of the error
+    bound; each is None if too few samples were held out.
+    """
 
     samples: int
     error: float | None
     parameters: int
     bytes: int
+    level: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class MoNO:
-    """A tree and its experts. `assumed` says what was guessed about the data, in sentences."""
+    """A tree and its experts. `assumed` says what was guessed about the data, in sentences.
 
-    source: Encoding
+    `bound` holds the weights of `bounds.features`, if the model has error bounds.
+    """
+
+    source: Inputs
     target: Encoding
+    symmetries: Symmetries
     tree: Tree
     experts: Experts
     leaves: Sequence[Leaf]
     probe: Probe
     envelopes: Envelopes
+    bound: Sequence[float] | None = None
     assumed: Sequence[str] = ()
 
     def assign(self, x: Any) -> tuple[Tensor, Tensor]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
-        fields = self.source.encode(self.source.arrange(x))
+        _refuse_tracing()
+        fields, _ = self.symmetries.align(self.source.encode(self.source.arrange(x)))
         leaf = self.tree.assign(fields)
-        return leaf, self._unfamiliar(fields, leaf)
+        return leaf, self.envelopes.outside(self.probe.read(fields), leaf)
 
     def answer(
         self,
@@ -68,17 +102,39 @@ class MoNO:
     ) -> Prediction:
         """Ask the experts of the leaves `leaf`, or of those that the tree picks.
 
-        Unless `judged`, `unfamiliar` is None.
+        Unless `judged`, `unfamiliar` and `error` are None.
         """
+        _refuse_tracing()
         arranged = self.source.arrange(x)
-        fields = self.source.encode(arranged)
-        leaf = self.tree.assign(fields) if leaf is None else self._checked(leaf, fields)
-        points = self._points(arranged.shape[2:], shape)
-        y = self.target.decode(self.experts.ask(fields, leaf), points)
-        return Prediction(y, leaf, self._unfamiliar(fields, leaf) if judged else None)
+        fields, points = self.source.encode(arranged), self._points(arranged, shape)
+        leaf = None if leaf is None else self._checked(leaf, fields)
+        y, *rest = self.answer_encoded(fields, self.experts.ask, leaf, judged)
+        return Prediction(self.target.decode(y, points), *rest)
 
-    def _unfamiliar(self, fields: Tensor, leaf: Tensor) -> Tensor:
-        return self.envelopes.outside(self.probe.read(fields), leaf)
+    def answer_encoded(
+        self,
+        fields: Tensor,
+        ask: Callable[[Tensor, Tensor], Tensor],
+        leaf: Tensor | None = None,
+        judged: bool = True,
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """`answer` in the inside form, with experts that are asked by `ask(fields, leaf)`."""
+        fields, frame = self.symmetries.align(fields)
+        leaves = self.tree.assign(fields) if leaf is None else leaf
+        y = self.symmetries.ask(lambda x: ask(x, leaves), fields)
+        unfamiliar = error = None
+        if judged:
+            reach = self.envelopes.reach(self.probe.read(fields), leaves)
+            unfamiliar = self.envelopes.beyond(reach)
+            if self.bound is not None:
+                features = bounds.features(reach, self.target.size(y.detach()))
+                levels = self._levels.to(leaves.device).index_select(0, leaves)
+                error = (levels + features @ torch.tensor(self.bound, device=y.device)).exp()
+        return self.symmetries.undo(y, frame), leaves, unfamiliar, error
+
+    @cached_property
+    def _levels(self) -> Tensor:
+        return torch.tensor([torch.inf if one.level is None else one.level for one in self.leaves])
 
     def _checked(self, leaf: Tensor, fields: Tensor) -> Tensor:
         count = len(self.leaves)
@@ -87,18 +143,25 @@ class MoNO:
             raise InputError(f"leaf must hold a number from 0 to {count - 1} for each input")
         return leaf.to(fields.device, torch.int64)
 
-    def _points(self, given: Sequence[int], wanted: Sequence[int] | None) -> tuple[int, ...]:
-        """The output's grid. Axes that it shared with the input in training follow the input."""
-        inputs, outputs = self.source.space.grid.shape, self.target.space.grid.shape
+    def _points(self, arranged: Sequence[Tensor], wanted: Sequence[int] | None) -> tuple[int, ...]:
+        """The output's grid. Axes that it shared with an input in training follow that input."""
+        outputs = self.target.space.grid.shape
+        if self.target.plain is not None:
+            if wanted is not None:
+                raise InputError(f"{self.target.key} has no grid, so it cannot have another shape")
+            return outputs
         if wanted is None:
-            shared = outputs[-len(inputs) :] == inputs
-            return (*outputs[: -len(inputs)], *given) if shared else outputs
+            for part, given in zip(self.source.parts, arranged, strict=True):
+                inputs = part.space.grid.shape
+                if part.plain is None and outputs[-len(inputs) :] == inputs:
+                    return (*outputs[: -len(inputs)], *given.shape[2:])
+            return outputs
         if len(wanted) != len(outputs):
             raise InputError(f"the output's grid has {len(outputs)} axes, unlike {tuple(wanted)}")
         return tuple(wanted)
 
     def info(self) -> dict[str, Any]:
-        """What it is, with the paper's active, total and routing complexity."""
+        """What it is, with the mixture paper's active, total and routing complexity."""
         blueprint = self.experts.blueprint
         tested = [(leaf.error, leaf.samples) for leaf in self.leaves if leaf.error is not None]
         weight = sum(samples for _, samples in tested)
@@ -113,7 +176,10 @@ class MoNO:
             "held_out_error": sum(e * n for e, n in tested) / weight if tested else None,
             "expert": {"kind": blueprint.kind, "options": dict(blueprint.options)},
             "centres": "values" if isinstance(self.tree.centres, Tensor) else "mlp",
-            "input": _summary(self.source),
+            "symmetries": self.symmetries.names(),
+            "error_bounds": self.bound is not None,
+            "input": _summary(self.source.parts[0]),
+            "inputs": [_summary(part) for part in self.source.parts],
             "output": _summary(self.target),
             "assumed": list(self.assumed),
         }
@@ -122,7 +188,10 @@ class MoNO:
         """What `restore` needs beside the `contents`."""
         blueprint = self.experts.blueprint
         return {
-            "input": self.source.describe(),
+            "input": self.source.parts[0].describe(),
+            "more_inputs": [part.describe() for part in self.source.parts[1:]],
+            "symmetries": self.symmetries.describe(),
+            "bound": self.bound and list(self.bound),
             "output": self.target.describe(),
             "expert": {"kind": blueprint.kind, "options": blueprint.options},
             "assumed": list(self.assumed),
@@ -133,7 +202,9 @@ class MoNO:
         """Its files by name, with only a few in memory at a time."""
         tensors = self.tree.tensors() | {"envelopes": self.envelopes.rows}
         tensors |= {f"probe.{name}": part for name, part in vars(self.probe).items()}
-        for name, encoding in (("input", self.source), ("output", self.target)):
+        for name, encoding in zip(
+            _sides(len(self.source.parts)), (*self.source.parts, self.target), strict=True
+        ):
             if encoding.mask is not None:
                 tensors[f"{name}.mask"] = encoding.mask
         yield _TREE, safetensors.torch.save({k: v.contiguous().clone() for k, v in tensors.items()})
@@ -149,10 +220,13 @@ class MoNO:
     ) -> "MoNO":
         """Rebuild the tree now, and each expert when it is first asked."""
         tensors = safetensors.torch.load(read(_TREE))
-        source, target = (
-            Encoding.restore(description[name], tensors.get(f"{name}.mask"))
-            for name in ("input", "output")
+        records = [description["input"], *description["more_inputs"], description["output"]]
+        *parts, target = (
+            Encoding.restore(record, tensors.get(f"{name}.mask"))
+            for name, record in zip(_sides(len(records) - 1), records, strict=True)
         )
+        source = Inputs(parts)
+        symmetries = Symmetries(source.space, target.space, **description["symmetries"])
         expert = description["expert"]
         blueprint = Blueprint(expert["kind"], source.space, target.space, expert["options"])
         tree = Tree.restore(source.space, tensors)
@@ -162,7 +236,21 @@ class MoNO:
         experts = Experts(blueprint, partial(read_leaf, read, _LEAF), memory)
         probe = Probe(*(tensors[f"probe.{name}"] for name in ("mean", "root", "basis")))
         envelopes = Envelopes(tensors["envelopes"])
-        return cls(source, target, tree, experts, leaves, probe, envelopes, description["assumed"])
+        trust = probe, envelopes, description["bound"], description["assumed"]
+        return cls(source, target, symmetries, tree, experts, leaves, *trust)
+
+
+def _refuse_tracing() -> None:
+    if torch.jit.is_tracing():
+        raise InputError(
+            "a trace would keep only the leaves that its example reached, and be wrong for the "
+            "others; use model.export"
+        )
+
+
+def _sides(inputs: int) -> list[str]:
+    """The names under which each input's mask is stored, and then the output's."""
+    return ["input", *(f"input{number}" for number in range(1, inputs)), "output"]
 
 
 def _summary(encoding: Encoding) -> dict[str, Any]:
@@ -170,7 +258,9 @@ def _summary(encoding: Encoding) -> dict[str, Any]:
     return {
         "key": encoding.key,
         "shape": encoding.shape(),
-        "channels": encoding.space.channels,
+        "channels": encoding.channels,
+        "complex": encoding.complex,
+        "has_grid": encoding.plain is None,
         "periodic": list(grid.periodic),
         "extent": list(grid.extent),
         "placement": grid.placement,

@@ -1,4 +1,4 @@
-"""The tree of centres: nested k-means builds it, and Algorithm 1 descends it."""
+"""The tree of centres: built by nested k-means, and descended by the mixture paper's rule."""
 
 import heapq
 from collections.abc import Collection, Sequence
@@ -56,11 +56,30 @@ class Tree:
 
     def assign(self, x: Tensor) -> Tensor:
         """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
+        if torch.jit.is_tracing():
+            return self._assign_in_a_graph(x.flatten(1).double())
         nodes = np.zeros(len(x), dtype=np.int64)
         if self.height:
             descend = backends.for_device(x.device).descend
             nodes = descend(x.detach().flatten(1), self._directions, self._sizes, self._next)
         return torch.from_numpy(self._numbers[nodes]).to(x.device)
+
+    def _assign_in_a_graph(self, points: Tensor) -> Tensor:
+        """The same descent with no branch that depends on the data, for export."""
+        scores = points @ self._directions.T + torch.from_numpy(self._sizes)
+        nodes = torch.zeros_like(scores[:, 0], dtype=torch.long)
+        for _ in range(self.height):
+            rivals = torch.from_numpy(self._next).index_select(0, nodes)
+            nodes = rivals.gather(1, scores.gather(1, rivals).argmin(1, keepdim=True))[:, 0]
+        return torch.from_numpy(self._numbers).index_select(0, nodes)
+
+    def distances(self, x: Tensor) -> Tensor:
+        """The L2 distance from each input to each leaf's centre, as (samples, leaves)."""
+        points = x.flatten(1).double()
+        squares = points @ self._directions[self.leaves].T + torch.from_numpy(
+            self._sizes[self.leaves]
+        )
+        return (squares + (points.square() @ self.space.weights())[:, None]).clamp_min(0).sqrt()
 
     def pruned(self, splits: Collection[int]) -> tuple["Tree", list[int]]:
         """The tree in which only `splits` keep their children, and its nodes' old numbers."""

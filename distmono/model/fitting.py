@@ -9,14 +9,13 @@ from typing import Any
 
 from distmono import files
 from distmono.core.errors import InputError
-from distmono.core.runner import StagedFit
 from distmono.files.local_runner import LocalRunner
 from distmono.learned import sources
 from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.neural.training import train_hybrid
 from distmono.learned.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
-from distmono.mixture import Envelopes, Experts
-from distmono.mixture.training.node import NodeFit, chosen_recipe
+from distmono.mixture import Envelopes, Experts, bounds
+from distmono.mixture.training.node import NodeFit, staged
 from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard, Sharding
@@ -26,6 +25,7 @@ from distmono.solvers import System
 
 _VALIDATION = 64
 _RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay", "seed"}
+_RETRAINABLE |= {"optimiser", "slopes", "emphasis", "effort", "overlap"}
 
 
 def fit(data: Data | os.PathLike[str], **settings: Any) -> Model:
@@ -53,19 +53,23 @@ def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: 
         raise InputError(f"there is no leaf {leaf}; the model has 0 to {len(mono.leaves) - 1}")
     blueprint = mono.experts.blueprint
     with tempfile.TemporaryDirectory() as work:
-        usual = mono.source.key, mono.target.key
+        usual = mono.source.keys, mono.target.key
         with open_pairs(_as_data(data), chosen.x, chosen.y, usual) as pairs:
-            sharding = Sharding(work, mono.source, mono.target, mono.tree, mono.probe, chosen, leaf)
+            sharding = Sharding(
+                work, mono.source, mono.target, mono.symmetries, mono.tree, mono.probe, chosen, leaf
+            )
             counts = sharding.write(pairs)
-            if not counts[leaf].any():
+            if not counts[leaf, :, 0].any():
                 raise InputError(f"no sample reaches leaf {leaf}")
-        shard = Shard.of(work, counts, [leaf], len(pairs))
-        schedule = chosen_recipe(blueprint.kind, chosen).schedule(shard.count, chosen.seed)
-        node = NodeFit(work, leaf, shard, blueprint, schedule, mono.target.mask)
-        LocalRunner().train("Fitting the expert", [StagedFit(node.evidence_file, node)])
+        shard = Shard.of(work, counts, [leaf], int(counts[leaf].sum()))
+        recipe = chosen.recipe(blueprint.kind, blueprint.source)
+        plan = recipe.schedule(shard.count, chosen.seed), recipe.slopes
+        node = NodeFit(work, leaf, shard, blueprint, *plan, mono.target, mono.symmetries)
+        LocalRunner().train("Fitting the expert", staged([node]))
         evidence, content = node.evidence(), files.read_bytes(node.expert_file)
     leaves, rows = list(mono.leaves), mono.envelopes.rows.clone()
-    leaves[leaf], rows[leaf] = evidence.leaf, evidence.envelope
+    level = None if mono.bound is None else bounds.level_alone(mono.bound, evidence.calibration)
+    leaves[leaf], rows[leaf] = replace(evidence.leaf, level=level), evidence.envelope
     read = partial(_replaced, mono.experts.read, leaf, content)
     experts = Experts(blueprint, read, mono.experts.memory)
     mono = replace(mono, experts=experts, leaves=leaves, envelopes=Envelopes(rows))

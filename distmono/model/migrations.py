@@ -7,7 +7,21 @@ from distmono.core.grid import Grid
 
 
 def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
-    return _from_version_1(manifest) if manifest["version"] == 1 else manifest
+    manifest = _from_version_1(manifest) if manifest["version"] == 1 else manifest
+    return manifest | {"mixture": manifest["mixture"] and _completed(manifest["mixture"])}
+
+
+def _completed(mixture: dict[str, Any]) -> dict[str, Any]:
+    """An early mixture has one real field for input, and no symmetries, offsets or bounds.
+
+    It samples an input that lies on a finer grid, and goes on doing so to give the same answers.
+    """
+    usual = {"plain": None, "complex": False, "averages": False}
+    sides = {
+        side: usual | {"offset": [0.0] * len(mixture[side]["scale"])} | mixture[side]
+        for side in ("input", "output")
+    }
+    return {"more_inputs": [], "symmetries": {}, "bound": None} | mixture | sides
 
 
 def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -20,12 +20,16 @@ from distmono.learned.paths import ACCELERATORS, Forced, paths
 from distmono.learned.verdict import TOLERANCES, Verdict, judge
 from distmono.mixture import MoNO, Prediction
 from distmono.model import folder as model_folder
+from distmono.model.export import export
 from distmono.model.migrations import migrated
 from distmono.solvers import System
 from distmono.solvers.solver import Assistance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Batch = Array | Mapping[str, Array]
+"""Inputs with their samples first: one array, or several by name."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,38 +54,48 @@ class Model:
             raise InputError("this model has no mixture: it can solve, but not predict")
         return self.mono
 
-    def predict(self, x: Array, *, shape: Sequence[int] | None = None) -> Any:
-        """The float32 outputs for a batch of inputs, differentiable in a tensor `x`.
+    def predict(self, x: Batch, *, shape: Sequence[int] | None = None) -> Any:
+        """The outputs for a batch of inputs, differentiable in a tensor `x`.
 
+        They are in single precision, unless that would lose their variation. A model of several
+        inputs takes a mapping.
         `x` may lie on any grid of the training domain. Outputs follow it along the axes that
         they shared in training, unless `shape` gives their grid.
         """
         return _like(x, self.mixture().answer(x, None, shape, judged=False).y)
 
     def answer(
-        self, x: Array, *, leaf: Array | None = None, shape: Sequence[int] | None = None
+        self, x: Batch, *, leaf: Array | None = None, shape: Sequence[int] | None = None
     ) -> Prediction:
         """`predict`'s `y`, with each input's `leaf` and whether it is `unfamiliar` there.
 
+        It unpacks to those. Its `error` bounds the relative L2 error of nine answers in ten.
         Given the `leaf` that `assign` returned, perhaps in another process, it skips the tree.
         """
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
-        return Prediction(*(_like(x, part) for part in self.mixture().answer(x, leaves, shape)))
+        answer = self.mixture().answer(x, leaves, shape)
+        return Prediction(*(_like(x, part) for part in answer.arrays().values()))
 
-    def assign(self, x: Array) -> tuple[Any, Any]:
+    def assign(self, x: Batch) -> tuple[Any, Any]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
         leaf, unfamiliar = self.mixture().assign(x)
         return _like(x, leaf), _like(x, unfamiliar)
 
-    def plot(self, x: Array, y: Array | None = None, sample: int = 0) -> "Figure":
+    def export(self, file: str | os.PathLike[str]) -> None:
+        """Write the tree and its experts as one `.onnx` file, for inputs on the training grid."""
+        export(self.mixture(), os.fspath(file))
+
+    def plot(self, x: Batch, y: Array | None = None, sample: int = 0) -> "Figure":
         """One of the inputs `x`, its prediction, and its error if given `y`; first channels."""
-        check_sample(sample, len(x))
-        mono, x = self.mixture(), as_tensor(x, "x")[[sample]]
+        mono = self.mixture()
+        named, first = mono.source.named(x), mono.source.parts[0]
+        check_sample(sample, len(named[0]))
+        x = {key: one[sample:][:1] for key, one in zip(mono.source.keys, named, strict=True)}
         answer = mono.answer(x)
         warning = " (unfamiliar)" if answer.unfamiliar else ""
         title = f"prediction, by leaf {int(answer.leaf)}{warning}"
-        given, predicted = mono.source.arrange(x)[0, 0], mono.target.arrange(answer.y)[0, 0]
-        fields = [("input", mono.source, given), (title, mono.target, predicted)]
+        given, predicted = mono.source.arrange(x)[0][0, 0], mono.target.arrange(answer.y)[0, 0]
+        fields = [("input", first, given), (title, mono.target, predicted)]
         if y is not None:
             fields.append(("error", mono.target, predicted - mono.target.arrange(y)[sample, 0]))
         picture, panels = figure(len(fields))
@@ -179,4 +193,5 @@ def _read_inside(read: Callable[[str], bytes], folder: str, name: str) -> bytes:
 
 
 def _like(given: Any, result: Tensor) -> Any:
-    return result if isinstance(given, Tensor) else as_numpy(result)
+    arrays = given.values() if isinstance(given, Mapping) else [given]
+    return result if any(isinstance(one, Tensor) for one in arrays) else as_numpy(result)

@@ -1,9 +1,9 @@
 """A model applied to a whole file, a block at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 from uuid import uuid4
 
@@ -14,11 +14,11 @@ from torch import Tensor
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.runner import Runner
-from distmono.mixture import Encoding, Prediction
+from distmono.mixture import Inputs, Prediction
 from distmono.mixture.domain import remarks
-from distmono.mixture.training.pairs import USUAL_KEYS, open_pairs
+from distmono.mixture.training.pairs import USUAL_KEYS, Keys, as_keys, open_pairs
 from distmono.model.model import Model, load
-from distmono.networks.fitting import relative_errors
+from distmono.networks.losses import relative_errors
 
 _BLOCK_VALUES = 1 << 21
 _BLOCKS_AT_ONCE = 32
@@ -34,11 +34,11 @@ def predict(
     out: str,
     runner: Runner,
     note: Note,
-    key: str | None = None,
+    x: Keys | None = None,
     shape: tuple[int, ...] | None = None,
     memory_mb: float | None = None,
 ) -> tuple[int, int]:
-    """Write `y`, `leaf` and `unfamiliar` to `out`; return how many inputs, and unfamiliar ones.
+    """Write an answer's arrays to `out`; return how many inputs there are, and unfamiliar ones.
 
     Only this process touches `data` and `out`. Workers read the model from `folder`.
     """
@@ -47,20 +47,24 @@ def predict(
     mono = _opened(*opening).mixture()
     task, total, unfamiliar = partial(_answer, opening, shape), 0, 0
     with files.open_arrays(data) as arrays, files.array_writer(out) as writer:
-        key = key or _input_key(arrays, mono.source.key)
+        own, parts = mono.source.keys, mono.source.parts
+        keys = as_keys(x) or (own if own[1:] else (_input_key(arrays, own[0]),))
         with files.about(str(data)):
-            if key not in arrays.shapes:
-                raise InputError(f"there is no array {key!r}, only {arrays.shapes}; {_REMEDY}")
-            samples, *points = arrays.shapes[key] or (0,)
-            if not samples:
-                raise InputError(f"{key} holds no samples")
-            for remark in remarks(data, arrays, key, mono.source):
-                note(remark)
-        largest = max(math.prod(points), math.prod(shape or ()), mono.target.space.size)
-        blocks = _blocks(arrays, str(data), key, mono.source, max(1, _BLOCK_VALUES // largest))
+            if len(keys) != len(own):
+                raise InputError(f"the model's inputs are {', '.join(own)}; name as many with --x")
+            for key, part in zip(keys, parts, strict=True):
+                if key not in arrays.shapes:
+                    raise InputError(f"there is no array {key!r}, only {arrays.shapes}; {_REMEDY}")
+                if not (arrays.shapes[key] or (0,))[0]:
+                    raise InputError(f"{key} holds no samples")
+                for remark in remarks(data, arrays, key, part):
+                    note(remark)
+        given = sum(math.prod(arrays.shapes[key][1:]) for key in keys)
+        largest = max(given, math.prod(shape or ()), mono.target.space.size)
+        blocks = _blocks(arrays, str(data), keys, mono.source, max(1, _BLOCK_VALUES // largest))
         while wave := list(islice(blocks, _BLOCKS_AT_ONCE)):
             for answer in runner.map(f"Predicting from sample {total:,}", task, wave):
-                writer.append(answer._asdict())
+                writer.append(answer.arrays())
                 total += len(answer.y)
                 unfamiliar += int(answer.unfamiliar.sum())
     return total, unfamiliar
@@ -79,17 +83,20 @@ def _input_key(arrays: files.Arrays, trained: str) -> str:
 
 
 def _blocks(
-    arrays: files.Arrays, path: str, key: str, encoding: Encoding, step: int
-) -> Iterator[np.ndarray]:
-    for start in count(0, step):
-        # A lone sample is read whole, so that the error shows its real shape.
-        whole = len(arrays.shapes[key]) <= encoding.space.grid.ndim
-        block = arrays.read(key, slice(None) if whole else slice(start, start + step))
+    arrays: files.Arrays, path: str, keys: Sequence[str], source: Inputs, step: int
+) -> Iterator[dict[str, np.ndarray]]:
+    """Checked blocks of the arrays `keys`, under the names of the model's inputs."""
+    for start in range(0, max(arrays.shapes[key][0] for key in keys), step):
+        block = {}
+        for key, part in zip(keys, source.parts, strict=True):
+            # A lone sample is read whole, so that the error shows its real shape.
+            whole = part.points_of(arrays.shapes[key]) is None and len(arrays.shapes[key]) <= len(
+                part.shape()
+            )
+            block[part.key] = arrays.read(key, slice(None) if whole else slice(start, start + step))
         with files.about(path, start):
-            encoding.encode(encoding.arrange(block))
+            source.encode(source.arrange(block))
         yield block
-        if start + step >= arrays.shapes[key][0]:
-            return
 
 
 @lru_cache(maxsize=1)
@@ -99,34 +106,44 @@ def _opened(folder: str, memory_mb: float | None, run: str) -> Model:
 
 
 def _answer(
-    opening: tuple[str, float | None, str], shape: tuple[int, ...] | None, x: np.ndarray
+    opening: tuple[str, float | None, str], shape: tuple[int, ...] | None, x: dict[str, np.ndarray]
 ) -> Prediction:
     return _opened(*opening).answer(x, shape=shape)
 
 
 def evaluate(
-    model: Model, data: Any, x: str | None = None, y: str | None = None, note: Note | None = None
+    model: Model, data: Any, x: Keys | None = None, y: str | None = None, note: Note | None = None
 ) -> dict[str, Any]:
-    """Relative L2 errors on a file or named arrays, in their own units and on their own grid."""
-    mono, errors, leaves, flags = model.mixture(), [], [], []
-    with open_pairs(data, x, y, usual=(mono.source.key, mono.target.key)) as pairs:
+    """Relative L2 errors on a file or named arrays, in their own units and on their own grid.
+
+    For a model with error bounds, `coverage` is the share of the errors that lie within theirs, and
+    `bound_ratio` the median of a bound over its error.
+    """
+    mono, errors, answers = model.mixture(), [], []
+    source, target = mono.source, mono.target
+    with open_pairs(data, x, y, usual=(source.keys, target.key)) as pairs:
         if note and isinstance(data, files.Excerpt):
-            for remark in remarks(data, pairs.arrays, pairs.x, mono.source):
-                note(remark)
+            for key, part in zip(pairs.x, source.parts, strict=False):
+                for remark in remarks(data, pairs.arrays, key, part):
+                    note(remark)
         for rows in pairs.spans(4 * _BLOCK_VALUES):
-            inputs, labels = pairs.read(rows, mono.source, mono.target)
+            inputs, labels = pairs.read(rows, source, target)
             points = labels.shape[2:]
-            answer = mono.answer(inputs.movedim(1, mono.source.channel_axis or 1), shape=points)
-            root = mono.target.space.grid.with_shape(points).weights().sqrt()
-            errors.append(relative_errors(mono.target.arrange(answer.y), labels, root))
-            leaves.append(answer.leaf)
-            flags.append(answer.unfamiliar)
-    error, leaf, unfamiliar = torch.cat(errors), torch.cat(leaves), torch.cat(flags)
+            found, *rest = mono.answer_encoded(source.encode(inputs), mono.experts.ask)
+            root = target.space.grid.with_shape(points).weights().sqrt()
+            errors.append(relative_errors(target.physical(found, points), labels, root))
+            answers.append([part for part in rest if part is not None])
+    error = torch.cat(errors)
+    leaf, unfamiliar, *bound = map(torch.cat, zip(*answers, strict=True))
+    overall = _summary(error, unfamiliar)
+    if bound:
+        overall["coverage"] = float((error <= bound[0]).float().mean())
+        overall["bound_ratio"] = float((bound[0] / error.clamp_min(1e-30)).median().clamp_max(1e30))
     by_leaf = [
         {"leaf": number} | _summary(error[leaf == number], unfamiliar[leaf == number])
         for number in leaf.unique().tolist()
     ]
-    return _summary(error, unfamiliar) | {"by_leaf": by_leaf}
+    return overall | {"by_leaf": by_leaf}
 
 
 def _summary(errors: Tensor, unfamiliar: Tensor) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from distmono.networks.blueprint import Blueprint, load_weights, register_expert, weights
 from distmono.networks.coefficient import CoefficientNetwork
+from distmono.networks.cycle import CycleNetwork
 from distmono.networks.deeponet import DeepONet
 from distmono.networks.finite_rank import FiniteRankNetwork
-from distmono.networks.fitting import Schedule, optimise, relative_loss
+from distmono.networks.fitting import Schedule, optimise
 from distmono.networks.fno import FNO
+from distmono.networks.losses import RelativeLoss
 from distmono.networks.space import Space

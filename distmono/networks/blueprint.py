@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from distmono.core.errors import InputError
 from distmono.core.registry import Registry
 from distmono.networks.coefficient import CoefficientNetwork
+from distmono.networks.cycle import CycleNetwork
 from distmono.networks.deeponet import DeepONet
 from distmono.networks.finite_rank import FiniteRankNetwork
 from distmono.networks.fno import FNO
@@ -20,6 +21,7 @@ Factory = Callable[..., nn.Module]
 
 _BUILT_IN: dict[str, Factory] = {
     "coefficient": CoefficientNetwork,
+    "cycle": CycleNetwork,
     "finite-rank": FiniteRankNetwork,
     "fno": FNO,
     "deeponet": DeepONet,

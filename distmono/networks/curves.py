@@ -7,26 +7,26 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from distmono import files
 from distmono.core.runner import Item, Result, Runner, StagedFit
 
-_record: ContextVar[Callable[[int, dict[str, float]], None] | None] = ContextVar(
-    "record", default=None
-)
+_Record = Callable[[int, dict[str, float]], None]
+_records: ContextVar[Sequence[_Record]] = ContextVar("records", default=())
 
 
-def note(step: int, **losses: float) -> None:
-    """Add a point to the curves that are being recorded, if any are."""
-    if record := _record.get():
-        record(step, losses)
+def note(step: int, member: int = 0, **losses: float) -> None:
+    """Add a point to the curves of a network, or of a `member` of a stack, if they are recorded."""
+    if records := _records.get():
+        records[member](step, losses)
 
 
 @contextmanager
-def recorded(folder: str) -> Iterator[None]:
-    """Record what the block notes: live in a local folder, and when it ends at a URI."""
+def _recorded(folder: str) -> Iterator[_Record]:
+    """A function that records curves: live in a local folder, and when it ends at a URI."""
     from tensorboardX import SummaryWriter
 
     start = last = 0
@@ -44,8 +44,7 @@ def recorded(folder: str) -> Iterator[None]:
             folder if files.is_local(folder) else stack.enter_context(tempfile.TemporaryDirectory())
         )
         with SummaryWriter(local, flush_secs=5) as writer:
-            stack.callback(_record.reset, _record.set(record))
-            yield
+            yield record
         if local != folder:
             files.copy(local, folder)
 
@@ -66,10 +65,24 @@ class Recording:
         stage, recording = files.join(files.absolute(self.folder), label.split()[-1]), []
         for fit in fits:
             name = os.path.splitext(files.storage.name_of(fit.output))[0]
-            recording.append(replace(fit, run=partial(_run, fit.run, files.join(stage, name))))
+            folder, stacking = files.join(stage, name), fit.stacking
+            if stacking:
+                run = partial(_run_stack, stacking.run)
+                stacking = replace(stacking, run=run, member=(stacking.member, folder))
+            recording.append(replace(fit, run=partial(_run, fit.run, [folder]), stacking=stacking))
         self.runner.train(label, recording)
 
 
-def _run(run: Callable[[torch.device], None], folder: str, device: torch.device) -> None:
-    with recorded(folder):
+def _run(run: Callable[[torch.device], None], folders: Sequence[str], device: torch.device) -> None:
+    with ExitStack() as stack:
+        records = [stack.enter_context(_recorded(folder)) for folder in folders]
+        stack.callback(_records.reset, _records.set(records))
         run(device)
+
+
+def _run_stack(
+    run: Callable[[Sequence[Any], torch.device], None],
+    members: Sequence[tuple[Any, str]],
+    device: torch.device,
+) -> None:
+    _run(partial(run, [member for member, _ in members]), [name for _, name in members], device)

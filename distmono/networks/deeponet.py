@@ -26,6 +26,6 @@ class DeepONet(nn.Module):
             next(self.trunk.parameters()).mul_(4)
 
     def forward(self, x: Tensor) -> Tensor:
-        coefficients = self.branch(x.flatten(1)).view(len(x), -1, self.rank)
+        coefficients = self.branch(x.flatten(1)).view(x.shape[0], -1, self.rank)
         y = coefficients @ self.trunk(self.positions).T + self.bias
         return y.view(-1, *self.target.shape)

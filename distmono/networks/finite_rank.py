@@ -51,7 +51,7 @@ class FiniteRankNetwork(nn.Module):
         self.psi.copy_(make_basis(self.basis, outputs, rank, y.flatten(0, 1)))
 
     def forward(self, x: Tensor) -> Tensor:
-        batch, rank = len(x), len(self.phi)
+        batch, rank = x.shape[0], len(self.phi)
         lifted = self.first((x.flatten(2) @ self.phi.T).flatten(1)).view(batch, rank, -1)
         hidden = self.psi.T @ lifted + self.first_bias(self.positions)
         for layer in self.layers:

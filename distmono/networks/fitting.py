@@ -1,4 +1,4 @@
-"""The one fitting loop, which local and Ray training share."""
+"""The loop that fits any one network, which local and Ray training share."""
 
 import itertools
 import math
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from distmono.networks import curves
 from distmono.networks.blueprint import load_weights, weights
-from distmono.networks.space import Space
+from distmono.networks.losses import emphasised
+from distmono.networks.optimiser import Optimiser
 
 Loss = Callable[..., Tensor]
 """`loss(network, *batch)` returns one loss a sample, or their mean."""
@@ -21,6 +22,8 @@ class Schedule:
     """`steps` of AdamW, whose rate warms up to `learning_rate` and then falls linearly to zero.
 
     Gradients are clipped to the norm `clip`, and the validation loss is taken `checks` times.
+    With `muon`, weight matrices are moved by Muon instead. With `emphasis`, the samples of a batch
+    are weighted by that power of their loss, so that hard ones count for more.
     """
 
     steps: int
@@ -30,6 +33,19 @@ class Schedule:
     clip: float = 1.0
     checks: int = 10
     seed: int = 0
+    muon: bool = False
+    emphasis: float = 0.0
+
+    def optimiser(self, stacked: Sequence[Tensor]) -> Optimiser:
+        return Optimiser(stacked, self.weight_decay, self.clip, self.muon)
+
+    def checked_places(self) -> Iterator[tuple[float, bool]]:
+        """The `places`, each with whether the validation loss is taken after it."""
+        checks = [math.ceil(self.steps * (i + 1) / self.checks) for i in range(self.checks)]
+        for place in self.places():
+            yield place, place >= checks[0]
+            while checks and place >= checks[0]:
+                checks.pop(0)
 
     def places(self) -> Iterator[float]:
         """How far through the schedule each step is, from 1 to `steps`."""
@@ -39,21 +55,6 @@ class Schedule:
         """The learning rate at one of the `places`."""
         warm_up = math.ceil(self.steps / 20)
         return self.learning_rate * min(step / warm_up, 1 - (step - 1) / self.steps)
-
-
-def relative_errors(predicted: Tensor, y: Tensor, root: Tensor) -> Tensor:
-    """Each sample's relative error, in the norm whose weights have the square roots `root`."""
-    sizes = (y * root).flatten(1).norm(dim=1)
-    # A vanishing label would outweigh all the others, so it is measured against their size.
-    usual = sizes.mean()
-    sizes = sizes.where(sizes > 1e-6 * usual, usual.where(usual > 0, 1))
-    return ((predicted - y) * root).flatten(1).norm(dim=1) / sizes
-
-
-def relative_loss(space: Space, mask: Tensor | None = None) -> Loss:
-    """The loss for batches (x, y): each prediction's relative L2 error where `mask` is true."""
-    root = (space.weights().sqrt().view(space.shape) * (1 if mask is None else mask)).float()
-    return lambda network, x, y: relative_errors(network(x), y, root.to(y.device))
 
 
 def optimise(
@@ -72,20 +73,19 @@ def optimise(
     """
     device = torch.device(device)
     parameters = [p for p in network.to(device).parameters() if p.requires_grad]
-    optimiser = _AdamW(parameters, schedule)
-    checks = {math.ceil(schedule.steps * (i + 1) / schedule.checks) for i in range(schedule.checks)}
+    optimiser = schedule.optimiser([_real(parameter.detach())[None] for parameter in parameters])
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         torch.manual_seed(schedule.seed)
         best, kept = _mean_loss(network, loss, validation, schedule, device), weights(network)
         network.train()
-        for place, rows in zip(
-            schedule.places(), _batches(len(training[0]), schedule), strict=False
-        ):
+        batches = _batches(len(training[0]), schedule)
+        for (place, checked), rows in zip(schedule.checked_places(), batches, strict=False):
             batch = (part.index_select(0, rows.to(part.device)).to(device) for part in training)
-            value = loss(network, *batch).mean()
-            optimiser.step(torch.autograd.grad(value, parameters, materialize_grads=True), place)
-            if place >= min(checks):
-                checks = {check for check in checks if check > place}
+            value = emphasised(loss(network, *batch).flatten(), schedule.emphasis)
+            gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
+            rate = torch.tensor([schedule.rate(place)], dtype=torch.float64)
+            optimiser.step([_real(gradient)[None] for gradient in gradients], rate)
+            if checked:
                 score = _mean_loss(network, loss, validation, schedule, device)
                 curves.note(int(place), training=value.item(), validation=score)
                 if score < best:
@@ -114,41 +114,6 @@ def _mean_loss(
     for batch in zip(*(part.split(4 * schedule.batch_size) for part in data), strict=True):
         total += len(batch[0]) * float(loss(network, *(part.to(device) for part in batch)).mean())
     return total / len(data[0]) if math.isfinite(total) else math.inf
-
-
-class _AdamW:
-    """AdamW with clipping, on all the parameters as one vector.
-
-    Experts are so small that torch's optimiser and clipping would take longer than the gradient,
-    and importing that optimiser takes longer than fitting a leaf.
-    """
-
-    BETAS = (0.9, 0.99)
-
-    def __init__(self, parameters: Sequence[Tensor], schedule: Schedule) -> None:
-        self.schedule, self.count = schedule, 0
-        self.parameters = [_real(parameter.detach()) for parameter in parameters]
-        self.values = torch.cat([parameter.flatten() for parameter in self.parameters])
-        pieces = self.values.split([parameter.numel() for parameter in self.parameters])
-        self.views = [v.view(p.shape) for v, p in zip(pieces, self.parameters, strict=True)]
-        self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
-
-    def step(self, gradients: Sequence[Tensor], place: float) -> None:
-        step = self.count = self.count + 1
-        gradient = torch.cat([_real(part).flatten() for part in gradients])
-        size = float(gradient.norm())
-        if not math.isfinite(size):
-            return
-        if size > self.schedule.clip:
-            gradient *= self.schedule.clip / size
-        (first, second), rate = self.BETAS, self.schedule.rate(place)
-        self.mean.lerp_(gradient, 1 - first)
-        self.square.lerp_(gradient.square_(), 1 - second)
-        spread = (self.square / (1 - second**step)).sqrt_().add_(1e-8)
-        self.values.mul_(1 - rate * self.schedule.weight_decay)
-        self.values.addcdiv_(self.mean, spread, value=-rate / (1 - first**step))
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            parameter.copy_(view)
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -49,11 +49,11 @@ class FNO(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Channels come last inside, which makes every step a plain matrix product.
-        positions = self.positions.expand(len(x), *self.positions.shape)
-        hidden = self.lift(torch.cat([x.movedim(1, -1), positions], dim=-1))
+        positions = self.positions.expand(x.shape[0], *self.positions.shape)
+        hidden = self.lift(torch.cat([x.movedim(1, x.ndim - 1), positions], dim=-1))
         for spectral, local in zip(self.spectral, self.local, strict=True):
             hidden = hidden + gelu(spectral(hidden) + local(hidden))
-        y = self.project(hidden).movedim(-1, 1)
+        y = self.project(hidden).movedim(x.ndim - 1, 1)
         if self.output_grid != self.grid:
             y = self.grid.resample(y, self.output_grid)
         return y.reshape(-1, *self.target.shape)
@@ -80,7 +80,7 @@ class _Spectral(nn.Module):
         self.weight = nn.Parameter(torch.randn(kept, width, 2 * width) / width)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        batch, width = len(hidden), hidden.shape[-1]
+        batch, width = hidden.shape[0], hidden.shape[-1]
         first, *others = self.buffers()
         # Real and imaginary parts are held apart: (batch, modes so far, points left and channels).
         re, im = (first @ hidden.reshape(batch, self.shape[0], -1)).chunk(2, dim=1)
@@ -111,7 +111,7 @@ class _Local(nn.Module):
         self.convolution = convolution(width, width, kernel, padding=zeros)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = hidden.movedim(-1, 1)
+        hidden = hidden.movedim(hidden.ndim - 1, 1)
         if any(self.wrap):
             hidden = pad(hidden, self.wrap, mode="circular")
-        return self.convolution(hidden).movedim(1, -1)
+        return self.convolution(hidden).movedim(1, hidden.ndim - 1)

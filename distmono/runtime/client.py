@@ -38,8 +38,13 @@ class Client:
         self._lock = threading.Lock()
 
     def predict(self, x: Any) -> dict[str, np.ndarray]:
-        """`y`, `leaf` and `unfamiliar` for each sample of `x`."""
-        return self._post("/v1/predict", {"x": x}, bodies.ARROW)
+        """`y`, `leaf`, `unfamiliar` and, if the model has bounds, `error` for each sample of `x`.
+
+        A model of several inputs takes a mapping.
+        """
+        named = dict(x) if isinstance(x, Mapping) else {"x": x}
+        arrays = named if len(named) != 1 else {"x": next(iter(named.values()))}
+        return self._post("/v1/predict", arrays, bodies.ARROW)
 
     def solve(self, *, rtol: float = 1e-8, **fields: Any) -> dict[str, np.ndarray]:
         """`u`, `status`, `residual` and `steps` for the problem's fields, such as `a` and `f`.

@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
 from distmono.core.errors import InputError
-from distmono.core.runner import Item, Progress, Result, StagedFit
+from distmono.core.runner import Item, Progress, Result, StagedFit, stacked
 from distmono.files.storage import shown
 from distmono.runtime import resources, worker
 from distmono.runtime.stage import Outcome, Stage
@@ -58,7 +58,7 @@ class RayRunner:
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         """Run the fits in one trainer. If a worker dies, retry the unfinished ones in another."""
-        pending = sorted(_unfinished(fits), key=lambda fit: -fit.cost)
+        pending = _unfinished(fits)
         self._progress(label, len(fits) - len(pending), len(fits))
         strikes, may_grow = 0, True
         while pending:
@@ -95,12 +95,12 @@ class RayRunner:
             )
             self._stage = stage.remote()
         # By reference, so that each worker fetches only its own fits and the trainer none.
-        runs = [ray.put(fit.run) for fit in pending]
+        runs = [ray.put(piece.run) for piece in stacked(pending, workers)]
         ray.get(self._stage.load.remote(runs, workers))
         running = self._stage.run.remote(self._demand.gpus, 600 if grows else 30)
         shown_done = 0
         while not ray.wait([running], timeout=0.25)[0]:
-            done = ray.get(self._stage.done.remote())
+            done = ray.get(self._stage.done.remote()) * len(pending) // len(runs)
             if shown_done < done < len(pending):
                 self._progress(label, total - len(pending) + done, total)
                 shown_done = done

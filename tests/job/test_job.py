@@ -10,6 +10,7 @@ import distmono as dm
 from distmono import files, job
 from distmono.cli import main
 from distmono.files.local_runner import LocalRunner
+from distmono.job.config import Config
 
 SMALL = {
     "problem": {"name": "darcy", "grid": [9, 9]},
@@ -79,7 +80,6 @@ def test_a_stopped_job_carries_on_and_a_finished_one_is_kept(tmp_path):
         ({"benchmarks": {}}, "benchmark"),
         ({"problem": {"name": "darcy", "grid": [9, 9], "options": {"value": 1}}}, "no option"),
         ({"problem": {"name": "burgers", "grid": 32}}, "no linear system"),
-        ({"problem": {"name": "helmholtz", "grid": 9, "boundary": "absorbing"}}, "complex"),
         ({"mixture": ..., "hybrid": ...}, "nothing to train"),
         ({"data": {"samples": -1}}, "samples"),
     ],
@@ -97,3 +97,18 @@ def test_a_bad_configuration_is_refused_before_any_work(change, message, tmp_pat
 @pytest.mark.parametrize("name", ["darcy", "helmholtz", "burgers", "corrosion"])
 def test_the_examples_are_valid(name):
     assert job.read_config(name).problem.name == name
+
+
+def test_a_job_learns_complex_solutions_from_several_inputs(tmp_path):
+    problem = {
+        "name": "helmholtz",
+        "grid": [9, 9],
+        "boundary": "absorbing",
+        "options": {"wavenumber": 3},
+    }
+    mixture = {"x": ["k", "f"], "y": "u", "leaves": 1, "expert": "coefficient", "steps": 10}
+    sizes = {"data": {"samples": 40}, "benchmark": {"systems": 4, "tolerances": [1e-3]}}
+    job.run(Config.of(problem=problem, mixture=mixture, **sizes), str(tmp_path), LocalRunner())
+    model = dm.load(tmp_path / "model")
+    assert [side["key"] for side in model.info()["inputs"]] == ["k", "f"]
+    assert model.predict(model.problem.draw(2, 0)).is_complex()

@@ -10,6 +10,7 @@ from torch import nn
 import distmono as dm
 from distmono import files
 from distmono.files.local_runner import LocalRunner
+from distmono.mixture.training.roles import BORROWED, TRAINING, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare, train
 from distmono.model.prediction import evaluate
@@ -39,7 +40,9 @@ def contents(mono):
 
 def test_splitting_stays_where_it_helps_and_goes_where_it_does_not():
     data, test = burgers(1200), burgers(200, seed=1)
-    mixture, single = (dm.fit(data, **FRONTS | {"leaves": leaves}) for leaves in (4, 1))
+    mixture, single = (
+        dm.fit(data, **FRONTS | {"leaves": leaves, "steps": 500}) for leaves in (4, 1)
+    )
     assert mixture.info()["leaves"] == 4
     assert error(mixture, **test) < 0.8 * error(single, **test)
 
@@ -64,6 +67,7 @@ def test_answers_are_in_physical_units(unit):
         ("finite-rank", {"rank": 4, "width": 6}),
         ("deeponet", {"width": 32, "rank": 8}),
         ("fno", {"width": 8, "depth": 1}),
+        ("cycle", {"width": 8, "cycles": 1}),
     ],
 )
 def test_every_expert_learns_a_time_axis_and_predicts_on_a_finer_grid(expert, options):
@@ -74,6 +78,15 @@ def test_every_expert_learns_a_time_axis_and_predicts_on_a_finer_grid(expert, op
     fine = pairs(waves(20, points=40, seed=1))
     assert model.predict(fine["x"]).shape == (20, 6, 40)
     assert error(model, **fine) < 0.12
+
+
+@pytest.mark.parametrize(("modes", "width"), [(3, 52), (40, 128)])
+def test_trials_choose_a_larger_expert_only_where_it_is_needed(modes, width):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, modes)) @ rng.normal(size=(modes, 48))
+    info = dm.fit({"x": x, "y": x + 30}, parameters=["x", "y"], leaves=1, steps=150).info()
+    assert info["expert"]["options"]["width"] == width
+    assert "Errors in short trials" in info["assumed"][-1]
 
 
 @pytest.mark.parametrize("axis", [1, -1])
@@ -145,12 +158,19 @@ def test_shards_hold_each_sample_once_and_inner_nodes_are_thinned(tmp_path):
     data, path = burgers(800), str(tmp_path / "data.h5")
     files.write_arrays(path, data)
     candidates = prepare(path, MixtureSettings(**FRONTS, memory_mb=0.06), str(tmp_path))
-    x = candidates.survey.source.encode(data["x"][:, None])
-    leaf = candidates.tree.assign(x)
+    x = candidates.survey.source.encode([data["x"][:, None]])
+    leaf, sizes = candidates.tree.assign(x), []
     for number, node in enumerate(candidates.tree.leaves):
-        stored = candidates.fits[node].shard.load()["x"]
-        assert sorted(stored.tolist()) == sorted(x[leaf == number].tolist())
-    assert len(candidates.fits[0].shard.load()["x"]) == max(leaf.bincount().max(), 245) < 800
+        stored = candidates.fits[node].shard.load()
+        borrowed = stored["role"] == BORROWED
+        assert sorted(stored["x"][~borrowed].tolist()) == sorted(x[leaf == number].tolist())
+        lenders = stored["number"][borrowed]
+        assert len(lenders)
+        assert (leaf[lenders] != number).all()
+        assert (roles([data["x"][lenders]], 0) == TRAINING).all()
+        sizes.append(len(borrowed))
+    root = candidates.fits[0].shard.load()
+    assert len(root["number"].unique()) == max(*sizes, 245) < 800
 
 
 def test_tasks_that_read_the_data_make_the_same_shards_as_one_process(tmp_path, monkeypatch):
@@ -221,7 +241,8 @@ def test_other_peoples_modules_are_experts(kind, tmp_path, monkeypatch):
 
 def test_real_darcy_files(real_data):
     folder = real_data / "darcy"
-    model = dm.fit(folder / "darcy_train_16.pt", steps=200)
+    model = dm.fit(folder / "darcy_train_16.pt", steps=70)
+    assert model.info()["expert"]["kind"] == "cycle"
     assert model.info()["input"]["placement"] == "near-end"
     for name in ("darcy_test_16.pt", "darcy_test_32.pt"):
         assert evaluate(model, str(folder / name))["mean_error"] < 0.14
@@ -233,7 +254,7 @@ def test_real_darcy_files(real_data):
         ({"p": waves(4), "q": waves(4)}, {}, "--x and --y"),
         ({"x": waves(4), "y": waves(5)}, {}, "same samples"),
         ({"x": waves(4), "y": waves(4) * np.nan}, {}, "y holds NaN"),
-        ({"x": waves(4) * 1j, "y": waves(4)}, {}, "x is complex"),
+        ({"x": waves(4), "y": waves(4)}, {"parameters": ["p"]}, "parameters names p"),
         ({"x": waves(4), "y": waves(4)}, {"y": "u"}, "no array 'u'"),
         ({"x": waves(4), "y": waves(4)}, {"leafs": 2}, "unknown key leafs"),
         ({"x": waves(4), "y": waves(4), "m": waves(4) > 0}, {"x_mask": "m"}, "differs between"),

@@ -105,3 +105,16 @@ def test_json_and_safetensors_rebuild_a_network(kind, shapes):
 def test_bad_blueprints(kind, options, message):
     with pytest.raises(InputError, match=message):
         Blueprint(kind, Space(Grid(8)), Space(Grid(8)), options).build()
+
+
+@pytest.mark.parametrize("shape", [(2,), (37,), (3, 20), (47, 45), (5, 8, 7), (13, 14, 13)])
+@pytest.mark.parametrize("boundary", ["dirichlet", "periodic"])
+def test_a_cycle_takes_any_grid_and_joins_its_far_corners(shape, boundary):
+    source, target = (Space(Grid(shape, boundary), channels) for channels in (2, 3))
+    network = Blueprint("cycle", source, target, {"width": 4}).build().eval()
+    x = torch.randn(2, *source.shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    y = network(x)
+    assert y.shape == (2, *target.shape)
+    y[0, 0].flatten()[-1].backward()
+    assert x.grad[0, 0].flatten()[0] != 0
+    assert not x.grad[1].any()

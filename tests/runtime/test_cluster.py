@@ -223,7 +223,7 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
     files.write_arrays(f"{bucket}/data.parquet", data)
     train = f"distmono train {bucket}/data.parquet --out {bucket}/model --x x --y y --leaves 4"
     train += " --expert coefficient --set options.output_rank=1 --set min_samples=20"
-    train += " --set steps=1000 --set memory_mb=1 --workers 1"
+    train += " --set steps=5000 --set memory_mb=1 --workers 1"
 
     def finished():
         work = f"{bucket}/model.distmono-work"
@@ -236,7 +236,7 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
 
     with subprocess.Popen([*train.split(), "--address", cluster.address]) as driver:
         try:
-            wait_until(lambda: finished() >= 2 or driver.poll() is not None, pause=0.3)
+            wait_until(lambda: finished() >= 2 or driver.poll() is not None, pause=0.1)
         finally:
             driver.kill()
     predict = f"distmono predict {bucket}/model {bucket}/data.parquet --out {bucket}/y.h5"
@@ -250,7 +250,7 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        settings = {"leaves": 4, "expert": "coefficient", "steps": 1000, "min_samples": 20}
+        settings = {"leaves": 4, "expert": "coefficient", "steps": 5000, "min_samples": 20}
         whole = dm.fit(data, x="x", y="y", options={"output_rank": 1}, memory_mb=1, **settings)
     finally:
         torch.set_num_threads(threads)

@@ -41,7 +41,7 @@ LIMITS |= {"solve_values": 50_000, "pending_requests": 20, "seconds": 10}
 def models():
     """Two versions, whose six experts all differ, so that any wrong one shows in the answer."""
     mono = fit(DATA, x="a", y="u", leaves=1, expert="coefficient", steps=20).mixture()
-    tree = grow(mono.source.space, mono.source.encode(torch.tensor(X[:, None])), 6)
+    tree = grow(mono.source.space, mono.source.encode(mono.source.arrange(X)), 6)
     weights = safetensors.torch.load(mono.experts.read(0))
 
     def version(offset):
@@ -311,8 +311,8 @@ def test_a_pool_answers_an_ingress_that_was_deployed_with_another_folder(service
     def ask(*arguments):
         return serve.get_deployment_handle("experts-0", "distmono").remote(*arguments).result()
 
-    y = ray.get(ask.remote(Reference(other, digest(other)), X, models[1].assign(X)[0]))
-    assert close(y, models[1].predict(X))
+    found = ray.get(ask.remote(Reference(other, digest(other)), {"x": X}, models[1].assign(X)[0]))
+    assert close(found["y"], models[1].predict(X))
 
 
 def test_a_damaged_manifest_leaves_the_old_version_serving(service, models):

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from torch.jit import is_tracing
+
 from distmono.backends.torch import Backend
 from distmono.backends.torch.mixture import Perceptron
 
@@ -13,6 +15,10 @@ _FEW_WEIGHTS = 2**15  # in an expert; with more, torch's overhead is small besid
 def _compiled(module: str, name: str) -> Any:
     """A kernel whose module is imported on first use, since numba costs a process 100 MB."""
     return staticmethod(lambda *given: getattr(import_module(f"{__name__}.{module}"), name)(*given))
+
+
+def _small_and_plain(batch: Any) -> bool:
+    return not (batch.requires_grad or is_tracing()) and batch.shape[1:].numel() <= _FEW_VALUES
 
 
 class NumbaBackend(Backend):
@@ -28,6 +34,17 @@ class NumbaBackend(Backend):
     multigrid_cycle = _compiled("multigrid", "multigrid_cycle")
     multigrid_cg = _compiled("multigrid", "multigrid_cg")
     _descend, _ask_perceptrons = _compiled("mixture", "descend"), _compiled("mixture", "ask")
+
+    _shift, _permute = _compiled("mixture", "shift"), _compiled("mixture", "permute")
+
+    @classmethod
+    def shift(cls, fields: Any, angles: Any, axis: int) -> Any:
+        plain = axis == fields.ndim - 1 and _small_and_plain(fields) and not angles.requires_grad
+        return (cls._shift if plain else Backend.shift)(fields, angles, axis)
+
+    @classmethod
+    def permute(cls, rows: Any, *action: Any) -> Any:
+        return (cls._permute if _small_and_plain(rows) else Backend.permute)(rows, *action)
 
     @classmethod
     def descend(cls, points: Any, *tree: Any) -> Any:

@@ -3,11 +3,25 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
+import scipy.fft
 import torch
 from torch import Tensor
 
 from distmono.backends.numba.compiler import index, kernel
 from distmono.backends.torch.mixture import Perceptron
+
+
+def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
+    """The last axis only. On short lines SciPy's transforms are faster than torch's."""
+    n, spectrum = fields.shape[axis], scipy.fft.rfft(fields.contiguous().numpy())
+    _turn(spectrum.reshape(len(spectrum), -1, n // 2 + 1), angles.contiguous().numpy(), n)
+    return torch.from_numpy(scipy.fft.irfft(spectrum, n, overwrite_x=True))
+
+
+def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tensor:
+    moved = np.empty(rows.shape, np.float32)
+    _permute(moved, rows.contiguous().numpy(), index.numpy(), signs.numpy(), element.numpy())
+    return torch.from_numpy(moved)
 
 
 def descend(
@@ -26,6 +40,35 @@ def ask(x: Tensor, groups: Mapping[int, np.ndarray], expert: Callable[[int], Per
         network = expert(leaf)
         _forward(flat, inputs, rows, network.weights.numpy(), network.widths)
     return torch.from_numpy(y)
+
+
+@kernel
+def _turn(spectrum: np.ndarray, angles: np.ndarray, n: int) -> None:
+    """Multiply mode k of each sample's lines, (samples, lines, modes), by exp(i k angle)."""
+    modes = spectrum.shape[2]
+    phases = np.empty(modes, np.complex128)
+    for row in range(len(spectrum)):
+        angle = np.float64(angles[row])
+        phases[0], step, known = 1, complex(np.cos(angle), np.sin(angle)), 1
+        while known < modes:  # Doubling, so that the products do not wait for each other.
+            for k in range(index(min(known, modes - known))):
+                phases[index(known) + k] = phases[k] * step
+            step, known = step * step, 2 * known
+        if n % 2 == 0:
+            phases[-1] = 1 - 2 * (np.rint(angles[row] * np.float32(n / 2 / np.pi)) % 2)
+        for line in range(spectrum.shape[1]):
+            for k in range(index(modes)):
+                spectrum[row, line, k] *= np.complex64(phases[k])
+
+
+@kernel
+def _permute(
+    moved: np.ndarray, rows: np.ndarray, places: np.ndarray, signs: np.ndarray, element: np.ndarray
+) -> None:
+    for row in range(len(rows)):
+        own, sign = places[element[row]], signs[element[row]]
+        for k in range(index(rows.shape[1])):
+            moved[row, k] = sign * rows[row, index(own[k])]
 
 
 @kernel

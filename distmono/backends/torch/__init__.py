@@ -22,5 +22,7 @@ class Backend:
     forward_substitution = staticmethod(products.forward_substitution)
     multigrid_cycle = staticmethod(multigrid.multigrid_cycle)
     multigrid_cg = staticmethod(multigrid.multigrid_cg)
+    shift = staticmethod(mixture.shift)
+    permute = staticmethod(mixture.permute)
     descend = staticmethod(mixture.descend)
     ask_experts = staticmethod(mixture.ask_experts)

@@ -1,14 +1,48 @@
-"""The two steps of a prediction, in torch: down the tree, and through each input's expert."""
+"""The steps of a prediction, in torch: alignment, the tree, and each input's expert."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
+from torch.nn.utils.rnn import pad_sequence
 
 _FEW_NODES = 32  # for one product with all the centres to beat a product a node
+_STACK_WEIGHTS = 1 << 21  # Larger networks have enough arithmetic to run alone.
 _CHUNK = 1 << 18  # values an expert takes at a time, since its hidden state is many times more
+
+
+def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
+    """Each sample u(t) as u(t + angle) along a periodic `axis` of period 2 pi, by Fourier phases.
+
+    An even grid cannot hold its highest mode shifted, so that one moves by the nearest whole
+    number of cells. The map is then orthogonal, and the opposite angle undoes it.
+    """
+    n, lines = int(fields.shape[axis]), fields.movedim(axis, fields.ndim - 1)
+    modes = torch.arange(n // 2 + 1, device=fields.device)
+    phases = angles[:, None] * modes
+    if n % 2 == 0:
+        whole = (angles.detach() * (n / 2 / math.pi)).round() % 2
+        phases = torch.cat([phases[:, :-1], math.pi * whole[:, None]], dim=1)
+    phases = phases.view(-1, *[1] * (fields.ndim - 2), n // 2 + 1)
+    cosine, sine = phases.cos(), phases.sin()
+    if not torch.jit.is_tracing():
+        turned = torch.fft.rfft(lines) * torch.complex(cosine, sine)
+        return torch.fft.irfft(turned, n).movedim(-1, axis)
+    # An exported graph has no complex numbers, so there the transform is two real matrices.
+    waves = torch.arange(n)[:, None] * modes % n * (2 * math.pi / n)
+    even, odd = waves.cos(), waves.sin()
+    a, b, counts = lines @ even, lines @ odd, torch.where(2 * modes % n == 0, 1 / n, 2 / n)
+    lines = (a * cosine + b * sine) @ (even * counts).T + (b * cosine - a * sine) @ (odd * counts).T
+    return lines.movedim(fields.ndim - 1, axis)
+
+
+def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tensor:
+    """Each of `rows` as `signs[g] * row[index[g]]`, where g is its entry of `element`."""
+    return rows.gather(1, index.index_select(0, element)) * signs.index_select(0, element)[:, None]
 
 
 def descend(
@@ -44,12 +78,28 @@ def ask_experts(
     """The outputs for `x`, whose rows `groups[leaf]` go through the function `expert(leaf)`."""
     order = torch.from_numpy(np.concatenate(list(groups.values()))).to(x.device)
     inputs = x.index_select(0, order).split([len(rows) for rows in groups.values()])
-    answers = [
-        expert(leaf)(part)
-        for leaf, group in zip(groups, inputs, strict=True)
-        for part in group.split(max(1, _CHUNK // x[0].numel()))
-    ]
+    answers, waiting = list[Tensor](), list[tuple[Perceptron, Tensor]]()
+    for leaf, group in zip(groups, inputs, strict=True):
+        network = expert(leaf)
+        if isinstance(network, Perceptron) and network.weights.numel() <= _STACK_WEIGHTS // 16:
+            waiting.append((network, group))
+        else:
+            answers += map(network, group.split(max(1, _CHUNK // x[0].numel())))
+        if waiting and len(waiting) * waiting[0][0].weights.numel() >= _STACK_WEIGHTS:
+            answers, waiting = answers + _ask_stack(waiting), []
+    answers += _ask_stack(waiting) if waiting else []
     return torch.cat(answers).index_select(0, order.argsort())
+
+
+def _ask_stack(groups: Sequence[tuple["Perceptron", Tensor]]) -> list[Tensor]:
+    """Several networks' answers, each to its own inputs, by one batched product a layer."""
+    networks, inputs = zip(*groups, strict=True)
+    values = pad_sequence([group.flatten(1) for group in inputs], batch_first=True)
+    layers = Perceptron.stacked(networks)
+    for layer, (bias, matrix) in enumerate(layers):
+        values = torch.baddbmm(bias, values, matrix)
+        values = silu(values) if 0 < layer < len(layers) - 2 else values
+    return [y[: len(x)].view(-1, *networks[0].shape) for y, x in zip(values, inputs, strict=True)]
 
 
 class Perceptron:
@@ -65,10 +115,20 @@ class Perceptron:
         self._parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
         self.widths = np.array([len(layers[0][1]), *(len(bias) for bias, _ in layers)])
 
+    @staticmethod
+    def stacked(networks: Sequence["Perceptron"]) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's biases and matrices, as (networks, 1 or inputs, outputs)."""
+        rows, parts = torch.stack([network.weights for network in networks]), networks[0]._parts
+        pieces = rows.split([part.numel() for part in parts], dim=1)
+        views = [
+            p.unflatten(1, (-1, part.shape[-1])) for p, part in zip(pieces, parts, strict=True)
+        ]
+        return list(zip(views[::2], views[1::2], strict=True))
+
     def __call__(self, x: Tensor) -> Tensor:
         values = x.flatten(1)
         for at in range(0, len(self._parts), 2):
             values = torch.addmm(self._parts[at], values, self._parts[at + 1])
             if 0 < at < len(self._parts) - 4:
-                values = torch.nn.functional.silu(values)
+                values = silu(values)
         return values.view(-1, *self.shape)

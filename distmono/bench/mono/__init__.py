@@ -16,7 +16,7 @@ from distmono.core.errors import InputError
 from distmono.core.runner import Progress
 
 WORK = "mono-work"
-CASES = (*STUDIES, "real-darcy", "unfamiliar", "memory", "scaling", "throughput")
+CASES = (*STUDIES, "real-darcy", "unfamiliar", "memory", "scaling", "stacking", "throughput")
 
 
 def run(case: str | None, out: str, data: str | None, seeds: int, progress: Progress) -> Table:
@@ -37,9 +37,11 @@ def run(case: str | None, out: str, data: str | None, seeds: int, progress: Prog
         ("unfamiliar", 0, partial(use.unfamiliar, work)),
         ("memory", 0, resources.memory),
         ("scaling", 0, resources.scaling),
+        ("stacking", 0, resources.stacking),
         ("throughput", 0, partial(use.throughput, work)),
     ]
-    pieces = [piece for piece in pieces if case in (None, piece[0])]
+    # The long preset takes over half an hour a seed, so it runs only when it is named.
+    pieces = [p for p in pieces if case == p[0] or (case is None and p[0] != "darcy-long")]
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -47,7 +49,7 @@ def run(case: str | None, out: str, data: str | None, seeds: int, progress: Prog
             progress("Measuring", done, len(pieces))
             path = files.join(work, f"{name}-{seed}.json")
             # A timing is cheap once its models exist, so asking for it by name repeats it.
-            if not files.exists(path) or case == "throughput":
+            if not files.exists(path) or case in ("stacking", "throughput"):
                 files.write_json(path, [{"case": name} | row for row in measure()])
         progress("Measuring", len(pieces), len(pieces))
     finally:

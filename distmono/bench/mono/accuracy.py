@@ -1,7 +1,9 @@
-"""Error against size: mixtures beside single networks that had the same CPU time to fit."""
+"""Error against size: the default mixture beside single networks that had the same CPU time."""
 
 import bisect
-from collections.abc import Callable, Iterator
+import hashlib
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
@@ -11,31 +13,42 @@ from distmono.bench.mono.studies import Study
 from distmono.bench.report import Table
 from distmono.core.timing import CPU, Stopwatch
 from distmono.files.local_runner import LocalRunner
-from distmono.mixture import MoNO
+from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
 from distmono.model.prediction import evaluate
 from distmono.networks import Blueprint, Schedule, Space, weights
 
-LEAVES = (1, 4, 16, 64)
+MIXTURE = "mixture"
 EQUAL_ACTIVE = "one expert, equal active size"
 EQUAL_TOTAL = "one expert, equal total size"
 FNO = "neuraloperator FNO"
+PLAIN = ", AdamW and no symmetries"
+
+_WITHOUT = {"optimiser": "adamw", "symmetries": []}
+_LARGE = {"learning_rate": 1.5e-2}
+_FNO: dict[str, Any] = {"optimiser": "muon", "learning_rate": 2e-2, "batch_size": 32}
+_FNO |= {"weight_decay": 1e-2, "slopes": 0.3}
 
 Fitted = tuple[Model, float]
 """A model and the CPU seconds that fitting it took."""
 
 
 def compare(study: Study, seed: int, work: str) -> Table:
-    contenders = {f"mixture of {n}": mixture(study, n, seed, work) for n in LEAVES}
-    sixteen, seconds = contenders["mixture of 16"]
-    # Pruning must not shrink the rival: it is as large as all 16 leaves would be.
-    large = _as_large_as(study, 16 * sixteen.info()["active_parameters"])
-    for name, options, rate in ((EQUAL_ACTIVE, study.small, 2e-2), (EQUAL_TOTAL, large, 1e-2)):
-        changes = {"options": options, "learning_rate": rate}
-        contenders[name] = _single(study, name, seconds, seed, work, changes)
-    if seed == 0:
-        contenders |= dict(fnos(study, work))
+    contenders = {MIXTURE: mixture(study, seed, work)}
+    if study.large:
+        model, seconds = contenders[MIXTURE]
+        info = model.info()
+        # Pruning must not shrink the rival: it is as large as all the leaves allowed would be.
+        total = MixtureSettings.of(**study.settings).leaves * info["active_parameters"]
+        large = {"expert": "coefficient", "options": _as_large_as(study, total)} | _LARGE
+        same = {"expert": info["expert"]["kind"], "options": info["expert"]["options"]}
+        singles = {EQUAL_ACTIVE: same, EQUAL_TOTAL: large} | fno_settings(study)
+        for name in [EQUAL_TOTAL, *list(fno_settings(study))[-1:]]:
+            singles[name + PLAIN] = singles[name] | _WITHOUT | {"learning_rate": 1e-2}
+        contenders[MIXTURE + PLAIN] = fitted(study, study.settings | same | _WITHOUT, seed, work)
+        for name, settings in singles.items():
+            contenders[name] = fitted(study, settings, seed, work, seconds)
     return [
         {"contender": name, "seed": seed} | measured(study, model) | {"fitting CPU s": spent}
         for name, (model, spent) in contenders.items()
@@ -50,58 +63,48 @@ def measured(study: Study, model: Model) -> dict[str, Any]:
         "total parameters": info["total_parameters"],
         "mean error": errors["mean_error"],
         "worst error": errors["worst_error"],
+        "coverage": errors.get("coverage", 0.0),
+        "bound / error": errors.get("bound_ratio", 0.0),
     }
 
 
-def mixture(study: Study, leaves: int, seed: int, work: str) -> Fitted:
-    """The mixtures of one seed are the top levels of one tree, so they share their fits.
-
-    The time counts every node down to that level, inner ones too.
-    """
-
-    def train() -> tuple[MoNO, float]:
-        settings = study.settings(leaves=max(LEAVES), height=len(LEAVES) - 1, seed=seed)
-        candidates = prepare(study.training(), settings, files.join(work, "fits"), study.grids)
-        height = LEAVES.index(leaves)
-        depths = candidates.tree.depths()
-        fits = [node for node in candidates.fits if depths[node.node] <= height]
-        replace(candidates, fits=fits).train(LocalRunner())
-        return candidates.pruned(height), sum(node.evidence().seconds for node in fits)
-
-    return _kept(study, f"mixture of {leaves}", seed, work, train)
+def mixture(study: Study, seed: int, work: str) -> Fitted:
+    """Its time counts everything: the tests of symmetry, the trials and the inner nodes too."""
+    return fitted(study, study.settings, seed, work)
 
 
-def fnos(study: Study, work: str) -> Iterator[tuple[str, Fitted]]:
+def fno_settings(study: Study) -> dict[str, dict[str, Any]]:
     """neuraloperator's FNO in each width, if it is installed."""
-    _, seconds = mixture(study, 16, 0, work)
-    for width in study.fno_widths if find_spec("neuralop") else ():
-        name = f"{FNO}, width {width}"
-        rates = {"learning_rate": 1e-2, "weight_decay": 1e-2}
-        changes = {"expert": "neuraloperator", "options": {"width": width}, **rates}
-        yield name, _single(study, name, seconds, 0, work, changes)
+    return {
+        f"{FNO}, width {width}": {"expert": "neuraloperator", "options": {"width": width}} | _FNO
+        for width in (study.fno_widths if find_spec("neuralop") else ())
+    }
 
 
-def _single(
-    study: Study, name: str, seconds: float, seed: int, work: str, changes: dict[str, Any]
+def fitted(
+    study: Study, settings: dict[str, Any], seed: int, work: str, seconds: float | None = None
 ) -> Fitted:
-    """One network, fitted for `seconds`. Its set-up comes free."""
+    """Train a model once, and keep it for other cases and for a resumed run.
 
-    def train() -> tuple[MoNO, float]:
-        settings = study.settings(leaves=1, seed=seed, **changes)
-        candidates = prepare(study.training(), settings, files.join(work, "fits"), study.grids)
-        (node,) = candidates.fits
-        timed: dict[str, Any] = vars(node.schedule) | {
-            "steps": 10000,
-            "checks": 3,
-            "seconds": seconds,
-        }
-        node = replace(node, schedule=_Timed(**timed))
-        replace(candidates, fits=[node]).train(LocalRunner())
-        mono, spent = candidates.pruned(), node.evidence().seconds
-        files.remove(files.join(candidates.folder, "shards"))
-        return mono, spent
-
-    return _kept(study, name, seed, work, train)
+    With `seconds` it is one network that is fitted for that long, and its set-up comes free.
+    """
+    name = hashlib.sha256(repr((study.problem, settings, seed)).encode()).hexdigest()[:12]
+    folder = files.join(work, "models", f"{study.problem.name}-{name}")
+    if not files.exists(record := files.join(folder, "seconds.json")):
+        chosen = MixtureSettings.of(seed=seed, **settings | ({"leaves": 1} if seconds else {}))
+        data, declared = study.training(), study.problem.symmetries
+        with tempfile.TemporaryDirectory() as scratch:
+            watch = Stopwatch(CPU)
+            candidates = prepare(data, chosen, scratch, study.grids, None, declared)
+            if seconds:
+                (node,), watch = candidates.fits, Stopwatch(CPU)
+                timed: dict[str, Any] = vars(node.schedule) | {"steps": 10000, "checks": 3}
+                node = replace(node, schedule=_Timed(**timed, seconds=seconds))
+                candidates = replace(candidates, fits=[node])
+            candidates.train(LocalRunner())
+            Model(candidates.pruned()).save(files.join(folder, "model"), overwrite=True)
+        files.write_json(record, watch.elapsed)
+    return load(files.join(folder, "model")), files.read_json(record)
 
 
 @dataclass(frozen=True)
@@ -118,22 +121,10 @@ class _Timed(Schedule):
 
 
 def _as_large_as(study: Study, parameters: int) -> dict[str, int]:
-    source, target = map(Space, study.grids)
+    (source, target), fixed = map(Space, study.grids), study.large or {}
 
     def size(width: int) -> int:
-        network = Blueprint("coefficient", source, target, study.large | {"width": width}).build()
+        network = Blueprint("coefficient", source, target, fixed | {"width": width}).build()
         return sum(part.numel() for part in weights(network).values())
 
-    return study.large | {"width": bisect.bisect_left(range(2048), parameters, lo=1, key=size)}
-
-
-def _kept(
-    study: Study, name: str, seed: int, work: str, train: Callable[[], tuple[MoNO, float]]
-) -> Fitted:
-    """Train a model once, and keep it for other cases and for a resumed run."""
-    folder = files.join(work, "models", f"{study.problem.name} {name} {seed}".replace(" ", "-"))
-    if not files.exists(record := files.join(folder, "seconds.json")):
-        mono, seconds = train()
-        Model(mono).save(files.join(folder, "model"), overwrite=True)
-        files.write_json(record, seconds)
-    return load(files.join(folder, "model")), files.read_json(record)
+    return fixed | {"width": bisect.bisect_left(range(2048), parameters, lo=1, key=size)}

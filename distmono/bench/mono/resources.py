@@ -17,17 +17,47 @@ from distmono.bench.mono.studies import STUDIES
 from distmono.bench.report import Table
 from distmono.core.timing import CPU, Stopwatch
 from distmono.files.local_runner import LocalRunner
+from distmono.mixture.training.node import staged
+from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
 
 _MIB = 2**20
 _BURGERS = STUDIES["burgers"]
 _BLOCK = 16000
+_SMALL = {"rank": 10, "output_rank": 14, "width": 32}
+
+
+def _settings(**changes: Any) -> MixtureSettings:
+    usual = {"expert": "coefficient", "options": _SMALL, "min_samples": 16}
+    return MixtureSettings.of(**usual | changes)
+
+
+def stacking() -> Table:
+    """One stage of 256 small leaves, from reading their shards to writing their files."""
+    settings, rows, results = (
+        _settings(leaves=256, min_samples=4, steps=1200, batch_size=32),
+        [],
+        [],
+    )
+    with tempfile.TemporaryDirectory() as work:
+        candidates = prepare(_BURGERS.training(), settings, work)
+        leaves = [candidates.fits[node] for node in candidates.tree.leaves]
+        fits = staged(leaves)
+        alone = [replace(fit, stacking=None) for fit in fits]
+        for name, stage in (("stacked", fits), ("one leaf at a time", alone)):
+            files.remove(files.join(candidates.folder, "evidence"))
+            with Stopwatch(CPU) as watch:
+                LocalRunner().train(name, stage)
+            results.append([files.read_bytes(leaf.expert_file) for leaf in leaves])
+            rows.append({"fitting": name, "leaves": len(leaves), "CPU s": watch.seconds})
+    same = sum(one == other for one, other in zip(*results, strict=True))
+    return [row | {"identical experts": same} for row in rows]
 
 
 def memory() -> Table:
     """1,024 leaves, unpruned and barely fitted since only their size matters, 8 at a time."""
-    settings = _BURGERS.settings(leaves=1024, min_samples=2, steps=1, options={"width": 192})
+    settings = _settings(leaves=1024, min_samples=2, steps=1, options={"width": 192})
     x = _BURGERS.training()["x"][:4096].numpy()
     with tempfile.TemporaryDirectory() as work:
         candidates, folder = prepare(_BURGERS.training(), settings, work), files.join(work, "model")
@@ -76,14 +106,14 @@ def scaling() -> Table:
 
 
 def _train(path: str, work: str) -> dict[str, float]:
-    settings, figures = _BURGERS.settings(steps=100, memory_mb=16), {}
+    settings, figures = _settings(steps=100, memory_mb=16), {}
 
     def run(data: Any = path) -> None:
         candidates = prepare(data, settings, work)
         candidates.train(LocalRunner())
         candidates.pruned()
         size = 2 * 4 * _BURGERS.problem.grid.shape[0] / _MIB
-        counts = [node.shard.count for node in candidates.fits]
+        counts = [node.shard.count + node.shard.borrowed for node in candidates.fits]
         figures["data MiB"] = size * counts[0]
         figures["largest shard MiB"] = size * max(counts[n] for n in candidates.tree.leaves)
 

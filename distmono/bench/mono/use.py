@@ -14,26 +14,32 @@ from distmono.bench.report import Table
 from distmono.core.timing import CPU, Stopwatch, timed
 from distmono.model.fitting import fit
 from distmono.model.prediction import evaluate
+from distmono.problems import Darcy
 
 _BATCH = 256
 
 
 def real_darcy(folder: str) -> Table:
-    """Default options, on the files that come with neuraloperator."""
-    with Stopwatch(CPU) as watch:
-        model = fit(files.join(folder, "darcy_train_16.pt"))
+    """Default options on the files that come with neuraloperator, which name no problem.
+
+    They are fitted with the symmetries that Darcy flow declares, and without.
+    """
     rows = []
-    for points in (16, 32):
-        errors = evaluate(model, files.join(folder, f"darcy_test_{points}.pt"))
-        figures = {"mean error": errors["mean_error"], "worst error": errors["worst_error"]}
-        rows.append({"test grid": points} | figures | {"fitting CPU s": watch.seconds})
+    for symmetries in (list(Darcy.symmetries), []):
+        with Stopwatch(CPU) as watch:
+            model = fit(files.join(folder, "darcy_train_16.pt"), symmetries=symmetries)
+        used = {"symmetries": " and ".join(model.info()["symmetries"]) or "none"}
+        for points in (16, 32):
+            errors = evaluate(model, files.join(folder, f"darcy_test_{points}.pt"))
+            figures = {"mean error": errors["mean_error"], "worst error": errors["worst_error"]}
+            rows.append(used | {"test grid": points} | figures | {"fitting CPU s": watch.seconds})
     return rows
 
 
 def unfamiliar(work: str) -> Table:
     rows = []
-    for name, study in STUDIES.items():
-        model, x = accuracy.mixture(study, 16, 0, work)[0], study.test()["x"]
+    for name in ("burgers", "corrosion", "darcy"):
+        model, x = accuracy.mixture(STUDIES[name], 0, work)[0], STUDIES[name].test()["x"]
         inputs = {"ordinary": x, "three times the amplitude": 3 * x, "rougher": roughened(x)}
         shares = {kind: float(model.assign(v)[1].float().mean()) for kind, v in inputs.items()}
         rows.append({"problem": name} | shares)
@@ -53,17 +59,17 @@ def roughened(x: Tensor) -> Tensor:
 def throughput(work: str) -> Table:
     """The mixture is timed through `predict`, checks and tree included; an FNO's network alone."""
     study = STUDIES["burgers"]
-    x, model = study.test()["x"][:_BATCH], accuracy.mixture(study, 16, 0, work)[0]
-    contenders: dict[str, tuple[Any, Callable[[], Any]]] = {
-        "mixture of 16": (model, partial(model.predict, x.numpy()))
-    }
-    for name, (fno, _) in accuracy.fnos(study, work):
-        contenders[name] = fno, partial(fno.mixture().experts.get(0, x.device), x[:, None])
+    x, (model, seconds) = study.test()["x"][:_BATCH], accuracy.mixture(study, 0, work)
+    models = {accuracy.MIXTURE: model}
+    calls: dict[str, Callable[[], Any]] = {accuracy.MIXTURE: partial(model.predict, x.numpy())}
+    for name, settings in accuracy.fno_settings(study).items():
+        models[name] = accuracy.fitted(study, settings, 0, work, seconds)[0]
+        calls[name] = partial(models[name].mixture().experts.get(0, x.device), x[:, None])
     return [
         {
             "contender": name,
-            "mean error": accuracy.measured(study, owner)["mean error"],
+            "mean error": accuracy.measured(study, models[name])["mean error"],
             "samples/s": _BATCH / timed(call).seconds,
         }
-        for name, (owner, call) in contenders.items()
+        for name, call in calls.items()
     ]

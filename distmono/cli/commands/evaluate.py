@@ -8,7 +8,9 @@ from distmono.cli import display, excerpt, options
 def command(
     model: Annotated[str, typer.Argument(help="A model folder.")],
     data: Annotated[str, typer.Argument(help="A file of inputs and outputs, on any grid.")],
-    x: Annotated[str | None, typer.Option(help="The input's name in DATA.")] = None,
+    x: Annotated[
+        list[str] | None, typer.Option(help="The input's name in DATA; repeat it for several.")
+    ] = None,
     y: Annotated[str | None, typer.Option(help="The output's name in DATA.")] = None,
     memory_mb: options.MemoryMb = None,
     samples: excerpt.Samples = None,
@@ -31,7 +33,13 @@ def command(
     if json:
         display.as_json(result)
         return
-    display.say(f"Mean relative L2 error: {result['mean_error']:.4g}\n")
+    display.say(f"Mean relative L2 error: {result['mean_error']:.4g}")
+    if "coverage" in result:
+        share, ratio = result.pop("coverage"), result.pop("bound_ratio")
+        display.say(
+            f"Bounds cover {share:.1%} of the errors; the median is {ratio:.2g} times its error."
+        )
+    display.say("")
     by_leaf = result.pop("by_leaf")
     rows = [{"leaf": "all"} | result, *by_leaf]
     display.table([{name.replace("_", " "): cell for name, cell in row.items()} for row in rows])

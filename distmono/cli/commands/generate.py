@@ -9,7 +9,8 @@ def command(
     problem: Annotated[
         str,
         typer.Argument(
-            help="darcy, poisson, screened-poisson, helmholtz, transport, burgers or corrosion."
+            help="darcy, darcy-benchmark, poisson, screened-poisson, helmholtz, transport, "
+            "burgers or corrosion."
         ),
     ],
     samples: Annotated[int, typer.Option(min=1, help="How many.")],

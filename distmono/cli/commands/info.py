@@ -35,9 +35,14 @@ def show(model: "Model") -> None:
     if problem := info["problem"]:
         lines["problem"] = title(problem["name"], grid_of(model.problem))
     if model.mono is not None:
-        lines["input"], lines["output"] = _side(info["input"]), _side(info["output"])
+        lines["input"], lines["output"] = (
+            "; ".join(map(_side, info["inputs"])),
+            _side(info["output"]),
+        )
         lines["leaves"] = f"{info['leaves']:,}"
         lines["experts"] = f"{info['expert']['kind']} ({_pairs(info['expert']['options'])})"
+        if info["symmetries"]:
+            lines["symmetries"] = ", ".join(info["symmetries"])
         for part in ("active", "total"):
             size = info[f"{part}_bytes"] / 2**20
             lines[f"{part} parameters"] = f"{info[f'{part}_parameters']:,} ({size:.3g} MiB)"

@@ -9,8 +9,10 @@ from distmono.cli import display, excerpt, grids, options
 def command(
     model: Annotated[str, typer.Argument(help="A model folder.")],
     data: Annotated[str, typer.Argument(metavar="INPUT", help="A file of inputs, samples first.")],
-    out: Annotated[str, typer.Option(help="The file for y, leaf and unfamiliar.")],
-    x: Annotated[str | None, typer.Option(help="The input's name in INPUT.")] = None,
+    out: Annotated[str, typer.Option(help="The file for y, leaf, unfamiliar and error.")],
+    x: Annotated[
+        list[str] | None, typer.Option(help="The input's name in INPUT; repeat it for several.")
+    ] = None,
     grid: Annotated[
         str | None, typer.Option(help="The output's points, as 64x64. Default: like the input's.")
     ] = None,

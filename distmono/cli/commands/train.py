@@ -18,11 +18,22 @@ def command(
     expert: Annotated[
         str | None,
         typer.Option(
-            help="coefficient, finite-rank, fno, deeponet or neuraloperator. Default: by the data."
+            help="coefficient, cycle, finite-rank, fno, deeponet or neuraloperator. "
+            "Default: by trials."
         ),
     ] = None,
-    x: Annotated[str | None, typer.Option(help="The input's name in DATA.")] = None,
+    x: Annotated[
+        list[str] | None, typer.Option(help="The input's name in DATA; repeat it for several.")
+    ] = None,
     y: Annotated[str | None, typer.Option(help="The output's name in DATA.")] = None,
+    parameters: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="An array with no grid: parameters, or a mesh's values."),
+    ] = None,
+    symmetry: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="shift, mirror or swap. Default: those of --problem."),
+    ] = None,
     placement: Annotated[
         str | None,
         typer.Option(help="Where points lie: ends, near-end or centres. Default: by the data."),
@@ -30,7 +41,8 @@ def command(
     problem: Annotated[
         str | None,
         typer.Option(
-            help="The equation behind DATA, so that `solve --method learned` starts from the model."
+            help="The equation behind DATA: its symmetries are used, and `solve --method learned` "
+            "starts from the model."
         ),
     ] = None,
     others: Annotated[
@@ -78,15 +90,23 @@ def command(
     from distmono.model.model import Model, load
     from distmono.networks.curves import Recording
 
-    named = {"leaves": leaves, "expert": expert, "x": x, "y": y, "placement": placement}
+    named: dict[str, Any] = {
+        "leaves": leaves,
+        "expert": expert,
+        "x": x,
+        "y": y,
+        "placement": placement,
+    }
+    named |= {"parameters": parameters, "symmetries": symmetry}
     values = {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
     source = excerpt.of(data, samples, stride, time, shape)
     if retrain is not None:
         old = load(out)
         mono, keys = old.mixture(), MixtureSettings.of(**values)
-        with open_pairs(source, keys.x, keys.y, (mono.source.key, mono.target.key)) as pairs:
-            for remark in remarks(source, pairs.arrays, pairs.x, mono.source):
-                display.note(remark)
+        with open_pairs(source, keys.x, keys.y, (mono.source.keys, mono.target.key)) as pairs:
+            for key, part in zip(pairs.x, mono.source.parts, strict=False):
+                for remark in remarks(source, pairs.arrays, key, part):
+                    display.note(remark)
         fitting.retrain(old, retrain, source, **values).save(out, overwrite=True)
         display.say(f"Fitted leaf {retrain} of {out} again.")
         return
@@ -101,7 +121,7 @@ def command(
         # Unless workers are to read the data, bad data is refused before Ray starts.
         connect = cache(lambda: stack.enter_context(options.connect(address, work, gpus, workers)))
         readers = connect() if workers_can_read(source) else None
-        candidates = prepare(source, settings, work, readers=readers)
+        candidates = prepare(source, settings, work, None, readers, getattr(kind, "symmetries", ()))
         grid = candidates.survey.source.space.grid
         own = (
             Grid(grid.shape, grid.boundary, grid.extent)

@@ -10,8 +10,8 @@ def command(
     case: Annotated[
         str | None,
         typer.Option(
-            help="One of burgers, darcy, corrosion, real-darcy, unfamiliar, memory, scaling "
-            "and throughput."
+            help="One of burgers, corrosion, darcy, darcy-long, real-darcy, unfamiliar, memory, "
+            "scaling, stacking and throughput."
         ),
     ] = None,
     data: Annotated[

@@ -1,35 +1,49 @@
-"""Fitting the expert of one node, and recording the evidence for it."""
+"""Fitting the experts of nodes, alone or as a stack, and recording the evidence for each."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distmono import files
 from distmono.core.errors import InputError
+from distmono.core.runner import Stacking, StagedFit
 from distmono.core.timing import CPU, Stopwatch
-from distmono.mixture import Envelopes, Leaf
+from distmono.mixture import Encoding, Envelopes, Leaf, Symmetries, bounds
 from distmono.mixture.experts import new_expert
-from distmono.mixture.recipes import Recipe, recipe
-from distmono.mixture.training.settings import MixtureSettings
+from distmono.mixture.training.roles import BORROWED, CALIBRATION, VALIDATION
 from distmono.mixture.training.shards import Shard
-from distmono.networks import Blueprint, Schedule, optimise, relative_loss, weights
+from distmono.networks import (
+    Blueprint,
+    CoefficientNetwork,
+    RelativeLoss,
+    Schedule,
+    optimise,
+    weights,
+)
+from distmono.networks.losses import label_sizes, relative_errors
+from distmono.networks.stacking import Member, optimise_stack
 
-
-def chosen_recipe(kind: str, settings: MixtureSettings) -> Recipe:
-    """The kind's usual recipe, with whatever the settings change."""
-    usual = recipe(kind)
-    return replace(usual, **settings.model_dump(include=set(vars(usual)), exclude_none=True))
+_STACK_WEIGHTS = 1 << 19  # More would not stay in a core's cache, and would save no time.
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """`errors` has one entry for each held-out sample. `seconds` is the process's CPU time."""
+    """`errors` has the loss's L2 error on each validation sample.
+
+    `validation` and `calibration` have errors in the caller's units. `seconds` is the process's
+    CPU time, which a stack's members share by their steps.
+    """
 
     leaf: Leaf
     errors: Tensor
     envelope: Tensor
+    validation: bounds.Errors
+    calibration: bounds.Errors
     seconds: float
 
 
@@ -42,7 +56,9 @@ class NodeFit:
     shard: Shard
     blueprint: Blueprint
     schedule: Schedule
-    mask: Tensor | None
+    slopes: float
+    target: Encoding
+    symmetries: Symmetries
 
     @property
     def expert_file(self) -> str:
@@ -52,44 +68,126 @@ class NodeFit:
     def evidence_file(self) -> str:
         return files.join(self.folder, "evidence", f"{self.node}.safetensors")
 
-    def __call__(self, device: torch.device) -> None:
-        watch = Stopwatch(CPU)
-        data = self.shard.load()
-        cut = int((~data["held"]).sum())
-        whole = (data["x"], data["y"])
-        training, validation = [f[:cut] for f in whole], [f[cut:] for f in whole]
-        divided = 0 < cut < len(data["x"])
-        if not divided:
-            training = validation = list(whole)
-        expert = new_expert(self.blueprint, self.schedule.seed)
-        loss = relative_loss(self.blueprint.target, self.mask)
-        expert.adapt(*training)
-        if optimise(expert, loss, training, validation, self.schedule, device) == float("inf"):
-            raise InputError("an expert's loss is not finite; rescale the data's largest samples")
-
-        errors = [torch.zeros(0)]
-        with torch.no_grad():
-            for part in self.shard.parts():
-                x, y = (part[key][part["held"]] for key in "xy")
-                for row in range(0, len(x), 256):
-                    batch = (fields[row : row + 256].to(device) for fields in (x, y))
-                    errors.append(loss(expert, *batch).cpu())
-        state = weights(expert)
-        content = safetensors.torch.save(state)
-        files.write_bytes(self.expert_file, content)
-        record = {
-            # An expert that had to be fitted to its held-out samples has no evidence for it.
-            "errors": torch.cat(errors) if cut else torch.cat(errors).fill_(torch.nan),
-            "envelope": Envelopes.around(data["readings"]),
-            "sizes": torch.tensor([sum(part.numel() for part in state.values()), len(content)]),
-            "seconds": torch.tensor(watch.elapsed),
-        }
-        files.write_tensors(self.evidence_file, record)
-
     def evidence(self) -> Evidence:
         record = files.read_tensors(self.evidence_file)
-        mean = record["errors"].mean()
+        chose, checks = (record["role"] == role for role in (VALIDATION, CALIBRATION))
+        errors = record["errors"][chose]
+        mean = float(errors.mean())
         leaf = Leaf(
-            self.shard.count, float(mean) if mean.isfinite() else None, *record["sizes"].tolist()
+            self.shard.count, mean if math.isfinite(mean) else None, *record["sizes"].tolist()
         )
-        return Evidence(leaf, record["errors"], record["envelope"], float(record["seconds"]))
+        held = (
+            bounds.Errors(record["own"][rows], record["features"][rows]) for rows in (chose, checks)
+        )
+        return Evidence(
+            leaf, errors, record["envelope"], next(held), next(held), float(record["seconds"])
+        )
+
+    def loss(self) -> RelativeLoss:
+        slopes = self.slopes * (self.target.plain is None)
+        return RelativeLoss(self.target.space, self.target.mask, slopes)
+
+
+def staged(fits: Sequence[NodeFit]) -> list[StagedFit]:
+    """Fits of one blueprint for a runner, which may stack those of coefficient networks."""
+    expert, most = new_expert(fits[0].blueprint), 0
+    if isinstance(expert, CoefficientNetwork) and not fits[0].symmetries.augments:
+        most = max(1, _STACK_WEIGHTS // sum(part.numel() for part in expert.parameters()))
+    return [
+        StagedFit(
+            fit.evidence_file,
+            partial(fit_nodes, [fit]),
+            fit.schedule.steps,
+            Stacking(fit_nodes, fit, most) if most else None,
+        )
+        for fit in fits
+    ]
+
+
+def fit_nodes(fits: Sequence[NodeFit], device: torch.device) -> None:
+    """Fit the nodes' experts, and write each one's files as soon as it is done."""
+    watch, steps, shares = Stopwatch(CPU), [fit.schedule.steps for fit in fits], [0.0] * len(fits)
+    waiting = set(range(len(fits)))
+    for number, (expert, envelope, honest) in fitted(fits, device):
+        fit, state = fits[number], weights(expert)
+        content = safetensors.torch.save(state)
+        record = measured(fit, fit.shard, expert, envelope, device)
+        if not honest:  # An expert that had to be fitted to its held-out samples has no evidence.
+            record["errors"][:] = record["own"][:] = torch.nan
+        spent, work = watch.elapsed - sum(shares), sum(steps[other] for other in waiting)
+        for other in waiting:
+            shares[other] += spent * steps[other] / work
+        waiting.remove(number)
+        record["sizes"] = torch.tensor([sum(part.numel() for part in state.values()), len(content)])
+        record |= {"envelope": envelope, "seconds": torch.tensor(shares[number])}
+        files.write_bytes(fit.expert_file, content)
+        files.write_tensors(fit.evidence_file, record)
+
+
+def fitted(
+    fits: Sequence[NodeFit], device: torch.device
+) -> Iterator[tuple[int, tuple[nn.Module, Tensor, bool]]]:
+    """Each fit's number, with its expert, its envelope and whether it spared held-out samples."""
+    members, results = [], []
+    for number, fit in enumerate(fits):
+        data = fit.shard.load()
+        role, whole = data.pop("role"), (data.pop("x"), data.pop("y"))
+        cut, end = (int((role < first).sum()) for first in (VALIDATION, CALIBRATION))
+        training = [fields[: cut or None] for fields in whole]
+        validation = [fields[cut:end] for fields in whole] if 0 < cut < end else training
+        own = (role != BORROWED) & (role != CALIBRATION)
+        envelope = Envelopes.around(data["readings"][own] if own.any() else data["readings"])
+        expert = new_expert(fit.blueprint, fit.schedule.seed)
+        results.append((expert, envelope, cut > 0))
+        if fit.symmetries.augments:
+            elements = torch.arange(len(training[0])) % fit.symmetries.order
+            expert.adapt(*fit.symmetries.augmented(training[0], training[1], elements))
+        else:
+            expert.adapt(*training)
+        if isinstance(expert, CoefficientNetwork) and not fit.symmetries.augments:
+            members.append(Member.of(expert, fit.loss(), training, validation, fit.schedule))
+        else:
+            loss = partial(_augmented_loss, fit.loss(), fit.symmetries)
+            _check(optimise(expert, loss, training, validation, fit.schedule, device))
+            yield number, results[number]
+        del whole, training, validation
+    for number, best in optimise_stack(members, device) if members else ():
+        _check(best)
+        yield number, results[number]
+
+
+def _augmented_loss(
+    loss: RelativeLoss, symmetries: Symmetries, expert: nn.Module, x: Tensor, y: Tensor
+) -> Tensor:
+    if symmetries.augments and expert.training:
+        x, y = symmetries.augmented(x, y, torch.randint(symmetries.order, (len(x),)).to(x.device))
+    return loss(expert, x, y)
+
+
+def _check(loss: float) -> None:
+    if loss == math.inf:
+        raise InputError("an expert's loss is not finite; rescale the data's largest samples")
+
+
+@torch.no_grad()
+def measured(
+    fit: NodeFit, shard: Shard, expert: nn.Module, envelope: Tensor, device: torch.device
+) -> dict[str, Tensor]:
+    """For each held-out sample of `shard`: its `role`, the expert's `errors` in the loss's norm and
+    in the caller's `own`, and the `features` of its bound."""
+    empty, root = torch.zeros(0), fit.loss().root
+    columns = [(empty.long(), empty, empty, torch.zeros(0, 4))]
+    envelopes, expert = Envelopes(envelope[None]), expert.to(device)
+    for part in shard.parts():
+        for rows in (part["role"] >= VALIDATION).nonzero()[:, 0].split(256):
+            if len(rows):
+                y = part["y"][rows]
+                guess = fit.symmetries.ask(expert, part["x"][rows].to(device)).cpu()
+                found, true = (fit.target.in_proportion(fields) for fields in (guess, y))
+                own = (found - true).norm(dim=1) / label_sizes(true.norm(dim=1))
+                reach = envelopes.reach(part["readings"][rows], torch.zeros_like(rows))
+                features = bounds.features(reach, found.norm(dim=1))
+                errors = relative_errors(guess, y, root)
+                columns.append((part["role"][rows], errors, own.float(), features))
+    joined = map(torch.cat, zip(*columns, strict=True))
+    return dict(zip(("role", "errors", "own", "features"), joined, strict=True))

@@ -1,7 +1,7 @@
 """Pairs of inputs and outputs, read block by block from a file or from arrays in memory."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,10 +16,13 @@ from distmono.core.arrays import as_fields
 from distmono.core.errors import InputError
 from distmono.core.runner import Result, Runner
 from distmono.files.datasets import extension
-from distmono.mixture import Encoding
+from distmono.mixture import Encoding, Inputs
 
 Data = str | files.Excerpt | Mapping[str, Any]
 """A file's path, or named arrays."""
+
+Keys = str | Sequence[str]
+"""The name of the input, or those of several."""
 
 USUAL_KEYS = (("x", "y"), ("a", "u"), ("coeff", "sol"), ("nu", "tensor"), ("f", "u"))
 
@@ -38,34 +41,36 @@ class _InMemory:
 
 @dataclass(frozen=True)
 class Pairs:
-    """The arrays named `x` and `y`, among the others of the open `data`."""
+    """The inputs named in `x` and the output named `y`, among the others of the open `data`."""
 
     data: Data
     arrays: files.Arrays | _InMemory
-    x: str
+    x: tuple[str, ...]
     y: str
 
     def __len__(self) -> int:
-        return self.arrays.shapes[self.x][0]
+        return self.arrays.shapes[self.y][0]
 
     @property
     def sample_bytes(self) -> int:
-        return 4 * sum(math.prod(self.arrays.shapes[key][1:]) for key in (self.x, self.y))
+        return 4 * sum(math.prod(self.arrays.shapes[key][1:]) for key in (*self.x, self.y))
 
     def spans(self, size: float, within: range | None = None) -> list[range]:
         """The samples, or those `within` a span, in runs of about `size` bytes."""
         rows, step = within or range(len(self)), max(1, int(size // self.sample_bytes))
         return [rows[start : start + step] for start in range(0, len(rows), step)]
 
-    def read(self, rows: range, source: Encoding, target: Encoding) -> tuple[Tensor, Tensor]:
-        """Some pairs, checked and arranged."""
-        x, y = (self.arrays.read(key, slice(rows.start, rows.stop)) for key in (self.x, self.y))
-        with files.about("", rows.start):
-            # In one precision, so that the type a file stores its numbers in changes nothing.
-            return (
-                replace(source, key=self.x).arrange(x).double(),
-                replace(target, key=self.y).arrange(y).double(),
-            )
+    def read(self, rows: range, source: Inputs, target: Encoding) -> tuple[list[Tensor], Tensor]:
+        """Some inputs and their outputs, checked and arranged."""
+        if len(self.x) != len(source.parts):
+            raise InputError(f"the model's inputs are {', '.join(source.keys)}; name as many")
+        arranged = []
+        for key, part in zip((*self.x, self.y), (*source.parts, target), strict=True):
+            block = self.arrays.read(key, slice(rows.start, rows.stop))
+            with files.about("", rows.start):
+                # In one precision, so that the type a file stores its numbers in changes nothing.
+                arranged.append(replace(part, key=key).arrange(block).double())
+        return arranged[:-1], arranged[-1]
 
     def map(
         self,
@@ -104,7 +109,7 @@ def workers_can_read(data: Data) -> bool:
 
 
 def _reopened(
-    data: Data, x: str, y: str, function: Callable[[Pairs, range], Result], span: range
+    data: Data, x: Sequence[str], y: str, function: Callable[[Pairs, range], Result], span: range
 ) -> Result:
     with open_pairs(data, x, y) as pairs:
         return function(pairs, span)
@@ -112,7 +117,7 @@ def _reopened(
 
 @contextmanager
 def open_pairs(
-    data: Data, x: str | None, y: str | None, usual: tuple[str, str] = ("x", "y")
+    data: Data, x: Keys | None, y: str | None, usual: tuple[Keys, str] = ("x", "y")
 ) -> Iterator[Pairs]:
     """Open `data`, guessing keys that are not given. Faults in the block name the file."""
     if not isinstance(data, str | files.Excerpt):
@@ -123,27 +128,35 @@ def open_pairs(
         yield Pairs(data, arrays, *_keys(arrays, x, y, usual))
 
 
+def as_keys(keys: Keys | None) -> tuple[str, ...]:
+    return (keys,) if isinstance(keys, str) else tuple(keys or ())
+
+
 def _keys(
-    arrays: files.Arrays | _InMemory, x: str | None, y: str | None, usual: tuple[str, str]
-) -> tuple[str, str]:
+    arrays: files.Arrays | _InMemory, x: Keys | None, y: str | None, usual: tuple[Keys, str]
+) -> tuple[tuple[str, ...], str]:
     for usual_x, usual_y in (usual, *USUAL_KEYS):
-        keys = (x or usual_x, y or usual_y)
-        if (x and y) or (keys[0] != keys[1] and all(key in arrays.shapes for key in keys)):
+        inputs, output = as_keys(x or usual_x), y or usual_y
+        present = all(key in arrays.shapes for key in (*inputs, output))
+        if (x and y) or (present and output not in inputs):
             break
     else:
-        for key in filter(None, (x, y)):
+        for key in (*as_keys(x), *as_keys(y)):
             _shape_of(arrays, key)
         raise InputError(
             f"cannot tell the input and output among {_listed(arrays)}; name them with --x and "
             "--y, or pick the time that ends a trajectory with --time"
         )
-    inputs, outputs = (_shape_of(arrays, key) for key in keys)
-    if inputs[:1] != outputs[:1] or min(len(inputs), len(outputs)) < 2 or 0 in inputs + outputs:
-        raise InputError(
-            f"{keys[0]} has shape {inputs} and {keys[1]} has {outputs}; each needs a first axis "
-            "that counts the same samples, and then its grid"
-        )
-    return keys
+    if len(set(inputs)) < len(inputs):
+        raise InputError(f"an input is named twice among {', '.join(inputs)}")
+    for key in inputs:
+        own, labels = _shape_of(arrays, key), _shape_of(arrays, output)
+        if own[:1] != labels[:1] or not own or 0 in own + labels:
+            raise InputError(
+                f"{key} has shape {own} and {output} has {labels}; each needs a first axis "
+                "that counts the same samples"
+            )
+    return inputs, output
 
 
 def _shape_of(arrays: files.Arrays | _InMemory, key: str) -> tuple[int, ...]:

@@ -1,10 +1,13 @@
 """What a user may say about a mixture, in a job's YAML, on the command line or in Python."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from distmono.core.settings import Strict
+from distmono.mixture.recipes import Recipe, recipe
+from distmono.networks import Space
 
 _Dimensions = Annotated[int, Field(ge=1, le=3)]
 
@@ -16,6 +19,7 @@ class MixtureSettings(Strict):
     valency: int = Field(4, ge=2)
     height: int | None = Field(None, ge=0)
     min_samples: PositiveInt | None = None
+    overlap: float = Field(0.3, ge=0)
     centres: Literal["values", "mlp"] = "values"
 
     expert: str = "auto"
@@ -24,14 +28,26 @@ class MixtureSettings(Strict):
     batch_size: PositiveInt | None = None
     learning_rate: PositiveFloat | None = None
     weight_decay: float | None = Field(None, ge=0)
+    optimiser: Literal["muon", "adamw"] | None = None
+    slopes: float | None = Field(None, ge=0)
+    emphasis: float | None = Field(None, ge=0, le=2)
+    effort: PositiveFloat = 1
+    symmetries: list[Literal["shift", "mirror", "swap"]] | None = None
+    augment: bool | None = None
     seed: int = Field(0, ge=0, lt=2**62)
     memory_mb: PositiveFloat = 256
 
-    x: str | None = None
+    x: str | list[str] | None = None
     y: str | None = None
+    parameters: list[str] = []
     x_mask: str | None = None
     y_mask: str | None = None
     x_dimensions: _Dimensions | None = None
     y_dimensions: _Dimensions | None = None
     periodic: bool | None = None
     placement: Literal["ends", "near-end", "centres"] | None = None
+
+    def recipe(self, kind: str, source: Space) -> Recipe:
+        """The kind's usual recipe, with whatever these settings change."""
+        usual = recipe(kind, source)
+        return replace(usual, **self.model_dump(include=set(vars(usual)), exclude_none=True))

@@ -1,6 +1,5 @@
 """The second pass over the data: the tree sends each sample to its leaf's shard."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,21 +12,14 @@ from torch import Tensor
 
 from distmono import files
 from distmono.core.runner import Runner
-from distmono.mixture import Encoding, Probe, Tree
+from distmono.mixture import Encoding, Inputs, Probe, Symmetries, Tree
 from distmono.mixture.training.pairs import Pairs
+from distmono.mixture.training.roles import BORROWED, TRAINING, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.survey import block_bytes
 
-_HELD_OUT_ONE_IN = 8
+_MOST_LOANS = 2
 _LEAVES_A_BLOCK = 256  # More would cut a block into files that cost mostly their round trips.
-
-
-def held_out(x: Tensor, seed: int) -> Tensor:
-    """Which samples are kept from fitting. Going by content keeps duplicates on one side."""
-    salt = seed.to_bytes(8, "little")
-    rows = x.flatten(1).contiguous().numpy()
-    draws = [hashlib.blake2b(row, digest_size=1, salt=salt).digest()[0] for row in rows]
-    return torch.tensor(draws) % _HELD_OUT_ONE_IN == 0
 
 
 @dataclass(frozen=True)
@@ -35,34 +27,39 @@ class Sharding:
     """Writes the shards of a tree's leaves, or `only` of one, into `folder`."""
 
     folder: str
-    source: Encoding
+    source: Inputs
     target: Encoding
+    symmetries: Symmetries
     tree: Tree
     probe: Probe
     settings: MixtureSettings
     only: int | None = None
 
     def write(self, pairs: Pairs, runner: Runner | None = None) -> Tensor:
-        """Write a part for each leaf and span, and return their sizes as a table of that shape."""
+        """Write a part for each leaf and span, and return their sizes.
+
+        Those are a table (leaves, spans, 2) of a leaf's own samples, and of those it borrowed.
+        """
         blocks = min(8, math.ceil(len(self.tree.leaves) / _LEAVES_A_BLOCK))
         size = blocks * block_bytes(self.settings)
         write = partial(self._write_span, len(pairs.spans(size)[0]))
         return torch.stack(list(pairs.map("Sorting it by leaf", write, size, runner)), dim=1)
 
     def _write_span(self, length: int, pairs: Pairs, span: range) -> Tensor:
-        counts = torch.zeros(len(self.tree.leaves), dtype=torch.long)
+        counts = torch.zeros(len(self.tree.leaves), 2, dtype=torch.long)
         waiting = defaultdict(list)
         for rows in pairs.spans(block_bytes(self.settings), span):
-            x, y = pairs.read(rows, self.source, self.target)
-            x, y = self.source.encode(x), self.target.encode(y)
-            columns = {"x": x, "y": y, "held": held_out(x, self.settings.seed)}
-            columns |= {"readings": self.probe.read(x), "number": torch.tensor(rows)}
-            leaves = self.tree.assign(x)
-            counts += leaves.bincount(minlength=len(counts))
-            for leaf in leaves.unique().tolist():
-                if self.only in (None, leaf):
-                    own = (leaves == leaf).nonzero()[:, 0]
-                    waiting[leaf].append({name: part[own] for name, part in columns.items()})
+            inputs, y = pairs.read(rows, self.source, self.target)
+            x, frame = self.symmetries.align(self.source.encode(inputs))
+            columns = {"x": x, "y": self.symmetries.follow(self.target.encode(y), frame)}
+            columns |= {"role": roles(inputs, self.settings.seed), "number": torch.tensor(rows)}
+            columns["readings"], homes = self.probe.read(x), self.tree.assign(x)
+            for kind, (some, leaves) in enumerate([(columns, homes), self._loans(columns, homes)]):
+                counts[:, kind] += leaves.bincount(minlength=len(counts))
+                for leaf in leaves.unique().tolist():
+                    if self.only in (None, leaf):
+                        own = (leaves == leaf).nonzero()[:, 0]
+                        waiting[leaf].append({name: part[own] for name, part in some.items()})
 
         def write(leaf: int) -> None:
             pieces = waiting.pop(leaf)
@@ -71,6 +68,25 @@ class Sharding:
 
         _each(self.folder, write, list(waiting))
         return counts
+
+    def _loans(self, columns: dict[str, Tensor], homes: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Copies of training samples for other leaves whose centres are nearly as close as home's.
+
+        A leaf then sees beyond its border, and rare inputs, which are far from every centre, are
+        shared most. A sample's mirror images count too, since alignment puts a border between them.
+        """
+        x, count = columns["x"], len(self.tree.leaves)
+        images = range(self.symmetries.order)
+        distances = torch.cat([self.tree.distances(self.symmetries.moved(x, g)) for g in images], 1)
+        limit = (1 + self.settings.overlap) * distances.gather(1, homes[:, None])
+        limit *= (columns["role"] == TRAINING)[:, None] & (self.settings.overlap > 0 and count > 1)
+        distances.scatter_(1, homes[:, None], torch.inf)
+        nearest, places = distances.topk(min(_MOST_LOANS, distances.shape[1]), largest=False)
+        rows, places = (nearest < limit).nonzero()[:, 0], places[nearest < limit]
+        loans = {name: part[rows] for name, part in columns.items()}
+        if len(rows):
+            loans["x"], loans["y"] = self.symmetries.augmented(x[rows], loans["y"], places // count)
+        return loans | {"role": torch.full_like(rows, BORROWED)}, places % count
 
 
 def _each(place: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -84,39 +100,52 @@ def _part(folder: str, leaf: int, span: int) -> str:
 
 @dataclass(frozen=True)
 class Shard:
-    """The `count` samples under one node, of which at most `most` are ever in memory."""
+    """The `count` samples under one node, of which at most `most` are ever in memory.
+
+    A leaf of the full tree also has `borrowed` samples, which count towards `most`.
+    """
 
     paths: Sequence[str]
     count: int
     most: int
+    borrowed: int
 
     @classmethod
     def of(cls, folder: str, counts: Tensor, leaves: Sequence[int], most: int) -> "Shard":
-        paths = [_part(folder, n, b) for n in leaves for b in counts[n].nonzero()[:, 0].tolist()]
-        return cls(paths, int(counts[list(leaves)].sum()), most)
+        own, borrowed = counts[list(leaves)].sum((0, 1)).tolist()
+        kinds = 2 if len(leaves) == 1 else 1
+        spans = {n: counts[n, :, :kinds].any(1).nonzero()[:, 0].tolist() for n in leaves}
+        paths = [_part(folder, n, span) for n in leaves for span in spans[n]]
+        return cls(paths, own, most, borrowed * (kinds - 1))
+
+    @property
+    def size(self) -> int:
+        """How many samples `load` gives."""
+        return min(self.count + self.borrowed, self.most)
 
     def parts(self) -> Iterator[dict[str, Tensor]]:
         """Read several at a time, since on an object store each is a round trip."""
         step = max(1, len(self.paths) * self.most // (16 * self.count))
         for start in range(0, len(self.paths), step):
             some = self.paths[start : start + step]
-            yield from _each(some[0], files.read_tensors, some)
+            for part in _each(some[0], files.read_tensors, some):
+                own = part["role"] != BORROWED
+                yield part if self.borrowed or own.all() else {k: v[own] for k, v in part.items()}
 
     def load(self) -> dict[str, Tensor]:
-        """An even share of every part, with the held-out samples last.
+        """An even share of every part, sorted by role.
 
         Samples keep the data's order, so the root's expert is the same under any tree. That is
         why a mixture whose splits are all pruned is exactly the single expert.
         """
-        size = min(self.count, self.most)
         columns: dict[str, Tensor] = {}
         seen = filled = 0
         for part in self.parts():
             seen += len(part["x"])
-            start, filled = filled, seen * size // self.count
+            start, filled = filled, seen * self.size // (self.count + self.borrowed)
             for name, values in part.items():
                 if name not in columns:
-                    columns[name] = values.new_empty(size, *values.shape[1:])
+                    columns[name] = values.new_empty(self.size, *values.shape[1:])
                 columns[name][start:filled] = values[: filled - start]
-        order = (columns["number"] + (columns["held"].long() << 62)).argsort()
+        order = (columns["number"] + (columns["role"] << 60)).argsort(stable=True)
         return {name: columns.pop(name)[order] for name in list(columns)}

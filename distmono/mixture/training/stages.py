@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +13,18 @@ from torch import Tensor
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.core.runner import Runner, StagedFit
-from distmono.mixture import Envelopes, Experts, MoNO, Probe, Tree, grow
+from distmono.core.runner import Runner
+from distmono.mixture import Envelopes, Experts, MoNO, Probe, Tree, bounds, grow
 from distmono.mixture.centres import CentreNetworks
 from distmono.mixture.evidence import helpful_splits
-from distmono.mixture.recipes import choose_expert
-from distmono.mixture.training.node import NodeFit, chosen_recipe
+from distmono.mixture.training.invariance import verified
+from distmono.mixture.training.node import NodeFit, staged
 from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.survey import Survey, survey
-from distmono.networks import Blueprint
+from distmono.mixture.training.trials import ENTRANTS, choose_expert
+from distmono.networks import Blueprint, Space
 
 
 def train(
@@ -31,14 +33,16 @@ def train(
     runner: Runner,
     work: str,
     grids: tuple[Grid, Grid] | None = None,
+    declared: Sequence[str] = (),
 ) -> MoNO:
     """Train a mixture, whose experts stay under the folder `work` until it is saved.
 
     Every worker must be able to reach `work`. The same call, repeated after a failure, skips
     what was finished and gives the same mixture. `grids` are the input's and the output's, if
-    the caller knows them.
+    the caller knows them, and `declared` the problem's symmetries.
     """
-    candidates = prepare(data, settings, work, grids, runner if workers_can_read(data) else None)
+    readers = runner if workers_can_read(data) else None
+    candidates = prepare(data, settings, work, grids, readers, declared)
     candidates.train(runner)
     return candidates.pruned()
 
@@ -55,8 +59,7 @@ class Candidates:
 
     def train(self, runner: Runner) -> None:
         """No fit needs another's result, so one stage runs them all."""
-        fits = [StagedFit(fit.evidence_file, fit, fit.schedule.steps) for fit in self.fits]
-        runner.train("Fitting experts", fits)
+        runner.train("Fitting experts", staged(self.fits))
 
     def pruned(self, height: int | None = None) -> MoNO:
         """The mixture of the splits that help, using no node deeper than `height`."""
@@ -72,15 +75,26 @@ class Candidates:
         """The mixture whose leaves have the experts of these `nodes` of the full tree."""
         fits = [self.fits[node] for node in nodes]
         evidence = files.each(NodeFit.evidence, fits)
+        calibrated = bounds.calibrate(
+            [e.validation for e in evidence], [e.calibration for e in evidence]
+        )
+        weights, leaves = None, [record.leaf for record in evidence]
+        if calibrated:
+            weights, levels = calibrated
+            leaves = [replace(leaf, level=at) for leaf, at in zip(leaves, levels, strict=True)]
+        alone = len(nodes) == 1 < len(self.fits)
+        note = ["The tree keeps one leaf: no split beat one expert on held-out samples."] * alone
         return MoNO(
             self.survey.source,
             self.survey.target,
+            fits[0].symmetries,
             tree,
             Experts(fits[0].blueprint, partial(_read, [fit.expert_file for fit in fits])),
-            [record.leaf for record in evidence],
+            leaves,
             self.probe,
             Envelopes(torch.stack([record.envelope for record in evidence])),
-            self.survey.assumed,
+            weights,
+            [*self.survey.assumed, *note],
         )
 
 
@@ -94,6 +108,7 @@ def prepare(
     work: str,
     grids: tuple[Grid, Grid] | None = None,
     readers: Runner | None = None,
+    declared: Sequence[str] = (),
 ) -> Candidates:
     """Everything before fitting, so that bad input is refused before any expert is begun.
 
@@ -101,58 +116,99 @@ def prepare(
     """
     with open_pairs(data, settings.x, settings.y) as pairs:
         found = survey(pairs, settings, grids, readers)
-    source, target, kind = found.source, found.target, settings.expert
-    if kind == "auto":
-        if settings.options:
-            raise InputError("options belong to one kind of expert; name it with --expert")
-        kind, reason = choose_expert(source.space, target.space, found.sample)
-        found = replace(found, assumed=[*found.assumed, reason])
+    automatic = settings.expert == "auto"
+    if automatic and settings.options:
+        raise InputError("options belong to one kind of expert; name it with --expert")
+    kind, source, target = (
+        "coefficient" if automatic else settings.expert,
+        found.source,
+        found.target,
+    )
     blueprint = Blueprint(kind, source.space, target.space, settings.options)
     blueprint.build()
-    recipe = chosen_recipe(kind, settings)
+    recipe, demanded = settings.recipe(kind, source.space), settings.symmetries is not None
+    symmetries, notes = verified(
+        found, settings.symmetries or [] if demanded else declared, demanded
+    )
 
-    identity = [settings.model_dump(), vars(recipe), blueprint.describe(), found.fingerprint]
+    identity: list[Any] = [
+        settings.model_dump(),
+        vars(recipe),
+        blueprint.describe(),
+        found.fingerprint,
+    ]
+    identity += [symmetries.describe(), [part.describe() for part in (*source.parts, target)]]
     name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
     folder = files.join(files.absolute(work), f"mixture-{name}")
-    plan_file = files.join(folder, "plan.safetensors")
+    plan_file, choice_file = (files.join(folder, n) for n in ("plan.safetensors", "choice.json"))
     if not files.exists(plan_file):
-        smallest = -(-recipe.min_samples * len(found.sample) // len(pairs))
-        tree, probe = _grow(found, settings, smallest), Probe.of(source.space, found.sample)
+        sample = symmetries.align(found.x)[0]
+        smallest = -(-recipe.min_samples * len(sample) // len(pairs))
+        tree, probe = (
+            _grow(source.space, sample, settings, smallest),
+            Probe.of(source.space, sample),
+        )
+        sharding = Sharding(folder, source, target, symmetries, tree, probe, settings)
         with open_pairs(data, pairs.x, pairs.y) as pairs:
-            counts = Sharding(folder, source, target, tree, probe, settings).write(pairs, readers)
+            counts = sharding.write(pairs, readers)
         files.write_tensors(plan_file, tree.tensors() | vars(probe) | {"counts": counts})
-
     plan = files.read_tensors(plan_file)
-    tree, counts = Tree.restore(source.space, plan), plan["counts"]
-    tree, leaves = _without_empty_leaves(tree, counts.sum(1))
+    full, counts = Tree.restore(source.space, plan), plan["counts"]
     # A leaf is fitted to all its samples, and an inner node to as many as memory then allows.
-    most = max(int(counts.sum(1).max()), int(settings.memory_mb * 2**20 // pairs.sample_bytes))
-    fits = []
-    for node, under in enumerate(leaves):
-        shard = Shard.of(folder, counts, under, most)
-        schedule = recipe.schedule(min(shard.count, most), settings.seed)
-        fits.append(NodeFit(folder, node, shard, blueprint, schedule, target.mask))
+    most = max(int(counts.sum((1, 2)).max()), int(settings.memory_mb * 2**20 // pairs.sample_bytes))
+
+    def planned(
+        kind: str, options: Mapping[str, Any], fewest: int = 1
+    ) -> tuple[Tree, list[NodeFit]]:
+        tree, leaves = _with_leaves_of(fewest, full, counts[..., 0].sum(1))
+        recipe, fits = settings.recipe(kind, source.space), []
+        blueprint = Blueprint(kind, source.space, target.space, options)
+        own = replace(symmetries, augments=recipe.augment and symmetries.order > 1)
+        for node, under in enumerate(leaves):
+            shard = Shard.of(folder, counts, under, most)
+            schedule = recipe.schedule(min(shard.count, most), settings.seed)
+            fits.append(
+                NodeFit(folder, node, shard, blueprint, schedule, recipe.slopes, target, own)
+            )
+        return tree, fits
+
+    tree, fits = planned(kind, settings.options)
+    if automatic:
+        if not files.exists(choice_file):
+            choice = choose_expert(
+                found, tree, lambda one: planned(one.kind, one.stand_in or one.options)[1]
+            )
+            files.write_json(choice_file, list(choice))
+        place, reason = files.read_json(choice_file)
+        winner, notes = ENTRANTS[place], [*notes, reason]
+        # The tree was grown for coefficient networks, and another kind may need fuller leaves.
+        fewest = (
+            1 if winner.kind == kind else settings.recipe(winner.kind, source.space).min_samples
+        )
+        tree, fits = planned(winner.kind, winner.options, fewest)
+        if len(fits) == 1 < settings.leaves:
+            notes.append("The tree keeps one leaf: there are too few samples for two such experts.")
     probe = Probe(plan["mean"], plan["root"], plan["basis"])
-    return Candidates(folder, found, tree, probe, fits)
+    return Candidates(folder, replace(found, assumed=[*found.assumed, *notes]), tree, probe, fits)
 
 
-def _grow(found: Survey, settings: MixtureSettings, smallest: int) -> Tree:
-    space, limits = found.source.space, (settings.leaves, settings.valency, settings.height)
-    tree = grow(space, found.sample, *limits, smallest, settings.seed)
+def _grow(space: Space, sample: Tensor, settings: MixtureSettings, smallest: int) -> Tree:
+    limits = settings.leaves, settings.valency, settings.height
+    tree = grow(space, sample, *limits, smallest, settings.seed)
     if settings.centres == "values":
         return tree
     networks = CentreNetworks.imitate(space, tree.tensors()["centres"], settings.seed)
     return Tree(space, tree.children, networks)
 
 
-def _without_empty_leaves(tree: Tree, sizes: Tensor) -> tuple[Tree, list[list[int]]]:
-    """Undo each split with a child that no sample reached; list the old leaves under each node.
+def _with_leaves_of(fewest: int, tree: Tree, sizes: Tensor) -> tuple[Tree, list[list[int]]]:
+    """Undo each split with a child of under `fewest` samples; list the old leaves under each node.
 
     k-means leaves no cluster empty, but an MLP only approximates its centre.
     """
     number = {node: leaf for leaf, node in enumerate(tree.leaves)}
     under = [[number[n] for n in tree.leaves_under(node)] for node in range(len(tree.children))]
-    filled = [bool(sizes[leaves].any()) for leaves in under]
+    filled = [bool(sizes[leaves].sum() >= fewest) for leaves in under]
     splits = {node for node, own in enumerate(tree.children) if all(filled[n] for n in own)}
     tree, nodes = tree.pruned(splits)
     return tree, [under[node] for node in nodes]

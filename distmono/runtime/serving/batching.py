@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 
 Answer = tuple[dict[str, np.ndarray], str]
@@ -24,22 +25,22 @@ def detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
 @dataclass
 class _Batch:
-    members: list[tuple[np.ndarray, asyncio.Future[Answer]]] = field(default_factory=list)
+    members: list[tuple[Fields, asyncio.Future[Answer]]] = field(default_factory=list)
     values: int = 0
 
 
 class Batcher:
     """Sends a request at once when idle, and otherwise batches until a running batch ends."""
 
-    def __init__(self, run: Callable[[np.ndarray], Awaitable[Answer]]) -> None:
+    def __init__(self, run: Callable[[Fields], Awaitable[Answer]]) -> None:
         self._run = run
         self._gathering: dict[tuple[Any, ...], _Batch] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._running: set[asyncio.Task[Any]] = set()
 
-    async def submit(self, x: np.ndarray, values: int) -> Answer:
-        """Predict for `x` of shape (samples, ...). `values` counts its largest array's elements."""
-        kind = (x.shape[1:], x.dtype)
+    async def submit(self, x: Fields, values: int) -> Answer:
+        """Predict for the inputs `x`. `values` counts the elements of the largest array."""
+        kind = tuple((name, x[name].shape[1:], x[name].dtype) for name in sorted(x))
         batch = self._gathering.get(kind)
         if batch is None or batch.values + values > _MOST_VALUES:
             batch = self._gathering[kind] = _Batch()
@@ -60,10 +61,14 @@ class Batcher:
         self._running.add(task)
         task.add_done_callback(self._running.discard)
 
-    async def _answer(self, members: list[tuple[np.ndarray, asyncio.Future[Answer]]]) -> None:
+    async def _answer(self, members: list[tuple[Fields, asyncio.Future[Answer]]]) -> None:
         inputs = [x for x, _ in members]
         try:
-            arrays, version = await self._run(np.concatenate(inputs) if inputs[1:] else inputs[0])
+            joined = {
+                k: np.concatenate([x[k] for x in inputs]) if inputs[1:] else v
+                for k, v in inputs[0].items()
+            }
+            arrays, version = await self._run(joined)
         except Exception as error:
             if isinstance(error, InputError) and len(members) > 1:
                 # The fault is one client's, and its message must count that client's samples.
@@ -75,7 +80,8 @@ class Batcher:
             return
         start = 0
         for x, answer in members:
+            end = start + len(next(iter(x.values())))
             if not answer.done():
-                rows = {name: array[start : start + len(x)] for name, array in arrays.items()}
+                rows = {name: array[start:end] for name, array in arrays.items()}
                 answer.set_result((rows, version))
-            start += len(x)
+            start = end

@@ -52,7 +52,7 @@ class Ingress:
 
     async def predict(self, fields: Fields) -> Answer:
         size = requests.prediction_size(fields, self.version.model, self._settings.limits)
-        return await self._batcher.submit(fields["x"], size)
+        return await self._batcher.submit(fields, size)
 
     async def solve(self, fields: Fields) -> Answer:
         def ask(version: Version) -> Awaitable[dict[str, np.ndarray]]:
@@ -76,7 +76,7 @@ class Ingress:
         await self._report()
         return await self._metrics.text.remote()
 
-    async def _predict_batch(self, x: np.ndarray) -> Answer:
+    async def _predict_batch(self, x: Fields) -> Answer:
         # A batch belongs to no one request, so it needs a time limit of its own.
         async with asyncio.timeout(self._settings.limits.seconds):
             arrays, version = await self._with_one_version(lambda one: self._dispatch(one, x))
@@ -85,18 +85,22 @@ class Ingress:
         self._tally.unfamiliar += int(arrays["unfamiliar"].sum())
         return arrays, version
 
-    async def _dispatch(self, version: Version, x: np.ndarray) -> dict[str, np.ndarray]:
+    async def _dispatch(self, version: Version, x: Fields) -> dict[str, np.ndarray]:
         """Make one call to each pool that holds a leaf of the batch."""
         leaf, unfamiliar = await asyncio.to_thread(version.model.assign, x)
         pool = leaf % len(self._pools)
         rows = {number: np.flatnonzero(pool == number) for number in set(pool.tolist())}
+        shares = {
+            n: ({name: v[own] for name, v in x.items()}, leaf[own]) for n, own in rows.items()
+        }
         parts = await asyncio.gather(
-            *(call(self._pools[n], version.reference, x[own], leaf[own]) for n, own in rows.items())
+            *(call(self._pools[n], version.reference, *share) for n, share in shares.items())
         )
-        y = np.empty((len(x), *parts[0].shape[1:]), parts[0].dtype)
+        arrays = {k: np.empty((len(leaf), *v.shape[1:]), v.dtype) for k, v in parts[0].items()}
         for own, part in zip(rows.values(), parts, strict=True):
-            y[own] = part
-        return {"y": y, "leaf": leaf, "unfamiliar": unfamiliar}
+            for name, values in part.items():
+                arrays[name][own] = values
+        return {"y": arrays.pop("y"), "leaf": leaf, "unfamiliar": unfamiliar} | arrays
 
     async def _with_one_version(
         self, ask: Callable[[Version], Awaitable[dict[str, np.ndarray]]]

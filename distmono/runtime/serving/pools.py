@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from distmono.core.arrays import as_numpy, as_tensor
+from distmono.core.arrays import Fields, as_fields, as_tensor
 from distmono.core.runner import Result
 from distmono.model.model import Model, load
 from distmono.problems import LinearProblem
@@ -53,14 +53,18 @@ class _Backend:
 class ExpertPool(_Backend):
     """Answers for whichever leaves it is sent, loading each expert when it is first needed."""
 
-    async def __call__(self, version: Reference, x: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-        def work() -> np.ndarray:
-            mono = self._model(version).mixture()
-            # The ingress has checked x, so any NaN lies outside the model's mask.
-            finite = x if mono.source.mask is None else np.nan_to_num(x, posinf=0, neginf=0)
-            inputs = self._on_device(finite, "x"), self._on_device(leaf, "leaf")
+    async def __call__(self, version: Reference, x: Fields, leaf: np.ndarray) -> Fields:
+        """`y`, and `error` if the model has bounds."""
+
+        def work() -> Fields:
+            mono, inputs = self._model(version).mixture(), {}
+            for part, values in zip(mono.source.parts, mono.source.named(x), strict=True):
+                # The ingress has checked x, so any NaN lies outside the model's mask.
+                finite = values if part.mask is None else np.nan_to_num(values, posinf=0, neginf=0)
+                inputs[part.key] = self._on_device(finite, part.key)
             with reading_model():
-                return as_numpy(mono.answer(*inputs, judged=False).y)
+                answer = mono.answer(inputs, self._on_device(leaf, "leaf"), None, bool(mono.bound))
+            return as_fields({k: v for k, v in answer.arrays().items() if k in ("y", "error")})
 
         return await self._in_turn(work)
 

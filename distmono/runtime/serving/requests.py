@@ -21,17 +21,24 @@ _OPTIONS = ("rtol", "max_steps", "flux", "error", "effective", "times", "dt")
 
 def prediction_size(fields: Fields, model: Model, limits: Limits) -> int:
     """How many values the largest array on the way from `x` to `y` holds."""
-    _check_names(fields, ["x"], [])
-    x, mono = fields["x"], model.mixture()
-    if x.ndim < 2 or x.size == 0:
-        wanted = ", ".join(map(str, ["samples", *mono.source.shape()]))
-        raise InputError(f"x has shape {x.shape}, but the model takes ({wanted})")
-    source, target = mono.source.space, mono.target.space
-    # An output that shares the input's axes grows with it.
-    per_sample = max(source.size, target.size) * max(1, x[0].size / source.size)
-    values = math.ceil(len(x) * per_sample)
-    _check_size("x", len(x), x.shape[1:], source.grid.shape, limits)
-    _check_at_most("x", "values to predict", values, limits.predict_values)
+    mono = model.mixture()
+    names = mono.source.keys
+    _check_names(fields, names, [])
+    growth = 1.0
+    for name, part in zip(names, mono.source.parts, strict=True):
+        x = fields[name]
+        if x.ndim < 1 + (part.plain is None) or x.size == 0:
+            wanted = ", ".join(map(str, ["samples", *part.shape()]))
+            raise InputError(f"{name} has shape {x.shape}, but the model takes ({wanted})")
+        if len(x) != len(fields[names[0]]):
+            raise InputError(
+                f"{name} has {len(x)} samples, but {names[0]} has {len(fields[names[0]])}"
+            )
+        _check_size(name, len(x), x.shape[1:] or (1,), part.shape() or (1,), limits)
+        # An output that shares an input's axes grows with it.
+        growth = max(growth, x[0].size / math.prod(part.shape()))
+    values = math.ceil(len(x) * max(mono.source.space.size, mono.target.space.size) * growth)
+    _check_at_most(names[0], "values to predict", values, limits.predict_values)
     return values
 
 

@@ -59,9 +59,9 @@ def routes(service: Service, limits: Limits) -> FastAPI:
         body = await _by_size(size, bodies.encode, arrays, kind)
         return Response(body, media_type=kind, headers={"X-Model-Version": version})
 
-    @app.post("/v1/predict", **_described({"x": _ARRAY}, ["y", "leaf", "unfamiliar"]))
+    @app.post("/v1/predict", **_described({"x": _ARRAY}, ["y", "leaf", "unfamiliar", "error"]))
     async def predict(request: Request) -> Response:
-        """The mixture's answer to each sample of `x`, in the same order."""
+        """The mixture's answer to each sample of `x`, or of its named inputs, in order."""
         return await exchange(request, service.predict)
 
     fields = dict.fromkeys(["a", "c", "k", "v", "f", *DATA, *PARTS, "times"], _ARRAY)

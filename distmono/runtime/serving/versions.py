@@ -38,9 +38,9 @@ def open_version(folder: str, memory_mb: float) -> Version:
     if digest(folder) != name:
         raise InputError("the model was replaced while it was being read")
     info = model.info()
-    if mono := model.mono:
+    if (mono := model.mono) and len(mono.source.parts) == 1:
         # Messages must name the request's field, whatever the training data called it.
-        source = replace(mono.source, key="x")
+        source = replace(mono.source, parts=[replace(mono.source.parts[0], key="x")])
         model = replace(model, mono=replace(mono, source=source))
     return Version(Reference(folder, name), model, info)
 

@@ -119,7 +119,7 @@ def _model(x: np.ndarray, leaves: int) -> Model:
     mono = fit(
         {"x": x[:256], "y": np.tanh(x[:256])}, leaves=1, expert="coefficient", steps=20
     ).mixture()
-    tree = grow(mono.source.space, mono.source.encode(torch.from_numpy(x[:, None])), leaves)
+    tree = grow(mono.source.space, mono.source.encode(mono.source.arrange(x)), leaves)
     count, content = len(tree.leaves), mono.experts.read(0)
     experts = Experts(mono.experts.blueprint, lambda leaf: content)
     envelopes = Envelopes(torch.cat([mono.envelopes.rows] * count))

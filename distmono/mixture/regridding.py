@@ -1,0 +1,66 @@
+"""Inputs and masks on another grid than the training grid."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distmono.core.grid import Grid
+
+
+def averaged(fields: Tensor, here: Grid, there: Grid) -> Tensor:
+    """`fields`, (samples, channels, *here.shape), on `there`, by cell averages where it is coarser.
+
+    Sampling would alias the detail between the points, such as where an interface lies. Periodic
+    axes need no averages, since `Grid.resample` drops the modes that would alias.
+    """
+    for axis, (fine, coarse) in enumerate(zip(here.shape, there.shape, strict=True)):
+        if fine > coarse and not here.periodic[axis]:
+            lines = fields.movedim(axis + 2, -1)
+            means = lines @ _averaging(here, there, axis).to(fields).T
+            # The correction in the matrix may overshoot at a jump, to values that no input has.
+            low, high = (bound(lines, -1, keepdim=True) for bound in (torch.amin, torch.amax))
+            fields = means.clamp(low, high).movedim(-1, axis + 2)
+            here = here.with_shape(fields.shape[2:])
+    return here.resample(fields, there)
+
+
+def _averaging(here: Grid, there: Grid, axis: int) -> Tensor:
+    """(coarse, fine): the mean over each coarse cell, less the blur that it gives a smooth field.
+
+    The mean is off by multiples of the slope and the curvature, which coarse differences estimate.
+    Taking those away makes the result exact for quadratics.
+    """
+    fine, coarse = here.points(axis), there.points(axis)
+    small, large = here.spacing[axis] / 2, there.spacing[axis] / 2
+    gaps = fine - coarse[:, None]
+    means = ((gaps + small).clamp_max(large) - (gaps - small).clamp_min(-large)).clamp_min(0)
+    means /= means.sum(1, keepdim=True)
+    count = min(3, len(coarse))
+    near = (torch.arange(len(coarse)) - 1).clamp(0, len(coarse) - count)[:, None]
+    rows = means[near + torch.arange(count)]
+    powers = (gaps / large)[:, None] ** torch.arange(count)[:, None]
+    exact = torch.eye(count, 1, dtype=torch.float64).expand(len(coarse), -1, -1)
+    return (torch.linalg.solve(powers @ rows.mT, exact) * rows).sum(1)
+
+
+def filled_outside(fields: Tensor, inside: Tensor) -> Tensor:
+    """Points outside a mask take their nearest inside value, since a jump to zero would ring."""
+    from scipy.ndimage import distance_transform_edt
+
+    nearest = distance_transform_edt(~inside.numpy(), None, False, return_indices=True)
+    return fields[(..., *torch.from_numpy(nearest).long())]
+
+
+def mask_on(mask: Tensor, grid: Grid, points: Sequence[int]) -> Tensor:
+    """A mask of `grid` on other `points`, true only where the points all round are inside."""
+    if tuple(points) == grid.shape:
+        return mask
+    for axis in range(grid.ndim):
+        cells = (grid.with_shape(points).points(axis) - grid.points(axis)[0]) / grid.spacing[axis]
+        below, above = (
+            mask.index_select(axis, side.long().clamp(0, grid.shape[axis] - 1))
+            for side in ((cells + 1e-9).floor(), (cells - 1e-9).ceil())
+        )
+        mask = below & above
+    return mask

@@ -1,0 +1,194 @@
+"""Symmetries of the map from inputs to outputs: shifts, mirrors and swaps of axes.
+
+Every input is aligned, that is moved to one standard member of its orbit, before the tree sees it,
+and the answer is moved back. Predictions then respect the symmetries exactly, and the experts have
+only a fraction of the inputs to learn. Axes count from the last, which inputs and outputs share.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distmono import backends
+from distmono.networks import Space
+
+
+class Frame(NamedTuple):
+    """How a batch was aligned: shifted by `angles`, (samples, axes), then moved by `element`."""
+
+    angles: Tensor | None
+    element: Tensor | None
+
+
+class _Action(NamedTuple):
+    """A finite group on flattened functions: element g takes u to `signs[g] * u[places[g]]`."""
+
+    places: Tensor
+    signs: Tensor
+
+    def __call__(self, fields: Tensor, element: Tensor) -> Tensor:
+        index, signs = (part.to(fields.device) for part in self)
+        permute = backends.for_device(fields.device).permute
+        return permute(fields.flatten(1), index, signs, element).view(-1, *fields.shape[1:])
+
+    def inverse(self) -> "_Action":
+        return _Action(self.places.argsort(dim=1), self.signs)
+
+
+@dataclass(frozen=True, eq=False)
+class Symmetries:
+    """`mirrors` lists an axis, and the signs that the input and the output take when it is flipped.
+
+    Unless `moves_output`, the output has no grid, and only its sign can change. With
+    `augments`, experts are fitted to every mirror image and swap of their samples, and answer with
+    the mean over them, which costs `order` times as much and cancels part of their error.
+    """
+
+    source: Space
+    target: Space
+    moves_output: bool = True
+    shifts: Sequence[int] = ()
+    mirrors: Sequence[Sequence[int]] = ()
+    swaps: Sequence[Sequence[int]] = ()
+    augments: bool = False
+
+    @property
+    def order(self) -> int:
+        """How many ways the mirrors and swaps can be combined."""
+        return len(self._actions[0].signs) if self.mirrors or self.swaps else 1
+
+    def names(self) -> list[str]:
+        held = {"shift": self.shifts, "mirror": self.mirrors, "swap": self.swaps}
+        return [name for name, axes in held.items() if axes]
+
+    def align(self, x: Tensor) -> tuple[Tensor, Frame]:
+        """Inputs, (samples, channels, *grid), in their standard position, and how they got there.
+
+        A shift gives the first channel's lowest Fourier mode a fixed phase. Of the mirrors and
+        swaps, the one is taken that makes the input most like a fixed, lopsided function.
+        """
+        angles = element = None
+        if self.shifts:
+            parts = x.flatten(1) @ self._lowest_modes.to(x.device)
+            # The small term keeps the gradient finite where there is no such mode.
+            angles = torch.atan2(parts[:, 1::2], parts[:, ::2] + 1e-15)
+            x = self._shifted(x, angles)
+        if self.order > 1:
+            element = (x.detach().flatten(1) @ self._lopsided.to(x.device)).argmax(1)
+            x = self._actions[0](x, element)
+        return x, Frame(angles, element)
+
+    def follow(self, y: Tensor, frame: Frame) -> Tensor:
+        """The outputs of aligned inputs, from those of the inputs as they were given."""
+        if frame.angles is not None and self.moves_output:
+            y = self._shifted(y, frame.angles)
+        return y if frame.element is None else self._actions[1](y, frame.element)
+
+    def undo(self, y: Tensor, frame: Frame) -> Tensor:
+        """The inverse of `follow`."""
+        y = y if frame.element is None else self._undoing(y, frame.element)
+        return (
+            y if frame.angles is None or not self.moves_output else self._shifted(y, -frame.angles)
+        )
+
+    def augmented(self, x: Tensor, y: Tensor, element: Tensor) -> tuple[Tensor, Tensor]:
+        """Pairs, each moved by its `element`, a number below `order`."""
+        if self.order == 1:
+            return x, y
+        return self._actions[0](x, element), self._actions[1](y, element)
+
+    def moved(self, x: Tensor, element: int) -> Tensor:
+        """Inputs, all moved by one element. Element 0 is the identity."""
+        return self._actions[0](x, _filled(x, element)) if element else x
+
+    def ask(self, experts: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """The outputs of aligned inputs: `experts(x)`, or its mean over the group if `augments`."""
+        y, count = experts(x), self.order if self.augments else 1
+        for element in range(1, count):
+            y = y + self._undoing(experts(self.moved(x, element)), _filled(x, element))
+        return y / count if count > 1 else y
+
+    def _shifted(self, fields: Tensor, angles: Tensor) -> Tensor:
+        shift = backends.for_device(fields.device).shift
+        for number, axis in enumerate(self.shifts):
+            fields = shift(fields, angles[:, number], fields.dim() + axis)
+        return fields
+
+    @cached_property
+    def _lowest_modes(self) -> Tensor:
+        """(values, 2 * shifts): a cosine and a sine along each axis, in the first channel."""
+        odd, columns = {axis for axis, sign, _ in self.mirrors if sign < 0}, []
+        for axis in self.shifts:
+            n = self.source.shape[axis]
+            # The aligned mode must survive the mirror, so an odd one needs a sine.
+            angle = 2 * math.pi * (torch.arange(n).double() / n - (axis in odd) / 4)
+            for wave in (angle.cos(), angle.sin()):
+                columns.append(torch.zeros(self.source.shape))
+                columns[-1][0] = wave.view(-1, *[1] * (-1 - axis))
+        return torch.stack(columns, dim=-1).flatten(0, -2)
+
+    @cached_property
+    def _lopsided(self) -> Tensor:
+        """(values, order): an input's product with a column scores it as that element moves it."""
+        function = torch.ones(self.source.shape)
+        for axis in range(-self.source.grid.ndim, 0):
+            n = self.source.shape[axis]
+            angle = torch.arange(n) * (2 if self.source.grid.periodic[axis] else 1) * math.pi / n
+            wave = sum((k * angle + 1).cos() / k**2 for k in (1, 2, 3))
+            function = function * (1 + torch.as_tensor(wave).view(-1, *[1] * (-1 - axis)) / -axis)
+        index, signs = self._actions[0].inverse()
+        return (function.flatten()[index] * signs[:, None]).T.contiguous()
+
+    @cached_property
+    def _undoing(self) -> _Action:
+        return self._actions[1].inverse()
+
+    @cached_property
+    def _actions(self) -> tuple[_Action, _Action]:
+        """The group that the mirrors and swaps generate, on inputs and on outputs."""
+        spaces, moving = (self.source, self.target), (True, self.moves_output)
+        places = [torch.arange(space.size).view(space.shape) for space in spaces]
+        generators = []
+        for axis, *signs in self.mirrors:
+            moved = [
+                self.mirrored(p, axis) if m else p for p, m in zip(places, moving, strict=True)
+            ]
+            generators.append((moved, signs))
+        for axes in self.swaps:
+            moved = [p.transpose(*axes) if m else p for p, m in zip(places, moving, strict=True)]
+            generators.append((moved, [1, 1]))
+        group = [([place.flatten() for place in places], [1, 1])]
+        for indices, signs in group:
+            for moves, flips in generators:
+                new = [index[move.flatten()] for index, move in zip(indices, moves, strict=True)]
+                product = [a * b for a, b in zip(signs, flips, strict=True)]
+                if not any(product == s and torch.equal(new[0], i[0]) for i, s in group):
+                    group.append((new, product))
+        source, target = (
+            _Action(
+                torch.stack([indices[side] for indices, _ in group]),
+                torch.tensor([float(signs[side]) for _, signs in group]),
+            )
+            for side in (0, 1)
+        )
+        return source, target
+
+    def mirrored(self, values: Tensor, axis: int) -> Tensor:
+        """Where the far boundary is not stored, the near one stands in for it and stays put."""
+        grid = self.source.grid
+        wraps = grid.periodic[axis] and (grid.placement != "centres" or axis in self.shifts)
+        return values.flip(axis).roll(int(wraps or grid.placement == "near-end"), axis)
+
+    def describe(self) -> dict[str, Any]:
+        lists = {name: [list(v) for v in getattr(self, name)] for name in ("mirrors", "swaps")}
+        flags = {"moves_output": self.moves_output, "augments": self.augments}
+        return flags | {"shifts": list(self.shifts)} | lists
+
+
+def _filled(batch: Tensor, element: int) -> Tensor:
+    return torch.full_like(batch.flatten(1)[:, 0], element, dtype=torch.long)

@@ -1,0 +1,142 @@
+"""Which of the declared symmetries the data has, judged on held-out samples.
+
+The judge is kernel ridge regression, which takes milliseconds and needs no tuning. If a symmetry
+is real, aligning the inputs cannot make the map harder to learn, and knowing how a sample was
+aligned cannot make it easier. A symmetry that fails either test is reported and left out.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from distmono.core.errors import InputError
+from distmono.mixture import Symmetries
+from distmono.mixture.evidence import FEWEST, beats
+from distmono.mixture.training.roles import TRAINING, VALIDATION
+from distmono.mixture.training.survey import Survey
+from distmono.networks.losses import RelativeLoss, label_sizes
+
+_MOST_SAMPLES = 768
+_RIDGES = (1e-6, 1e-3)
+_FRAME_SHARE = 0.03
+_LEAST_GAIN = 0.05
+_NEGLIGIBLE = 1e-3
+_SIGNS = ((1, 1), (-1, -1), (1, -1), (-1, 1))
+_NEEDS = {
+    "shift": "a periodic axis that the input and the output share, and no mask",
+    "mirror": "an axis that the input and the output share, and masks with that symmetry",
+    "swap": "two equal axes that the input and the output share, and masks with that symmetry",
+}
+
+
+def verified(found: Survey, names: Sequence[str], demanded: bool) -> tuple[Symmetries, list[str]]:
+    """The symmetries among `names` that the data has, and sentences that say what was found.
+
+    A name that the grid rules out is an error if it was `demanded`, and else is passed over.
+    """
+    kept = Symmetries(found.source.space, found.target.space, found.target.plain is None)
+    notes, errors = [], None
+    for name in (name for name in _NEEDS if name in names):
+        places = _places(found, name, kept)
+        if demanded and not places:
+            raise InputError(f"the symmetry {name} needs {_NEEDS[name]}")
+        if places and int((found.role == VALIDATION).sum()) < FEWEST:
+            notes.append(
+                f"The symmetry {name} is not used: too few samples are held out to test it."
+            )
+            continue
+        for place in places:
+            errors = _errors(found, kept)[0] if errors is None else errors
+            where = (
+                f"{name} of ax{'is' if len(place) == 1 else 'es'} {' and '.join(map(str, place))}"
+            )
+            for candidate, remark in _candidates(kept, name, place):
+                aligned, told = _errors(found, candidate, place[0] if name == "shift" else None)
+                if not any(beats(rival, aligned, _LEAST_GAIN) for rival in (errors, told)):
+                    kept, errors = candidate, aligned
+                    notes.append(f"The {where}{remark} holds on held-out samples, and is used.")
+                    break
+            else:
+                notes.append(f"warning: held-out samples contradict the {where}; it is not used.")
+    return kept, notes
+
+
+def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]:
+    """The axes, or pairs of axes, on which the grids and the masks allow the symmetry."""
+    if found.source.field is None:
+        return []
+    grids = [kept.source.grid, *[kept.target.grid] * kept.moves_output]
+    masks = [part.mask for part in (*found.source.parts, found.target) if part.mask is not None]
+    axes = [
+        axis
+        for axis in range(-min(grid.ndim for grid in grids), 0)
+        if len({(grid.periodic[axis], grid.extent[axis]) for grid in grids}) == 1
+    ]
+    if name == "shift":
+        return [(axis,) for axis in axes if grids[0].periodic[axis] and not masks]
+    if name == "mirror":
+        return [(a,) for a in axes if all(torch.equal(m, kept.mirrored(m, a)) for m in masks)]
+    return [
+        (a, b)
+        for a, b in combinations(axes, 2)
+        if all(len({(g.shape[n], g.extent[n], g.periodic[n]) for n in (a, b)}) == 1 for g in grids)
+        and (a in kept.shifts) == (b in kept.shifts)
+        and all(torch.equal(mask, mask.transpose(a, b)) for mask in masks)
+    ]
+
+
+def _candidates(
+    kept: Symmetries, name: str, place: tuple[int, ...]
+) -> Iterator[tuple[Symmetries, str]]:
+    """`kept` with one more symmetry. A mirror may also change signs, as it does a velocity's."""
+    if name == "shift":
+        yield replace(kept, shifts=[*kept.shifts, *place]), ""
+    elif name == "swap":
+        yield replace(kept, swaps=[*kept.swaps, place]), ""
+    else:
+        for signs in _SIGNS:
+            # A change of the input's sign would undo its alignment along the other axes.
+            if signs[0] > 0 or set(kept.shifts) <= set(place):
+                odd = [
+                    side for side, sign in zip(("input", "output"), signs, strict=True) if sign < 0
+                ]
+                remark = f", with a change of sign in the {' and the '.join(odd)}," * bool(odd)
+                yield replace(kept, mirrors=[*kept.mirrors, (*place, *signs)]), remark
+
+
+def _errors(
+    found: Survey, symmetries: Symmetries, axis: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Held-out errors of a regression on aligned pairs, and of one that also knows their frames.
+
+    That is the shift along `axis`, or else the element of the group.
+    """
+    known = (found.role == TRAINING).nonzero()[:_MOST_SAMPLES, 0]
+    rows, count = torch.cat([known, (found.role == VALIDATION).nonzero()[:, 0]]), len(known)
+    x, frame = symmetries.align(found.x[rows])
+    loss = RelativeLoss(found.target.space, found.target.mask)
+    y = next(loss.images(symmetries.follow(found.y[rows], frame)))
+    sizes, y = label_sizes(y[count:].norm(dim=1)), y - y[:count].mean(0)
+    x = (x - x.mean(0)).flatten(1).double()
+    products = x @ x[:count].T / x.square().sum(1).mean().clamp_min(1e-30)
+    squares = x.square().sum(1) / x.square().sum(1).mean().clamp_min(1e-30)
+    kernel = 1 + products + (-(squares[:, None] + squares[:count] - 2 * products) / 4).exp()
+    alike: Tensor | float = 0.0
+    if axis is not None and frame.angles is not None:
+        angles = frame.angles[:, symmetries.shifts.index(axis)].double()
+        alike = ((angles[:, None] - angles[:count]).cos() - 1).exp()
+    elif frame.element is not None:
+        alike = (frame.element[:, None] == frame.element[:count]).double()
+
+    def best(kernel: Tensor) -> Tensor:
+        tries = []
+        for ridge in _RIDGES:
+            factor = torch.linalg.cholesky(kernel[:count] + ridge * torch.eye(count))
+            guess = torch.cholesky_solve(kernel[count:].T, factor).T.float() @ y[:count]
+            tries.append((guess - y[count:]).norm(dim=1) / sizes)
+        return min(tries, key=lambda errors: float(errors.mean())).clamp_min(_NEGLIGIBLE)
+
+    return best(kernel), best(kernel * (1 + _FRAME_SHARE * alike))

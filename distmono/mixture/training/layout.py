@@ -1,0 +1,142 @@
+"""What kind of array each input and output is, and on what grid, since most files do not say."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono import files
+from distmono.core.errors import InputError
+from distmono.core.grid import Grid
+from distmono.files.coordinates import coordinate_spacing
+from distmono.files.excerpts import MOST_CHANNELS
+from distmono.mixture import Encoding, geometry
+from distmono.mixture.encoding import vector_space
+from distmono.mixture.training.pairs import Pairs
+from distmono.mixture.training.settings import MixtureSettings
+from distmono.mixture.units import differs_in_scale
+from distmono.networks import Space
+
+_SHORT = 32
+_GLIMPSE_VALUES = 1 << 20
+
+
+def provisional(
+    pairs: Pairs,
+    key: str,
+    side: str,
+    settings: MixtureSettings,
+    grid: Grid | None,
+    assumed: list[str],
+) -> Encoding:
+    """An encoding that can arrange the array `key`, before its grid and its units are known.
+
+    `side` is "x" or "y". Given the `grid` of that side, an array that is not on it is plain.
+    """
+    dimensions = grid.ndim if grid else getattr(settings, f"{side}_dimensions")
+    mask, shape = getattr(settings, f"{side}_mask"), list(pairs.arrays.shapes[key])
+    first = pairs.arrays.read(key, slice(max(8, _GLIMPSE_VALUES // math.prod(shape[1:]))))
+    complex_ = first.dtype.kind == "c"
+    glimpse = _glimpse(first)
+    plain = key in settings.parameters or len(shape) == 1
+    if grid and not plain:
+        plain = grid.shape not in (tuple(shape[-grid.ndim :]), tuple(shape[1 : 1 + grid.ndim]))
+    if not plain and len(shape) == 2 and (dimensions != 1 or shape[1] == 1):
+        several = dimensions is not None and side == "x" and len(pairs.x) > 1
+        mixed = dimensions is None and shape[1] <= _SHORT and differs_in_scale(glimpse, 1)
+        plain = several or mixed or (shape[1] <= MOST_CHANNELS and dimensions in (None, 1))
+        if plain:
+            reason = (
+                "its entries differ greatly in scale" if mixed else "it is too short for a field"
+            )
+            assumed.append(f"{key} is taken as {shape[1]} parameters, with no grid: {reason}.")
+    if plain:
+        _refuse_a_stride(pairs, key)
+        space = vector_space(math.prod(shape[1:]), 1 + complex_)
+        return _in_own_units(key, space, None, None, tuple(shape[1:]), complex_)
+    mixed_axes = [
+        axis
+        for axis in (1, -1)
+        if len(shape) > 2 and shape[axis] <= _SHORT and differs_in_scale(glimpse, axis)
+    ]
+    axis = geometry.channel_axis(key, shape, dimensions, mixed_axes, grid.shape if grid else None)
+    channels = 1 if axis is None else shape.pop(axis)
+    if dimensions is None and channels > 1:
+        assumed.append(f"{key} has {channels} channels, on axis {axis}.")
+    space = Space(Grid(shape[1:]), channels * (1 + complex_))
+    return _in_own_units(key, space, axis, pairs.mask(mask, space.grid.shape), None, complex_)
+
+
+def _glimpse(first: np.ndarray) -> Tensor:
+    """Some samples as finite real numbers. Faults are left for the pass that checks them all."""
+    if first.dtype.kind not in "biufc":
+        return torch.zeros(first.shape)
+    values = np.ma.filled(abs(first) if first.dtype.kind == "c" else first, 0)
+    return torch.from_numpy(values.astype(np.float64)).nan_to_num(0, 0, 0)
+
+
+def _in_own_units(
+    key: str,
+    space: Space,
+    axis: int | None,
+    mask: Tensor | None,
+    plain: tuple[int, ...] | None,
+    complex_: bool,
+) -> Encoding:
+    ones = torch.ones(space.channels, *[1] * space.grid.ndim, dtype=torch.float64)
+    return Encoding(key, space, axis, ones, 0 * ones, mask, plain, complex_)
+
+
+def _refuse_a_stride(pairs: Pairs, key: str) -> None:
+    if isinstance(pairs.data, files.Excerpt) and pairs.data.stride > 1:
+        with files.open_arrays(replace(pairs.data, stride=1)) as whole:
+            if whole.shapes[key] != pairs.arrays.shapes[key]:
+                raise InputError(f"{key} has no grid, so --stride would drop some of its entries")
+
+
+def infer_grids(
+    pairs: Pairs, settings: MixtureSettings, named: Sequence[tuple[str, Tensor]], assumed: list[str]
+) -> list[Grid]:
+    """The grid of each of the `named` batches of fields, which start with an input if any is one.
+
+    Axes count from the last, since all the fields are taken to share those that they all have.
+    """
+    every = [fields for _, fields in named]
+    x, shared = every[0], min(fields.ndim for fields in every) - 2
+    periodic = {
+        axis: axis >= -shared and settings.periodic
+        if settings.periodic is not None
+        else all(geometry.looks_periodic(f, axis) for f in every if f.ndim - 2 >= -axis)
+        for axis in range(2 - max(fields.ndim for fields in every), 0)
+    }
+    if settings.periodic is None and any(periodic.values()):
+        which = ", ".join(str(axis) for axis, wraps in periodic.items() if wraps)
+        assumed.append(f"Periodic along axis {which}: the data joins up smoothly there.")
+
+    spacings, placement, reason = {}, None, ""
+    for axis, name in zip(range(2 - x.ndim, 0), "xyz", strict=False):
+        key = f"{name}-coordinate"
+        if pairs.arrays.shapes.get(key) == (x.shape[axis],):
+            spacings[axis], placement = coordinate_spacing(key, pairs.arrays.read(key))
+            reason = "the file's coordinates say so"
+    bounded = [axis for axis in range(-shared, 0) if not periodic[axis]]
+    for key, fields in reversed(named):
+        if not placement and (placement := geometry.vanishing_placement(fields, bounded)):
+            reason = f"{key} dies away just where that puts the boundary"
+    if not placement:
+        placement, reason = "ends", "nothing in the data says otherwise"
+    if bounded and not settings.placement:
+        assumed.append(geometry.placement_note(placement, reason))
+    placement = settings.placement or placement
+
+    def grid(fields: Tensor) -> Grid:
+        axes = range(2 - fields.ndim, 0)
+        cells = {a: x.shape[a] - (placement == "ends" and not periodic[a]) for a in spacings}
+        extent = [float(f"{spacings[a] * cells[a]:.6g}") if a in spacings else 1.0 for a in axes]
+        boundary = ["periodic" if periodic[axis] else "dirichlet" for axis in axes]
+        return Grid(fields.shape[2:], boundary, extent, placement)
+
+    return [grid(fields) for fields in every]

@@ -1,0 +1,167 @@
+"""A mixture as one ONNX file: its encodings, symmetries, tree, experts and error bounds."""
+
+import io
+import math
+import warnings
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from distmono import files
+from distmono.backends.torch.mixture import Perceptron
+from distmono.core.errors import InputError
+from distmono.mixture import Encoding, MoNO
+
+_OPSET = 17
+_MOST_BYTES = 1 << 31  # Protocol buffers hold no more.
+_MOST_CHECKED = 256
+_TOLERANCE = 1e-3
+
+
+def export(mono: MoNO, file: str) -> None:
+    """Write `file`, once onnxruntime has given the model's own answers from it."""
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise InputError("exporting needs: pip install 'distmono[onnx]'")
+    if not file.lower().endswith(".onnx"):
+        raise InputError(f"cannot export to {files.storage.shown(file)}; end its name in .onnx")
+    if mono.info()["total_bytes"] >= _MOST_BYTES:
+        raise InputError("the experts take over 2 GiB, which one ONNX file cannot hold")
+    examples, content = _examples(mono), io.BytesIO()
+    outputs = ["y", "leaf", "unfamiliar", *["error"] * (mono.bound is not None)]
+    inputs = (
+        ["x"] if len(examples) == 1 else [f"x_{k}" if k in outputs else k for k in mono.source.keys]
+    )
+    graph = _Graph(mono).eval()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        some = tuple(example[:2] for example in examples)
+        graph(*some)  # Whatever is cached is made now, and so is a constant of the trace.
+        try:
+            torch.onnx.export(
+                graph,
+                some,
+                content,  # type: ignore[arg-type]
+                input_names=inputs,
+                output_names=outputs,
+                dynamic_axes={name: {0: "samples"} for name in inputs + outputs},
+                opset_version=_OPSET,
+                dynamo=False,
+            )
+        except RuntimeError as error:
+            raise _unfit(mono, str(error)) from error
+        _check(mono, content.getvalue(), dict(zip(inputs, examples, strict=True)))
+    files.write_bytes(file, content.getvalue())
+
+
+class _Graph(nn.Module):
+    """`MoNO.answer` on the training grid, with no branch that depends on the data.
+
+    A complex array has a last axis of two, for its real and imaginary parts.
+    """
+
+    def __init__(self, mono: MoNO) -> None:
+        super().__init__()
+        self.mono = mono
+        self.experts: list[Any] = [
+            mono.experts.get(n, torch.device("cpu")) for n in range(len(mono.leaves))
+        ]
+        self.networks = nn.ModuleList(one for one in self.experts if isinstance(one, nn.Module))
+        stackable = isinstance(self.experts[0], Perceptron) and len(self.experts) > 1
+        self.stack = Perceptron.stacked(self.experts) if stackable else None
+
+    def forward(self, *x: Tensor) -> tuple[Tensor, ...]:
+        source, target = self.mono.source, self.mono.target
+        fields = source.joined([_encoded(*pair) for pair in zip(source.parts, x, strict=True)])
+        y, *rest = self.mono.answer_encoded(fields, self._ask)
+        y, count = target.physical(y, target.space.grid.shape), target.channels
+        parts = [
+            target.callers(y[:, start : start + count])
+            for start in range(0, target.space.channels, count)
+        ]
+        return torch.stack(parts, -1) if target.complex else parts[0], *(
+            p for p in rest if p is not None
+        )
+
+    def _ask(self, x: Tensor, leaf: Tensor) -> Tensor:
+        shape = self.mono.target.space.shape
+        if self.stack:
+            values = x.flatten(1)[:, None]
+            for layer, (bias, matrix) in enumerate(self.stack):
+                values = bias.index_select(0, leaf) + values @ matrix.index_select(0, leaf)
+                values = silu(values) if 0 < layer < len(self.stack) - 2 else values
+            return values.reshape(-1, *shape)
+        if len(self.experts) == 1:
+            return self.experts[0](x)
+        groups = [(leaf == number).nonzero()[:, 0] for number in range(len(self.experts))]
+        # An expert may fail on an empty batch, so each also answers the first input, in vain.
+        padded = (torch.cat([torch.zeros(1, dtype=torch.long), rows]) for rows in groups)
+        answers = [
+            one(x.index_select(0, rows))[1:] for one, rows in zip(self.experts, padded, strict=True)
+        ]
+        return torch.cat(answers).index_select(0, torch.cat(groups).argsort())
+
+
+def _encoded(part: Encoding, values: Tensor) -> Tensor:
+    if not part.complex:
+        fields = part.channels_first(values)
+    else:
+        fields = torch.cat(
+            [part.channels_first(values[..., n])[:, : part.channels] for n in (0, 1)], 1
+        )
+    fields = part.standardise(fields)
+    return fields if part.mask is None else torch.where(part.mask, fields, 0)
+
+
+def _examples(mono: MoNO) -> list[Tensor]:
+    """Each input, as the graph takes it, for samples near the centres of the leaves."""
+    generator, probe = torch.Generator().manual_seed(0), mono.probe
+    rows, rank = (
+        mono.envelopes.rows[:: math.ceil(len(mono.leaves) / _MOST_CHECKED)],
+        len(probe.basis),
+    )
+    rows = rows.repeat(3, 1)
+    along = (
+        rows[:, :rank] + rows[:, rank:-1] * torch.randn(len(rows), rank, generator=generator) / 8
+    )
+    joined = (probe.mean + along @ probe.basis / probe.root).view(-1, *mono.source.space.shape)
+    examples = []
+    for part in mono.source.parts:
+        noise = torch.randn(len(rows), *part.space.shape, generator=generator)
+        fields = joined + noise / 100 if len(mono.source.parts) == 1 else noise
+        values = part.decode(fields, part.space.grid.shape)
+        examples.append((torch.view_as_real(values) if part.complex else values).contiguous())
+    return examples
+
+
+def _check(mono: MoNO, content: bytes, examples: dict[str, Tensor]) -> None:
+    """A trace may have frozen an expert's batch size or one of its branches."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    try:
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        y, leaf = session.run(["y", "leaf"], {name: x.numpy() for name, x in examples.items()})
+    except Exception as error:  # Its errors have no common class.
+        raise _unfit(mono, str(error)) from error
+    parts = zip(mono.source.parts, examples.values(), strict=True)
+    wanted = mono.answer({p.key: torch.view_as_complex(x) if p.complex else x for p, x in parts})
+    found = (
+        torch.view_as_complex(torch.from_numpy(y)) if mono.target.complex else torch.from_numpy(y)
+    )
+    if found.shape == wanted.y.shape:
+        ours, theirs = (
+            mono.target.encode(mono.target.arrange(v)).flatten(1) for v in (wanted.y, found)
+        )
+        close = (ours - theirs).norm(dim=1) <= _TOLERANCE * ours.norm(dim=1).mean()
+        # Round-off may send an input on a border to the other leaf.
+        if (close.numpy() & (leaf == wanted.leaf.numpy())).mean() > 0.98:
+            return
+    raise _unfit(mono, "onnxruntime's answers differ from the model's")
+
+
+def _unfit(mono: MoNO, reason: str) -> InputError:
+    kind = mono.experts.blueprint.kind
+    return InputError(f"these {kind} experts cannot be exported: {reason.splitlines()[0][:300]}")

@@ -1,0 +1,160 @@
+"""Many coefficient networks fitted at once, as one batch of weights.
+
+A small network's step is mostly overhead, which a stack shares. Its members share nothing else:
+each has its own data, schedule and optimiser state, so its result does not depend on the others.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, silu
+
+from distmono.networks import curves
+from distmono.networks.coefficient import CoefficientNetwork
+from distmono.networks.fitting import Schedule
+from distmono.networks.losses import RelativeLoss, emphasised
+
+_STEPS_A_DRAW = 64
+# BLAS rounds by a matrix's address, so sizes are padded with zeros to give every member's the
+# same alignment. The padding gets no gradient, and stays zero.
+_ALIGNMENT = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A network with its data in the coordinates of its bases, where a step is far cheaper.
+
+    `training` and `validation` have a row a sample: the input's coefficients, and for each term of
+    the loss the label's coordinates, the norm of what the basis misses, and the term's factor.
+    `frames`, (output rank, terms, coordinates), takes an output's coefficients to those
+    coordinates, so that the loss is exactly that of the whole functions.
+    """
+
+    network: CoefficientNetwork
+    schedule: Schedule
+    frames: Tensor
+    training: Tensor
+    validation: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        network: CoefficientNetwork,
+        loss: RelativeLoss,
+        training: Sequence[Tensor],
+        validation: Sequence[Tensor],
+        schedule: Schedule,
+    ) -> "Member":
+        """`network` has been adapted; `training` and `validation` are pairs (x, y)."""
+        rank, shape = len(network.decoder), network.target.shape
+        width = rank + 1 + -(rank + 1) % _ALIGNMENT
+        images = loss.images(network.decoder.double().view(-1, *shape))
+        bases = [torch.linalg.qr(image.T) for image in images]
+
+        def reduced(x: Tensor, y: Tensor) -> Tensor:
+            columns = [torch.addmm(network.offset, x.flatten(1), network.encoder.T)]
+            columns[0] = pad(columns[0], (0, -len(network.offset) % _ALIGNMENT))
+            centred = loss.images(y - network.mean.view(shape))
+            for image, (basis, _) in zip(centred, bases, strict=True):
+                along = image @ basis.float()
+                missed = image.addmm_(along, basis.float().T, alpha=-1).norm(dim=1, keepdim=True)
+                columns += [pad(along, (0, width - 1 - along.shape[1])), missed]
+            return torch.cat([*columns, torch.stack(loss.factors(y), dim=1)], dim=1)
+
+        frames = torch.stack(
+            [pad(r.T, (0, width - len(r), 0, -rank % _ALIGNMENT)) for _, r in bases], dim=1
+        ).float()
+        return cls(network, schedule, frames, reduced(*training), reduced(*validation))
+
+    def parameters(self) -> list[Tensor]:
+        """Each layer's matrix, as (inputs, outputs), and then its bias; the network's memory."""
+        layers = [part for part in self.network.mlp if isinstance(part, nn.Linear)]
+        return [part.detach() for layer in layers for part in (layer.weight.T, layer.bias[None])]
+
+
+def optimise_stack(
+    members: Sequence[Member], device: torch.device | str = "cpu"
+) -> Iterator[tuple[int, float]]:
+    """Fit each member's network as `optimise` would, and yield its number and loss as it ends.
+
+    The networks have one shape, and their schedules differ only in their steps and seeds.
+    """
+    # The longest go first, so that those still being fitted are always the start of the stack.
+    order = sorted(range(len(members)), key=lambda number: -members[number].schedule.steps)
+    stack = [members[number] for number in order]
+    own = [member.parameters() for member in stack]
+    parameters = [
+        _padded(torch.stack(parts), at % 2 == 0).to(device)
+        for at, parts in enumerate(zip(*own, strict=True))
+    ]
+    frames = torch.stack([member.frames for member in stack]).to(device)
+    table = torch.cat([member.training for member in stack]).to(device)
+    shared, live = stack[0].schedule, len(stack)
+    optimiser = shared.optimiser(parameters)
+
+    def score(at: int) -> float:
+        alone = [part[at : at + 1] for part in (frames, *parameters)]
+        value = float(_losses(stack[at].validation[None].to(device), *alone).mean())
+        return value if math.isfinite(value) else math.inf
+
+    best = [score(at) for at in range(live)]
+    courses = [member.schedule.checked_places() for member in stack]
+    for rows in _batches(stack, device):
+        places = [place for course in courses[:live] if (place := next(course, None))]
+        yield from ((order[at], best[at]) for at in range(len(places), live))
+        if not (live := len(places)):
+            return
+        with torch.enable_grad():
+            moving = [part[:live].requires_grad_() for part in parameters]
+            batch = table.index_select(0, rows[:live].flatten()).view(live, -1, table.shape[1])
+            values = emphasised(_losses(batch, frames[:live], *moving), shared.emphasis)
+            gradients = torch.autograd.grad(values.sum(), moving)
+        rates = [stack[at].schedule.rate(place) for at, (place, _) in enumerate(places)]
+        optimiser.step(gradients, torch.tensor(rates))
+        for at in (at for at, (_, checked) in enumerate(places) if checked):
+            found = score(at)
+            curves.note(int(places[at][0]), order[at], training=values[at].item(), validation=found)
+            if found < best[at]:
+                best[at] = found
+                for kept, part in zip(own[at], parameters, strict=True):
+                    kept.copy_(part[at, : kept.shape[0], : kept.shape[1]])
+
+
+def _padded(stack: Tensor, rows_too: bool) -> Tensor:
+    return pad(stack, (0, -stack.shape[2] % _ALIGNMENT, 0, -stack.shape[1] % _ALIGNMENT * rows_too))
+
+
+def _losses(rows: Tensor, frames: Tensor, *parameters: Tensor) -> Tensor:
+    """The loss of each of `rows`, (members, samples, columns), as (members, samples)."""
+    rank, terms = parameters[0].shape[1], frames.shape[2]
+    frames = frames.flatten(2)
+    hidden, labels, factors = rows.split([rank, frames.shape[2], terms], dim=2)
+    for at in range(0, len(parameters), 2):
+        hidden = torch.baddbmm(parameters[at + 1], silu(hidden) if at else hidden, parameters[at])
+    gaps = torch.baddbmm(labels, hidden, frames, alpha=-1).unflatten(2, (terms, -1))
+    return (((gaps * gaps).sum(3) + 1e-30).sqrt() * factors).sum(2)
+
+
+def _batches(stack: Sequence[Member], device: torch.device | str) -> Iterator[Tensor]:
+    """Each step's rows, (members, batch), of the members' training data laid end to end."""
+    size = stack[0].schedule.batch_size
+    counts = torch.tensor([len(member.training) for member in stack])
+    streams = [_shuffled(len(m.training), _STEPS_A_DRAW * size, m.schedule.seed) for m in stack]
+    while True:
+        rows = (
+            torch.stack([next(stream) for stream in streams]) + (counts.cumsum(0) - counts)[:, None]
+        )
+        yield from rows.to(device).view(len(stack), -1, size).unbind(1)
+
+
+def _shuffled(count: int, size: int, seed: int) -> Iterator[Tensor]:
+    """Endless passes over `count` rows, each in a new order, `size` rows at a time."""
+    generator, rows = torch.Generator().manual_seed(seed), torch.zeros(0, dtype=torch.long)
+    while True:
+        passes = range(-((len(rows) - size) // count))
+        rows = torch.cat([rows, *(torch.randperm(count, generator=generator) for _ in passes)])
+        yield rows[:size]
+        rows = rows[size:]

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distmono as dm
+from distmono.backends import Backend, NumbaBackend
+
+QUICK = {"expert": "coefficient", "options": {"width": 16, "rank": 8}, "steps": 60, "leaves": 1}
+BURGERS = dm.Burgers(dm.Grid(32, "periodic"), viscosity=0.03)
+DATA = {key: values.numpy() for key, values in BURGERS.sample(600, 0).items()}
+
+
+def mirrored(fields):
+    return np.roll(fields[:, ::-1], 1, 1)
+
+
+def gap(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+@given(st.integers(4, 12), st.integers(-20, 20), st.floats(-3, 3), st.sampled_from([2, 3]))
+@pytest.mark.parametrize("backend", [Backend, NumbaBackend])
+def test_a_shift_rolls_by_whole_cells_and_is_undone(backend, n, cells, angle, axis):
+    x = torch.randn(3, 2, n, n, generator=torch.Generator().manual_seed(n))
+    rolled = backend.shift(x, torch.full((3,), 2 * np.pi * cells / n), axis)
+    torch.testing.assert_close(rolled, x.roll(-cells, axis), atol=1e-4, rtol=0)
+    angles = torch.tensor([angle, 0.3, -1.1])
+    back = backend.shift(backend.shift(x, angles, axis), -angles, axis)
+    torch.testing.assert_close(back, x, atol=1e-4, rtol=0)
+
+
+def test_predictions_respect_shifts_and_an_odd_mirror_and_gain_by_them(tmp_path):
+    dm.fit(DATA, **QUICK, symmetries=["shift", "mirror"]).save(tmp_path / "model")
+    model, new = dm.load(tmp_path / "model"), BURGERS.sample(50, 1)
+    x, y = new["x"].numpy(), model.predict(new["x"].numpy())
+    assert model.info()["symmetries"] == ["shift", "mirror"]
+    assert gap(model.predict(np.roll(x, 5, 1)), np.roll(y, 5, 1)) < 1e-4
+    assert gap(model.predict(-mirrored(x)), -mirrored(y)) < 1e-4
+    turn = np.exp(0.05j * np.arange(17))
+    between, wanted = (np.fft.irfft(np.fft.rfft(fields) * turn) for fields in (x, y))
+    assert gap(model.predict(between), wanted) < 1e-3
+    plain = dm.fit(DATA, **QUICK).predict(x)
+    assert gap(y, new["y"].numpy()) < 0.5 * gap(plain, new["y"].numpy())
+
+    leaning = new["x"][:4].clone().requires_grad_()
+    model.predict(leaning)[:, 3].sum().backward()
+    step = 1e-3 * new["x"][4:8]
+    up, down = (model.predict(new["x"][:4] + sign * step)[:, 3] for sign in (1, -1))
+    torch.testing.assert_close(
+        (leaning.grad * step).sum(1).float(), (up - down) / 2, atol=3e-6, rtol=0.03
+    )
+
+
+@pytest.mark.parametrize(
+    ("expert", "options"), [("coefficient", {}), ("cycle", {"width": 4, "cycles": 1})]
+)
+def test_predictions_respect_the_squares_symmetries(expert, options):
+    data = dm.Darcy(dm.Grid((9, 9))).sample(300, 0)
+    model = dm.fit(
+        data, expert=expert, options=options, steps=20, leaves=1, symmetries=["mirror", "swap"]
+    )
+    assert (model.mono.symmetries.order, model.mono.symmetries.augments) == (8, expert == "cycle")
+    a = data["a"][:20].numpy() + np.random.default_rng(0).random((20, 9, 9))
+    for move in (
+        lambda f: f[:, ::-1],
+        lambda f: f.swapaxes(1, 2),
+        lambda f: np.rot90(f, 1, (1, 2)),
+    ):
+        assert gap(model.predict(move(a)), move(model.predict(a))) < 1e-5
+
+
+def test_a_scalar_output_is_invariant():
+    model = dm.fit({"x": DATA["x"], "y": DATA["y"].std(1)}, **QUICK, symmetries=["shift"])
+    assert gap(model.predict(np.roll(DATA["x"], 7, 1)), model.predict(DATA["x"])) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("y", "kept", "refused"),
+    [
+        (np.roll(DATA["y"], 1, 1), ["shift"], "mirror"),  # a drift
+        (DATA["y"] * (1 + 0.1 * np.cos(np.arange(32) * np.pi / 16)), ["mirror"], "shift"),
+    ],
+)
+def test_a_symmetry_that_the_data_lacks_is_reported_and_left_out(y, kept, refused):
+    info = dm.fit(
+        {"x": DATA["x"], "y": y}, **QUICK | {"steps": 1}, symmetries=["shift", "mirror"]
+    ).info()
+    assert info["symmetries"] == kept
+    assert f"contradict the {refused}" in " ".join(info["assumed"])
+
+
+def test_a_symmetry_that_the_grid_rules_out_is_refused():
+    with pytest.raises(dm.InputError, match="swap needs two equal axes"):
+        dm.fit(DATA, symmetries=["swap"])

@@ -1,0 +1,56 @@
+"""The service's predict path for several inputs, from body to body, in one process."""
+
+import asyncio
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import distmono as dm
+from distmono.files import bodies
+from distmono.runtime.client import Client
+from distmono.runtime.serving import ingress, pools
+from distmono.runtime.serving.settings import ServiceSettings
+
+
+@pytest.mark.parametrize("kind", bodies.TYPES)
+def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = {"f": rng.normal(size=(300, 8)) * (1 + 1j), "s": 1e9 + rng.random(300)}
+    model = dm.fit(x | {"u": x["f"] * 2j}, x=["f", "s"], y="u", expert="coefficient", steps=2)
+    model.save(tmp_path / "model")
+    settings = ServiceSettings(model=str(tmp_path / "model"))
+    for module in (ingress, pools):
+        monkeypatch.setattr(module, "keep_on_loopback", lambda: None)
+    monkeypatch.setattr(pools.worker, "device", lambda: torch.device("cpu"))
+
+    async def serve(*requests):
+        service = object.__new__(ingress.Ingress)
+        await service.__init__(
+            settings, None, [SimpleNamespace(remote=pools.ExpertPool(settings))], None, None
+        )
+        fields = [bodies.decode(bodies.encode(one, kind), kind) for one in requests]
+        answers = await asyncio.gather(*map(service.predict, fields))
+        assert service._tally.batches == 1
+        return [bodies.decode(bodies.encode(arrays, kind), kind) for arrays, _ in answers]
+
+    requests = [
+        {key: values[rows] for key, values in x.items()} for rows in (slice(3), slice(3, 8))
+    ]
+    for request, answer in zip(requests, asyncio.run(serve(*requests)), strict=True):
+        assert list(answer) == ["y", "leaf", "unfamiliar", "error"]
+        for name, values in model.answer(request).arrays().items():
+            np.testing.assert_allclose(answer[name], values, rtol=1e-2, atol=1e-5)
+    for bad, message in [
+        ({"f": x["f"]}, "s is missing"),
+        (x | {"s": x["s"][:2]}, "s has 2 samples"),
+    ]:
+        with pytest.raises(dm.InputError, match=message):
+            asyncio.run(serve(bad))
+
+
+def test_the_client_sends_a_mapping_by_name(monkeypatch):
+    monkeypatch.setattr(Client, "_post", lambda self, path, arrays, kind: arrays)
+    assert Client().predict({"f": 1, "s": 2}) == {"f": 1, "s": 2}
+    assert Client().predict({"a": 1}) == Client().predict(1) == {"x": 1}
