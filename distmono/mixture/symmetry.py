@@ -120,6 +120,7 @@ class Symmetries:
         return fields
 
     @cached_property
+    @torch.inference_mode(False)  # or it could never carry a gradient later
     def _lowest_modes(self) -> Tensor:
         """(values, 2 * shifts): a cosine and a sine along each axis, in the first channel."""
         odd, columns = {axis for axis, sign, _ in self.mirrors if sign < 0}, []

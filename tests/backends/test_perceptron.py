@@ -4,6 +4,7 @@ import torch
 
 import distmono as dm
 from distmono.backends.numba.mixture import ask
+from distmono.backends.torch import mixture
 from distmono.networks import Blueprint, Space
 
 
@@ -19,3 +20,17 @@ def test_the_kernel_and_the_torch_form_equal_the_module(depth, size):
     groups = {0: np.arange(1, 40, 2), 1: np.arange(0, 40, 2)}
     assert torch.allclose(packed(size * x), expected, atol=1e-5 * size)
     assert torch.allclose(ask(size * x, groups, lambda leaf: packed), expected, atol=1e-5 * size)
+
+
+def test_small_groups_run_as_stacks_and_keep_their_order(monkeypatch):
+    space, stacks, ask_stack = Space(dm.Grid(9)), [], mixture._ask_stack
+    x = torch.randn(400, 1, 9, generator=torch.Generator().manual_seed(0))
+    networks = [Blueprint("coefficient", space, space).build(seed) for seed in range(4)]
+    for network in networks:
+        network.adapt(x, x)
+    groups = dict(enumerate(np.split(np.random.default_rng(0).permutation(400), [3, 50, 380])))
+    monkeypatch.setattr(mixture, "_ask_stack", lambda g: stacks.append(len(g)) or ask_stack(g))
+    y = mixture.ask_experts(x, groups, lambda leaf: networks[leaf].packed())
+    assert stacks == [2, 1]
+    for leaf, rows in groups.items():
+        assert torch.allclose(y[rows], networks[leaf](x[rows]), atol=1e-5)

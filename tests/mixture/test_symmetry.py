@@ -34,7 +34,8 @@ def test_a_shift_rolls_by_whole_cells_and_is_undone(backend, n, cells, angle, ax
 def test_predictions_respect_shifts_and_an_odd_mirror_and_gain_by_them(tmp_path):
     dm.fit(DATA, **QUICK, symmetries=["shift", "mirror"]).save(tmp_path / "model")
     model, new = dm.load(tmp_path / "model"), BURGERS.sample(50, 1)
-    x, y = new["x"].numpy(), model.predict(new["x"].numpy())
+    with torch.inference_mode():
+        x, y = new["x"].numpy(), model.predict(new["x"].numpy())
     assert model.info()["symmetries"] == ["shift", "mirror"]
     assert gap(model.predict(np.roll(x, 5, 1)), np.roll(y, 5, 1)) < 1e-4
     assert gap(model.predict(-mirrored(x)), -mirrored(y)) < 1e-4

@@ -11,7 +11,8 @@ from torch.nn.functional import silu
 from torch.nn.utils.rnn import pad_sequence
 
 _FEW_NODES = 32  # for one product with all the centres to beat a product a node
-_STACK_WEIGHTS = 1 << 21  # Larger networks have enough arithmetic to run alone.
+# Larger networks and groups have enough arithmetic to run alone, and would only add padding.
+_STACK_WEIGHTS, _STACK_ROWS = 1 << 21, 128
 _CHUNK = 1 << 18  # values an expert takes at a time, since its hidden state is many times more
 
 
@@ -81,12 +82,14 @@ def ask_experts(
     answers, waiting = list[Tensor](), list[tuple[Perceptron, Tensor]]()
     for leaf, group in zip(groups, inputs, strict=True):
         network = expert(leaf)
-        if isinstance(network, Perceptron) and network.weights.numel() <= _STACK_WEIGHTS // 16:
+        weights = network.weights.numel() if isinstance(network, Perceptron) else _STACK_WEIGHTS
+        stacks = 16 * weights <= _STACK_WEIGHTS and len(group) <= _STACK_ROWS
+        if waiting and (not stacks or len(waiting) * weights >= _STACK_WEIGHTS):
+            answers, waiting = answers + _ask_stack(waiting), []
+        if stacks:
             waiting.append((network, group))
         else:
             answers += map(network, group.split(max(1, _CHUNK // x[0].numel())))
-        if waiting and len(waiting) * waiting[0][0].weights.numel() >= _STACK_WEIGHTS:
-            answers, waiting = answers + _ask_stack(waiting), []
     answers += _ask_stack(waiting) if waiting else []
     return torch.cat(answers).index_select(0, order.argsort())
 
