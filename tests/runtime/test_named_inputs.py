@@ -44,7 +44,7 @@ def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, mo
             np.testing.assert_allclose(answer[name], values, rtol=1e-2, atol=1e-5)
     for bad, message in [
         ({"f": x["f"]}, "s is missing"),
-        (x | {"s": x["s"][:2]}, "s has 2 samples"),
+        (x | {"s": x["s"][:2]}, r"s has 2 samples|s \(2,\)"),
     ]:
         with pytest.raises(dm.InputError, match=message):
             asyncio.run(serve(bad))

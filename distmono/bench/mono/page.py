@@ -102,8 +102,8 @@ def _targets(
         yield "1,024 leaves: memory growth / experts' size", share, "at most", 0.1
         yield "1,024 leaves: difference from fully loaded", row["largest difference"], "at most", 0
     if "scaling" in cases:
-        small, large = cases["scaling"]
-        yield "10 times the data: time", large["CPU s"] / small["CPU s"], "at most", 12
+        less, more = cases["scaling"]
+        yield "10 times the data: time", more["CPU s"] / less["CPU s"], "at most", 12
     if "stacking" in cases:
         stacked, alone = cases["stacking"]
         yield "256 leaves: speed stacked / alone", alone["CPU s"] / stacked["CPU s"], "at least", 4
