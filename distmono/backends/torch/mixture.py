@@ -83,7 +83,7 @@ def ask_experts(
     for leaf, group in zip(groups, inputs, strict=True):
         network = expert(leaf)
         weights = network.weights.numel() if isinstance(network, Perceptron) else _STACK_WEIGHTS
-        stacks = 16 * weights <= _STACK_WEIGHTS and len(group) <= _STACK_ROWS
+        stacks = 64 * weights <= _STACK_WEIGHTS and len(group) <= _STACK_ROWS
         if waiting and (not stacks or len(waiting) * weights >= _STACK_WEIGHTS):
             answers, waiting = answers + _ask_stack(waiting), []
         if stacks:

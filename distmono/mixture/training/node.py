@@ -92,7 +92,12 @@ def staged(fits: Sequence[NodeFit]) -> list[StagedFit]:
     """Fits of one blueprint for a runner, which may stack those of coefficient networks."""
     expert, most = new_expert(fits[0].blueprint), 0
     if isinstance(expert, CoefficientNetwork) and not fits[0].symmetries.augments:
-        most = max(1, _STACK_WEIGHTS // sum(part.numel() for part in expert.parameters()))
+        # A stack holds its members' samples twice, as coefficients, in the memory of one shard.
+        room = fits[0].shard.most * (expert.source.size + expert.target.size)
+        columns = len(expert.encoder) + 2 * len(expert.decoder)
+        usual = 2 * columns * sum(fit.shard.size for fit in fits) // len(fits)
+        size = sum(part.numel() for part in expert.parameters())
+        most = max(1, min(_STACK_WEIGHTS // size, room // usual))
     return [
         StagedFit(
             fit.evidence_file,
