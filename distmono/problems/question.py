@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class Question:
 
     Attributes:
         effective: Asks for Darcy's effective tensor in place of `u`.
+        guard: Surrounds the part of the work that may read the model's files.
     """
 
     rtol: float = 1e-8
@@ -44,6 +46,7 @@ class Question:
     effective: bool = False
     times: Sequence[float] | None = None
     dt: float | None = None
+    guard: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def __post_init__(self) -> None:
         if (self.times is None) != (self.dt is None):
@@ -75,13 +78,15 @@ class Question:
                     system, u0, self.times, dt=self.dt, capacity=capacity, rtol=self.rtol
                 )
             else:
-                found = solve(
-                    system,
-                    rtol=self.rtol,
-                    model=self.model,
-                    method=self.method,
-                    max_steps=self.max_steps,
-                )
+                system.check_steady()
+                with self.guard():
+                    found = solve(
+                        system,
+                        rtol=self.rtol,
+                        model=self.model,
+                        method=self.method,
+                        max_steps=self.max_steps,
+                    )
         extra = {f"flux_{side}": found.flux(side) for side in (found.sides if self.flux else ())}
         return _arrays(found, "u") | as_fields(
             extra | ({"error": found.error} if self.error else {})

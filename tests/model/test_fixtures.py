@@ -14,7 +14,7 @@ from distmono.model.migrations import migrated
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("saved_again", [False, True])
 def test_a_released_model_opens_whole(version, saved_again, tmp_path):
     folder = FIXTURES / f"version-{version}"
@@ -28,6 +28,9 @@ def test_a_released_model_opens_whole(version, saved_again, tmp_path):
     np.testing.assert_allclose(y, then["y"], atol=1e-4 * abs(then["y"]).max())
     assert np.array_equal(leaf, then["leaf"])
     assert np.array_equal(unfamiliar, then["unfamiliar"])
+
+    if "error" in then:
+        np.testing.assert_allclose(model.answer(then["a"]).error, then["error"], rtol=1e-3)
 
     system = model.problem.system(a=then["a"], f=1)
     solution = dm.solve(system, rtol=1e-3, model=model, history=True)

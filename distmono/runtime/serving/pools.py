@@ -94,8 +94,7 @@ class SolverPool(_Backend):
                 problem = replace(problem, grid=problem.grid.with_shape(shape))
             # Only `fixed` may hold NaN, and it follows the other fields to their device.
             given = {k: v if k == "fixed" else self._on_device(v, k) for k, v in fields.items()}
-            with reading_model():
-                answer = replace(question, model=model).answer(problem, given)
+            answer = replace(question, model=model, guard=reading_model).answer(problem, given)
             del answer["method"]
             return answer if shape else answer | {"u": np.moveaxis(answer["u"], 0, -1)}
 
