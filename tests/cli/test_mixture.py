@@ -93,7 +93,14 @@ def test_bad_input_is_refused_before_any_work(run, line, message):
 def test_ray_trains_the_model_that_a_local_fit_gives(data, run):
     run(TRAIN + " --workers 1")
     options = {"rank": 4, "output_rank": 4}
-    local = dm.fit("data.h5", leaves=4, expert="coefficient", steps=150, options=options)
+    local = dm.fit(
+        "data.h5",
+        leaves=4,
+        expert="coefficient",
+        steps=150,
+        options=options,
+        symmetries=dm.Burgers.symmetries,
+    )
     np.testing.assert_allclose(
         dm.load("model").predict(data["x"]), local.predict(data["x"]), atol=1e-3
     )

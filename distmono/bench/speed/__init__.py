@@ -52,7 +52,8 @@ def _media_cases(data: str) -> dict[str, Callable[[], Table]]:
         "spe10-sections": Contest(
             media.Reservoir(spe10, False), {"SuperLU": 8, "CHOLMOD": None}, 60
         ).run,
-        "spe10": Contest(media.Reservoir(spe10, True), {"pyamg": 15}, systems=1).run,
+        # Without its second pass, pyamg takes several times as long here.
+        "spe10": Contest(media.Reservoir(spe10, True), {"pyamg": 15}, 1, tried="second pass").run,
         "electrode": Contest(media.Electrode(electrode), {"pyamg": 15}, systems=1).run,
     }
 

@@ -26,13 +26,14 @@ _SECONDS_A_TURN = 4.0
 class Contest:
     """`targets` says how many times faster than each peer we mean to be; None just compares.
 
-    Of a problem it needs only `draw` and `system`.
+    Of a problem it needs only `draw` and `system`. Settings must have `tried` in their name.
     """
 
     problem: Any
     targets: Mapping[str, float | None]
     systems: int = 64
     scattered: bool = field(default=False, kw_only=True)
+    tried: str = field(default="", kw_only=True)
     rtol: float = field(default=RTOL, kw_only=True)
 
     def fields(self, count: int, seed: int) -> Fields:
@@ -90,6 +91,7 @@ class Contest:
             return not residuals.max() <= 2 * self.rtol, seconds.mean()
 
         choices = peers.settings(name, self.problem.system(**fields).matrix.shape, self.rtol)
+        choices = {name: peer for name, peer in choices.items() if self.tried in name}
         return min(choices.items(), key=lambda choice: score(choice[1]), default=None)
 
     def time_peer(
