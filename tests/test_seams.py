@@ -129,9 +129,9 @@ def test_a_backend_runs_every_kernel_of_its_device(monkeypatch):
     assert not dm.solve(dm.Darcy(dm.Grid(5)).system([1, 1, 0, 1, 1], 1)).u[2]
     model = dm.load(Path(__file__).parent / "fixtures/version-1/model")
     model.predict(model.problem.draw(2, 0)["a"])
-    waves = dm.Burgers(dm.Grid(32, "periodic")).sample(60, 0)
+    waves = dm.Burgers(dm.Grid(32, "periodic")).sample(300, 0)
     dm.fit(
-        waves, leaves=1, expert="coefficient", steps=2, symmetries=dm.Burgers.symmetries
+        waves, leaves=1, expert="coefficient", steps=40, symmetries=dm.Burgers.symmetries
     ).predict(waves["x"])
     assert {name for name in dir(Backend) if not name.startswith("_")} <= set(calls)
 

@@ -210,7 +210,7 @@ def packed_zeros():
         ("predict", packed_zeros(), bodies.NPZ, 413, "unpacks to"),
         ("predict", [b"0" * 10**5] * 11, bodies.NPZ, 413, "over the limit"),
         ("solve", {"a": X[0]}, bodies.JSON, 400, "f is missing"),
-        ("solve", {"a": X[:2], "f": X[:3]}, bodies.JSON, 400, "f has 3 samples"),
+        ("solve", {"a": X[:2], "f": X[:3]}, bodies.JSON, 400, "a has 2, f has 3"),
         ("solve", {"a": X[0], "f": np.nan}, bodies.JSON, 400, "f holds NaN"),
         ("solve", {"a": 1, "f": 1, "rtol": 0}, bodies.JSON, 400, "rtol must be"),
         ("solve", {"a": 1, "f": 1, "max_steps": 10**6}, bodies.JSON, 400, "max_steps must be"),
