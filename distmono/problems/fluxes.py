@@ -66,21 +66,16 @@ def fluxes(
 
     totals = {name: _total(part) for name, part in parts.items()}
     if steady is not None:
-        size = u.detach().abs()
-        doubts = {
-            name: _total(
-                tie.minimum(on_side(sealed.magnitudes, sides[name])) * on_side(size, sides[name])
-            )
-            for name, tie in ties.items()
-        }
+        size, doubts = u.detach().abs(), {}
+        for name, tie in ties.items():
+            weakest = tie.minimum(on_side(sealed.magnitudes, sides[name]))
+            doubts[name] = _total(weakest * on_side(size, sides[name]))
         doubts["fixed"] = _total(held * sealed.magnitudes * size)
-        doubts = {
-            name: doubt + _total(parts[name].detach().abs()) for name, doubt in doubts.items()
-        }
+        for name in doubts:
+            doubts[name] = doubts[name] + _total(parts[name].detach().abs())
+        surplus, overall = steady * _total(left), torch.stack(list(doubts.values())).sum(0)
         for name, doubt in doubts.items():
-            totals[name] = totals[name] + steady * _total(left) * ratio(
-                doubt, sum(doubts.values(), 0 * doubt)
-            )
+            totals[name] = totals[name] + surplus * ratio(doubt, overall)
     for name, (axis, end) in sides_of(grid, "periodic").items():
         totals[name] = (1 if end else -1) * _total(on_side(flows[axis], (axis, end)))
     return {name: volume * totals[name] for name in [*SIDES, "fixed"] if name in totals}
