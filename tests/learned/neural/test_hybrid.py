@@ -59,6 +59,15 @@ def test_the_router_beats_every_schedule_and_nears_the_oracle(hybrid):
     assert auc["learned"] < 1.25 * auc["oracle"]
 
 
+@pytest.mark.parametrize(("datum", "unit"), [(3e4, 1), (0, 1e-15), (-2e3, 1e9)])
+def test_a_datum_and_units_change_no_learned_answer(hybrid, datum, unit):
+    a = DARCY.draw(8, 1)["a"]
+    wanted = dm.solve(DARCY.system(a, 1), method="direct").u
+    found = solve(DARCY.system(unit * a, unit, boundary=datum), hybrid)
+    assert all(method.startswith("learned") for method in found.method)
+    assert (found.u - datum - wanted).norm() < 1e-6 * wanted.norm()
+
+
 def test_solve_uses_it_and_agrees_with_scipy(hybrid):
     system = unseen()
     solution = solve(system, pickle.loads(pickle.dumps(hybrid)), rtol=1e-10)
