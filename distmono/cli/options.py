@@ -32,6 +32,20 @@ Gpus = Annotated[
 ]
 
 
+def _use_device(context: typer.Context, name: str) -> str:
+    if name != "auto":
+        from distmono.core import devices
+
+        context.with_resource(devices.using(name))
+    return name
+
+
+Device = Annotated[
+    str, typer.Option(callback=_use_device, help="auto, cpu, cuda (every GPU) or cuda:N.")
+]
+"""A command need not read it: while the command runs, "auto" means this device."""
+
+
 def assignments(texts: list[str] | None) -> dict[str, str]:
     """The values of a repeated `--set NAME=VALUE`, as text."""
     if bad := [text for text in texts or [] if "=" not in text]:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from distmono import files
+from distmono.core import devices
 from distmono.core.runner import Item, Progress, Result, StagedFit, silent, stacked
 
 
@@ -25,6 +24,6 @@ class LocalRunner:
             yield result
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = devices.resolve()
         unfinished = [fit for fit in fits if not files.exists(fit.output)]
         list(self.map(label, lambda fit: fit.run(device), stacked(unfinished, 1)))

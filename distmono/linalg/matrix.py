@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import dot, norm, ratio
+from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.linalg.nullspace import Nullspace
 
@@ -139,6 +140,10 @@ class Matrix(ABC):
     def with_parts(self, parts: Sequence[Tensor]) -> Self:
         """Matrices of the same form with other `parts`, in which they are linear."""
         raise NotImplementedError
+
+    def to(self, device: torch.device, products: Products) -> Self:
+        """The same matrices on another device, whose kernels are `products`."""
+        raise InputError(f"a {type(self).__name__} cannot be moved to {device}")
 
     @abstractmethod
     def apply(self, u: Tensor, rows: Rows = ALL) -> Tensor:

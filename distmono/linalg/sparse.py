@@ -101,6 +101,9 @@ class Sparse(Matrix):
         chosen = torch.arange(self.samples, device=self.device)[rows].tolist()
         return type(self)([self.matrices[row] for row in chosen], self.device, self.products)
 
+    def to(self, device: torch.device, products: Products) -> Self:
+        return type(self)(self.matrices, device, products)
+
     def adjoint(self) -> Self:
         return type(self)([a.conj().T.tocsr() for a in self.matrices], self.device, self.products)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy
+from distmono.core.devices import moved
 from distmono.core.grid import Grid
 from distmono.linalg.matrix import ALL, Compressed, Matrix, Products, Rows, fitted_constant, take
 from distmono.linalg.nullspace import ANCHORED, EMPTY, Nullspace
@@ -66,6 +67,9 @@ class Stencil(Matrix):
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """The stencil with `function` applied to each of its parts."""
         return self.with_parts([function(part) for part in self.parts])
+
+    def to(self, device: torch.device, products: Products) -> Self:
+        return replace(self, products=products).map(lambda part: moved(part, device).contiguous())
 
     @property
     def symmetric(self) -> bool:

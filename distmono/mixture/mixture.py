@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from distmono import files
+from distmono.core import devices
 from distmono.core.cache import read_leaf
+from distmono.core.devices import Device
 from distmono.core.errors import InputError
 from distmono.mixture import bounds
 from distmono.mixture.encoding import Encoding
@@ -86,10 +88,10 @@ class MoNO:
     bound: Sequence[float] | None = None
     assumed: Sequence[str] = ()
 
-    def assign(self, x: Any) -> tuple[Tensor, Tensor]:
+    def assign(self, x: Any, device: Device = "auto") -> tuple[Tensor, Tensor]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
         _refuse_tracing()
-        fields, _ = self.symmetries.align(self.source.encode(self.source.arrange(x)))
+        fields, _ = self.symmetries.align(self.source.encode(self._arranged(x, device)))
         leaf = self.tree.assign(fields)
         return leaf, self.envelopes.outside(self.probe.read(fields), leaf)
 
@@ -99,13 +101,15 @@ class MoNO:
         leaf: Tensor | None = None,
         shape: Sequence[int] | None = None,
         judged: bool = True,
+        device: Device = "auto",
     ) -> Prediction:
         """Ask the experts of the leaves `leaf`, or of those that the tree picks.
 
-        Unless `judged`, `unfamiliar` and `error` are None.
+        Unless `judged`, `unfamiliar` and `error` are None. The answer lies on the device that
+        gave it.
         """
         _refuse_tracing()
-        arranged = self.source.arrange(x)
+        arranged = self._arranged(x, device)
         fields, points = self.source.encode(arranged), self._points(arranged, shape)
         leaf = None if leaf is None else self._checked(leaf, fields)
         y, *rest = self.answer_encoded(fields, self.experts.ask, leaf, judged)
@@ -131,6 +135,15 @@ class MoNO:
                 levels = self._levels.to(leaves.device).index_select(0, leaves)
                 error = (levels + features @ torch.tensor(self.bound, device=y.device)).exp()
         return self.symmetries.undo(y, frame), leaves, unfamiliar, error
+
+    def _arranged(self, x: Any, device: Device) -> Sequence[Tensor]:
+        parts = self.source.arrange(x)
+        given = x.values() if isinstance(x, Mapping) else [x]
+        large = sum(part.numel() for part in parts) >= devices.WORTH_A_GPU
+        movable = large and not any(isinstance(one, Tensor) for one in given)
+        home = next((part.device for part in parts if not part.is_cpu), devices.CPU)
+        place = devices.for_batch(device, home, movable)[0]
+        return [devices.moved(part, place) for part in parts]
 
     @cached_property
     def _levels(self) -> Tensor:

@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 from distmono import files
+from distmono.core import devices
+from distmono.core.devices import Device
 from distmono.core.errors import InputError
 from distmono.files.local_runner import LocalRunner
 from distmono.learned import sources
@@ -28,20 +30,27 @@ _RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay"
 _RETRAINABLE |= {"optimiser", "slopes", "emphasis", "effort", "overlap"}
 
 
-def fit(data: Data | os.PathLike[str], **settings: Any) -> Model:
+def fit(data: Data | os.PathLike[str], *, device: Device = "auto", **settings: Any) -> Model:
     """Fit a mixture to a file, or to named arrays such as `{"x": x, "y": y}`.
 
     Settings such as `leaves`, `expert` and `seed` are listed in docs/mixture.md.
     """
     chosen = MixtureSettings.of(**settings)
-    with tempfile.TemporaryDirectory() as work:
+    with devices.using(device), tempfile.TemporaryDirectory() as work:
         mono = train(_as_data(data), chosen, LocalRunner(), work)
         contents = [mono.experts.read(leaf) for leaf in range(len(mono.leaves))]
     experts = Experts(mono.experts.blueprint, contents.__getitem__)
-    return Model(replace(mono, experts=experts))
+    return Model(replace(mono, experts=experts), device=device)
 
 
-def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: Any) -> Model:
+def retrain(
+    model: Model,
+    leaf: int,
+    data: Data | os.PathLike[str],
+    *,
+    device: Device = "auto",
+    **settings: Any,
+) -> Model:
     """A model whose expert at `leaf` is fitted afresh to the samples of `data` that reach it.
 
     The tree and the other experts are those of `model`.
@@ -52,7 +61,7 @@ def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: 
     if not 0 <= leaf < len(mono.leaves):
         raise InputError(f"there is no leaf {leaf}; the model has 0 to {len(mono.leaves) - 1}")
     blueprint = mono.experts.blueprint
-    with tempfile.TemporaryDirectory() as work:
+    with devices.using(device), tempfile.TemporaryDirectory() as work:
         usual = mono.source.keys, mono.target.key
         with open_pairs(_as_data(data), chosen.x, chosen.y, usual) as pairs:
             sharding = Sharding(
@@ -76,7 +85,7 @@ def retrain(model: Model, leaf: int, data: Data | os.PathLike[str], **settings: 
     return replace(model, mono=mono)
 
 
-def fit_solver(source: sources.Source, **settings: Any) -> Model:
+def fit_solver(source: sources.Source, *, device: Device = "auto", **settings: Any) -> Model:
     """Fit a neural corrector and its router in this process and time them, for `solve`.
 
     Args:
@@ -85,13 +94,15 @@ def fit_solver(source: sources.Source, **settings: Any) -> Model:
         settings: Such as `classical`, `corrector` and `router`; docs/routing.md lists them.
     """
     chosen = HybridSettings.of(**settings)
-    with tempfile.TemporaryDirectory() as work:
+    with devices.using(device), tempfile.TemporaryDirectory() as work:
         hybrid = train_hybrid(source, chosen, LocalRunner(), work)
     validation = sources.draw(source, chosen.router.validation, (chosen.seed, 2), held_out=True)
-    return Model(None, sources.problem_of(source), [hybrid]).judged(validation)
+    return Model(None, sources.problem_of(source), [hybrid], device=device).judged(
+        validation.to(devices.resolve(device))
+    )
 
 
-def fit_coarse(source: sources.Source, **settings: Any) -> Model:
+def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: Any) -> Model:
     """Fit coarse spaces in this process and time them, for `solve(system, model=...)`.
 
     Args:
@@ -108,8 +119,11 @@ def fit_coarse(source: sources.Source, **settings: Any) -> Model:
     else:
         cut = len(source) - min(_VALIDATION, len(source) // 8)
         source, validation = source.select(slice(cut)), source.select(slice(cut, None))
-    spaces = train_coarse(source, chosen, LocalRunner())
-    return Model(None, validation.problem, [spaces]).judged(validation)
+    with devices.using(device):
+        spaces = train_coarse(source, chosen, LocalRunner())
+    return Model(None, validation.problem, [spaces], device=device).judged(
+        validation.to(devices.resolve(device))
+    )
 
 
 def _replaced(read: Callable[[int], bytes], new: int, content: bytes, leaf: int) -> bytes:

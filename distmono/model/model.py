@@ -11,7 +11,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from distmono import files, problems
+from distmono.core import devices
 from distmono.core.arrays import Array, as_numpy, as_tensor
+from distmono.core.devices import Device
 from distmono.core.errors import InputError
 from distmono.core.plots import check_sample, draw, figure
 from distmono.learned.accelerator import Accelerator, Signature, Stored
@@ -23,6 +25,7 @@ from distmono.model import folder as model_folder
 from distmono.model.export import export
 from distmono.model.migrations import migrated
 from distmono.solvers import System
+from distmono.solvers.placement import placed
 from distmono.solvers.solver import Assistance
 
 if TYPE_CHECKING:
@@ -36,13 +39,15 @@ Batch = Array | Mapping[str, Array]
 class Model:
     """Made by `load` or a `fit`. NumPy in, NumPy out; tensors in, tensors out, on their device.
 
-    `verdicts` has an entry for each type of device, such as "cpu", on which it was timed.
+    `verdicts` has an entry for each type of device, such as "cpu", on which it was timed. `device`
+    is where it predicts, as for `solve`.
     """
 
     mono: MoNO | None = None
     problem: Any = None
     accelerators: Sequence[Accelerator] = ()
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    device: Device = "auto"
 
     def __repr__(self) -> str:
         parts = [f"a mixture of {len(self.mono.leaves)} leaves"] if self.mono else []
@@ -62,7 +67,7 @@ class Model:
         `x` may lie on any grid of the training domain. Outputs follow it along the axes that
         they shared in training, unless `shape` gives their grid.
         """
-        return _like(x, self.mixture().answer(x, None, shape, judged=False).y)
+        return _like(x, self.mixture().answer(x, None, shape, False, self.device).y)
 
     def answer(
         self, x: Batch, *, leaf: Array | None = None, shape: Sequence[int] | None = None
@@ -73,12 +78,12 @@ class Model:
         Given the `leaf` that `assign` returned, perhaps in another process, it skips the tree.
         """
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
-        answer = self.mixture().answer(x, leaves, shape)
+        answer = self.mixture().answer(x, leaves, shape, True, self.device)
         return Prediction(*(_like(x, part) for part in answer.arrays().values()))
 
     def assign(self, x: Batch) -> tuple[Any, Any]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
-        leaf, unfamiliar = self.mixture().assign(x)
+        leaf, unfamiliar = self.mixture().assign(x, self.device)
         return _like(x, leaf), _like(x, unfamiliar)
 
     def export(self, file: str | os.PathLike[str]) -> None:
@@ -91,13 +96,18 @@ class Model:
         named, first = mono.source.named(x), mono.source.parts[0]
         check_sample(sample, len(named[0]))
         x = {key: one[sample:][:1] for key, one in zip(mono.source.keys, named, strict=True)}
-        answer = mono.answer(x)
+        answer = mono.answer(x, device=self.device)
         warning = " (unfamiliar)" if answer.unfamiliar else ""
         title = f"prediction, by leaf {int(answer.leaf)}{warning}"
-        given, predicted = mono.source.arrange(x)[0][0, 0], mono.target.arrange(answer.y)[0, 0]
+        given, predicted = (
+            mono.source.arrange(x)[0][0, 0],
+            mono.target.arrange(answer.y)[0, 0].cpu(),
+        )
         fields = [("input", first, given), (title, mono.target, predicted)]
         if y is not None:
-            fields.append(("error", mono.target, predicted - mono.target.arrange(y)[sample, 0]))
+            fields.append(
+                ("error", mono.target, predicted - mono.target.arrange(y)[sample, 0].cpu())
+            )
         picture, panels = figure(len(fields))
         for panel, (name, encoding, values) in zip(panels, fields, strict=True):
             draw(panel, values, encoding.space.grid.with_shape(values.shape), name, name == "error")
@@ -117,6 +127,7 @@ class Model:
 
     def judged(self, validation: System, tolerances: Iterable[float] = TOLERANCES) -> "Model":
         """With a verdict for the systems' device. Losers stay, since they may win on another."""
+        validation = placed(validation, self.device)
         verdict = judge(self.every_accelerator(), validation, tolerances)
         return replace(self, verdicts={**self.verdicts, validation.f.device.type: verdict})
 
@@ -149,21 +160,25 @@ class Model:
         model_folder.write(os.fspath(folder), records, contents, overwrite)
 
 
-def load(folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> Model:
+def load(
+    folder: str | os.PathLike[str], *, memory_mb: float | None = None, device: Device = "auto"
+) -> Model:
     """Open a model folder, locally or at a URI.
 
     Leaves are read when first asked for. With `memory_mb`, the least recently used are dropped
-    to keep a tree's leaves within that many MiB, though one always stays.
+    to keep a tree's leaves within that many MiB, though one always stays. `device` is where it
+    predicts.
     """
+    if devices.checked(device) != "auto":
+        devices.resolve(device)
     if memory_mb is not None and not 0 < memory_mb < float("inf"):
         raise InputError(f"memory_mb must be positive and finite, not {memory_mb}")
     folder = files.absolute(os.fspath(folder))
     manifest = model_folder.read_manifest(folder)
     read = partial(model_folder.read_checked, folder, manifest["sha256"])
     try:
-        return _restored(
-            migrated(manifest), read, None if memory_mb is None else int(memory_mb * 2**20)
-        )
+        memory = None if memory_mb is None else int(memory_mb * 2**20)
+        return replace(_restored(migrated(manifest), read, memory), device=device)
     except InputError:
         raise
     except KeyError as error:
@@ -194,4 +209,5 @@ def _read_inside(read: Callable[[str], bytes], folder: str, name: str) -> bytes:
 
 def _like(given: Any, result: Tensor) -> Any:
     arrays = given.values() if isinstance(given, Mapping) else [given]
-    return result if any(isinstance(one, Tensor) for one in arrays) else as_numpy(result)
+    homes = sorted((one.device for one in arrays if isinstance(one, Tensor)), key=str)
+    return result.to(homes[-1]) if homes else as_numpy(result)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distmono import files
+from distmono.core import devices
 from distmono.core.errors import InputError
 from distmono.core.runner import Runner
 from distmono.mixture import Inputs, Prediction
@@ -120,7 +121,7 @@ def evaluate(
     `bound_ratio` the median of a bound over its error.
     """
     mono, errors, answers = model.mixture(), [], []
-    source, target = mono.source, mono.target
+    source, target, device = mono.source, mono.target, devices.resolve(model.device)
     with open_pairs(data, x, y, usual=(source.keys, target.key)) as pairs:
         if note and isinstance(data, files.Excerpt):
             for key, part in zip(pairs.x, source.parts, strict=False):
@@ -128,11 +129,11 @@ def evaluate(
                     note(remark)
         for rows in pairs.spans(4 * _BLOCK_VALUES):
             inputs, labels = pairs.read(rows, source, target)
-            points = labels.shape[2:]
+            points, inputs = labels.shape[2:], [devices.moved(one, device) for one in inputs]
             found, *rest = mono.answer_encoded(source.encode(inputs), mono.experts.ask)
             root = target.space.grid.with_shape(points).weights().sqrt()
-            errors.append(relative_errors(target.physical(found, points), labels, root))
-            answers.append([part for part in rest if part is not None])
+            errors.append(relative_errors(target.physical(found, points).cpu(), labels, root))
+            answers.append([part.cpu() for part in rest if part is not None])
     error = torch.cat(errors)
     leaf, unfamiliar, *bound = map(torch.cat, zip(*answers, strict=True))
     overall = _summary(error, unfamiliar)

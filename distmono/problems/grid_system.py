@@ -1,14 +1,16 @@
 """The systems of an equation on a grid."""
 
 import copy
-from collections.abc import Mapping
-from functools import cached_property
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from distmono import backends
+from distmono.core import devices
 from distmono.core.arrays import Array
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
@@ -32,11 +34,14 @@ from distmono.problems.fields import (
 from distmono.problems.fluxes import fluxes
 from distmono.solvers.system import System, sample_count
 
+_ASSEMBLED = ("matrix", "f", "_unheld", "_load")
+
 
 class GridSystem(System):
     """A problem's systems on its grid. `Problem.system` makes them.
 
     Points outside the domain and held ones stay among the unknowns, with empty rows and columns.
+    NumPy's fields are assembled only when needed if there is a GPU, which may then do it.
 
     Args:
         fields: The coefficients, by name, of which `equation` is made.
@@ -45,6 +50,7 @@ class GridSystem(System):
 
     matrix: Stencil
     grid: Grid
+    _load: Tensor | None
 
     def __init__(
         self,
@@ -60,12 +66,55 @@ class GridSystem(System):
         self._fixed: Fixed | None = None
         self._forms: dict[str, tuple[bool, bool]] = {}
         self._read(given)
+        if self._tensors or not torch.cuda.is_available():
+            self._assemble()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _ASSEMBLED or self._is_assembled:
+            raise AttributeError(f"a GridSystem has no attribute {name!r}")
+        # On a copy, so that no other thread sees half of it.
+        with torch.inference_mode(False):
+            (ready := copy.copy(self))._assemble()
+        vars(self).update(vars(ready))
+        return vars(self)[name]
+
+    def __len__(self) -> int:
+        return len(self.f) if self._is_assembled else self._count
+
+    @property
+    def _is_assembled(self) -> bool:
+        return "f" in vars(self)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def unknowns(self) -> int:
+        return math.prod(kept.stop - kept.start for kept in self.grid.unknowns)
+
+    @property
+    def needs_gradient(self) -> bool:
+        return self._is_assembled and super().needs_gradient
+
+    def _assemble(self) -> None:
         # The matrix before any cell is held also gives what the held values add to `f`.
-        self.matrix = self._unheld = equation.stencil()
+        self.matrix = self._unheld = self._equation.stencil()
         if self._fixed is not None:
             self.matrix = self.matrix.without(self._fixed.held[:, *self.grid.unknowns])
         self._set_load()
         self._set_f()
+
+    def _move(self, device: torch.device) -> None:
+        move = partial(devices.moved, device=device)
+        given = self.fields, self._equation, self._sides, self._fixed, self._numbers
+        self.fields, self._equation, self._sides, self._fixed, self._numbers = _mapped(move, given)
+        self._device = device
+        if not self._is_assembled:
+            return self._assemble()
+        same, self._load = self._unheld is self.matrix, _mapped(move, self._load)
+        self.matrix, self.f = self.matrix.to(device, self.backend), devices.moved(self.f, device)
+        self._unheld = self.matrix if same else self._unheld.to(device, self.backend)
 
     @cached_property
     def is_uniform(self) -> bool:  # type: ignore[override]
@@ -90,17 +139,22 @@ class GridSystem(System):
         return (*self._sides.values(), *(self._fixed or ()))
 
     def select(self, rows: Rows) -> Self:
-        part = super().select(rows)
-        for name in ("_equation", "_sides", "_fixed", "_load"):
-            setattr(part, name, _taken(getattr(self, name), rows))
-        part._unheld = part.matrix if self._fixed is None else self._unheld.select(rows)
+        part, some = copy.copy(self), partial(take, rows=rows)
+        part._numbers = self.numbers[rows]
+        part._count = len(part._numbers)
+        given = self.fields, self._equation, self._sides, self._fixed
+        part.fields, part._equation, part._sides, part._fixed = _mapped(some, given)
+        if part._is_assembled:
+            part.matrix, part.f = self.matrix.select(rows), self.f[rows]
+            part._load = _mapped(some, self._load)
+            part._unheld = part.matrix if self._fixed is None else self._unheld.select(rows)
         return part
 
     def with_data(self, f: Array | None, boundary: Any = None, fixed: Array | None = None) -> Self:
         new = {"f": f, "boundary": boundary, "fixed": fixed}
         if not (new := {name: value for name, value in new.items() if value is not None}):
             return self
-        other = copy.copy(self)
+        other = self.with_unknowns(self.f)
         other._numbers = None
         other._read(new)
         if other._fixed is not self._fixed and not _hold_alike(self._fixed, other._fixed):
@@ -180,7 +234,7 @@ class GridSystem(System):
         if given.get("fixed") is not None:
             self._fixed = Fixed(*map(inside, read_fixed(given["fixed"], grid, device)))
         sides = named_sides("boundary", self._sides) | named_sides("robin", self._equation.q)
-        sample_count(
+        self._count = sample_count(
             {**self.fields, **sides, **({"fixed": self._fixed.held} if self._fixed else {})}
         )
         self._forms = self._forms | {
@@ -226,12 +280,19 @@ def _hold_alike(old: Fixed | None, new: Fixed | None) -> bool:
     return bool((old.held == new.held).all())
 
 
-def _taken(value: Any, rows: Rows) -> Any:
-    """Select samples from every batch inside nested tuples and mappings."""
-    if isinstance(value, Tensor):
-        return take(value, rows)
-    if isinstance(value, Mapping):
-        return {key: _taken(one, rows) for key, one in value.items()}
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(_taken(one, rows) for one in value)
-    return value
+def _mapped(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    """Apply a function to every batch inside nested tuples and mappings, once to a shared one."""
+    done: dict[int, Tensor] = {}
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in done:
+                done[id(value)] = function(value)
+            return done[id(value)]
+        if isinstance(value, Mapping):
+            return {key: visit(one) for key, one in value.items()}
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(visit, value))
+        return value
+
+    return visit(nested)

@@ -6,6 +6,7 @@ import torch
 
 from distmono.problems.grid_system import GridSystem
 from distmono.solvers import Solution, Solver
+from distmono.solvers.placement import placed
 from distmono.solvers.solution import Origin, combined, solution_of
 from distmono.solvers.solver import check_options
 
@@ -17,6 +18,7 @@ def homogenise(system: GridSystem, rtol: float) -> Solution:
     error is of second order in `rtol`, and their gradients need no further solve.
     """
     check_options(rtol)
+    system = placed(system)
     matrix, solver, records, drops = system.matrix, Solver(system), [], []
     solver.expected_solves = axes = system.grid.ndim
     for axis, h in enumerate(system.grid.spacing):

@@ -70,7 +70,10 @@ def embedded() -> Iterator[None]:
     os.environ.update(environment)
     keep_logs = False
     try:
-        with ray_internals.loopback_node(folder) as options, _initialised("local", **options):
+        with (
+            ray_internals.loopback_node(folder) as options,
+            _initialised("local", num_gpus=_usable_gpus(), **options),
+        ):
             yield
     except Exception as error:
         if keep_logs := not isinstance(error, InputError):
@@ -82,6 +85,13 @@ def embedded() -> Iterator[None]:
         os.environ.update(saved)
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _usable_gpus() -> int:
+    """Ray would also count GPUs that torch cannot use, such as Apple's, and start one worker."""
+    import torch
+
+    return torch.cuda.device_count()
 
 
 @contextmanager

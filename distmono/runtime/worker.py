@@ -1,5 +1,6 @@
 """What runs inside a task or a training worker."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,15 +25,31 @@ def use_one_thread() -> None:
 
 
 def device() -> "torch.device":
-    """The GPU that Ray assigned to this process, or else the CPU."""
-    import torch
+    """The GPU that Ray assigned to this process, or the CPU if it assigned none.
 
-    return torch.device("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")
+    With `DISTMONO_LOGICAL_GPUS=1`, GPUs only place the work, which rehearses a cluster without any.
+    """
+    from distmono.core import devices
+
+    if not ray.get_gpu_ids() or os.environ.get("DISTMONO_LOGICAL_GPUS") == "1":
+        return devices.CPU
+    if not (found := devices.gpus()):
+        raise InputError(
+            f"a worker on {ray.util.get_node_ip_address()} was given a GPU, but cannot use it: "
+            f"{devices.why_no_gpu()}. Mend that node, or add --gpus 0"
+        )
+    return found[0]
 
 
 def call(function: Callable[[Any], Any], item: Any) -> Any:
+    """Run one piece of work, for which "auto" means the device that Ray assigned."""
     use_one_thread()
-    return function(item)
+    if "torch" not in sys.modules:
+        return function(item)
+    from distmono.core import devices
+
+    with devices.using(device()):
+        return function(item)
 
 
 @contextmanager

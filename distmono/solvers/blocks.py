@@ -1,4 +1,4 @@
-"""Cut a batch into blocks that fit the cache, and run them on threads."""
+"""Cut a batch into blocks that fit a core's cache or a GPU's memory, and run them."""
 
 import math
 import os
@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import threadpoolctl
 import torch
 
+from distmono.core import devices
+from distmono.core.memory import OutOfMemory
 from distmono.solvers.system import System
 
 Result = TypeVar("Result")
@@ -19,26 +21,44 @@ _WORTH_A_THREAD = 2**15  # unknowns; fewer take less time than the Python around
 _SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 
-def split(system: System, together: int = 1) -> list[slice]:
+def split(system: System, together: int = 1, vectors: int = 32) -> list[slice]:
     """Blocks of about one size, as many for each thread.
 
     A method that works on several samples `together` has far more data for each, and so gets
-    the smallest blocks that are worth the Python around them.
+    the smallest blocks that are worth the Python around them. On a GPU a block takes half
+    of the free memory at most, if its method keeps that many `vectors` for each sample.
     """
     threads = torch.get_num_threads() if system.f.is_cpu else 1
     most = system.backend.block_unknowns
+    if system.f.is_cuda:
+        room = devices.free_bytes(system.device) // (2 * vectors * system.f.element_size())
+        most = max(1, min(most, room))
     unknowns = len(system) * system.matrix.size
     threads = max(1, min(threads, unknowns // _WORTH_A_THREAD))
     count = math.ceil(len(system) / (threads * math.ceil(unknowns / most / threads)))
     if together > 1:
         count = together * max(1, _WORTH_A_THREAD // (together * system.matrix.size))
-    return [slice(start, start + count) for start in range(0, len(system), count)]
+    return [slice(at, min(at + count, len(system))) for at in range(0, len(system), count)]
+
+
+def halving(work: Callable[[slice], Result], rows: slice) -> list[Result]:
+    """Work on a block or, where the GPU runs out of memory, on its halves."""
+    try:
+        return [work(rows)]
+    except torch.OutOfMemoryError:
+        pass  # Its traceback holds the block's tensors, so nothing is tried again in here.
+    if rows.stop - rows.start == 1:
+        raise OutOfMemory('one system needs more memory than the GPU has free; use device="cpu"')
+    middle = (rows.start + rows.stop) // 2
+    return halving(work, slice(rows.start, middle)) + halving(work, slice(middle, rows.stop))
 
 
 def run_all(work: Callable[[slice], Result], blocks: Sequence[slice], cpu: bool) -> list[Result]:
     """Use as many threads as torch does. Kernels, torch and SuperLU all release the interpreter."""
     threads = torch.get_num_threads()
-    if not cpu or threads == 1 or len(blocks) == 1:
+    if not cpu:
+        return [result for block in blocks for result in halving(work, block)]
+    if threads == 1 or len(blocks) == 1:
         return [work(block) for block in blocks]
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 

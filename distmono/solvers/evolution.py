@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import ConvergenceWarning, InputError
+from distmono.solvers.placement import placed
 from distmono.solvers.solution import CONVERGED, Origin, Solution, combined, complaint, solution_of
 from distmono.solvers.solver import Solver, check_options
 from distmono.solvers.system import System
@@ -39,6 +40,7 @@ def evolve(
     if not isinstance(system, System):
         raise InputError("evolve takes a System: use System(matrix, f) or problem.system(...)")
     check_options(rtol)
+    system = placed(system)
     lengths, counts = intervals(times, dt)
     mass = system.weighted(capacity, "capacity")
     if mass.is_complex() or ((mass <= 0) & (system.weighted(1.0, "capacity") != 0)).any():

@@ -12,17 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
+from distmono.core.arrays import Array, as_double, as_numpy
+from distmono.core.devices import Device
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.memory import OutOfMemory
-from distmono.linalg import take
-from distmono.solvers import adjoint, blocks, offers
+from distmono.linalg import ALL, take
+from distmono.solvers import adjoint, blocks, offers, placement
 from distmono.solvers.attempts import Attempts
 from distmono.solvers.choice import Turn, turns
 from distmono.solvers.method import Method, Run, for_unfinished
 from distmono.solvers.solution import Origin, Solution, complaint, solution_of
 from distmono.solvers.state import check_needs
 from distmono.solvers.system import System
+from distmono.solvers.updates import FlexibleGMRES
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -52,6 +54,7 @@ def solve(
     guess: Array | None = None,
     max_steps: int | None = None,
     history: bool = False,
+    device: Device = "auto",
 ) -> Solution:
     """Solve a batch of systems, each to a relative residual of `rtol`.
 
@@ -64,29 +67,47 @@ def solve(
         guess: Where to start, shaped like `u`.
         max_steps: For each system, over all methods.
         history: Whether to record each step's residual and corrector, which is slower.
+        device: "cpu", "cuda" for every GPU, or "cuda:N". "auto" leaves tensors where they are, and
+            takes a large batch of NumPy's arrays to the GPUs. Results come back as they were given.
 
     Tensors that require gradients give a `u` that carries them. If a system misses `rtol`, its
     status says why and there is a `ConvergenceWarning`.
     """
-    solver = Solver(system, model=model, method=method)
-    solver._keeps_blocks = False
-    return solver._solve(system, rtol, guess, max_steps, history)
+    _check_kinds(system, model)
+    check_options(rtol, max_steps)
+    places, start = placement.devices_for(system, device), _start_of(system, guess)
+
+    def once(part: System, rows: slice = ALL) -> placement.Solved:
+        solver = Solver(part, model=model, method=method)
+        solver._keeps_blocks = False
+        own = None if start is None else take(start, rows)
+        return solver._solve(solver._system, rtol, own, max_steps, history)
+
+    if placement.should_stream(system, places) and not history and not system.needs_gradient:
+        return _solution(system, *placement.streamed(system, places, once))
+    system = system.to(places[0])
+    return _solution(system, *once(system))
 
 
 class Solver:
     """A system's matrices with their set-up, which the first solve makes and later ones reuse.
 
-    `model` and `method` are those of `solve`. A solver can be pickled, say to a Ray task; the
-    set-up is then made again there, and comes out the same.
+    `model`, `method` and `device` are those of `solve`, but a solver keeps to one GPU. With "auto",
+    an `f` on a GPU takes it there. A solver can be pickled, say to a Ray task; the set-up is then
+    made again there, and comes out the same.
     """
 
     def __init__(
-        self, system: System, *, model: Learned | None = None, method: str | Method = "auto"
+        self,
+        system: System,
+        *,
+        model: Learned | None = None,
+        method: str | Method = "auto",
+        device: Device = "auto",
     ) -> None:
-        if not isinstance(system, System):
-            raise InputError("solve takes a System: use System(matrix, f) or problem.system(...)")
-        if model is not None and not hasattr(model, "assist"):
-            raise InputError("model must be a loaded model: use distmono.load(folder)")
+        _check_kinds(system, model)
+        self._given, self._device, system = system, device, placement.placed(system, device)
+        self._elsewhere: dict[torch.device, Solver] = {}
         self._system, self._model, self._method = system, model, method
         self._alone = method not in ("auto", "learned")
         if self._alone:
@@ -105,10 +126,10 @@ class Solver:
         return f"Solver({self._system}, by {' then '.join(names)})"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._system, self._model, self._method
+        return self._given, self._model, self._method, self._device
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Solver.__init__(self, state[0], model=state[1], method=state[2])
+        Solver.__init__(self, state[0], model=state[1], method=state[2], device=state[3])
 
     def solve(
         self,
@@ -125,9 +146,23 @@ class Solver:
 
         They are given as to the problem's `system`. `fixed` must hold the same cells as before.
         """
-        return self._solve(
-            self._system.with_data(f, boundary, fixed), rtol, guess, max_steps, history
-        )
+        check_options(rtol, max_steps)
+        solver = self._beside(f)
+        system = solver._system.with_data(f, boundary, fixed)
+        start = _start_of(system, guess)
+        return _solution(system, *solver._solve(system, rtol, start, max_steps, history))
+
+    def _beside(self, f: Any) -> "Solver":
+        """This solver or, for an `f` on another GPU, its like there, with a set-up of its own."""
+        if not isinstance(f, Tensor) or f.is_cpu or self._device != "auto":
+            return self
+        if f.device == self._given.device:
+            return self
+        with self._lock:
+            if f.device not in self._elsewhere:
+                there = self._given.to(f.device, home=f.device)
+                self._elsewhere[f.device] = Solver(there, model=self._model, method=self._method)
+            return self._elsewhere[f.device]
 
     def as_operator(self, rtol: float = 1e-8) -> "LinearOperator":
         """The inverse of the one matrix, to `rtol`, on vectors of its unknowns in C order."""
@@ -152,37 +187,39 @@ class Solver:
         )
 
     def _solve(
-        self, system: System, rtol: float, guess: Array | None, max_steps: int | None, history: bool
-    ) -> Solution:
-        check_options(rtol, max_steps)
+        self,
+        system: System,
+        rtol: float,
+        start: Tensor | None,
+        max_steps: int | None,
+        history: bool,
+    ) -> placement.Solved:
         system.check_steady()
         with torch.no_grad():
             whole, u = system.blank()
-            assistance = self._assistance(system, guess, rtol)
+            assistance = self._assistance(system, start, rtol)
             record = self._fill(u, system, assistance, rtol, max_steps, history)
-        if needs_gradient(system.f, *system.matrix.parts, *system.known_values):
+        if system.needs_gradient:
             solved = self.differentiable(system, u, rtol)
             whole, u = system.blank()
             u.copy_(solved)
-        whole = system.completed(whole)
-        return solution_of(record, Origin(system, whole, _estimate_error))
+        return system.completed(whole), record
 
     def differentiable(self, system: System, u: Tensor, rtol: float) -> Tensor:
         """Give `u`, which solves `system` with this solver's matrices, its gradient."""
         transposed = self._adjoint()
         return adjoint.differentiable(system, u, lambda f: transposed.invert(f, rtol))
 
-    def _assistance(self, system: System, guess: Array | None, rtol: float) -> Assistance:
+    def _assistance(self, system: System, start: Tensor | None, rtol: float) -> Assistance:
         forced, found = self._method == "learned", None
         if self._model is not None and not self._alone:
             found = self._model.assist(system, None if forced else rtol)
         if forced and found is None:
             raise InputError('the method "learned" needs a model trained for such systems')
         found = found or Assistance()
-        if guess is None:
+        if start is None:
             return found
-        start = system.unknowns_of(guess, "guess")
-        if len(start) not in (1, len(system)) or start.is_complex() > system.f.is_complex():
+        if start.is_complex() > system.f.is_complex():
             raise InputError(f"guess must be shaped like u and of its kind, for {system}")
         return Assistance(start.to(system.f), None, found.method)
 
@@ -216,7 +253,9 @@ class Solver:
             return *rest, attempts.steps, attempts.history() if history else []
 
         together = getattr(order[0].method.correctors[0], "together", 1)
-        parts = blocks.run_all(work, blocks.split(system, together), system.f.is_cpu)
+        # While GMRES's two bases grow, the old and the new are held at once.
+        vectors = 32 if system.f.is_cpu or system.matrix.sign else 4 * FlexibleGMRES.RESTART
+        parts = blocks.run_all(work, blocks.split(system, together, vectors), system.f.is_cpu)
         residual, status, methods, steps, traces = zip(*parts, strict=True)
         record: dict[str, Any] = {
             "status": np.concatenate(status).astype(str),
@@ -228,8 +267,6 @@ class Solver:
             errors, choices = zip(*(sample for trace in traces for sample in trace), strict=True)
             record["history"] = pad_sequence(list(errors), True, math.nan)
             record["choices"] = pad_sequence(list(choices), True, -1)
-        if (record["status"] != "converged").any():
-            warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=4)
         return record
 
     def _turns_for(self, system: System, rtol: float) -> list[Turn]:
@@ -264,9 +301,12 @@ class Solver:
         self, f: Tensor, rtol: float, start: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Any]]:
         """`invert` from a first guess, with each sample's status, residual, steps and method."""
-        f = f.detach().to(torch.promote_types(f.dtype, self._system.matrix.dtype)).resolve_conj()
-        u = torch.empty_like(f)
-        return u, self._fill(u, self._system.with_unknowns(f), Assistance(start), rtol)
+        matrix, home = self._system.matrix, f.device
+        f = f.detach().to(matrix.device, torch.promote_types(f.dtype, matrix.dtype)).resolve_conj()
+        u, start = torch.empty_like(f), None if start is None else start.to(f.device)
+        record = self._fill(u, self._system.with_unknowns(f), Assistance(start), rtol)
+        _warn_of_failures(record)
+        return u.to(home), record
 
     def _adjoint(self) -> "Solver":
         matrix = self._system.matrix
@@ -280,6 +320,31 @@ class Solver:
             self._transposed = Solver(self._system.with_unknowns(self._system.f, matrix.adjoint()))
             self._transposed.expected_solves = self.expected_solves
         return self._transposed
+
+
+def _check_kinds(system: Any, model: Any) -> None:
+    if not isinstance(system, System):
+        raise InputError("solve takes a System: use System(matrix, f) or problem.system(...)")
+    if model is not None and not hasattr(model, "assist"):
+        raise InputError("model must be a loaded model: use distmono.load(folder)")
+
+
+def _start_of(system: System, guess: Array | None) -> Tensor | None:
+    with torch.no_grad():
+        start = None if guess is None else system.unknowns_of(guess, "guess")
+    if start is not None and len(start) not in (1, len(system)):
+        raise InputError(f"guess must be shaped like u and of its kind, for {system}")
+    return start
+
+
+def _solution(system: System, whole: Tensor, record: dict[str, Any]) -> Solution:
+    _warn_of_failures(record)
+    return solution_of(record, Origin(system, whole, _estimate_error))
+
+
+def _warn_of_failures(record: dict[str, Any]) -> None:
+    if (record["status"] != "converged").any():
+        warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=4)
 
 
 def check_options(rtol: float, max_steps: int | None = None) -> None:

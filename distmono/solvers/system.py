@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from distmono import backends
-from distmono.core.arrays import Array, as_double, as_numpy
+from distmono.core import devices
+from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.memory import copied
@@ -34,6 +35,7 @@ class System:
         has_varying_anisotropy: Whether the axes' coefficients differ by a factor that itself varies
             widely, so that no one way of coarsening a grid suits all of it.
         known_values: The parts of the solutions that were given, and so may carry gradients.
+        placed: Whether its device was chosen, so that "auto" leaves it there.
     """
 
     matrix: Matrix
@@ -43,7 +45,9 @@ class System:
     fields: Mapping[str, Tensor] = {}
     is_uniform = has_varying_anisotropy = False
     known_values: tuple[Tensor, ...] = ()
+    placed = False
     _numbers: Tensor | None = None
+    _home: torch.device | None = None
 
     def __init__(self, matrix: Any, f: Array) -> None:
         device = f.device if isinstance(f, Tensor) else torch.device("cpu")
@@ -59,12 +63,45 @@ class System:
         return f"System({len(self)} samples, {self.matrix.size} unknowns each)"
 
     @property
+    def device(self) -> torch.device:
+        return self.matrix.device
+
+    @property
+    def unknowns(self) -> int:
+        """How many each sample has."""
+        return self.matrix.size
+
+    @property
+    def is_worth_a_gpu(self) -> bool:
+        """Whether "auto" takes it to one. SciPy's matrices are set up on the host in any case."""
+        large = len(self) * self.unknowns >= devices.WORTH_A_GPU
+        return large and not self._tensors and not isinstance(vars(self).get("matrix"), Sparse)
+
+    @property
+    def needs_gradient(self) -> bool:
+        return needs_gradient(self.f, *self.matrix.parts, *self.known_values)
+
+    def to(self, device: torch.device, home: torch.device | None = None) -> Self:
+        """The batch on `device`. Tensors go back to the caller on `home`, or where they were."""
+        if device == self.device and home is None and (self.placed or not devices.gpus()):
+            return self
+        other = copy.copy(self)
+        other.placed, other._home = True, home or self._home or self.device
+        if device != self.device:
+            other.backend = backends.for_device(device)
+            other._move(device)
+        return other
+
+    def _move(self, device: torch.device) -> None:
+        self.matrix, self.f = self.matrix.to(device, self.backend), devices.moved(self.f, device)
+        self.fields = {name: devices.moved(one, device) for name, one in self.fields.items()}
+        self._numbers = None if self._numbers is None else self._numbers.to(device)
+
+    @property
     def numbers(self) -> Tensor:
         """Each sample's place in the batch that it was selected from."""
         return (
-            torch.arange(len(self), device=self.f.device)
-            if self._numbers is None
-            else self._numbers
+            torch.arange(len(self), device=self.device) if self._numbers is None else self._numbers
         )
 
     def select(self, rows: Rows) -> Self:
@@ -153,7 +190,7 @@ class System:
         return self.like_input((whole[0] if self._single else whole).movedim(-1, 0))
 
     def like_input(self, values: Tensor) -> Array:
-        return values if self._tensors else as_numpy(values)
+        return values.to(self._home or values.device) if self._tensors else as_numpy(values)
 
     def _set_forcing(self, f: Array) -> None:
         self.f = self._for_every_matrix(copied(self.unknowns_of(f, "f")))

@@ -117,6 +117,7 @@ def environment():
             "HOME": folder,
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
+            "DISTMONO_LOGICAL_GPUS": "1",
             "RAY_TMPDIR": folder,
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -17,6 +17,7 @@ def command(
     stride: excerpt.Stride = 1,
     time: excerpt.Time = None,
     shape: excerpt.Shape = None,
+    device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Measure relative L2 errors, overall and by leaf.

@@ -25,6 +25,7 @@ def command(
             "--set", help="An option of the problem, as in viscosity=0.02 or values=1,19."
         ),
     ] = None,
+    device: options.Device = "auto",
     address: options.Address = None,
     overwrite: options.Overwrite = False,
 ) -> None:

@@ -86,6 +86,7 @@ def command(
     stride: excerpt.Stride = 1,
     time: excerpt.Time = None,
     shape: excerpt.Shape = None,
+    device: options.Device = "auto",
     address: options.Address = None,
     overwrite: options.Overwrite = False,
 ) -> None:

@@ -65,6 +65,7 @@ def command(
         str | None, typer.Option(metavar="FOLDER", help="Record training curves there.")
     ] = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     address: options.Address = None,
     workers: options.Workers = None,
     gpus: options.Gpus = None,
@@ -98,7 +99,9 @@ def command(
         "placement": placement,
     }
     named |= {"parameters": parameters, "symmetries": symmetry}
-    values = {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
+    values: dict[str, Any] = (
+        {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
+    )
     source = excerpt.of(data, samples, stride, time, shape)
     if retrain is not None:
         old = load(out)

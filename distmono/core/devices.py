@@ -1,0 +1,112 @@
+"""Which device does the work, and copies to and from it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from distmono.core.errors import InputError
+
+Device: TypeAlias = str | torch.device
+"""One of "auto", "cpu", "cuda" and "cuda:N"."""
+
+CPU = torch.device("cpu")
+
+WORTH_A_GPU = 2**17
+"""Values in a batch. With fewer, "auto" keeps NumPy's arrays on the CPU."""
+
+_WORTH_PINNING = 2**20  # bytes
+
+_chosen: ContextVar[str] = ContextVar("device", default="auto")
+
+
+def checked(device: Device) -> str:
+    """The name of a device, which need not be on this machine."""
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name := str(device)):
+        raise InputError(f'device is "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
+    return name
+
+
+@contextmanager
+def using(device: Device) -> Iterator[None]:
+    """Inside the block, "auto" means this device. Commands, fits and Ray's workers choose so."""
+    token = _chosen.set(wanted(device))
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def wanted(device: Device = "auto") -> str:
+    """The name asked for here or by an enclosing `using`; "auto" if neither asks for one."""
+    return _chosen.get() if (name := checked(device)) == "auto" else name
+
+
+def gpus() -> list[torch.device]:
+    """The GPUs that torch can use, the current one first."""
+    if not torch.cuda.is_available():
+        return []
+    count, first = torch.cuda.device_count(), torch.cuda.current_device()
+    return [torch.device("cuda", (first + n) % count) for n in range(count)]
+
+
+def every(device: Device = "auto") -> list[torch.device]:
+    """The devices that a name stands for: "cuda" is every GPU, and so is "auto" if there is one."""
+    if (name := wanted(device)) == "cpu":
+        return [CPU]
+    if name == "auto":
+        return gpus() or [CPU]
+    if not (found := gpus()):
+        raise InputError(f"the device {name} is not there: {why_no_gpu()}")
+    if name != "cuda" and int(name.partition(":")[2]) >= len(found):
+        raise InputError(f"the device {name} is not there: torch sees {len(found)} GPU(s)")
+    return found if name == "cuda" else [torch.device("cuda", int(name.partition(":")[2]))]
+
+
+def resolve(device: Device = "auto") -> torch.device:
+    """The one device that a name stands for."""
+    return every(device)[0]
+
+
+def for_batch(device: Device, home: torch.device, movable: bool) -> list[torch.device]:
+    """Where to work on a batch that lies at `home`. "auto" takes it to a GPU only if `movable`."""
+    name = wanted(device)
+    if home.type != "cpu" and (checked(device) == "auto" or name == home.type):
+        return [home]
+    return [home] if name == "auto" and not movable else every(name)
+
+
+def why_no_gpu() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA"
+    return "torch finds no GPU; check the driver and CUDA_VISIBLE_DEVICES"
+
+
+def free_bytes(device: torch.device) -> int:
+    """What a GPU has free, with what torch's allocator holds but does not use."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def moved(values: Tensor, device: torch.device) -> Tensor:
+    """`values.to(device)`, but a broadcast axis is not copied out, and the host need not wait."""
+    if values.device == device:
+        return values
+    core = values
+    if not values.requires_grad:
+        core = values[tuple(slice(1 if step == 0 else None) for step in values.stride())]
+    pinned = core.is_cpu and device.type == "cuda" and core.nbytes >= _WORTH_PINNING
+    return (core.pin_memory() if pinned else core).to(device, non_blocking=pinned).expand_as(values)
+
+
+@contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """Queue this thread's work apart from other threads', so that their copies overlap it."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()

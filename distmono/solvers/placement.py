@@ -1,0 +1,83 @@
+"""Where a batch is solved, and how one in the host's memory streams through the GPUs."""
+
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.core import devices, memory
+from distmono.core.devices import Device
+from distmono.solvers import blocks
+from distmono.solvers.system import System
+
+Batch = TypeVar("Batch", bound=System)
+
+Solved = tuple[Tensor, dict[str, Any]]
+"""Solutions with their samples first, and the rest of a `Solution` by name."""
+
+PIECE_UNKNOWNS = 2**23
+_STREAMS = 3  # on a GPU: one piece arrives while another is solved and a third leaves
+
+
+def devices_for(system: System, device: Device) -> list[torch.device]:
+    if system.placed and devices.checked(device) == "auto":
+        return [system.device]
+    return devices.for_batch(device, system.device, system.is_worth_a_gpu)
+
+
+def placed(system: Batch, device: Device = "auto") -> Batch:
+    """The batch on the device that will solve it. Results still go back to where it came from."""
+    return system.to(devices_for(system, device)[0])
+
+
+def should_stream(system: System, places: list[torch.device]) -> bool:
+    large = len(system) > 1 and len(system) * system.unknowns > PIECE_UNKNOWNS
+    return large and system.device.type == "cpu" and places[0].type == "cuda"
+
+
+def streamed(
+    system: System, places: list[torch.device], solve: Callable[[System, slice], Solved]
+) -> Solved:
+    """Upload, assemble, solve and fetch the batch in pieces, on several streams of every GPU."""
+    count = max(1, min(PIECE_UNKNOWNS // system.unknowns, math.ceil(len(system) / len(places))))
+    starts, lock = iter(range(0, len(system), count)), threading.Lock()
+    records: dict[int, dict[str, Any]] = {}
+    whole: list[Tensor] = []
+
+    def piece(device: torch.device, rows: slice) -> None:
+        u, record = solve(system.select(rows).to(device), rows)
+        with lock:
+            if not whole:
+                like = torch.empty(0, dtype=u.dtype)
+                whole.append(memory.empty((len(system), *u.shape[1:]), like))
+        whole[0][rows].copy_(u)
+        records[rows.start] = {
+            name: part.cpu() if isinstance(part, Tensor) else part for name, part in record.items()
+        }
+
+    def drain(device: torch.device) -> None:
+        try:
+            with torch.inference_mode(inference), torch.no_grad(), devices.own_stream(device):
+                for start in starts:
+                    rows = slice(start, min(start + count, len(system)))
+                    blocks.halving(lambda some: piece(device, some), rows)
+        finally:
+            list(starts)  # After a failure the other threads find nothing left to do.
+
+    inference = torch.is_inference_mode_enabled()
+    with ThreadPoolExecutor(_STREAMS * len(places), "distmono") as pool:
+        try:
+            list(pool.map(drain, places * _STREAMS))
+        finally:
+            list(starts)
+    parts = [records[start] for start in sorted(records)]
+    join: Any = {True: torch.cat, False: np.concatenate}
+    return whole[0], {
+        name: join[isinstance(first, Tensor)]([part[name] for part in parts])
+        for name, first in parts[0].items()
+    }
