@@ -46,11 +46,13 @@ def test_examples_run(name, with_commands, tmp_path, monkeypatch):
     assert names
 
 
-def test_the_example_job_is_valid(tmp_path):
+def test_the_example_jobs_are_valid(tmp_path):
     from distmono.job import read_config
 
-    (tmp_path / "job.yaml").write_text(dict(blocks(ROOT / "docs/jobs.md"))["yaml"])
-    assert read_config(str(tmp_path / "job.yaml")).mixture.leaves == 4
+    found = blocks(ROOT / "docs/jobs.md")
+    for text in (text for language, text in found if language == "yaml"):
+        (tmp_path / "job.yaml").write_text(text)
+        assert read_config(str(tmp_path / "job.yaml")).mixture
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,9 +1,19 @@
 """A job's YAML file."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from distmono import files, problems
 from distmono.core.errors import InputError
@@ -16,6 +26,7 @@ from distmono.mixture.training.settings import MixtureSettings
 from distmono.networks import Blueprint, Space
 
 _EXAMPLES = Path(__file__).parent / "examples"
+_NEEDS = {"stride": "files", "time": "files", "options": "simulator", "timeout": "simulator"}
 
 
 class ProblemSection(Strict):
@@ -31,8 +42,42 @@ class ProblemSection(Strict):
 
 
 class DataSection(Strict):
+    """The mixture's data: the problem's random samples, the user's files, or their simulator's.
+
+    `folder` is where relative paths start and where the simulator's module is looked for.
+    """
+
     samples: PositiveInt = 4000
     seed: NonNegativeInt = 0
+    files: list[str] = []
+    stride: PositiveInt = 1
+    time: int | None = None
+    simulator: str | None = None
+    options: dict[str, JsonValue] = {}
+    timeout: PositiveFloat | None = None
+    folder: str = "."
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the user brings the data, which the problem would otherwise draw."""
+        return bool(self.files or self.simulator)
+
+    @field_validator("files", mode="before")
+    @classmethod
+    def _take_one_or_many(cls, paths: Any) -> Any:
+        return [paths] if isinstance(paths, str) else paths
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.simulator and not re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", self.simulator):
+            raise InputError(f"write the simulator as module:function, not {self.simulator!r}")
+        given = self.model_dump(exclude_defaults=True)
+        if self.files and (strays := given.keys() & {"simulator", "samples", "seed"}):
+            raise InputError(f"{min(strays)} does not go with files, which are read whole")
+        for key, source in _NEEDS.items():
+            if key in given and source not in given:
+                raise InputError(f"{key} goes only with {source}")
+        return self
 
 
 class BenchmarkSection(Strict):
@@ -46,7 +91,7 @@ class BenchmarkSection(Strict):
 class Config(Strict):
     """A section left out is a part of the model that is not trained."""
 
-    problem: ProblemSection
+    problem: ProblemSection | None = None
     data: DataSection = DataSection()
     mixture: MixtureSettings | None = None
     hybrid: HybridSettings | None = None
@@ -62,12 +107,21 @@ class Config(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        problem = self.problem.build()
         if not (self.mixture or self.hybrid or self.coarse):
             raise InputError("there is nothing to train; add a mixture, hybrid or coarse section")
+        if self.data.is_own and not self.mixture:
+            raise InputError("only a mixture is trained on files or a simulator; add mixture: {}")
+        if self.problem is None:
+            if not self.data.is_own or self.hybrid or self.coarse:
+                raise InputError(
+                    "add a problem section; only a mixture of files or a simulator needs none"
+                )
+            return self
+        problem = self.problem.build()
         if (self.hybrid or self.coarse) and not isinstance(problem, problems.LinearProblem):
             raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
-        if self.mixture and not (hasattr(problem, "pair") or (self.mixture.x and self.mixture.y)):
+        keyed = self.data.is_own or hasattr(problem, "pair")
+        if self.mixture and not (keyed or (self.mixture.x and self.mixture.y)):
             raise InputError(f"{problem.name} has no pair, so the mixture must name its x and y")
         # A misspelt network would otherwise be found only when its stage comes.
         if self.mixture and self.mixture.expert != "auto" and (grids := problems.grids_of(problem)):
@@ -81,10 +135,19 @@ def read_config(path: str) -> Config:
     """Read a file or, given only its name, one of the examples that come with distmono."""
     examples = {example.stem: example for example in _EXAMPLES.glob("*.yaml")}
     if files.exists(path) and not files.is_folder(path):
-        return files.read_config(path, Config)
+        return _beside(files.read_config(path, Config), path)
     if path not in examples:
         raise InputError(
             f"there is no file {files.storage.shown(path)}; "
             f"give a YAML file, or one of the examples {', '.join(sorted(examples))}"
         )
     return files.read_config(str(examples[path]), Config)
+
+
+def _beside(config: Config, path: str) -> Config:
+    """The configuration with the user's own files and modules looked for beside its file."""
+    if not config.data.is_own:
+        return config
+    home = os.path.dirname(files.absolute(path)) if files.is_local(path) else "."
+    folder = os.path.abspath(os.path.join(home, os.path.expanduser(config.data.folder)))
+    return config.model_copy(update={"data": config.data.model_copy(update={"folder": folder})})

@@ -1,5 +1,6 @@
 """The parts of a job's report. Each adds to the page and to `rows`, and returns its summary."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -21,14 +22,23 @@ from distmono.solvers import Method, offers
 _RTOL = 1e-8
 
 
-def predictions(report: Report, rows: Table, model: Model, count: int) -> list[str]:
-    problem, info = model.problem, model.info()
-    unseen = problem.sample(count, TEST_SEED)
-    errors = evaluate(model, unseen)
+def failures(report: Report, rows: Table, failed: Table) -> list[str]:
+    if not failed:
+        return []
+    summary = f"data: the simulator failed on {len(failed)} of its samples, which are left out"
+    report.heading("Samples that failed")
+    report.text(f"{summary}. The model has not seen such inputs. failures.json lists them all.")
+    report.table(failed[:20])
+    rows.append({"section": "data", "failed samples": len(failed)})
+    return [f"{summary}; see failures.json"]
+
+
+def predictions(report: Report, rows: Table, model: Model, unseen: Mapping[str, Any]) -> list[str]:
+    info, errors = model.info(), evaluate(model, unseen)
     by_leaf = errors.pop("by_leaf")
     leaves = f"{info['leaves']} {'leaf' if info['leaves'] == 1 else 'leaves'}"
     summary = (
-        f"predict: {errors['mean_error']:.1%} mean error on {count} unseen inputs, "
+        f"predict: {errors['mean_error']:.1%} mean error on {errors['samples']} unseen inputs, "
         f"from {leaves} and {info['active_parameters']:,} active parameters"
     )
     report.heading("Instant answers: the mixture")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from distmono import files
 from distmono.bench import payoff
@@ -10,18 +11,17 @@ from distmono.core.errors import InputError
 from distmono.core.runner import Runner
 from distmono.core.timing import Stopwatch
 from distmono.files.storage import shown
-from distmono.job import sections
+from distmono.job import data, sections
 from distmono.job.config import Config
 from distmono.learned.neural.training import train_hybrid
 from distmono.learned.reduced.training import train_coarse
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.networks.curves import Recording
-from distmono.problems import LinearProblem, generation
+from distmono.problems import LinearProblem
 from distmono.problems.problem import grid_of, grids_of, title
 
-_RECORD, _DATA, _WORK, _REPORT = "job.json", "data.parquet", "work", "report.html"
-_CURVES = "tensorboard"
+_RECORD, _WORK, _REPORT, _CURVES = "job.json", "work", "report.html", "tensorboard"
 
 
 def claim(config: Config, out: str, overwrite: bool) -> None:
@@ -29,20 +29,35 @@ def claim(config: Config, out: str, overwrite: bool) -> None:
     record = files.join(out, _RECORD)
     if files.exists(out) and not files.is_folder(out):
         raise InputError(f"{shown(out)} is a file, but --out takes a folder")
-    same = files.exists(record) and files.read_json(record) == config.model_dump(mode="json")
-    if same and not files.exists(files.join(out, _REPORT)):
+    data.check(config, out)
+    if (
+        files.exists(record)
+        and _is_same(config, record)
+        and not files.exists(files.join(out, _REPORT))
+    ):
         return
     if files.exists(out) and files.listdir(out) and not overwrite:
         raise InputError(f"{shown(out)} exists; choose another --out, or add --overwrite")
-    for name in (_RECORD, _REPORT, "results.csv", _DATA, _WORK, _CURVES):
+    for name in (_RECORD, _REPORT, "results.csv", data.PAIRS, data.FAILURES, _WORK, _CURVES):
         files.remove(files.join(out, name))  # The old model stays until the new one replaces it.
+
+
+def _is_same(config: Config, record: str) -> bool:
+    """Compare settings, not text: a record lacks the keys that were added since it was written."""
+    stored = files.read_json(record)
+    try:
+        old = Config.of(**{key: part for key, part in stored.items() if part is not None})
+    except (InputError, AttributeError):
+        return False
+    return old.model_dump(mode="json") == config.model_dump(mode="json")
 
 
 def run(config: Config, out: str, runner: Runner) -> list[str]:
     """Run the job in the claimed folder `out`, and return its summary as sentences."""
-    out, problem, test = files.absolute(out), config.problem.build(), config.benchmark
+    out, test = files.absolute(out), config.benchmark
+    problem: Any = config.problem and config.problem.build()
     files.write_json(files.join(out, _RECORD), config.model_dump(mode="json"))
-    work, pairs = files.join(out, _WORK), files.join(out, _DATA)
+    work = files.join(out, _WORK)
     runner = Recording(runner, files.join(out, _CURVES))
     times = files.join(work, "seconds.json")
     seconds: dict[str, float] = files.read_json(times) if files.exists(times) else {}
@@ -58,13 +73,12 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     mono = hybrid = coarse = None
     if config.mixture:
         with stage("data"):
-            if not files.exists(pairs):
-                generation.generate(problem, config.data.samples, config.data.seed, pairs, runner)
+            source = data.gather(config, problem, out, work, runner)
         with stage("mixture"):
-            given = config.mixture
-            keys = {"x": given.x or problem.pair[0], "y": given.y or problem.pair[1]}
             known = grids_of(problem), getattr(problem, "symmetries", ())
-            mono = train(pairs, given.model_copy(update=keys), runner, work, *known)
+            mono = train(
+                source.training, config.mixture.model_copy(update=source.keys), runner, work, *known
+            )
     if config.hybrid:
         with stage("hybrid"):
             hybrid = train_hybrid(problem, config.hybrid, runner, work)
@@ -77,12 +91,13 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
         model = model.judged(validation, test.tolerances)
     model.save(files.join(out, "model"), overwrite=True)
 
-    report = Report(title(problem.name, grid_of(problem)))
+    report = Report(title(problem.name, grid_of(problem)) if problem else source.name)
     summary: list[str] = []
     rows: Table = []
     with stage("benchmark"):
         if mono:
-            summary += sections.predictions(report, rows, model, test.systems)
+            summary += sections.failures(report, rows, source.failures)
+            summary += sections.predictions(report, rows, model, source.unseen())
         if hybrid:
             summary += sections.convergence(report, rows, hybrid, problem, test, runner)
     report.heading("Wall time of each stage")

@@ -37,9 +37,14 @@ def command(
     model = shown(files.join(out, "model"))
     display.say("\n".join(["", *summary, ""]))
     display.say(f"Model:  {model}\nReport: {shown(files.join(out, 'report.html'))}")
-    if settings.mixture:
-        data = shown(files.join(out, "data.parquet"))
-        arguments = ["predict", model, data, "--out", shown(files.join(out, "predictions.npz"))]
+    if settings.mixture and files.exists(data := files.join(out, "data.parquet")):
+        arguments = [
+            "predict",
+            model,
+            shown(data),
+            "--out",
+            shown(files.join(out, "predictions.npz")),
+        ]
     else:
         arguments = ["info", model]
     display.say(f"Next:   {_program()} {shlex.join(arguments)}")

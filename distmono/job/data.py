@@ -1,0 +1,107 @@
+"""The mixture's data in a job: drawn by the problem, read from the user's files, or simulated."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distmono import files
+from distmono.bench.payoff import TEST_SEED
+from distmono.bench.report import Table
+from distmono.core.errors import InputError
+from distmono.core.runner import Runner
+from distmono.job import simulation
+from distmono.job.config import Config, DataSection
+from distmono.mixture.training.pairs import Data, open_pairs
+from distmono.mixture.training.settings import MixtureSettings
+from distmono.problems import generation
+
+PAIRS, FAILURES = "data.parquet", "failures.json"
+
+
+class Gathered(NamedTuple):
+    """Data to train on, the `keys` of its `x` and `y`, and samples that training never sees."""
+
+    name: str
+    training: Data
+    keys: dict[str, Any]
+    unseen: Callable[[], Mapping[str, Any]]
+    failures: Table
+
+
+def check(config: Config, out: str) -> None:
+    """Refuse a simulator that cannot be imported, or files that hold no pairs, before any work."""
+    if config.data.simulator:
+        simulation.check(config.data)
+    mixture = config.mixture or MixtureSettings.of()
+    if config.data.files[1:] and (mixture.x_mask or mixture.y_mask):
+        raise InputError("with a mask, the data must be one file")
+    for excerpt in _excerpts(config.data):
+        if excerpt.path == files.join(files.absolute(out), PAIRS):
+            raise InputError(f"the job would replace its own data, {PAIRS}; choose another --out")
+        with open_pairs(excerpt, mixture.x, mixture.y):
+            pass
+
+
+def gather(config: Config, problem: Any, out: str, work: str, runner: Runner) -> Gathered:
+    """Make the data in the folder `out`, unless an earlier attempt has."""
+    data, mixture, count = config.data, config.mixture, config.benchmark.systems
+    assert mixture
+    pairs, failures = files.join(out, PAIRS), files.join(out, FAILURES)
+    if not data.is_own:
+        if not files.exists(pairs):
+            generation.generate(problem, data.samples, data.seed, pairs, runner)
+        keys = {"x": mixture.x or problem.pair[0], "y": mixture.y or problem.pair[1]}
+        return Gathered(problem.name, pairs, keys, partial(problem.sample, count, TEST_SEED), [])
+
+    excerpts = _excerpts(data)
+    whole = excerpts[0] if len(excerpts) == 1 else files.Excerpt(pairs)
+    if data.simulator and not files.exists(pairs):
+        simulation.simulate(data, pairs, failures, work, runner)
+    elif excerpts[1:] and not files.exists(pairs):
+        _join(excerpts, mixture, pairs)
+    with open_pairs(whole, mixture.x, mixture.y) as found:
+        if len(found) < 10:
+            raise InputError(f"a job needs 10 samples or more, and there are {len(found)}")
+        cut = len(found) - min(count, len(found) // 10)
+    return Gathered(
+        data.simulator or ", ".join(files.storage.name_of(path) for path in data.files),
+        replace(whole, samples=(0, cut)),
+        {"x": list(found.x), "y": found.y},
+        partial(_read, replace(whole, samples=(cut, None)), [*found.x, found.y]),
+        files.read_json(failures) if data.simulator else [],
+    )
+
+
+def _excerpts(data: DataSection) -> list[files.Excerpt]:
+    def found(path: str) -> str:
+        return path if "://" in path else os.path.join(data.folder, os.path.expanduser(path))
+
+    return [
+        files.Excerpt(files.absolute(found(path)), stride=data.stride, time=data.time)
+        for path in data.files
+    ]
+
+
+def _read(excerpt: files.Excerpt, keys: Sequence[str]) -> dict[str, np.ndarray]:
+    with files.open_arrays(excerpt) as arrays:
+        return {key: arrays.read(key) for key in keys}
+
+
+def _join(excerpts: Sequence[files.Excerpt], mixture: MixtureSettings, out: str) -> None:
+    """Write the pairs of several files as one data set, in double precision."""
+    with files.array_writer(out) as writer:
+        for excerpt in excerpts:
+            with open_pairs(excerpt, mixture.x, mixture.y) as pairs:
+                for span in pairs.spans(2**26):
+                    rows = slice(span.start, span.stop)
+                    block = {key: pairs.arrays.read(key, rows) for key in (*pairs.x, pairs.y)}
+                    writer.append(
+                        {
+                            key: array.astype(np.result_type(array, float))
+                            for key, array in block.items()
+                        }
+                    )
