@@ -9,8 +9,9 @@ demo: .venv/runtime
 	$(BIN)/distmono run jobs/darcy.yaml --out runs/darcy --overwrite
 
 # The tests start over a hundred Python processes, which share bytecode and must not spin when idle.
+# One thread a worker: on shared cores, threads that wait for each other are ten times slower.
 test: install
-	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 \
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
