@@ -7,9 +7,12 @@ slow imports inside that function so that `--help` answers at once.
 import pkgutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import wraps
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import typer
 
@@ -37,8 +40,19 @@ def _group(package: ModuleType, description: str) -> typer.Typer:
     )
     for module in pkgutil.iter_modules(package.__path__):
         command = import_module(f"{package.__name__}.{module.name}").command
-        app.command(module.name.replace("_", "-"))(command)
+        app.command(module.name.replace("_", "-"))(_alone_on_its_output(command))
     return app
+
+
+def _alone_on_its_output(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def locked(**options: Any) -> None:
+        from distmono.files import sole_writer
+
+        with sole_writer(options["out"]) if options.get("out") else nullcontext():
+            command(**options)
+
+    return locked
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -55,9 +69,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     previous = signal.signal(signal.SIGTERM, terminate)
     try:
-        app(arguments, prog_name="distmono")
+        with display.remarks():
+            app(arguments, prog_name="distmono")
     except InputError as error:
         display.note(f"error: {error}")
+        sys.exit(2)
+    except MemoryError as error:
+        display.note(f"error: out of memory. {error}")
         sys.exit(2)
     except SystemExit as stop:
         sys.exit(128 + signal.SIGTERM if terminated and stop.code else stop.code)

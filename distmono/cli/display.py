@@ -1,6 +1,7 @@
 """What commands show. Results go to standard output; progress and notes to standard error."""
 
 import json
+import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,33 @@ def say(text: str = "") -> None:
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+class _Notes(logging.Handler):
+    """Shows each remark once, although a command may open a file several times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._shown:
+            self._shown.add(text)
+            note(text)
+
+
+@contextmanager
+def remarks() -> Iterator[None]:
+    """Show what the library logs, such as how it understood a file."""
+    logger, handler = logging.getLogger("distmono"), _Notes()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def as_json(value: Any) -> None:

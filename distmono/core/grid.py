@@ -5,13 +5,17 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distmono.core import limits, memory
+from distmono.core.arrays import as_numpy, as_tensor
 from distmono.core.errors import InputError
+
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 BOUNDARIES = ("dirichlet", "neumann", "robin", "absorbing", "periodic")
 PLACEMENTS = ("ends", "near-end", "centres")
@@ -102,16 +106,24 @@ class Grid:
         axes = [self.axis_weights(axis) for axis in range(self.ndim)]
         return reduce(lambda product, weights: product[..., None] * weights, axes)
 
-    def norm(self, fields: Tensor) -> Tensor:
+    def norm(self, fields: Values) -> Values:
         """The L2 norm of each sample of `fields`, which is (samples, ..., *shape)."""
+        if not isinstance(fields, Tensor):
+            return as_numpy(self.norm(self._checked(fields, self.ndim + 1)))
         squares = fields.abs().square()
         return (squares * self.weights().to(squares)).flatten(1).sum(1).sqrt()
 
-    def resample(self, fields: Tensor, target: "Grid") -> Tensor:
+    def resample(self, fields: Values, target: "Grid") -> Values:
         """Interpolate `fields`, whose last axes lie on this grid, to another grid of the domain.
 
         Periodic axes are interpolated trigonometrically and the others by cubic splines.
         """
+        if target.ndim != self.ndim:
+            raise InputError(f"cannot resample from {self.ndim} axes to {target.ndim}")
+        if not isinstance(fields, Tensor):
+            return np.array(as_numpy(self.resample(self._checked(fields, self.ndim), target)))
+        if not (fields.is_floating_point() or fields.is_complex()):
+            fields = fields.double()
         for axis in range(self.ndim):
             here, there = self.points(axis), target.points(axis)
             if not torch.equal(here, there):
@@ -120,9 +132,19 @@ class Grid:
                 fields = (last @ matrix.T).movedim(-1, axis - self.ndim)
         return fields
 
+    def _checked(self, fields: Any, fewest_axes: int) -> Tensor:
+        tensor = as_tensor(fields, "fields")
+        if tensor.ndim < fewest_axes or tensor.shape[-self.ndim :] != self.shape:
+            samples = "an axis of samples and " * (fewest_axes > self.ndim)
+            raise InputError(
+                f"fields has shape {tuple(tensor.shape)}, but needs {samples}last axes {self.shape}"
+            )
+        return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
+
     def _interpolation(self, axis: int, there: Tensor) -> Tensor:
         here = self.points(axis)
         n = len(here)
+        memory.require(48 * n * max(n, len(there)), f"resampling {n:,} points to {len(there):,}")
         if self.periodic[axis]:
             # Only modes that both grids resolve are kept, so none is aliased.
             kept = min(n, len(there))
@@ -146,6 +168,7 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
         raise InputError(f"a grid's shape must be whole numbers, not {shape!r}") from error
     if not 1 <= len(sizes) <= 3 or min(sizes) < 2:
         raise InputError(f"a grid has 1 to 3 axes of at least 2 points each, not shape {sizes}")
+    limits.GRID_POINTS.check(math.prod(sizes), f"a grid of {' x '.join(map(str, sizes))}")
     return sizes
 
 

@@ -4,20 +4,19 @@ import math
 import weakref
 from collections import deque
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
-import torch
-from torch import Tensor
 
 from distmono.core.errors import InputError
 
-_CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_FILES = [
-    (_CGROUP / "memory.max", _CGROUP / "memory.stat"),
-    (_CGROUP / "memory/memory.limit_in_bytes", _CGROUP / "memory/memory.stat"),
-]
+if TYPE_CHECKING:  # Reading a file asks how much memory is free, and should not wait for torch.
+    from torch import Tensor
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _ALWAYS_FITS = 16 << 20  # Less is not worth the time that asking takes.
 _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 40 << 20
@@ -32,12 +31,28 @@ class OutOfMemory(InputError):
 def available() -> int:
     """The bytes that this process can still take, within any cap on its cgroup or itself."""
     free, process = [psutil.virtual_memory().available], psutil.Process()
-    for limit, used in _CGROUP_FILES:
-        with suppress(OSError, ValueError):  # There is no such file, or it says "max".
-            free.append(int(limit.read_text()) - _anonymous(used.read_text()))
-    if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        free.append(cap - process.memory_info().vms)
-    return min(free)
+    for limit in _cgroup_limits():
+        with suppress(OSError, ValueError):  # It says "max", or the group has gone.
+            used = _anonymous(limit.with_name("memory.stat").read_text())
+            free.append(int(limit.read_text()) - used)
+    if hasattr(psutil, "RLIMIT_AS"):
+        for kind, taken in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            if (cap := process.rlimit(kind)[0]) > 0:
+                free.append(cap - getattr(process.memory_info(), taken))
+    return max(0, min(free))
+
+
+@cache
+def _cgroup_limits() -> list[Path]:
+    """The files that cap this process's cgroup and those above it, as Slurm and systemd nest."""
+    limits = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            limits += [_CGROUPS / controllers / folder / name for folder in (own, *own.parents)]
+    return [limit for limit in limits if limit.exists()]
 
 
 def _anonymous(statistics: str) -> int:
@@ -53,11 +68,13 @@ def require(size: float, what: str) -> None:
         )
 
 
-def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
+def empty(shape: tuple[int, ...], like: "Tensor") -> "Tensor":
     """Like `like.new_empty`, but in memory that is used already or comes in huge pages."""
     size = math.prod(shape) * like.element_size()
     if not like.is_cpu or size < 2 * _HUGE_PAGE:
         return like.new_empty(shape)
+    import torch
+
     room = _room(size)
     # Torch keeps this very object for as long as any view of the tensor lives.
     array = room.view(like.new_empty(0).numpy(force=True).dtype).reshape(shape)
@@ -78,6 +95,6 @@ def _room(size: int) -> np.ndarray:
     return ragged[start : start + size]
 
 
-def copied(values: Tensor) -> Tensor:
+def copied(values: "Tensor") -> "Tensor":
     """A contiguous copy, which a system needs since callers refill their arrays for the next."""
     return empty(values.shape, values).copy_(values)

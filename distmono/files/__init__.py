@@ -21,7 +21,8 @@ from distmono.files.documents import (
     write_tensors,
 )
 from distmono.files.excerpts import Excerpt
-from distmono.files.matrices import read_matrix
+from distmono.files.locks import sole_writer
+from distmono.files.matrices import read_matrices, read_matrix, read_right_hand_sides
 from distmono.files.storage import (
     about,
     absolute,

@@ -2,17 +2,19 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from itertools import takewhile
 from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 
+from distmono.core import memory
 from distmono.core.errors import InputError
 from distmono.files import storage
-from distmono.files.excerpts import Excerpt, listed
+from distmono.files.excerpts import Excerpt, is_coordinate, listed
 from distmono.files.formats import Column
 
 Value = TypeVar("Value")
@@ -25,6 +27,10 @@ _FORMATS = {
     ".mat": "matlab",
     ".h5": "hdf5",
     ".hdf5": "hdf5",
+    ".nc": "netcdf",
+    ".nc4": "netcdf",
+    ".tif": "tiff",
+    ".tiff": "tiff",
     ".parquet": "parquet",
     ".csv": "csv",
 }
@@ -40,11 +46,21 @@ def _format(suffix: str) -> ModuleType:
     return import_module(f"distmono.files.formats.{_FORMATS[suffix]}")
 
 
-class _AnyCase(dict[str, Value]):
-    """Finds a key in another letter case too, if only one key fits."""
+class _Named(dict[str, Value]):
+    """Finds a key in another letter case too, if only one key fits, and with its `group`."""
+
+    def __init__(self, items: Mapping[str, Value], group: str) -> None:
+        super().__init__(items)
+        self._group = group
 
     def __missing__(self, key: str) -> Value:
-        fitting = [value for name, value in self.items() if name.casefold() == key.casefold()]
+        def plain(name: str) -> str:
+            return name.casefold().replace(".", "/")  # MATLAB writes struct.field
+
+        wanted = plain(key).lstrip("/").removeprefix(plain(self._group))
+        if key.startswith(self._group) and key.removeprefix(self._group) in self.keys():
+            return self[key.removeprefix(self._group)]
+        fitting = [value for name, value in self.items() if plain(name) == wanted]
         if len(fitting) != 1:
             raise KeyError(key)
         return fitting[0]
@@ -60,9 +76,15 @@ class _AnyCase(dict[str, Value]):
 class Arrays:
     """An open file of arrays, read a slice at a time."""
 
-    def __init__(self, path: str, kind: str, columns: Mapping[str, Column]) -> None:
-        self._path, self._kind, self._columns = path, kind, _AnyCase(columns)
-        self.shapes = _AnyCase({key: tuple(column.shape) for key, column in columns.items()})
+    def __init__(self, path: str, kind: str, columns: Mapping[str, Column], group: str) -> None:
+        self._path, self._kind, self._columns = path, kind, _Named(columns, group)
+        self.shapes = _Named({key: tuple(column.shape) for key, column in columns.items()}, group)
+
+    @property
+    def only_key(self) -> str | None:
+        """The name of the file's one array, not counting coordinates."""
+        keys = [key for key in self.shapes if not is_coordinate(key)]
+        return keys[0] if len(keys) == 1 else None
 
     def read(self, key: str, rows: slice = slice(None)) -> np.ndarray:
         """Some samples of one array, in C order and this machine's byte order."""
@@ -72,11 +94,10 @@ class Arrays:
         shape = self.shapes[key]
         with storage.parsing(self._path, self._kind):
             wanted = range(*rows.indices(shape[0] if shape else 1))
-            if len(wanted) * math.prod(shape[1:]) * 4 > _memory():
-                raise InputError(
-                    f"{storage.shown(self._path)}: {key} has shape {shape}, "
-                    "which does not fit in this machine's memory"
-                )
+            memory.require(
+                len(wanted) * math.prod(shape[1:]) * 8,
+                f"{storage.shown(self._path)}: reading {len(wanted):,} of {key} {shape}",
+            )
             first, last = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
             array = np.asarray(self._columns[key].rows(first, last + 1))
         if shape:
@@ -84,15 +105,12 @@ class Arrays:
         return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
 
-def _memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 @contextmanager
 def open_arrays(source: str | Excerpt) -> Iterator[Arrays]:
-    """Open a file, or a folder of Parquet parts. A lone, unnamed array takes the file's stem."""
+    """Open a file, or a folder of Parquet parts. A lone, unnamed array takes the file's stem.
+
+    If one HDF5 group or MATLAB struct holds all the arrays, they go by their names inside it.
+    """
     excerpt, path = source if isinstance(source, Excerpt) else Excerpt(source), str(source)
     suffix = ".parquet" if storage.is_folder(path) else extension(path)
     if suffix not in _FORMATS:
@@ -107,9 +125,15 @@ def open_arrays(source: str | Excerpt) -> Iterator[Arrays]:
             columns = module.read(path, stack)
         if not columns:
             raise InputError(f"{storage.shown(path)} holds no arrays")
+        group = _common_group(columns) if suffix != ".csv" else ""
         with storage.parsing(path, module.KIND), storage.about(path):
-            columns = excerpt.cut(columns)
-        yield Arrays(path, module.KIND, columns)
+            columns = excerpt.cut({k.removeprefix(group): c for k, c in columns.items()})
+        yield Arrays(path, module.KIND, columns, group)
+
+
+def _common_group(keys: Iterable[str]) -> str:
+    paths = zip(*(key.split("/")[:-1] for key in keys), strict=False)
+    return "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, paths))
 
 
 def read_arrays(source: str | Excerpt) -> dict[str, np.ndarray]:

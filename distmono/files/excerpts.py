@@ -1,16 +1,20 @@
 """Part of a file: some of its samples, every few of its points, or one of its times."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from distmono.core import memory
 from distmono.core.errors import InputError
 from distmono.files.formats import Column, in_memory
 
 MOST_CHANNELS = 4
 """An axis as short as this is taken to hold channels, not points."""
+
+_SIDE = re.compile(r"(boundary|robin)_[xyz][01]$", re.IGNORECASE)
 
 Columns = dict[str, Column]
 
@@ -29,11 +33,14 @@ class Excerpt:
         return self.path
 
     def cut(self, columns: Mapping[str, Column]) -> Columns:
-        axes = {k: _line(c) for k, c in columns.items() if k.lower().endswith("-coordinate")}
+        axes = {k: _line(c) for k, c in columns.items() if is_coordinate(k)}
         rest = {key: column for key, column in columns.items() if key not in axes}
         if self.shape is not None:
             rest = self._unflattened(rest, self.shape)
         largest = max((c.shape for c in rest.values()), key=math.prod, default=())
+        if largest[:1] == (1,):  # One field may go with a batch of values on a side.
+            sides = [c.shape for k, c in rest.items() if _SIDE.search(k)]
+            largest = max((s for s in sides if len(s) == len(largest) - 1), default=largest)
         # Beside the samples there may be numbers, and fields such as a mask that they all share.
         batched = {k for k, c in rest.items() if c.shape[:1] == largest[:1] != () != c.shape}
         if len(largest) > 2 and self.time is None:  # There may be as many samples as points.
@@ -57,13 +64,24 @@ class Excerpt:
     def _unflattened(columns: Columns, shape: tuple[int, ...]) -> Columns:
         flat = {k: c for k, c in columns.items() if c.shape[1:] == (math.prod(shape),)}
         lone = {k: in_memory(_whole(c)[None]) for k, c in columns.items() if c.shape == shape}
-        if not flat and not lone:
+        lone |= {k: c for k, c in columns.items() if c.shape == (1, *shape)}
+        # A volume, such as a TIFF stack, is cut into slices of that shape.
+        lone |= {
+            k: in_memory(_whole(c)[0])
+            for k, c in columns.items()
+            if c.shape[:1] == (1,) and c.shape[2:] == shape
+        }
+        if not flat and not lone and not any(map(_SIDE.search, columns)):
             raise InputError(
                 f"--shape needs rows of {math.prod(shape)} values, or a field of that shape, "
                 f"not {listed(columns)}"
             )
         rows = {k: _mapped(c, lambda x: x.reshape(len(x), *shape)) for k, c in flat.items()}
         return columns | rows | lone
+
+
+def is_coordinate(key: str) -> bool:
+    return key.lower().endswith("-coordinate")
 
 
 def listed(columns: Mapping[str, Column]) -> str:
@@ -111,6 +129,7 @@ def _mapped(column: Column, change: Callable[[np.ndarray], np.ndarray]) -> Colum
     step = max(1, 2**23 // max(1, math.prod(column.shape[1:])))
 
     def rows(start: int, stop: int) -> np.ndarray:
+        memory.require(8 * math.prod(column.shape[1:]), f"one sample of {column.shape}")
         starts = range(start, stop, step) or [start]
         return np.concatenate(
             [change(column.rows(at, min(at + step, stop))).copy() for at in starts]
@@ -120,6 +139,7 @@ def _mapped(column: Column, change: Callable[[np.ndarray], np.ndarray]) -> Colum
 
 
 def _whole(column: Column) -> np.ndarray:
+    memory.require(8 * math.prod(column.shape), f"an array of shape {column.shape}")
     return np.asarray(column.rows(0, column.shape[0] if column.shape else 1))
 
 

@@ -1,5 +1,6 @@
 """Darcy flow."""
 
+import logging
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,8 @@ from distmono.problems.grid_system import GridSystem
 from distmono.problems.homogenisation import homogenise
 from distmono.problems.random_fields import correlated_field, forcing, gaussian_field
 from distmono.solvers import Solution
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -112,13 +115,18 @@ class Darcy(Elliptic):
         return {"a": a, "f": torch.ones_like(a) if drained else forcing(self.grid, count, rng)}
 
     def _unmasked(self, a: Any) -> Any:
-        """Give a mask its two values. Zeros and ones make a mask too, as files often store one."""
+        """Give a mask its two values. Files often store one as 0 and 1, and images as 0 and 255."""
         dtype = getattr(a, "dtype", None)
         if self.values is None and dtype not in (torch.bool, np.dtype(bool)):
             return a
         mask = as_tensor(a, "a")
-        if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
-            return a
+        if mask.dtype != torch.bool:
+            white = 255 if dtype in (torch.uint8, np.dtype("u1")) and mask.max() > 1 else 1
+            if not ((mask == 0) | (mask == white)).all():
+                if "int" in str(dtype):  # perhaps the labels of phases
+                    _log.warning("a is not a mask of 0 and 1, so `values` goes unused")
+                return a
+            mask = mask != 0
         if self.values is None:
             raise InputError(
                 "a is a mask, so give the coefficient's two values: "

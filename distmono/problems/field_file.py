@@ -77,16 +77,24 @@ class FieldFile(Sequence[tuple[int, Fields]]):
             if name not in self._sides
         }
         largest = max(shapes.values(), key=lambda shape: (len(shape), shape), default=())
+        sides = [_without_channel(data.shapes[self.keys[name]]) for name in self._sides]
+        if math.prod(largest) == 1 and source.shape and source.stride == 1:
+            largest = (1, *source.shape)
         if not 2 <= len(largest) <= 4 or not largest[0]:
             raise InputError(
                 f"{self.path}: fields need an axis of samples and 1 to 3 of the grid, "
-                f"but their shapes are {shapes}"
+                f"but their shapes are {shapes}; --shape gives the grid of a lone field or of sides"
             )
         self.samples, self.shape = largest[0], largest[1:]
+        if self.samples == 1:
+            self.samples = max((s[0] for s in sides if len(s) == len(self.shape)), default=1)
         for key, shape in shapes.items():
             if shape not in (largest, self.shape, (1, *self.shape)) and math.prod(shape) != 1:
                 raise InputError(f"{self.path}: {key} has shape {shape}, but must match {largest}")
-        self._batched = {key for key, shape in shapes.items() if shape == largest}
+        self._batched = {
+            key for key, shape in shapes.items() if shape == (self.samples, *self.shape)
+        }
+        self._largest = max(shapes, key=lambda key: math.prod(shapes[key]), default="")
         self._size = max(1, POINTS_IN_A_BLOCK // math.prod(self.shape))
 
     def __len__(self) -> int:
@@ -109,10 +117,12 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         shape, stored = self.shape[:axis] + self.shape[axis + 1 :], self._data.shapes[key]
         if math.prod(stored) == 1:
             return self._data.read(key).reshape(())
+        stored = stored if stored == shape else _without_channel(stored)
         if stored not in (shape, (1, *shape), (self.samples, *shape)):
             raise InputError(
                 f"{self.path}: {key} has shape {stored}, "
-                f"but its side needs {shape} or {(self.samples, *shape)}"
+                f"but its side needs {shape} or {(self.samples, *shape)}; "
+                "if the fields have no axis of samples, give their --shape"
             )
         return self._data.read(
             key, rows if stored == (self.samples, *shape) else slice(None)
@@ -122,7 +132,9 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         """The grid to solve on. Coordinates in the file stand in for whatever is not given."""
         stride = self._source.stride
         with files.open_arrays(replace(self._source, stride=1)) as whole, files.about(self.path):
-            stored = _without_channel(whole.shapes[next(iter(self._batched))])[1:]
+            stored = self.shape
+            if stride > 1:
+                stored = _without_channel(whole.shapes[self._largest])[-len(stored) :]
             keys = [f"{name}-coordinate" for name in "xyz"[: len(stored)]]
             found = [whole.shapes[key] for key in keys if key in whole.shapes]
             spacings: list[float] = []
@@ -152,8 +164,9 @@ class FieldFile(Sequence[tuple[int, Fields]]):
             found = [key for key in found if key.lower() != "x" or len(shapes[key]) > 1]
             if len(found) == 1:
                 return found[0]
-        if first and len(shapes) == 1 and "f" not in shapes:
-            return next(iter(shapes))
+        only = self._data.only_key
+        if first and only and only.lower() not in ("f", *PARTS):
+            return only
         if spare:
             return None
         option = "--f" if name == "f" else "--coefficient" if first else f"--field {name}=..."

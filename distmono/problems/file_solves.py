@@ -8,7 +8,6 @@ import numpy as np
 
 from distmono import files
 from distmono.core.arrays import Fields
-from distmono.core.errors import InputError
 from distmono.core.runner import Runner
 from distmono.files.storage import shown
 from distmono.problems import Elliptic, LinearProblem
@@ -50,11 +49,7 @@ def solve_arrays(
 
 def solve_matrix(matrix: str, rhs: str, question: Question, out: str, runner: Runner) -> Solution:
     """The same for a matrix's file and a file of right-hand sides, (n,) or (n, k)."""
-    a, arrays = files.read_matrix(matrix), _right_hand_sides(rhs)
-    named = [key for key in arrays if len(arrays) == 1 or key.lower() in ("b", "f", "rhs")]
-    if len(named) != 1:
-        raise InputError(f"{shown(rhs)} holds {', '.join(arrays)}; name the right-hand sides b")
-    f = arrays[named[0]]
+    a, f = files.read_matrix(matrix), files.read_right_hand_sides(rhs)
     if f.shape == (1, a.shape[0]) != (1, 1):  # MATLAB's and a spreadsheet's row of values
         f = f[0]
     with files.about(f"{shown(matrix)} with {shown(rhs)}"):
@@ -71,12 +66,6 @@ def solve_matrix(matrix: str, rhs: str, question: Question, out: str, runner: Ru
 def _with_samples(u: np.ndarray, question: Question) -> np.ndarray:
     """A matrix's solutions with their axis of samples, which a lone one lacks."""
     return u if u.ndim > 1 + (question.times is not None) else u[:, None]
-
-
-def _right_hand_sides(path: str) -> Fields:
-    if path.lower().endswith(".mtx"):
-        return {"b": files.read_matrix(path).toarray()}
-    return files.read_arrays(path)
 
 
 def _solve_block(

@@ -61,3 +61,13 @@ def test_grids_are_values():
         dm.Grid((4, 5))
     }
     assert torch.equal(dm.Grid(3).weights(), torch.tensor([0.25, 0.5, 0.25]).double())
+
+
+def test_numpy_in_gives_numpy_out():
+    coarse, fine = dm.Grid(9), dm.Grid(17)
+    found = coarse.resample(np.arange(9)[None], fine)
+    np.testing.assert_allclose(found, [np.linspace(0, 8, 17)], atol=1e-12)
+    assert isinstance(found, np.ndarray)
+    assert fine.norm(np.full((2, 17), 3)).tolist() == [3, 3]
+    with pytest.raises(dm.InputError, match=r"needs last axes \(9,\)"):
+        coarse.resample(np.ones((9, 2)), fine)

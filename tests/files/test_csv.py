@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -61,9 +61,54 @@ def test_pandas_labels_are_not_data(tmp_path):
         ("1.5,2.5\n#N/A,1.5\n", "line 2, column 1"),
         ("0,1\n0.5,1\n", "columns' numbers"),
         ("f0,f1,f2\n1.5,2.5,\n", "under more names"),
+        ("1,2,3\n0.5,1,2\n", "columns' numbers"),
+        ("2001;2002;2003\n5;1;2\n", "columns' numbers"),
         ("nothing here\n", "holds no arrays"),
     ],
 )
 def test_nothing_doubtful_is_guessed(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+MISSING = ["NA", "n/a", "NULL", "-", "?", "#WERT!", "#¡VALOR!", "#Н/Д", "#値!", "#####", "Err:502"]  # noqa: RUF001
+
+
+@settings(max_examples=100)
+@given(
+    mark=st.sampled_from([*MISSING, "fehlt"]),
+    line=st.integers(0, 3),
+    header=st.booleans(),
+    delimiter=st.sampled_from(",;\t "),
+)
+def test_a_row_of_missing_values_is_refused(tmp_path_factory, mark, line, header, delimiter):
+    assume(mark != "fehlt" or line or not header)  # That is where units stand, which is said.
+    rows = [["1.5", "2.25", "7.0"]] * 3
+    rows.insert(line, [mark] * 3)
+    text = "\n".join(map(delimiter.join, [["x0", "x1", "x2"]] * header + rows))
+    with pytest.raises(InputError, match=rf"line {line + 1 + header}\b"):
+        read(tmp_path_factory.getbasetemp(), text)
+
+
+def test_every_line_is_accounted_for(tmp_path, caplog):
+    found = read(tmp_path, "Run 7\nx0,x1\nm,Pa\n1.5,2\n,\n#9.5,9\n\n3.5,4\n# 2 rows; done\n")
+    assert found["x"].tolist() == [[1.5, 2], [3.5, 4]]
+    assert "read 2 rows of 2, named by line 2; passed over lines 1, 3, 5, 6, 9" in caplog.text
+    read(tmp_path, "0.0,0.25,0.5,0.75\n1.5,0.2,3.1,4.7\n")
+    assert "line 1 is read as data; delete it if it is labels" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["Température", "µ", "Größe", "€uro", "coding"])
+def test_names_keep_their_letters(tmp_path, encoding, name):
+    assert list(read(tmp_path, f"{name}\n1.5\n".encode(encoding))) == [name]
+
+
+@settings(max_examples=200)
+@given(st.text('012.,;-e#x" \n', max_size=30))
+def test_any_text_is_read_or_refused_with_a_cause(tmp_path_factory, text):
+    try:
+        outcome = str(read(tmp_path_factory.getbasetemp(), text))
+    except InputError as error:
+        outcome = str(error)
+    assert "damaged" not in outcome

@@ -140,7 +140,7 @@ def test_pickles_are_never_loaded(tmp_path):
 def test_an_absurd_size_is_refused_before_it_is_allocated(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", (10**9, 10**6), "f8", chunks=(1, 10))
-    with pytest.raises(InputError, match="does not fit"):
+    with pytest.raises(InputError, match=r"would take .* GB are free"):
         files.read_arrays(f"{tmp_path}/x.h5")
 
 

@@ -5,6 +5,7 @@ array and leaves open files on the `ExitStack`. One that takes results also has 
 a context that yields a function to append a block.
 """
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ import numpy as np
 from distmono.files.storage import name_of
 
 Block = dict[str, np.ndarray]
+
+log = logging.getLogger("distmono.files")
+"""Hears how a file was understood and what was passed over. Commands show all of it."""
 
 
 class Column(NamedTuple):

@@ -1,42 +1,69 @@
 """A table of numbers, one sample a line, as people and spreadsheets save it."""
 
-import codecs
 import csv
 import io
+import logging
 import re
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import charset_normalizer
 import numpy as np
 
+from distmono.core import limits, memory
 from distmono.core.errors import InputError
-from distmono.files.formats import Column, in_memory, stem
-from distmono.files.storage import read_bytes, shown
+from distmono.files.formats import Column, in_memory, log, stem
+from distmono.files.storage import open_input, shown
 
 KIND = "CSV"
 
-_NUMERIC = re.compile(r"[+-]?([\d.,]*\d[\d.,]*(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_BYTES_FOR_A_CELL = 100
+_NUMERIC = re.compile(r"[+-]?([.,]*+\d[\d.,]*+([ed][+-]?\d++)?|nan|inf(inity)?)", re.IGNORECASE)
+_PLAIN = str.maketrans(",dD", ".ee")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")  # but not a spreadsheet's #N/A or #DIV/0!
-_WHOLE = re.compile(r"[+-]?\d+")
+_WHOLE = re.compile(r"[+-]?\d{1,18}")
+_MISSING = re.compile(r"<?n[./]?[ad]\.?>?|null|none|nil|missing|err:\d+|\\n|\W*", re.IGNORECASE)
 
 
 class _Line(NamedTuple):
     number: int
     cells: list[str]
+    """Without the empty ones at its end."""
+    width: int
+    """With them."""
+
+
+class _Table(NamedTuple):
+    names: list[str]
+    values: np.ndarray
+    remarks: list[tuple[int, str]]
+    """Each with its level of logging."""
 
 
 def read(path: str, stack: ExitStack) -> dict[str, Column]:
     """With a header, columns named like `x0, x1, ...` make the array `x`."""
-    text = _decoded(read_bytes(path))
+    with open_input(path) as file:
+        limits.CSV_BYTES.check(size := file.seek(0, 2), shown(path))
+        memory.require(8 * size, f"reading {shown(path)}")
+        file.seek(0)
+        content = file.read()
+    memory.require(
+        _BYTES_FOR_A_CELL * sum(map(content.count, b",;\t| \n")), f"reading {shown(path)}"
+    )
+    text = str(
+        charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1e9).best()
+    )
     try:
-        names, table = _parse(text)
+        names, table, remarks = _parse(text)
     except InputError as error:
         raise InputError(f"{shown(path)}, {error}") from error
+    for level, remark in remarks:
+        log.log(level, f"{shown(path)}: {remark}")
     groups: dict[str, list[tuple[list[int], int]]] = {}
     spelling: dict[str, str] = {}
     for column, name in enumerate(names):
-        key = re.sub(r"[\W_\d]*$", "", name)
+        key = re.sub(r"^[\W_\d]*", "", name[::-1])[::-1]
         numbers = [int(number) for number in re.findall(r"\d+", name[len(key) :])]
         key = spelling.setdefault(key.casefold(), key) or stem(path)
         groups.setdefault(key, []).append((numbers, column))
@@ -46,70 +73,111 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     }
 
 
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:  # Numbers are ASCII, so the code page matters only to names.
-        return content.decode("cp1252", errors="replace")
-
-
-def _parse(text: str) -> tuple[list[str], np.ndarray]:
-    """The columns' names, empty without a header, and the numbers."""
-    text = text.replace("\N{MINUS SIGN}", "-").rstrip("\x1a")
-    last = next((line for line in reversed(text.splitlines()) if re.search(r"\d", line)), "")
-    delimiter = next((mark for mark in ";\t|, " if mark in last.strip()), ",")
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    lines = [_Line(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    lines = [line for line in lines if any(line.cells) and not _COMMENT.match(line.cells[0])]
-    for line in lines:
-        while not line.cells[-1]:
-            line.cells.pop()
-    # Titles and the header have no number in them. A line that has one must be all numbers.
-    first = next(
-        (i for i, line in enumerate(lines) if any(map(_NUMERIC.fullmatch, line.cells))), None
-    )
-    if first is None:
-        return [], np.empty((0, 0))
+def _parse(text: str) -> _Table:
+    everything, delimiter = _lines(text)
+    lines = [line for line in everything if line.cells and not _is_comment(line)]
+    last = next((line for line in reversed(lines) if _has_number(line)), None)
+    if last is None:
+        return _Table([], np.empty((0, 0)), [])
+    first = next(i for i, line in enumerate(lines) if _starts_table(line, len(last.cells)))
     rows, width = lines[first:], len(lines[first].cells)
     if first and 1 < width < len(lines[first - 1].cells) and delimiter != " ":
         raise InputError(f"line {rows[0].number}: {width} values, under more names than that")
     # Under the names there may be a line of units.
-    full = [line.cells for line in lines[max(0, first - 2) : first] if len(line.cells) == width]
+    full = [line for line in lines[max(0, first - 2) : first] if len(line.cells) == width]
     header = full[0 if width > 1 else -1] if full else None
-    counted = [str(i) for i in range(width)]
-    if not header and rows[0].cells == ["", *counted[:-1]]:  # pandas' labels, with its index
-        header, rows = rows[0].cells, rows[1:]
-    elif not header and width > 1 and rows[0].cells == counted:
+    if header and width > 1 and len(set(header.cells)) == 1 and len(header.cells[0]) > 1:
         raise InputError(
-            f"line {rows[0].number} may be data or the columns' numbers; "
-            "delete it, or write its values as 0.0, 1.0, ..."
+            f"line {header.number}: {header.cells[0]!r} in every column may be a name or a missing "
+            "value; delete the line, or number the names as in x0, x1, ..."
         )
-    table = _numbers(rows, width)
-    if delimiter == "," and not header and width == 2:
-        _refuse_decimal_commas(rows)
-    if header and not header[0]:
-        return header[1:], table[:, 1:]  # pandas' index
-    return header or [""] * width, table
+    if not header and not rows[0].cells[0] and _counts(rows[0].cells[1:]):  # pandas, with an index
+        header, rows = rows[0], rows[1:]
+    values = _numbers(rows, width)
+    remarks = _account(everything, header, rows)
+    if not header:
+        remarks += _doubts_about_first_row(rows, values)
+        if delimiter == "," and width == 2:
+            _refuse_decimal_commas(rows)
+        return _Table([""] * width, values, remarks)
+    index = int(not header.cells[0])
+    return _Table(header.cells[index:], values[:, index:], remarks)
+
+
+def _lines(text: str) -> tuple[list[_Line], str]:
+    """The lines in cells, and the delimiter, which the last line of numbers shows."""
+    text = text.replace("\N{MINUS SIGN}", "-").rstrip("\x1a")
+    backwards = (line.strip() for line in reversed(text.splitlines()))
+    last = next((line for line in backwards if line[:1] != "#" and re.search(r"\d", line)), "")
+    delimiter = next((mark for mark in ";\t|, " if mark in last), ",")
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    lines, number = [], 1
+    for raw in reader:
+        if reader.line_num > number and any(re.search(r"\n[-+.]*\d", cell) for cell in raw):
+            raise InputError(f"line {number}: a quotation mark is not closed on its line")
+        cells = [cell.strip() for cell in raw]
+        while cells and not cells[-1]:
+            cells.pop()
+        lines.append(_Line(number, cells, len(raw)))
+        number = reader.line_num + 1
+    return lines, delimiter
+
+
+def _is_missing(cell: str) -> bool:
+    """A spreadsheet's error is `#` and capitals in any language: #N/A, #WERT!, #¡DIV/0!."""
+    error = cell[:1] == "#" and cell == cell.upper() and not re.match(r"#\s|#[-+.]*\d", cell)
+    return error or bool(_MISSING.fullmatch(cell))
+
+
+def _is_comment(line: _Line) -> bool:
+    first = line.cells[0]
+    ruler = len(line.cells) == 1 and not any(map(str.isalpha, first))
+    return first[:1] == "#" and (first == "#" or ruler or not _is_sample(line))
+
+
+def _is_sample(line: _Line) -> bool:
+    return all(_NUMERIC.fullmatch(cell) or _is_missing(cell) for cell in line.cells)
+
+
+def _has_number(line: _Line) -> bool:
+    return any(map(_NUMERIC.fullmatch, line.cells))
+
+
+def _starts_table(line: _Line, width: int) -> bool:
+    """Whether a line is meant as a sample, even a faulty one, and not as a title or a header."""
+    if len(line.cells) == width:
+        return _has_number(line) or _is_sample(line)
+    return _has_number(line) and (_is_sample(line) or bool(_NUMERIC.fullmatch(line.cells[0])))
+
+
+def _counts(cells: list[str]) -> bool:
+    """Whether the cells are whole numbers that go up in ones."""
+    return all(map(_WHOLE.fullmatch, cells)) and (np.diff(list(map(int, cells))) == 1).all().item()
 
 
 def _numbers(rows: list[_Line], width: int) -> np.ndarray:
     commas = [cell for row in rows for cell in row.cells if "," in cell]
+
+    def fault(cell: str) -> str | None:
+        if _is_missing(cell):
+            return "is a missing value; fill it in, or delete the line"
+        if not _NUMERIC.fullmatch(cell) or cell.count(",") + cell.count(".") > 1:
+            return "is not a plain number"
+        if commas and "." in cell:
+            return f"has a point, but {commas[0]!r} a comma; use one of them"
+        return None
+
     table = np.empty((len(rows), width))
-    for values, (number, cells) in zip(table, rows, strict=True):
+    for values, (number, cells, _) in zip(table, rows, strict=True):
         if len(cells) != width:
             raise InputError(
                 f"line {number}: {len(cells)} values, after lines of {width}. "
                 "With decimal commas, put semicolons between the values"
             )
-        for column, cell in enumerate(cells):
-            where = f"line {number}, column {column + 1}: {cell!r}"
-            if not _NUMERIC.fullmatch(cell) or cell.count(",") + cell.count(".") > 1:
-                raise InputError(f"{where} is not a plain number")
-            if commas and "." in cell:
-                raise InputError(f"{where} has a point, but {commas[0]!r} a comma; use one of them")
-            values[column] = float(cell.replace(",", "."))
+        for column, cell in enumerate(cells, 1):
+            if found := fault(cell):
+                raise InputError(f"line {number}, column {column}: {cell[:60]!r} {found}")
+        values[:] = [float(cell.translate(_PLAIN)) for cell in cells]
     if commas and all(map(_GROUPED.fullmatch, commas)):
         number = next(row.number for row in rows if commas[0] in row.cells)
         raise InputError(
@@ -117,6 +185,45 @@ def _numbers(rows: list[_Line], width: int) -> np.ndarray:
             "save with decimal points and without grouping"
         )
     return table
+
+
+def _account(lines: list[_Line], header: _Line | None, rows: list[_Line]) -> list[tuple[int, str]]:
+    """What became of each line. It is a warning if one as wide as the table was passed over."""
+    used = {line.number for line in rows} | {header.number if header else 0}
+    width = len(rows[0].cells) if rows else 0
+    inside = range(rows[0].number, rows[-1].number) if rows and width == 1 else range(0)
+    passed = [x for x in lines if x.number not in used and (x.width or x.number in inside)]
+    remark = f"read {len(rows):,} {'row' if len(rows) == 1 else 'rows'} of {width:,}"
+    if header:
+        remark += f", named by line {header.number}"
+    if passed:
+        numbers = ", ".join(str(line.number) for line in passed[:20])
+        more = f" and {len(passed) - 20:,} more" if passed[20:] else ""
+        remark += f"; passed over line{'s' if passed[1:] else ''} {numbers}{more}"
+    wide = any(max(line.width, 1) >= width for line in passed)
+    return [(logging.WARNING if wide else logging.INFO, remark)]
+
+
+def _doubts_about_first_row(rows: list[_Line], values: np.ndarray) -> list[tuple[int, str]]:
+    """Columns are often labelled with numbers: their own, or their coordinates."""
+    first, width = rows[0], values.shape[1]
+    if len(rows) == 1 or (width > 1 and all(_counts(row.cells) for row in rows)):
+        return []
+    if _counts(first.cells) and (width > 2 or (width == 2 and first.cells[0] in ("0", "1"))):
+        raise InputError(
+            f"line {first.number} may be data or the columns' numbers; "
+            f"delete it, or write its values as {first.cells[0]}.0, {first.cells[1]}.0, ..."
+        )
+    with np.errstate(all="ignore"):
+        even = [
+            (abs(steps - steps[:1]) < 0.01 * abs(steps[:1])).all() for steps in np.diff(values[:2])
+        ]
+    whole = [all(map(_WHOLE.fullmatch, row.cells)) for row in rows[:20]]
+    if (width > 3 and even[0] and not even[1]) or (whole[0] and not any(whole[1:])):
+        return [
+            (logging.WARNING, f"line {first.number} is read as data; delete it if it is labels")
+        ]
+    return []
 
 
 def _refuse_decimal_commas(rows: list[_Line]) -> None:

@@ -1,48 +1,98 @@
-"""HDF5. A data set inside a group is named by its path."""
+"""HDF5, and so NetCDF-4. A data set inside a group is named by its path."""
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from posixpath import basename
 from typing import Any
 
 import h5py
 import numpy as np
 
+from distmono.core import limits
 from distmono.core.errors import InputError
-from distmono.files.formats import Block, Column
+from distmono.files.formats import Block, Column, cf, log
 from distmono.files.storage import open_input, shown
 
 KIND = "an HDF5 file"
 _CHUNK_BYTES = 1 << 18
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+_FILTERS = {307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32013: "ZFP", 32015: "Zstandard"}
 
 
 def read(path: str, stack: ExitStack) -> dict[str, Column]:
     file = stack.enter_context(h5py.File(stack.enter_context(open_input(path)), "r"))
-    return {key: _column(dataset) for key, dataset in datasets(file, path).items()}
+    variables = {
+        key: _variable(dataset, f"{shown(path)}: {key}")
+        for key, dataset in datasets(file, path).items()
+        if not cf.text(dataset.attrs.get("NAME", "")).startswith(_BARE_DIMENSION)
+    }
+    return cf.columns(variables, path)
 
 
 def datasets(file: h5py.File, path: str) -> dict[str, h5py.Dataset]:
-    found = {}
-
-    def visit(key: str, item: h5py.HLObject) -> None:
-        if isinstance(item, h5py.Dataset) and item.shape is not None:
-            if item.external or item.is_virtual:
-                raise InputError(f"{shown(path)}: {key} lies in other files; copy it into this one")
-            if item.dtype.kind != "O" or h5py.check_string_dtype(item.dtype):
-                found[key] = item
-
-    file.visititems(visit)
+    """Every data set of numbers or text, under each name that a hard or soft link gives it."""
+    found, visited = {}, 0
+    pending: list[tuple[str, list[h5py.Group]]] = [("", [file["/"]])]
+    for prefix, groups in pending:
+        visited += len(groups[-1])
+        limits.ARRAYS.check(visited, shown(path))
+        for name in groups[-1]:
+            key = prefix + name
+            elsewhere = isinstance(groups[-1].get(name, getlink=True), h5py.ExternalLink)
+            item = None if elsewhere else groups[-1].get(name)
+            if item is None:
+                log.warning(
+                    f"{shown(path)}: passed over {key}, which links to nothing in this file"
+                )
+            elif isinstance(item, h5py.Group) and item not in groups:
+                pending.append((f"{key}/", [*groups, item]))
+            elif isinstance(item, h5py.Dataset) and item.shape is not None:
+                if item.external or item.is_virtual:
+                    raise InputError(
+                        f"{shown(path)}: {key} lies in other files; copy it into this one"
+                    )
+                if item.dtype.kind != "O" or h5py.check_string_dtype(item.dtype):
+                    found[key] = item
     return found
 
 
-def _column(dataset: h5py.Dataset) -> Column:
-    def rows(start: int, stop: int) -> np.ndarray:
-        index = slice(start, stop) if dataset.shape else ()
+def _variable(dataset: h5py.Dataset, name: str) -> cf.Variable:
+    if dataset.is_scale and dataset.ndim == 1:
+        dimensions = [basename(dataset.name)]
+    else:
+        dimensions = [basename(a[0].name) if len(a) else a.label for a in dataset.dims]
+    attributes = {key: dataset.attrs[key] for key in cf.ATTRIBUTES if key in dataset.attrs}
+    return cf.Variable(dataset.shape, tuple(dimensions), attributes, partial(values, dataset, name))
+
+
+def values(dataset: h5py.Dataset, name: str, index: Any) -> np.ndarray:
+    """`dataset[index]`, or an error that names the compression filter which it needs."""
+    if missing := _missing_filters(dataset):
+        with suppress(ImportError):
+            import hdf5plugin  # noqa: F401  Importing it registers its filters.
+    try:
         if h5py.check_string_dtype(dataset.dtype):
             return np.asarray(dataset.asstr()[index], dtype=str)
-        return dataset[index]
+        return np.asarray(dataset[index])
+    except OSError as error:
+        if not _missing_filters(dataset):
+            raise
+        raise InputError(
+            f"{name} is compressed with {' and '.join(missing)}, which this HDF5 lacks; "
+            "run `pip install hdf5plugin`, or save it again with gzip"
+        ) from error
 
-    return Column(dataset.shape, rows)
+
+def _missing_filters(dataset: h5py.Dataset) -> list[str]:
+    pipeline = dataset.id.get_create_plist()
+    filters = map(pipeline.get_filter, range(pipeline.get_nfilters()))
+    return [
+        _FILTERS.get(code) or f"filter {code} {cf.text(name)[:40]}".strip()
+        for code, _, _, name in filters
+        if not h5py.h5z.filter_avail(code)
+    ]
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """MATLAB files. Version 7.3 is HDF5 with every axis reversed; results are written as version 5."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import IO, Any
 
 import h5py
@@ -10,93 +12,128 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
+from distmono.core import limits, memory
 from distmono.core.errors import InputError
-from distmono.files.formats import Block, Column, collected, hdf5, in_memory
+from distmono.files.formats import Block, Column, cf, collected, hdf5, in_memory, log
 from distmono.files.storage import open_input, shown
 
 KIND = "a MATLAB file"
 _LARGEST = 2**31
+_NUMERIC = re.compile(r"double|single|logical|u?int\d+")
 
 
 def read(path: str, stack: ExitStack) -> dict[str, Column]:
+    return {
+        key: value if isinstance(value, Column) else _dense(value)
+        for key, value in _variables(path, stack).items()
+    }
+
+
+def matrices(path: str) -> dict[str, Any]:
+    """The file's square sparse matrices, or else its square arrays."""
+    with ExitStack() as stack:
+        found = _variables(path, stack)
+        if "Problem/A" in found:  # SuiteSparse keeps other matrices beside it.
+            found = {"A": found["Problem/A"]}
+        square = {k: v for k, v in found.items() if v.shape == v.shape[:1] * 2 and v.shape > (1, 1)}
+        if sparse := {key: v for key, v in square.items() if not isinstance(v, Column)}:
+            return sparse
+        memory.require(24 * sum(math.prod(v.shape) for v in square.values()), shown(path))
+        return {key: column.rows(0, column.shape[0]) for key, column in square.items()}
+
+
+def _variables(path: str, stack: ExitStack) -> dict[str, Any]:
+    """A `Column` or a sparse matrix for each variable, and for each field as `struct/field`."""
     file = stack.enter_context(open_input(path))
-    if _is_hdf5(file):
-        found = hdf5.datasets(stack.enter_context(h5py.File(file, "r")), path)
-        return {
-            key: _reversed(dataset)
-            for key, dataset in found.items()
-            if not key.startswith("#") and _class(dataset) != "char"
-        }
-    classes = {name: kind for name, _, kind in scipy.io.whosmat(file)}
+    if scipy.io.matlab.matfile_version(file)[0] == 2:
+        found = dict(_version_7(stack.enter_context(h5py.File(file, "r")), path))
+    else:
+        found = dict(_version_5(file, path))
+    # An empty array is MATLAB's way to say that a value is not given.
+    kept = {key: v for key, v in found.items() if v is not None and 0 not in v.shape}
+    if passed := [key for key in found if key not in kept]:
+        log.info(f"{shown(path)}: passed over {', '.join(passed[:20])}: empty, or not numbers")
+    for key, value in kept.items():
+        if not isinstance(value, Column):
+            limits.MATRIX_ROWS.check(max(value.shape), f"{shown(path)}: {key}")
+            # Conversion trusts the indices, and a wrong one would corrupt memory.
+            if value.format == "csc":
+                value.check_format(full_check=True)
+    return kept
+
+
+def _dense(matrix: Any) -> Column:
+    by_rows = cache(matrix.tocsr)
+    return Column(matrix.shape, lambda start, stop: by_rows()[start:stop].toarray())
+
+
+def _version_5(file: IO[bytes], path: str) -> Iterator[tuple[str, Any]]:
+    listing = scipy.io.whosmat(file)
+    count = sum(math.prod(shape) for _, shape, kind in listing if kind in ("double", "single"))
+    memory.require(8 * count, f"{shown(path)}, which can only be read whole,")
     content = scipy.io.loadmat(file)
-    arrays = {key: _restored(content[key], kind) for key, kind in classes.items()}
-    return {key: in_memory(array) for key, array in arrays.items() if array is not None}
+    for key, _, kind in listing:
+        if not key.startswith("__"):
+            yield from _unpacked(key, content[key], kind)
 
 
-def _is_hdf5(file: IO[bytes]) -> bool:
-    return scipy.io.matlab.matfile_version(file)[0] == 2
+def _unpacked(key: str, value: Any, kind: str = "") -> Iterator[tuple[str, Any]]:
+    if scipy.sparse.issparse(value):
+        yield key, value
+    elif type(value) is not np.ndarray:  # an object, such as a table or a function
+        yield key, None
+    elif value.dtype.names and value.size == 1:
+        for field in value.dtype.names:
+            yield from _unpacked(f"{key}/{field}", value[field].item())
+    elif kind == "cell" and all(cell.dtype.kind == "U" and cell.size <= 1 for cell in value.flat):
+        yield key, in_memory(np.array(["".join(cell) for cell in value.flat], dtype=str))
+    elif value.dtype.kind in "iu" and kind in ("logical", "double", "single"):
+        # MATLAB stores whole numbers in the smallest type that they fit.
+        yield key, in_memory(value.astype(bool if kind == "logical" else kind))
+    else:
+        wanted = "biufcU" if kind else "biufc"
+        yield key, in_memory(value) if value.dtype.kind in wanted else None
+
+
+def _version_7(file: h5py.File, path: str) -> Iterator[tuple[str, Any]]:
+    for key, dataset in hdf5.datasets(file, path).items():
+        group = dataset.parent
+        if key.startswith("#"):
+            continue
+        if "MATLAB_sparse" in group.attrs:
+            if key.endswith("/jc"):
+                yield key.removesuffix("/jc"), _sparse(group, f"{shown(path)}: {key[:-3]}")
+        # An empty array stores its shape as its values, and an object stores references.
+        elif dataset.attrs.get("MATLAB_empty") or not _NUMERIC.fullmatch(_class(dataset)):
+            yield key, None
+        else:
+            yield key, _reversed(dataset, f"{shown(path)}: {key}")
 
 
 def _class(item: h5py.HLObject) -> str:
-    return str(np.asarray(item.attrs.get("MATLAB_class", ""), dtype=str))
-
-
-def _restored(value: Any, kind: str) -> np.ndarray | None:
-    """A version 5 variable in its own type: MATLAB stores whole numbers as small as they fit."""
-    if scipy.sparse.issparse(value):
-        return None
-    if kind == "cell" and all(cell.dtype.kind == "U" and cell.size <= 1 for cell in value.flat):
-        return np.array(["".join(cell) for cell in value.flat], dtype=str)
-    if value.dtype.kind in "iu" and kind in ("logical", "double", "single"):
-        return value.astype(bool if kind == "logical" else kind)
-    return value if value.dtype.kind in "biufcU" else None
+    return cf.text(item.attrs.get("MATLAB_class", "double"))
 
 
 def _numbers(array: np.ndarray) -> np.ndarray:
     return array["real"] + 1j * array["imag"] if array.dtype.names else array
 
 
-def _reversed(dataset: h5py.Dataset) -> Column:
+def _sparse(group: h5py.Group, name: str) -> Any:
+    shape = int(group.attrs["MATLAB_sparse"]), len(group["jc"]) - 1
+    memory.require(32 * sum(part.size for part in group.values()), name)
+    if "data" not in group:  # a matrix of zeros
+        return scipy.sparse.csc_array(shape)
+    parts = _numbers(group["data"][()]), group["ir"][()], group["jc"][()]
+    return scipy.sparse.csc_array(parts, shape=shape)
+
+
+def _reversed(dataset: h5py.Dataset, name: str) -> Column:
     def rows(start: int, stop: int) -> np.ndarray:
-        array = _numbers(np.asarray(dataset[..., start:stop] if dataset.shape else dataset[()])).T
+        index = (..., slice(start, stop)) if dataset.shape else ()
+        array = _numbers(hdf5.values(dataset, name, index)).T
         return array.astype(bool) if _class(dataset) == "logical" else array
 
     return Column(dataset.shape[::-1], rows)
-
-
-def only_matrix(path: str, file: IO[bytes]) -> Any:
-    """The file's one sparse matrix, or else its one square array."""
-    variables = _hdf5_variables(path, file) if _is_hdf5(file) else _variables(file)
-    found = {key: value for key, value in variables.items() if scipy.sparse.issparse(value)} or {
-        key: value
-        for key, value in variables.items()
-        if np.ndim(value) == 2 and value.shape[0] == value.shape[1] > 1
-    }
-    if len(found) != 1:
-        names = f" ({', '.join(found)})" if found else ""
-        raise InputError(f"{shown(path)} must hold one matrix, not {len(found)}{names}")
-    return found.popitem()[1]
-
-
-def _variables(file: IO[bytes]) -> dict[str, Any]:
-    variables = scipy.io.loadmat(file, simplify_cells=True)
-    # SuiteSparse keeps its matrix in a struct.
-    problem = variables.get("Problem")
-    return {"A": problem["A"]} if isinstance(problem, dict) and "A" in problem else variables
-
-
-def _hdf5_variables(path: str, file: IO[bytes]) -> dict[str, Any]:
-    variables = {}
-    with h5py.File(file, "r") as content:
-        for key, dataset in hdf5.datasets(content, path).items():
-            group = dataset.parent
-            if "MATLAB_sparse" not in group.attrs:
-                variables[key] = _numbers(np.asarray(dataset[()])).T
-            elif key.endswith("/jc"):
-                parts = _numbers(group["data"][()]), group["ir"][()], dataset[()]
-                shape = int(group.attrs["MATLAB_sparse"]), len(dataset) - 1
-                variables[key[:-3]] = scipy.sparse.csc_array(parts, shape=shape)
-    return variables
 
 
 @contextmanager

@@ -1,0 +1,135 @@
+"""The CF conventions of NetCDF and xarray: packed and missing values, and named dimensions."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distmono.core.errors import InputError
+from distmono.files.formats import Column, log
+from distmono.files.storage import shown
+
+ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "dtype")
+
+_UNWRITTEN = 9.969209968386869e36  # NetCDF's fill value for floats, where none is declared
+_SAMPLES = re.compile(
+    r"(n_?)?(sample|reali[sz]ation|member|ensemble|batch|draw|run|case)s?(_\w+)?", re.IGNORECASE
+)
+_SPACE = re.compile(r"n?[xyz]|lat(itude)?|lon(gitude)?|depth|height|lev(el)?", re.IGNORECASE)
+_TIME = re.compile(r"n?t|times?", re.IGNORECASE)
+_CHANNELS = re.compile(r"(channel|component|variable|parameter|feature)s?", re.IGNORECASE)
+_BY_AXIS = re.compile(r"(.*/)?(k[xyz]|\w+_[xyz][01]?)", re.IGNORECASE)
+
+
+class Variable(NamedTuple):
+    """An array as it is stored. `read(index)` indexes it, and an unnamed dimension is ""."""
+
+    shape: tuple[int, ...]
+    dimensions: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    read: Callable[[Any], np.ndarray]
+
+
+def text(attribute: Any) -> str:
+    return attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
+
+
+def columns(variables: Mapping[str, Variable], path: str) -> dict[str, Column]:
+    """Unpack the variables, put their samples first, and give their other axes one order.
+
+    That order is the largest variable's own, so that results line up with the user's arrays. The
+    coordinates of its grid become `x-coordinate` and so on, by position.
+    """
+    coordinates = {k: v for k, v in variables.items() if v.dimensions == (k.rpartition("/")[2],)}
+    data = {key: v for key, v in variables.items() if key not in coordinates}
+    named = [v for v in data.values() if len(set(v.dimensions) - {""}) == len(v.shape) > 1]
+    if not named:
+        return {key: _column(variable, []) for key, variable in variables.items()}
+    largest = max(named, key=lambda variable: (len(variable.shape), math.prod(variable.shape)))
+    order = _samples_first(largest.dimensions)
+    grid = [d for d in order[1:] if not _TIME.fullmatch(d) and not _CHANNELS.fullmatch(d)]
+    log.info(f"{shown(path)}: the axes are {order[0] or 'one sample'}, {', '.join(order[1:])}")
+    _check_axis_names(grid, list(data), path)
+    found = {key: _column(variable, order) for key, variable in data.items()}
+    for key, variable in coordinates.items():
+        group, _, name = key.rpartition("/")
+        kind = variable.read(slice(0)).dtype.kind
+        if name in grid[:3] and kind in "iuf":
+            line = f"{group}/{'xyz'[grid.index(name)]}-coordinate".lstrip("/")
+            found.setdefault(line, _column(variable, []))
+        elif kind == "f":  # such as a frequency for each sample; other kinds are only labels
+            found[key] = _column(variable, [])
+    return found
+
+
+def _samples_first(dimensions: tuple[str, ...]) -> list[str]:
+    """The order to read axes in: samples, any time, the rest. "" stands for a lone sample."""
+    others = [d for d in dimensions if not _SPACE.fullmatch(d) and not _CHANNELS.fullmatch(d)]
+    first = min(
+        others, key=lambda d: (not _SAMPLES.fullmatch(d), bool(_TIME.fullmatch(d))), default=""
+    )
+    if _TIME.fullmatch(dimensions[0]) and not _SAMPLES.fullmatch(first):
+        first = dimensions[0]
+    rest = [d for d in dimensions if d != first]
+    return [first, *sorted(rest, key=lambda d: not _TIME.fullmatch(d))]
+
+
+def _check_axis_names(grid: list[str], keys: list[str], path: str) -> None:
+    """distmono calls the first axis x, whatever the file calls it."""
+    if all(
+        d.lower() not in ("x", "y", "z") or d.lower() == own
+        for d, own in zip(grid, "xyz", strict=False)
+    ):
+        return
+    clash = (
+        f"{shown(path)}: its axes {', '.join(grid)} are {', '.join('xyz'[: len(grid)])} to distmono"
+    )
+    if by_axis := list(filter(_BY_AXIS.fullmatch, keys)):
+        raise InputError(
+            f"{clash}, so {by_axis[0]} could mean either; save the file again with its axes in "
+            "the order x, y, z, as xarray's transpose does"
+        )
+    log.warning(f"{clash}, in options and in results such as flux_x0")
+
+
+def _column(variable: Variable, order: list[str]) -> Column:
+    dimensions = variable.dimensions
+    axes = list(range(len(variable.shape)))
+    if len(set(dimensions)) == len(axes) and set(dimensions) <= set(order) - {""}:
+        axes.sort(key=lambda axis: order.index(dimensions[axis]))
+    shape = tuple(variable.shape[axis] for axis in axes)
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        index = (*[slice(None)] * axes[0], slice(start, stop)) if axes else ()
+        return _unpacked(variable.read(index), variable.attributes).transpose(axes)
+
+    if order[:1] == [""] and set(dimensions) == set(order[1:]):
+        return Column((1, *shape), lambda start, stop: rows(0, shape[0])[None][start:stop])
+    return Column(shape, rows)
+
+
+def _unpacked(stored: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
+    """`stored * scale_factor + add_offset`, with NaN for a missing value."""
+    if stored.dtype.kind not in "iuf":
+        return stored
+    if text(attributes.get("dtype")) == "bool":
+        return stored.astype(bool)
+    marks = [
+        np.ravel(attributes[key]) for key in ("_FillValue", "missing_value") if key in attributes
+    ]
+    if stored.dtype.kind == "f":
+        # A mark may be declared in double precision for values in single.
+        wide = stored.dtype.itemsize >= 4
+        marks = [mark.astype(stored.dtype) for mark in marks] or [np.array([_UNWRITTEN])] * wide
+    missing = np.isin(stored, np.concatenate(marks)) if marks else np.False_
+    values = stored
+    if stored.dtype.kind == "i" and text(attributes.get("_Unsigned")).lower() == "true":
+        values = stored.view(stored.dtype.str.replace("i", "u"))
+    if "scale_factor" in attributes or "add_offset" in attributes:
+        scale, offset = attributes.get("scale_factor", 1), attributes.get("add_offset", 0)
+        values = values * np.asarray(scale, float).item() + np.asarray(offset, float).item()
+    if missing.any() or (marks and stored.dtype.kind != "f"):  # Every block gets the same type.
+        values = np.where(missing, np.nan, values)
+    return np.asarray(values)

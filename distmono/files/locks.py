@@ -1,0 +1,45 @@
+"""One writer at a time for each output."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from distmono.core.errors import InputError
+from distmono.files.storage import absolute, is_local, shown
+
+
+@contextmanager
+def sole_writer(path: str) -> Iterator[None]:
+    """Refuse to enter while another process is inside for the same `path`.
+
+    The operating system holds the lock, so a killed process leaves none. For a local path it lies
+    beside the output, where machines that share the disk see it; for a URI it holds on this
+    machine only.
+    """
+    target = os.path.realpath(absolute(path)) if is_local(path) else shown(path).rstrip("/")
+    folder = Path(os.path.dirname(target) if is_local(path) else tempfile.gettempdir())
+    file = folder / f".distmono-{hashlib.sha256(os.fsencode(target)).hexdigest()[:16]}.lock"
+    with ExitStack() as stack:
+        try:
+            for made in reversed([f for f in (folder, *folder.parents) if not f.exists()]):
+                made.mkdir(exist_ok=True)
+                stack.callback(_remove, made)
+            stack.enter_context(filelock.FileLock(file, timeout=0))
+            stack.callback(_remove, file)
+        except filelock.Timeout:
+            raise InputError(
+                f"another command is writing {shown(path)}; wait for it, or choose another --out"
+            ) from None
+        except (OSError, NotImplementedError):
+            pass  # This disk takes no locks. If it takes no output either, the writer will say so.
+        yield
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # The folder now holds the output.
+        path.rmdir() if path.is_dir() else path.unlink()

@@ -1,0 +1,182 @@
+"""NetCDF as xarray writes it, HDF5's links and filters, MATLAB's structs, and TIFF."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+import tifffile
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distmono import InputError, files
+
+X = np.random.default_rng(0).uniform(250, 300, (5, 6, 7))
+PHASES = (X > 275).astype("u1") * 255
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("engine", ["netcdf4", "scipy"])
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        {},
+        {"dtype": "f4", "_FillValue": -9999.9},
+        {"dtype": "f4", "_FillValue": None, "missing_value": 1e20},
+        {"dtype": "i2", "scale_factor": 1e-3, "add_offset": 275.0, "_FillValue": -32767},
+        {"dtype": "i1", "scale_factor": 1.25, "_Unsigned": "true", "_FillValue": -1},
+    ],
+)
+def test_packed_and_missing_values_equal_xarrays(engine, encoding):
+    holed = np.where(X > 295, np.nan, X)
+    data = xr.Dataset({"f": (("sample", "x", "y"), holed), "mask": (("x", "y"), X[0] > 270)})
+    data.to_netcdf("f.nc", engine=engine, encoding={"f": encoding})
+    found = files.read_arrays("f.nc")
+    assert set(found) == {"f", "mask"}
+    assert found["mask"].dtype == bool
+    np.testing.assert_allclose(found["f"], xr.load_dataset("f.nc")["f"], rtol=1e-7)
+    np.testing.assert_allclose(found["f"], holed, rtol=3e-3)
+
+
+def test_axes_are_matched_by_name():
+    @given(
+        st.permutations(["member", "x", "y"]), st.permutations(["member", "x", "y"]), st.slices(5)
+    )
+    def check(one, other, rows):
+        a = xr.DataArray(X, {"member": range(5), "x": 0.5 * np.arange(6), "y": 2.0 * np.arange(7)})
+        xr.Dataset({"a": a.transpose(*one), "f": -a.transpose(*other)}).to_netcdf("d.nc")
+        grid = [name for name in one if name != "member"]
+        with files.open_arrays("d.nc") as data:
+            assert set(data.shapes) == {"a", "f", "x-coordinate", "y-coordinate"}
+            np.testing.assert_array_equal(data.read("a", rows), a.transpose("member", *grid)[rows])
+            np.testing.assert_array_equal(data.read("f"), -data.read("a"))
+            np.testing.assert_array_equal(data.read("x-coordinate"), a[grid[0]])
+
+    check()
+
+
+def test_a_field_without_samples_is_one_sample():
+    xr.Dataset({"a": (("lat", "lon"), X[0])}).to_netcdf("a.nc")
+    np.testing.assert_array_equal(files.read_arrays("a.nc")["a"], X[:1])
+
+
+def test_an_axis_whose_name_could_mean_either_is_refused(caplog):
+    data = xr.Dataset({"a": (("sample", "y", "x"), X)})
+    data.to_netcdf("a.nc")
+    files.read_arrays("a.nc")
+    assert "its axes y, x are x, y to distmono" in caplog.text
+    data.assign(v_x=data["a"]).to_netcdf("v.nc")
+    with pytest.raises(InputError, match="v_x could mean either"):
+        files.read_arrays("v.nc")
+
+
+def test_links(caplog):
+    with h5py.File("d.h5", "w") as file:
+        file["raw/v1"] = X
+        file["a"], file["latest"] = h5py.SoftLink("/raw/v1"), h5py.SoftLink("/raw")
+        file["raw/loop"], file["broken"] = h5py.SoftLink("/"), h5py.SoftLink("/nothing")
+        file["far"] = h5py.ExternalLink("other.h5", "/x")
+    found = files.read_arrays("d.h5")
+    assert set(found) == {"a", "raw/v1", "latest/v1"}
+    np.testing.assert_array_equal(found["a"], X)
+    assert "passed over broken" in caplog.text
+    assert "passed over far" in caplog.text
+
+
+def test_a_missing_filter_is_not_called_damage():
+    with h5py.File("d.h5", "w") as file:
+        options = {"chunks": (1, 4), "compression": 511, "allow_unknown_filter": True}
+        file.create_dataset("x", (1, 4), "f8", **options).id.write_direct_chunk((0, 0), b"packed")
+    with pytest.raises(InputError, match=r"x is compressed with filter 511.*hdf5plugin"):
+        files.read_arrays("d.h5")
+
+
+def save_matlab(version, values):
+    def fill(group, values):
+        for key, value in values.items():
+            if isinstance(value, dict):
+                fill(group.create_group(key), value)
+            elif scipy.sparse.issparse(value):
+                parts = {"data": value.data, "ir": value.indices, "jc": value.indptr}
+                fill(group.create_group(key), parts)
+                group[key].attrs["MATLAB_sparse"] = value.shape[0]
+            elif isinstance(value, str):
+                group[key] = np.array([ord(letter) for letter in value], "u2")
+                group[key].attrs["MATLAB_class"] = np.bytes_("char")
+            elif value.size:
+                group[key] = value.T
+            else:
+                group[key] = np.array(value.shape, "u8")
+                group[key].attrs["MATLAB_empty"] = 1
+
+    if version == 5:
+        return scipy.io.savemat("d.mat", values)
+    with h5py.File("d.mat", "w", userblock_size=512) as file:
+        fill(file, values)
+    with open("d.mat", "r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+
+
+@pytest.mark.parametrize("version", [5, 7.3])
+def test_matlab_structs_and_empty_arrays(version):
+    save_matlab(version, {"data": {"a": X, "fixed": np.zeros((0, 0)), "in": {"f": -X}, "by": "me"}})
+    with files.open_arrays("d.mat") as data:
+        assert data.shapes == {"a": X.shape, "in/f": X.shape}
+        for name in ("a", "data/a", "data.a"):
+            np.testing.assert_array_equal(data.read(name), X)
+
+
+@pytest.mark.parametrize("version", [5, 7.3])
+def test_a_matlab_system_with_a_sparse_right_hand_side(version):
+    a, b = scipy.sparse.csc_array(X[0, :, :6]), scipy.sparse.csc_array(np.eye(6, 2))
+    save_matlab(version, {"system": {"K": a, "b": b}})
+    np.testing.assert_array_equal(files.read_matrix("d.mat").toarray(), a.toarray())
+    np.testing.assert_array_equal(files.read_right_hand_sides("d.mat"), np.eye(6, 2))
+    save_matlab(version, {"K": a, "M": 2 * a})
+    assert list(files.read_matrices("d.mat")) == ["K", "M"]
+    with pytest.raises(InputError, match=r"not 2 \(K, M\)"):
+        files.read_matrix("d.mat")
+
+
+def appended(path):
+    for page in PHASES:
+        tifffile.imwrite(path, page, append=True)
+
+
+@pytest.mark.parametrize(
+    ("save", "wanted"),
+    [
+        (lambda path: tifffile.imwrite(path, PHASES, compression="zlib"), PHASES),
+        (lambda path: tifffile.imwrite(path, PHASES, metadata=None), PHASES),
+        (lambda path: tifffile.imwrite(path, PHASES[0]), PHASES[:1]),
+        (lambda path: tifffile.imwrite(path, PHASES[0, ..., None].repeat(3, 2)), PHASES[:1]),
+        (lambda p: tifffile.imwrite(p, PHASES, imagej=True, metadata={"axes": "ZYX"}), [PHASES]),
+        (appended, PHASES),
+    ],
+)
+def test_tiff(save, wanted):
+    save("rock.tif")
+    np.testing.assert_array_equal(files.read_arrays("rock.tif")["rock"], wanted, strict=True)
+    if np.size(wanted) == PHASES.size:
+        for shape, count in ((PHASES.shape, 1), (PHASES.shape[1:], 5)):
+            if count == 1 or np.ndim(wanted) == 4:
+                found = files.read_arrays(files.Excerpt("rock.tif", shape=shape))["rock"]
+                np.testing.assert_array_equal(found, PHASES.reshape(count, *shape))
+
+
+def test_a_tiff_in_colour_or_cut_short_is_refused():
+    tifffile.imwrite("colour.tif", PHASES[..., :3], photometric="rgb")
+    with pytest.raises(InputError, match="in colour"):
+        files.read_arrays("colour.tif")
+    for metadata in (None, {}):
+        tifffile.imwrite("cut.tif", PHASES, metadata=metadata)
+        os.truncate("cut.tif", os.path.getsize("cut.tif") * 2 // 3)
+        with pytest.raises(InputError, match="damaged"):
+            files.read_arrays("cut.tif")
