@@ -21,6 +21,7 @@ def build(
     table: np.ndarray,
     scratch: np.ndarray,
     parts: tuple[np.ndarray, ...],
+    shifted: bool,
     sample: int,
     levels: FlatLevels,
     periodic: np.ndarray,
@@ -30,9 +31,9 @@ def build(
     The table must be zero, or hold the finite levels of another sample.
     """
     scale = 1 / _typical(parts, sample)
-    for row, part in enumerate(parts):
-        pack(table[row], part[sample % len(part)], levels.views[0], scale)
     axes = len(periodic)
+    for row in range(axes + shifted):
+        pack(table[row], parts[row][sample % len(parts[row])], levels.views[0], scale)
     shift, weight = table[axes + SHIFT], table[axes + WEIGHT]
     for level, axis in enumerate(levels.axes):
         views = levels.views[level]
@@ -41,7 +42,7 @@ def build(
         if axis >= 0:
             coarse = levels.views[level + 1]
             _halve(table, scratch, views[axis], coarse, axis, periodic)
-            if len(parts) > axes:
+            if shifted:
                 restrict(shift, shift, weight, views[axis], coarse[0, 0], periodic[axis])
     return scale
 

@@ -41,7 +41,7 @@ def solve(
     is too. A system's levels are built on the spot, which takes no longer than fetching them would.
     """
     table, scratch, work, p, a, vectors = space
-    views, shifted, wraps = levels.views[0], len(parts) > len(periodic), np.array(periodic)
+    views, shifted, wraps = levels.views[0], len(a) > len(periodic), np.array(periodic)
     u, r, q, z = vectors[0], vectors[1], vectors[2], work[0][: len(p)]
     shared, built = max([len(part) for part in parts]) == 1, False
     inverse, given_up = table[len(periodic) + INVERSE], np.zeros(len(residuals), np.bool_)
@@ -50,9 +50,9 @@ def solve(
             out[sample] = 0
             continue
         if not (shared and built):
-            scale = build(table, scratch, parts, sample, levels, wraps)
-            for row, part in enumerate(parts):
-                pack(a[row], part[sample % len(part)], views, 1.0)
+            scale = build(table, scratch, parts, shifted, sample, levels, wraps)
+            for row in range(len(a)):
+                pack(a[row], parts[row][sample % len(parts[row])], views, 1.0)
             built = True
         pack(r, residuals[sample], views, 1.0)
         for i in range(index(len(u))):

@@ -19,16 +19,20 @@ _KEPT_BETWEEN_SOLVES = 300_000  # unknowns, whose workspace takes about 40 MB a 
 
 
 def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
-    levels, parts = flat_levels(matrix.grid, visits), tuple(map(as_boxes, matrix.parts))
+    levels, parts = flat_levels(matrix.grid, visits), _parts(matrix)
     tables = np.zeros((matrix.samples, len(matrix.shape) + 3, levels.length), np.float32)
     scratch, periodic = np.zeros((2, levels.length), np.float32), np.array(matrix.periodic)
+    shifted = matrix.shift is not None
     scales = np.array(
-        [coarsen.build(one, scratch, parts, i, levels, periodic) for i, one in enumerate(tables)]
+        [
+            coarsen.build(t, scratch, parts, shifted, i, levels, periodic)
+            for i, t in enumerate(tables)
+        ]
     )
 
     def correct(residual: Tensor, rows: Rows) -> Tensor:
         samples = take(torch.arange(len(tables)), rows).expand(len(residual)).contiguous().numpy()
-        boxes, shifted = as_boxes(residual), matrix.shift is not None
+        boxes = as_boxes(residual)
         out = np.empty_like(boxes)
         cycle.correct(out, boxes, tables, scales, samples, levels, matrix.periodic, shifted)
         return torch.from_numpy(out).view(residual.shape)
@@ -47,7 +51,7 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
             space = idle.pop()
         except IndexError:
             space = _allocate(matrix, levels.length)
-        boxes, parts = as_boxes(f), tuple(map(as_boxes, matrix.parts))
+        boxes, parts = as_boxes(f), _parts(matrix)
         out, steps = np.empty_like(boxes), np.zeros(len(boxes), np.int64)
         limits = goal.sizes.contiguous().numpy(), goal.max_steps.contiguous().numpy(), goal.patience
         given_up = conjugate.solve(
@@ -59,6 +63,11 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
         )
 
     return solve
+
+
+def _parts(matrix: Stencil) -> tuple[np.ndarray, ...]:
+    """The faces and any shift, repeated to make four: each length of tuple is compiled afresh."""
+    return (tuple(map(as_boxes, matrix.parts)) * 4)[:4]
 
 
 def _allocate(matrix: Stencil, length: int) -> conjugate.Workspace:
