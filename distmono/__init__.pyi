@@ -19,6 +19,7 @@ from .problems import ScreenedPoisson as ScreenedPoisson
 from .problems import Transport as Transport
 from .problems import register_problem as register_problem
 from .runtime.client import Client as Client
+from .runtime.programs import cluster as cluster
 from .solvers import Method as Method
 from .solvers import Solution as Solution
 from .solvers import Solver as Solver

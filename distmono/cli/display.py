@@ -3,15 +3,11 @@
 import json
 import logging
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from distmono.core.runner import Progress
-
-_SECONDS_BETWEEN_LINES = 10
+from distmono.core.progress import progress as progress
 
 
 def say(text: str = "") -> None:
@@ -66,51 +62,3 @@ def table(rows: Sequence[Mapping[str, Any]]) -> None:
             line.append(cell.rjust(width) if numeric else cell.ljust(width))
     for line in lines:
         say("  ".join(line).rstrip())
-
-
-@contextmanager
-def progress() -> "Iterator[Progress]":
-    """Yield a `Progress` that draws bars on a terminal, and writes a few plain lines in a log."""
-    if not sys.stderr.isatty():
-        yield _lines()
-        return
-    from rich import progress as rich
-    from rich.console import Console
-
-    bars = rich.Progress(
-        rich.SpinnerColumn(),
-        rich.TextColumn("{task.description}", markup=False),
-        rich.BarColumn(),
-        rich.MofNCompleteColumn(),
-        rich.TimeElapsedColumn(),
-        console=Console(stderr=True),
-        refresh_per_second=4,
-        redirect_stdout=sys.stdout.isatty(),
-    )
-    running: dict[str, rich.TaskID] = {}
-
-    def draw(label: str, done: int, total: int) -> None:
-        if label not in running:
-            running[label] = bars.add_task(label, total=total)
-        bars.update(running[label], completed=done, total=total)
-        if done == total:
-            del running[label]
-
-    with bars:
-        yield draw
-
-
-def _lines() -> "Progress":
-    started: dict[str, float] = {}
-    written = 0.0
-
-    def write(label: str, done: int, total: int) -> None:
-        nonlocal written
-        now = time.monotonic()
-        if label not in started or done == total or now - written > _SECONDS_BETWEEN_LINES:
-            note(f"{label}: {done}/{total} ({now - started.setdefault(label, now):.0f} s)")
-            written = now
-        if done == total:
-            del started[label]
-
-    return write

@@ -7,11 +7,13 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from distmono.core.progress import Progress as Progress
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-Progress = Callable[[str, int, int], None]
-"""Told a stage's label, how many of its pieces are done, and how many there are."""
+# The least part of a step's batch that is worth a worker, and the exchange of its gradient.
+_CPU_VALUES, _GPU_VALUES = 2**13, 2**15
 
 
 def silent(label: str, done: int, total: int) -> None:
@@ -32,16 +34,25 @@ class Stacking:
 
 @dataclass(frozen=True)
 class StagedFit:
-    """One network to fit, on one device.
+    """One network to fit.
 
     `run` writes the file `output` last and atomically. Its presence therefore marks the fit as
-    finished, and a runner skips it.
+    finished, and a runner skips it. A fit that gives its `batch`, as the number of samples and
+    the values in each, can be split: every member of a `Team` then calls `run`.
     """
 
     output: str
     run: Callable[[torch.device], None]
     cost: float = 1.0
     stacking: Stacking | None = None
+    batch: tuple[int, int] | None = None
+
+    def most_workers(self, gpus: float) -> int:
+        """How many workers, each with this share of a GPU, would still have enough to do."""
+        if self.batch is None or 0 < gpus < 1:  # Shares of one GPU would only take turns.
+            return 1
+        samples, values = self.batch
+        return max(1, min(samples, samples * values // (_GPU_VALUES if gpus else _CPU_VALUES)))
 
 
 def stacked(fits: Sequence[StagedFit], workers: int) -> list[StagedFit]:
@@ -62,11 +73,28 @@ def stacked(fits: Sequence[StagedFit], workers: int) -> list[StagedFit]:
     return sorted(pieces, key=lambda fit: -fit.cost)
 
 
+def team_sizes(fits: Sequence[StagedFit], workers: int, gpus: float) -> list[int]:
+    """Each fit's number of workers. A spare one joins the fit that would otherwise end last."""
+    sizes, most = [1] * len(fits), [fit.most_workers(gpus) for fit in fits]
+    for _ in range(min(workers, sum(most)) - len(fits)):
+        growing = (number for number, size in enumerate(sizes) if size < most[number])
+        sizes[max(growing, key=lambda number: fits[number].cost / sizes[number])] += 1
+    return sizes
+
+
 class Runner(Protocol):
     def map(
-        self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+        self,
+        label: str,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        *,
+        gpu: bool = False,
     ) -> Iterator[Result]:
-        """Yield `function(item)` for each item, in order. It may be called twice for an item."""
+        """Yield `function(item)` for each item, in order. It may be called twice for an item.
+
+        With `gpu`, each call gets a training worker's share of a GPU, if there is one.
+        """
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         """Run every unfinished fit."""

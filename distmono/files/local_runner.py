@@ -15,7 +15,12 @@ class LocalRunner:
     progress: Progress = silent
 
     def map(
-        self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+        self,
+        label: str,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        *,
+        gpu: bool = False,
     ) -> Iterator[Result]:
         self.progress(label, 0, len(items))
         for done, item in enumerate(items, 1):

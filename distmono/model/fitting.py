@@ -1,16 +1,18 @@
-"""The public functions that fit a model in this process, with no Ray."""
+"""The public functions that fit a model: in this process, or on Ray inside `with cluster()`."""
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from distmono import files
-from distmono.core import devices
+from distmono.core import devices, remote
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
+from distmono.core.runner import Runner
 from distmono.files.local_runner import LocalRunner
 from distmono.learned import sources
 from distmono.learned.neural.settings import HybridSettings
@@ -36,8 +38,8 @@ def fit(data: Data | os.PathLike[str], *, device: Device = "auto", **settings: A
     Settings such as `leaves`, `expert` and `seed` are listed in docs/mixture.md.
     """
     chosen = MixtureSettings.of(**settings)
-    with devices.using(device), tempfile.TemporaryDirectory() as work:
-        mono = train(_as_data(data), chosen, LocalRunner(), work)
+    with _workplace(device) as (runner, work):
+        mono = train(_as_data(data), chosen, runner, work)
         contents = [mono.experts.read(leaf) for leaf in range(len(mono.leaves))]
     experts = Experts(mono.experts.blueprint, contents.__getitem__)
     return Model(replace(mono, experts=experts), device=device)
@@ -61,7 +63,7 @@ def retrain(
     if not 0 <= leaf < len(mono.leaves):
         raise InputError(f"there is no leaf {leaf}; the model has 0 to {len(mono.leaves) - 1}")
     blueprint = mono.experts.blueprint
-    with devices.using(device), tempfile.TemporaryDirectory() as work:
+    with _workplace(device) as (runner, work):
         usual = mono.source.keys, mono.target.key
         with open_pairs(_as_data(data), chosen.x, chosen.y, usual) as pairs:
             sharding = Sharding(
@@ -74,7 +76,7 @@ def retrain(
         recipe = chosen.recipe(blueprint.kind, blueprint.source)
         plan = recipe.schedule(shard.count, chosen.seed), recipe.slopes
         node = NodeFit(work, leaf, shard, blueprint, *plan, mono.target, mono.symmetries)
-        LocalRunner().train("Fitting the expert", staged([node]))
+        runner.train("Fitting the expert", staged([node]))
         evidence, content = node.evidence(), files.read_bytes(node.expert_file)
     leaves, rows = list(mono.leaves), mono.envelopes.rows.clone()
     level = None if mono.bound is None else bounds.level_alone(mono.bound, evidence.calibration)
@@ -86,7 +88,7 @@ def retrain(
 
 
 def fit_solver(source: sources.Source, *, device: Device = "auto", **settings: Any) -> Model:
-    """Fit a neural corrector and its router in this process and time them, for `solve`.
+    """Fit a neural corrector and its router and time them, for `solve`.
 
     Args:
         source: A problem, whose random fields give the training systems, or a `System` of one's
@@ -94,8 +96,8 @@ def fit_solver(source: sources.Source, *, device: Device = "auto", **settings: A
         settings: Such as `classical`, `corrector` and `router`; docs/routing.md lists them.
     """
     chosen = HybridSettings.of(**settings)
-    with devices.using(device), tempfile.TemporaryDirectory() as work:
-        hybrid = train_hybrid(source, chosen, LocalRunner(), work)
+    with _workplace(device) as (runner, work):
+        hybrid = train_hybrid(source, chosen, runner, work)
     validation = sources.draw(source, chosen.router.validation, (chosen.seed, 2), held_out=True)
     return Model(None, sources.problem_of(source), [hybrid], device=device).judged(
         validation.to(devices.resolve(device))
@@ -103,7 +105,7 @@ def fit_solver(source: sources.Source, *, device: Device = "auto", **settings: A
 
 
 def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: Any) -> Model:
-    """Fit coarse spaces in this process and time them, for `solve(system, model=...)`.
+    """Fit coarse spaces and time them, for `solve(system, model=...)`.
 
     Args:
         source: A problem, whose random fields give the training systems, or a batch of one's own
@@ -119,11 +121,23 @@ def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: A
     else:
         cut = len(source) - min(_VALIDATION, len(source) // 8)
         source, validation = source.select(slice(cut)), source.select(slice(cut, None))
-    with devices.using(device):
-        spaces = train_coarse(source, chosen, LocalRunner())
+    with _workplace(device) as (runner, _):
+        spaces = train_coarse(source, chosen, runner)
     return Model(None, validation.problem, [spaces], device=device).judged(
         validation.to(devices.resolve(device))
     )
+
+
+@contextmanager
+def _workplace(device: Device) -> Iterator[tuple[Runner, str]]:
+    """A runner, and a folder that its workers reach."""
+    with devices.using(device):
+        if cluster := remote.current():
+            with cluster.folder() as work:
+                yield cluster.runner, work
+        else:
+            with tempfile.TemporaryDirectory() as work:
+                yield LocalRunner(), work
 
 
 def _replaced(read: Callable[[int], bytes], new: int, content: bytes, leaf: int) -> bytes:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from distmono import files, problems
-from distmono.core import devices
+from distmono.core import devices, remote
 from distmono.core.arrays import Array, as_numpy, as_tensor
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
@@ -128,7 +128,8 @@ class Model:
     def judged(self, validation: System, tolerances: Iterable[float] = TOLERANCES) -> "Model":
         """With a verdict for the systems' device. Losers stay, since they may win on another."""
         validation = placed(validation, self.device)
-        verdict = judge(self.every_accelerator(), validation, tolerances)
+        with remote.using(None):
+            verdict = judge(self.every_accelerator(), validation, tolerances)
         return replace(self, verdicts={**self.verdicts, validation.f.device.type: verdict})
 
     def info(self) -> dict[str, Any]:

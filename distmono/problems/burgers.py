@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from distmono.core import remote
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 
@@ -47,7 +48,7 @@ class Burgers:
         spread = 25 * self.amplitude / symbol[:1] * (symbol[:1] / symbol) ** (self.smoothness / 2)
         noise = torch.randn(count, len(spread), dtype=torch.complex128, generator=generator)
         x = torch.fft.irfft(torch.nn.functional.pad(noise * spread, (1, 0)), n, norm="forward")
-        return {"x": x, "y": torch.cat([self.reference(block) for block in x.split(512)])}
+        return {"x": x, "y": torch.cat(remote.each("Sampling", self.reference, x.split(512)))}
 
     def reference(self, x: Tensor) -> Tensor:
         """The flow from the initial velocities `x`, refined until two quadratures agree."""

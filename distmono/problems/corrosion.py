@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from distmono.core import remote
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 
@@ -47,7 +48,7 @@ class Corrosion:
         """Walls with two pits each, of random place, depth and width."""
         generator = torch.Generator().manual_seed(seed)
         pits = torch.rand(count, 3, _PITS, 1, dtype=torch.float64, generator=generator)
-        voltage = torch.cat([self._measure(block) for block in pits.split(128)])
+        voltage = torch.cat(remote.each("Sampling", self._measure, pits.split(128)))
         noise = torch.randn(voltage.shape, dtype=torch.float64, generator=generator)
         x = voltage + self.noise * voltage.square().mean(1, keepdim=True).sqrt() * noise
         return {"x": x, "y": _coefficient(pits, self.grid.shape[0])}

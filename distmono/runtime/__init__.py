@@ -8,7 +8,8 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from distmono.core.runner import Progress, Runner
+    from distmono.core.runner import Progress
+    from distmono.runtime.runner import RayRunner
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def connect(
     progress: "Progress | None" = None,
     gpus: float | None = None,
     workers: int | None = None,
-) -> "Iterator[Runner]":
+) -> "Iterator[RayRunner]":
     """Yield a `Runner` on a Ray cluster, or on an embedded Ray that stops with the block.
 
     Args:

@@ -65,10 +65,16 @@ def raylet_pids() -> list[int]:
     return [info.process.pid for info in started.get(ray_constants.PROCESS_TYPE_RAYLET, [])]
 
 
-def node_groups() -> list[tuple[dict[str, float], int]]:
-    """Each autoscaler group's resources per node and most nodes, which is negative for no limit."""
-    config = state.state.get_cluster_config()
-    return [(dict(g.resources), g.max_count) for g in config.node_group_configs] if config else []
+def kuberay_config(cluster: str, namespace: str) -> dict[str, Any] | None:
+    """What KubeRay's autoscaler, if it has one, makes of a RayCluster. Call it in the head pod."""
+    from ray.autoscaler._private.kuberay.autoscaling_config import (
+        _derive_autoscaling_config_from_ray_cr,
+    )
+    from ray.autoscaler._private.kuberay.node_provider import KubernetesHttpApiClient
+
+    resource = KubernetesHttpApiClient(namespace).get(f"rayclusters/{cluster}")
+    scales = resource["spec"].get("enableInTreeAutoscaling")
+    return _derive_autoscaling_config_from_ray_cr(resource) if scales else None
 
 
 def free_resources() -> list[Mapping[str, float]]:
@@ -85,7 +91,7 @@ def keep_on_loopback() -> None:
 
 
 def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
-    """A Ray Train trainer with no retries and, as fits share no gradients, no process group."""
+    """A Ray Train trainer with no retries and no process group: each team makes its own."""
     from ray.train.v2._internal.execution.controller.controller import TrainController
     from ray.train.v2.api.config import FailureConfig, RunConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer

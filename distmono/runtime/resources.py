@@ -10,13 +10,12 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
+from distmono.core import devices
 from distmono.core.errors import InputError
 from distmono.files.storage import shown
-from distmono.runtime import ray_internals
+from distmono.runtime import autoscaler, ray_internals
 
 Resources = Mapping[str, float]
-
-_UNLIMITED_NODES = 10_000
 
 
 def present() -> list[Resources]:
@@ -26,10 +25,11 @@ def present() -> list[Resources]:
 
 def possible() -> list[Resources]:
     """The resources of each node once the autoscaler, if any, has reached its maximum."""
-    nodes: list[Resources] = []
-    for node, most in ray_internals.node_groups():
-        nodes += [node] * (_UNLIMITED_NODES if most < 0 else most)
-    return max(present(), nodes, key=lambda nodes: (total(nodes, "GPU"), total(nodes, "CPU")))
+    return max(
+        present(),
+        autoscaler.most_nodes(),
+        key=lambda nodes: (total(nodes, "GPU"), total(nodes, "CPU")),
+    )
 
 
 def total(nodes: list[Resources], name: str) -> float:
@@ -55,7 +55,11 @@ class Demand:
             raise InputError(f"gpus is one worker's share of a GPU: 0, or 0.001 to 1, not {gpus}")
         if workers is not None and workers < 1:
             raise InputError(f"workers must be at least 1, not {workers}")
-        nodes = possible()
+        nodes, device = possible(), devices.wanted()
+        if device == "cpu":
+            gpus = 0
+        elif device != "auto" and (gpus == 0 or not total(nodes, "GPU")):
+            raise InputError(f"the device {device} is not there: the workers would have no GPU")
         demand = cls(float(total(nodes, "GPU") > 0) if gpus is None else gpus, workers)
         if demand.room(nodes) < (workers or 1):
             raise InputError(
@@ -64,6 +68,10 @@ class Demand:
                 "GPUs; lower --workers or --gpus"
             )
         return demand
+
+    def for_device(self) -> "Demand":
+        """The request for work that may have asked for a device of its own, as a `fit` can."""
+        return self if devices.wanted() == "auto" else self.checked(self.gpus, self.workers)
 
     def room(self, nodes: list[Resources]) -> int:
         return sum(
@@ -81,7 +89,7 @@ class Demand:
             time.sleep(0.05)
 
 
-def check_shared(folder: str) -> None:
+def check_shared(folder: str, remedy: str = "use a") -> None:
     """Raise `InputError` unless every node of the cluster can read the folder."""
     here = ray.get_runtime_context().get_node_id()
     others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
@@ -99,8 +107,8 @@ def check_shared(folder: str) -> None:
     for node, seen in zip(others, answers, strict=True):
         if not seen:
             raise InputError(
-                f"the node at {node['NodeManagerAddress']} cannot see {shown(folder)}; use a URI "
-                "such as s3://bucket/run, with credentials on every node, or a shared disk"
+                f"the node at {node['NodeManagerAddress']} cannot see {shown(folder)}; {remedy} "
+                "URI such as s3://bucket/run, with credentials on every node, or a shared disk"
             )
 
 

@@ -1,15 +1,20 @@
 """The `Runner` on Ray: tasks for `map`, and Ray Train for `train`."""
 
+import io
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
+import torch
+from ray.cloudpickle import CloudPickler
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
 from distmono.core.errors import InputError
-from distmono.core.runner import Item, Progress, Result, StagedFit, stacked
+from distmono.core.runner import Item, Progress, Result, StagedFit, stacked, team_sizes
 from distmono.files.storage import shown
 from distmono.runtime import resources, worker
 from distmono.runtime.stage import Outcome, Stage
@@ -17,7 +22,8 @@ from distmono.runtime.stage import Outcome, Stage
 _ATTEMPTS = 4
 """How many worker deaths a task or fit may cause before it counts as failed."""
 
-_task = ray.remote(num_cpus=1, max_retries=_ATTEMPTS - 1)(worker.call)
+# Without `max_calls=0`, Ray would start a new process for each task that has a GPU.
+_task = ray.remote(num_cpus=1, max_retries=_ATTEMPTS - 1, max_calls=0)(worker.call)
 
 
 class RayRunner:
@@ -26,12 +32,17 @@ class RayRunner:
         self._stage: Any = None
 
     def map(
-        self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+        self,
+        label: str,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        *,
+        gpu: bool = False,
     ) -> Iterator[Result]:
-        # Twice the CPUs keeps every worker's next task queued, and lets an autoscaler see demand.
-        cpus = int(resources.total(resources.possible(), "CPU"))
-        limit = self._demand.workers or 2 * min(cpus, 1000)
-        shared = ray.put(function)
+        demand = self._demand.for_device() if gpu else replace(self._demand, gpus=0)
+        # Twice the room keeps every worker's next task queued, and lets an autoscaler see demand.
+        limit = demand.workers or 2 * max(1, min(demand.room(resources.possible()), 1000))
+        task, shared = _task.options(num_gpus=demand.gpus), ray.put(function)
         unread: deque[ray.ObjectRef] = deque()
         running: list[ray.ObjectRef] = []
         sent = 0
@@ -41,7 +52,7 @@ class RayRunner:
                 while True:
                     # Results wait in memory for slower ones before them, so those are bounded too.
                     while sent < len(items) and len(running) < limit and len(unread) < 4 * limit:
-                        running.append(_task.remote(shared, items[sent]))
+                        running.append(task.remote(shared, _Compact(items[sent])))
                         unread.append(running[-1])
                         sent += 1
                     if unread[0] not in running:
@@ -53,22 +64,24 @@ class RayRunner:
                 yield result
         finally:
             if ray.is_initialized():
-                for task in running:
-                    ray.cancel(task)
+                for unfinished in running:
+                    ray.cancel(unfinished)
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         """Run the fits in one trainer. If a worker dies, retry the unfinished ones in another."""
         pending = _unfinished(fits)
         self._progress(label, len(fits) - len(pending), len(fits))
-        strikes, may_grow = 0, True
+        demand, strikes, may_grow = self._demand.for_device(), 0, True
         while pending:
-            wanted = min(len(pending), self._demand.workers or len(pending))
-            ceiling = self._demand.room(resources.possible())
+            useful = sum(fit.most_workers(demand.gpus) for fit in pending)
+            wanted = min(useful, demand.workers or useful)
+            ceiling = demand.room(resources.possible())
             if not ceiling:
                 raise RuntimeError("the cluster has lost every node that could train")
-            grows = may_grow and ceiling > self._demand.room(resources.present())
-            room = ceiling if grows else self._demand.free_room(wanted)
-            outcome = self._attempt(label, pending, len(fits), max(1, min(wanted, room)), grows)
+            grows = may_grow and ceiling > demand.room(resources.present())
+            room = ceiling if grows else demand.free_room(wanted)
+            demand_now = replace(demand, workers=max(1, min(wanted, room)))
+            outcome = self._attempt(label, pending, len(fits), demand_now, grows)
             left = _unfinished(pending)
             if outcome.kind == "finished" and left:
                 raise InputError(
@@ -86,7 +99,12 @@ class RayRunner:
                 self._progress(label, len(fits), len(fits))
 
     def _attempt(
-        self, label: str, pending: list[StagedFit], total: int, workers: int, grows: bool
+        self,
+        label: str,
+        pending: list[StagedFit],
+        total: int,
+        demand: resources.Demand,
+        grows: bool,
     ) -> Outcome:
         if self._stage is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
@@ -94,10 +112,12 @@ class RayRunner:
                 num_cpus=0, max_concurrency=4, scheduling_strategy=here
             )
             self._stage = stage.remote()
+        workers = demand.workers or 1
+        pieces = stacked(pending, workers)
         # By reference, so that each worker fetches only its own fits and the trainer none.
-        runs = [ray.put(piece.run) for piece in stacked(pending, workers)]
-        ray.get(self._stage.load.remote(runs, workers))
-        running = self._stage.run.remote(self._demand.gpus, 600 if grows else 30)
+        runs = [ray.put(piece.run) for piece in pieces]
+        ray.get(self._stage.load.remote(runs, team_sizes(pieces[:workers], workers, demand.gpus)))
+        running = self._stage.run.remote(demand.gpus, 600 if grows else 30)
         shown_done = 0
         while not ray.wait([running], timeout=0.25)[0]:
             done = ray.get(self._stage.done.remote()) * len(pending) // len(runs)
@@ -107,10 +127,39 @@ class RayRunner:
         with worker.plain_input_errors():
             return ray.get(running)
 
+    def room(self) -> int:
+        """How many tasks with `gpu` can run at once."""
+        demand = self._demand.for_device()
+        return demand.workers or demand.room(resources.possible())
+
     def close(self) -> None:
         """Kill the stage actor, and with it the training workers that it owns."""
         if self._stage is not None:
             ray.kill(self._stage)
+
+
+@dataclass(frozen=True)
+class _Compact:
+    """Arrives as its `item`. Plain pickling would send the whole batch with each slice of it."""
+
+    item: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _SlicePickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self.item)
+        return pickle.loads, (content.getvalue(),)
+
+
+class _SlicePickler(CloudPickler):
+    def reducer_override(self, part: Any) -> Any:
+        if type(part) is torch.Tensor and part.layout == torch.strided:
+            core = part[tuple(slice(1 if step == 0 else None) for step in part.stride())]
+            if core.untyped_storage().nbytes() > core.nbytes:
+                return _expanded, (core.detach().clone(), part.shape)
+        return super().reducer_override(part)
+
+
+def _expanded(core: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    return core.expand(shape)
 
 
 def _unfinished(fits: Sequence[StagedFit]) -> list[StagedFit]:

@@ -11,6 +11,7 @@ import ray
 
 from distmono.core.errors import InputError
 from distmono.runtime import ray_internals, worker
+from distmono.runtime.teams import Place, TeamBroken, joined
 
 
 class Outcome(NamedTuple):
@@ -21,8 +22,9 @@ class Outcome(NamedTuple):
 class Stage:
     """An actor that runs the trainer and hands out its fits.
 
-    Worker i starts with fit i and then takes the next that is free. The costliest go first
+    Each worker starts with one fit and then takes the next that is free. The costliest go first
     (longest-processing-time scheduling), which balances the load even where costs are misjudged.
+    With fewer fits than workers, a team of workers shares a fit and exchanges its gradients.
     Nothing goes through `train.report`, a barrier that would make all wait for the slowest worker.
     """
 
@@ -35,12 +37,22 @@ class Stage:
             RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
         )
 
-    def load(self, runs: list[ray.ObjectRef], workers: int) -> None:
-        self._first, self._rest = runs[:workers], deque(runs[workers:])
-        self._done = 0
+    def load(self, runs: list[ray.ObjectRef], teams: list[int]) -> None:
+        """The first fits start at once, on teams of these sizes."""
+        self._first = [
+            (Place(number, rank, size), [runs[number]])
+            for number, size in enumerate(teams)
+            for rank in range(size)
+        ]
+        self._rest, self._done = deque(runs[len(teams) :]), 0
+        self._meetings: dict[int, tuple[str, int]] = {}
 
-    def first(self, rank: int) -> list[ray.ObjectRef]:
-        return [self._first[rank]]
+    def first(self, worker: int) -> tuple[Place, list[ray.ObjectRef]]:
+        return self._first[worker]
+
+    def meeting(self, team: int, address: tuple[str, int] | None) -> tuple[str, int] | None:
+        """Where a team's leader waits for the others, once it has given that `address`."""
+        return self._meetings.setdefault(team, address) if address else self._meetings.get(team)
 
     def next(self) -> list[ray.ObjectRef]:
         """Count the caller's fit as done, and give it another if there is one."""
@@ -71,7 +83,8 @@ class Stage:
                     # Unlike a worker's death, an error in a fit's own code would only recur.
                     if isinstance(failure, InputError):
                         raise failure from None
-                    if not type(failure).__module__.startswith("ray."):
+                    lost = isinstance(failure, TeamBroken)
+                    if not lost and not type(failure).__module__.startswith("ray."):
                         raise RuntimeError(str(error)) from error
                 return Outcome("died", str(error))
             except train.TrainingFailedError as error:
@@ -84,7 +97,8 @@ def _work(stage: Any) -> None:
     from ray import train
 
     device = worker.device()
-    turn = ray.get(stage.first.remote(train.get_context().get_world_rank()))
+    place, turn = ray.get(stage.first.remote(train.get_context().get_world_rank()))
     while turn:
-        worker.call(ray.get(turn[0]), device)
-        turn = ray.get(stage.next.remote())
+        with joined(place, device, lambda at: ray.get(stage.meeting.remote(place.team, at))):
+            worker.call(ray.get(turn[0]), device)
+        turn = [] if place.rank else ray.get(stage.next.remote())

@@ -75,9 +75,13 @@ def streamed(
             list(pool.map(drain, places * _STREAMS))
         finally:
             list(starts)
-    parts = [records[start] for start in sorted(records)]
+    return whole[0], joined([records[start] for start in sorted(records)])
+
+
+def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """The record of a batch, from those of its pieces."""
     join: Any = {True: torch.cat, False: np.concatenate}
-    return whole[0], {
+    return {
         name: join[isinstance(first, Tensor)]([part[name] for part in parts])
         for name, first in parts[0].items()
     }

@@ -5,6 +5,7 @@ import numbers
 import threading
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from distmono.core.devices import Device
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.memory import OutOfMemory
 from distmono.linalg import ALL, take
-from distmono.solvers import adjoint, blocks, offers, placement
+from distmono.solvers import adjoint, blocks, offers, placement, spreading
 from distmono.solvers.attempts import Attempts
 from distmono.solvers.choice import Turn, turns
 from distmono.solvers.method import Method, Run, for_unfinished
@@ -77,16 +78,31 @@ def solve(
     check_options(rtol, max_steps)
     places, start = placement.devices_for(system, device), _start_of(system, guess)
 
-    def once(part: System, rows: slice = ALL) -> placement.Solved:
-        solver = Solver(part, model=model, method=method)
-        solver._keeps_blocks = False
-        own = None if start is None else take(start, rows)
-        return solver._solve(solver._system, rtol, own, max_steps, history)
+    alone = partial(_solve_once, model, method, rtol, max_steps, history)
 
+    def once(part: System, rows: slice = ALL) -> placement.Solved:
+        return alone(part, None if start is None else take(start, rows))
+
+    if not history and (pieces := spreading.pieces(system)):
+        return _solution(system, *spreading.solved(system, start, pieces, alone, device))
     if placement.should_stream(system, places) and not history and not system.needs_gradient:
         return _solution(system, *placement.streamed(system, places, once))
     system = system.to(places[0])
     return _solution(system, *once(system))
+
+
+def _solve_once(
+    model: Learned | None,
+    method: str | Method,
+    rtol: float,
+    max_steps: int | None,
+    history: bool,
+    system: System,
+    start: Tensor | None,
+) -> placement.Solved:
+    solver = Solver(system, model=model, method=method)
+    solver._keeps_blocks = False
+    return solver._solve(solver._system, rtol, start, max_steps, history)
 
 
 class Solver:

@@ -120,7 +120,7 @@ def test_a_stage_that_finds_no_room_says_so_and_keeps_none(cluster, tmp_path):
     runs = [fit(tmp_path, name).run for name in "abc"]
     with runtime.connect(cluster.address):
         stage = ray.remote(Stage).options(num_cpus=0).remote()
-        ray.get(stage.load.remote([ray.put(run) for run in runs], len(runs)))
+        ray.get(stage.load.remote([ray.put(run) for run in runs], [1] * len(runs)))
         assert ray.get(stage.run.remote(gpus=1, patience=0.5)).kind == "no room"
         assert {group["state"] for group in ray.util.placement_group_table().values()} == {
             "REMOVED"

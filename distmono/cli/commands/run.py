@@ -17,6 +17,7 @@ def command(
     address: options.Address = None,
     gpus: options.Gpus = None,
     workers: options.Workers = None,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Generate data, train on Ray, benchmark, and write a report.
