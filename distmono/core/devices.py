@@ -1,13 +1,16 @@
 """Which device does the work, and copies to and from it."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from distmono.core.errors import InputError
 
@@ -19,9 +22,12 @@ CPU = torch.device("cpu")
 WORTH_A_GPU = 2**17
 """Values in a batch. With fewer, "auto" keeps NumPy's arrays on the CPU."""
 
-_WORTH_PINNING = 2**20  # bytes
+_MOST_PINNED = 2**28  # bytes of one copy; torch never gives pinned memory back
+
+Weights = TypeVar("Weights")
 
 _chosen: ContextVar[str] = ContextVar("device", default="auto")
+_copies = WeakIdKeyDictionary()
 
 
 def checked(device: Device) -> str:
@@ -99,8 +105,46 @@ def moved(values: Tensor, device: torch.device) -> Tensor:
     core = values
     if not values.requires_grad:
         core = values[tuple(slice(1 if step == 0 else None) for step in values.stride())]
-    pinned = core.is_cpu and device.type == "cuda" and core.nbytes >= _WORTH_PINNING
+    pinned = core.is_cpu and device.type == "cuda" and core.nbytes <= _MOST_PINNED
     return (core.pin_memory() if pinned else core).to(device, non_blocking=pinned).expand_as(values)
+
+
+def resident(weights: Weights, device: torch.device) -> Weights:
+    """A tensor or a module on `device`. It is sent once, and again only if it has changed.
+
+    The copy lives as long as the original, which stays where it is for other threads. Anything
+    else, such as a function, is returned as it is.
+    """
+    if isinstance(weights, Tensor):
+        if weights.device == device:
+            return weights
+        parts: list[Tensor] = [weights]
+    else:
+        parts = (
+            [*weights.parameters(), *weights.buffers()] if isinstance(weights, nn.Module) else []
+        )
+        if all(part.device == device for part in parts):
+            return weights
+    versions = [0 if part.is_inference() else part._version for part in parts]
+    return _kept(weights, device, versions)
+
+
+def resident_array(array: np.ndarray, device: torch.device) -> Tensor:
+    """`resident`, for an array that never changes."""
+    return torch.from_numpy(array) if device.type == "cpu" else _kept(array, device, [])
+
+
+def _kept(original: Any, device: torch.device, versions: list[int]) -> Any:
+    copies = _copies.setdefault(original, {})
+    if device not in copies or copies[device][0] != versions:
+        with torch.inference_mode(False):  # or it could never carry a gradient later
+            sent = (
+                copy.deepcopy(original)
+                if isinstance(original, nn.Module)
+                else torch.as_tensor(original).detach()
+            ).to(device)  # It waits, so that any stream may use the copy.
+        copies[device] = versions, sent
+    return copies[device][1]
 
 
 @contextmanager

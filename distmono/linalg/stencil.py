@@ -248,6 +248,6 @@ def weighted(grid: Grid, batch: Tensor, skip: int = -1) -> Tensor:
             and grid.placement == "ends"
             and not set(sides) <= {"dirichlet", "periodic"}
         ):
-            shares = cell_shares(grid, axis).to(batch.device)
+            shares = moved(cell_shares(grid, axis), batch.device)
             batch = batch * shares.reshape(-1, *[1] * (grid.ndim - 1 - axis))
     return batch

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import as_tensor
+from distmono.core.devices import resident
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.mixture.regridding import averaged, filled_outside, mask_on
@@ -99,7 +100,7 @@ class Encoding:
                 np.where(bad, 0, values) if bad.any() else values,
             )
         fields = self.channels_first(as_tensor(values, self.key))
-        inside = mask_on(self.mask, self.space.grid, fields.shape[2:]).to(fields.device)
+        inside = resident(mask_on(self.mask, self.space.grid, fields.shape[2:]), fields.device)
         if (self.channels_first(missing) & inside).any():
             raise InputError(f"{self.key} holds NaN or infinity inside its mask")
         return fields * inside
@@ -135,8 +136,8 @@ class Encoding:
             else arranged.float()
         )
         if self._has_offset:
-            exact = exact - self.offset.to(exact)
-        return (exact / self.scale.to(exact)).float()
+            exact = exact - resident(self.offset, exact.device).to(exact)
+        return (exact / resident(self.scale, exact.device).to(exact)).float()
 
     def encode(self, arranged: Tensor) -> Tensor:
         """Take an arranged batch to the inside form."""
@@ -150,18 +151,19 @@ class Encoding:
         """Take a batch in the inside form to an arranged one, on a grid of shape `points`."""
         fields = self._moved(fields, self.space.grid.shape, points, False)
         fields = fields.double() if self.double else fields
-        fields = fields * self.scale.to(fields)
+        fields = fields * resident(self.scale, fields.device).to(fields)
         if not self._has_offset:
             return fields
-        return self._masked(fields + self.offset.to(fields), points)
+        return self._masked(fields + resident(self.offset, fields.device).to(fields), points)
 
     def in_proportion(self, fields: Tensor) -> Tensor:
         """A batch in the inside form as (samples, values), float64 and of about unit size.
 
         The rows' Euclidean norms are in proportion to the L2 norms of the caller's functions.
         """
-        level, root = (part.to(fields.device) for part in (self.offset / self.scale, self._root))
-        return ((fields.double() + level) * root).flatten(1)
+        parts = self.offset, self.scale, self._root
+        offset, scale, root = (resident(part, fields.device) for part in parts)
+        return ((fields.double() + offset / scale) * root).flatten(1)
 
     def size(self, fields: Tensor) -> Tensor:
         return self.in_proportion(fields).norm(dim=1)
@@ -202,7 +204,7 @@ class Encoding:
     def _masked(self, fields: Tensor, points: Sequence[int]) -> Tensor:
         if self.mask is None:
             return fields
-        return fields * mask_on(self.mask, self.space.grid, points).to(fields.device)
+        return fields * resident(mask_on(self.mask, self.space.grid, points), fields.device)
 
     def describe(self) -> dict[str, Any]:
         """Everything but the mask, as JSON."""

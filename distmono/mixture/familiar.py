@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from distmono.core.devices import resident
 from distmono.networks import Space
 from distmono.networks.bases import pod
 
@@ -41,7 +42,9 @@ class Probe:
 
     def read(self, x: Tensor) -> Tensor:
         """(samples, rank + 1): each input's coordinates, and lastly the norm of its remainder."""
-        mean, root, basis = (part.to(x.device) for part in (self.mean, self.root, self.basis))
+        mean, root, basis = (
+            resident(part, x.device) for part in (self.mean, self.root, self.basis)
+        )
         centred = (x.detach().flatten(1) - mean) * root
         along = centred @ basis.T
         remainder = centred.addmm(along, basis, alpha=-1).norm(dim=1, keepdim=True)
@@ -73,7 +76,7 @@ class Envelopes:
     def reach(self, readings: Tensor, leaf: Tensor) -> Tensor:
         """(samples, 2): how far out the coordinates and the remainder lie; 1 is the envelope."""
         rank = (self.rows.shape[1] - 1) // 2
-        own = self.rows.to(leaf.device).index_select(0, leaf)
+        own = resident(self.rows, leaf.device).index_select(0, leaf)
         along = ((readings[:, :rank] - own[:, :rank]) / own[:, rank:-1]).norm(dim=1)
         return torch.stack([along, readings[:, -1] / own[:, -1].clamp_min(1e-30)], dim=1)
 

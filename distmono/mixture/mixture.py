@@ -132,8 +132,8 @@ class MoNO:
             unfamiliar = self.envelopes.beyond(reach)
             if self.bound is not None:
                 features = bounds.features(reach, self.target.size(y.detach()))
-                levels = self._levels.to(leaves.device).index_select(0, leaves)
-                error = (levels + features @ torch.tensor(self.bound, device=y.device)).exp()
+                levels, weights = (devices.resident(part, y.device) for part in self._bound_terms)
+                error = (levels.index_select(0, leaves) + features @ weights).exp()
         return self.symmetries.undo(y, frame), leaves, unfamiliar, error
 
     def _arranged(self, x: Any, device: Device) -> Sequence[Tensor]:
@@ -146,8 +146,9 @@ class MoNO:
         return [devices.moved(part, place) for part in parts]
 
     @cached_property
-    def _levels(self) -> Tensor:
-        return torch.tensor([torch.inf if one.level is None else one.level for one in self.leaves])
+    def _bound_terms(self) -> tuple[Tensor, Tensor]:
+        levels = [torch.inf if one.level is None else one.level for one in self.leaves]
+        return torch.tensor(levels), torch.tensor(self.bound)
 
     def _checked(self, leaf: Tensor, fields: Tensor) -> Tensor:
         count = len(self.leaves)

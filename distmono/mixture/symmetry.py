@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from distmono import backends
+from distmono.core.devices import resident
 from distmono.networks import Space
 
 
@@ -32,7 +33,7 @@ class _Action(NamedTuple):
     signs: Tensor
 
     def __call__(self, fields: Tensor, element: Tensor) -> Tensor:
-        index, signs = (part.to(fields.device) for part in self)
+        index, signs = (resident(part, fields.device) for part in self)
         permute = backends.for_device(fields.device).permute
         return permute(fields.flatten(1), index, signs, element).view(-1, *fields.shape[1:])
 
@@ -74,12 +75,12 @@ class Symmetries:
         """
         angles = element = None
         if self.shifts:
-            parts = x.flatten(1) @ self._lowest_modes.to(x.device)
+            parts = x.flatten(1) @ resident(self._lowest_modes, x.device)
             # The small term keeps the gradient finite where there is no such mode.
             angles = torch.atan2(parts[:, 1::2], parts[:, ::2] + 1e-15)
             x = self._shifted(x, angles)
         if self.order > 1:
-            element = (x.detach().flatten(1) @ self._lopsided.to(x.device)).argmax(1)
+            element = (x.detach().flatten(1) @ resident(self._lopsided, x.device)).argmax(1)
             x = self._actions[0](x, element)
         return x, Frame(angles, element)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distmono import backends
+from distmono.core.devices import moved
 from distmono.mixture.centres import CentreNetworks
 from distmono.mixture.k_means import k_means, nearest
 from distmono.networks import Space, load_weights, weights
@@ -62,7 +63,7 @@ class Tree:
         if self.height:
             descend = backends.for_device(x.device).descend
             nodes = descend(x.detach().flatten(1), self._directions, self._sizes, self._next)
-        return torch.from_numpy(self._numbers[nodes]).to(x.device)
+        return moved(torch.from_numpy(self._numbers[nodes]), x.device)
 
     def _assign_in_a_graph(self, points: Tensor) -> Tensor:
         """The same descent with no branch that depends on the data, for export."""

@@ -18,10 +18,13 @@ _Record = Callable[[int, dict[str, float]], None]
 _records: ContextVar[Sequence[_Record]] = ContextVar("records", default=())
 
 
-def note(step: int, member: int = 0, **losses: float) -> None:
-    """Add a point to the curves of a network, or of a `member` of a stack, if they are recorded."""
+def note(step: int, member: int = 0, **losses: float | torch.Tensor) -> None:
+    """Add a point to the curves of a network, or of a `member` of a stack, if they are recorded.
+
+    Only then is a tensor read, which makes the host wait for its device.
+    """
     if records := _records.get():
-        records[member](step, losses)
+        records[member](step, {name: float(loss) for name, loss in losses.items()})
 
 
 @contextmanager

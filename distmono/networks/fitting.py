@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from distmono.core import devices
 from distmono.networks import curves
 from distmono.networks.blueprint import load_weights, weights
 from distmono.networks.losses import emphasised
 from distmono.networks.optimiser import Optimiser
+from distmono.networks.precision import tf32
 
 Loss = Callable[..., Tensor]
 """`loss(network, *batch)` returns one loss a sample, or their mean."""
@@ -67,27 +69,32 @@ def optimise(
 ) -> float:
     """Fit `network` in place, keep its best state by validation, and return that state's loss.
 
-    `training` and `validation` are tensors whose first axis counts samples; they reach `device`
-    a batch at a time. The network stays there, in evaluation mode. The starting state competes
-    too, so fitting never leaves a network worse. On the CPU the same call gives the same bits.
+    `training` and `validation` are tensors whose first axis counts samples. They go to `device` at
+    once if they fit, and else a batch at a time. The network stays there, in evaluation mode. The
+    starting state competes too, so fitting never leaves a network worse. On the CPU the same call
+    gives the same bits. On a GPU the host waits only at the checks, and steps may use TF32.
     """
-    device = torch.device(device)
+    device = devices.resolve(device)
     parameters = [p for p in network.to(device).parameters() if p.requires_grad]
     optimiser = schedule.optimiser([_real(parameter.detach())[None] for parameter in parameters])
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+    training, validation = _near(training, device), _near(validation, device)
+    forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with forked, torch.enable_grad(), tf32(True):
         torch.manual_seed(schedule.seed)
         best, kept = _mean_loss(network, loss, validation, schedule, device), weights(network)
         network.train()
-        batches = _batches(len(training[0]), schedule)
+        batches = _batches(len(training[0]), schedule, training[0].device)
         for (place, checked), rows in zip(schedule.checked_places(), batches, strict=False):
-            batch = (part.index_select(0, rows.to(part.device)).to(device) for part in training)
+            batch = (devices.moved(part.index_select(0, rows), device) for part in training)
             value = emphasised(loss(network, *batch).flatten(), schedule.emphasis)
             gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
             rate = torch.tensor([schedule.rate(place)], dtype=torch.float64)
-            optimiser.step([_real(gradient)[None] for gradient in gradients], rate)
+            optimiser.step(
+                [_real(gradient)[None] for gradient in gradients], devices.moved(rate, device)
+            )
             if checked:
                 score = _mean_loss(network, loss, validation, schedule, device)
-                curves.note(int(place), training=value.item(), validation=score)
+                curves.note(int(place), training=value.detach(), validation=score)
                 if score < best:
                     best, kept = score, weights(network)
                 network.train()
@@ -95,24 +102,35 @@ def optimise(
     return best
 
 
-def _batches(count: int, schedule: Schedule) -> Iterator[Tensor]:
+def _near(data: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """The data on `device` if it takes a quarter of the free memory at most; else on the host."""
+    away = sum(part.nbytes for part in data if part.device.type != device.type)
+    fits = not away or device.type != "cuda" or 4 * away <= devices.free_bytes(device)
+    return [part.to(device if fits else devices.CPU) for part in data]
+
+
+def _batches(count: int, schedule: Schedule, device: torch.device) -> Iterator[Tensor]:
     """The rows of each step's batch, shuffled afresh for each pass over the data."""
     generator = torch.Generator().manual_seed(schedule.seed)
     per_pass = max(1, count // schedule.batch_size)
     for step in itertools.count():
         if step % per_pass == 0:
-            batches = torch.randperm(count, generator=generator).split(schedule.batch_size)
+            order = devices.moved(torch.randperm(count, generator=generator), device)
+            batches = order.split(schedule.batch_size)
         yield batches[step % per_pass]
 
 
 @torch.no_grad()
+@tf32(False)
 def _mean_loss(
     network: nn.Module, loss: Loss, data: Sequence[Tensor], schedule: Schedule, device: torch.device
 ) -> float:
     network.eval()
-    total = 0.0
+    sums = []
     for batch in zip(*(part.split(4 * schedule.batch_size) for part in data), strict=True):
-        total += len(batch[0]) * float(loss(network, *(part.to(device) for part in batch)).mean())
+        mean = loss(network, *(devices.moved(part, device) for part in batch)).mean()
+        sums.append(len(batch[0]) * mean.double())
+    total = float(torch.stack(sums).sum())
     return total / len(data[0]) if math.isfinite(total) else math.inf
 
 

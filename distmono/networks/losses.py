@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from distmono.core.devices import resident
 from distmono.networks.space import Space
 
 
@@ -41,7 +42,7 @@ class RelativeLoss:
 
     def images(self, fields: Tensor) -> Iterator[Tensor]:
         """For each term, a linear image of `fields` whose rows' Euclidean norms are the term's."""
-        root, spacing = self.root.to(fields), self.space.grid.spacing
+        root, spacing = resident(self.root, fields.device).to(fields), self.space.grid.spacing
         yield (fields * root).flatten(1)
         if self.slopes:
             parts = []

@@ -33,7 +33,10 @@ class Optimiser:
         self, parameters: Sequence[Tensor], weight_decay: float, clip: float, muon: bool
     ) -> None:
         self._parameters = [parameter.detach() for parameter in parameters]
-        self._decay, self._clip, self._count = weight_decay, clip, 0
+        self._decay, self._clip = weight_decay, clip
+        # The betas' powers are a tensor, so that a CUDA graph of a step advances them too.
+        self._betas = torch.tensor(_BETAS, dtype=torch.float64).to(parameters[0].device)
+        self._powers = torch.ones_like(self._betas)
         # Matrices of one shape are orthogonalised together. None stands for AdamW's parameters.
         self._groups: dict[tuple[int, int] | None, list[int]] = defaultdict(list)
         for number, parameter in enumerate(parameters):
@@ -48,7 +51,6 @@ class Optimiser:
 
     def step(self, gradients: Sequence[Tensor], rates: Tensor) -> None:
         """Move the first `len(rates)` members, whose gradients these are, each at its own rate."""
-        self._count += 1
         live = len(rates)
         joined = {shape: self._joined(gradients, own) for shape, own in self._groups.items()}
         size = torch.stack([part.norm(dim=1) for part in joined.values()], dim=1).norm(dim=1)
@@ -70,8 +72,8 @@ class Optimiser:
         (first, second), square = _BETAS, self._square[: len(mean)]
         mean.lerp_(gradient, 1 - first)
         square.lerp_(gradient.square_(), 1 - second)
-        spread = (square / (1 - second**self._count)).sqrt_().add_(1e-8)
-        return mean / spread.mul_(1 - first**self._count)
+        of_mean, of_square = 1 - self._powers.mul_(self._betas)
+        return mean / (square / of_square).sqrt_().add_(1e-8).mul_(of_mean)
 
     @staticmethod
     def _joined(tensors: Sequence[Tensor], numbers: Sequence[int]) -> Tensor:

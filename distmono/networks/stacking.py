@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
+from distmono.core import devices
 from distmono.networks import curves
 from distmono.networks.coefficient import CoefficientNetwork
 from distmono.networks.fitting import Schedule
+from distmono.networks.graphs import Graphed
 from distmono.networks.losses import RelativeLoss, emphasised
+from distmono.networks.precision import tf32
 
 _STEPS_A_DRAW = 64
 # BLAS rounds by a matrix's address, so sizes are padded with zeros to give every member's the
@@ -80,47 +83,82 @@ def optimise_stack(
 ) -> Iterator[tuple[int, float]]:
     """Fit each member's network as `optimise` would, and yield its number and loss as it ends.
 
-    The networks have one shape, and their schedules differ only in their steps and seeds.
+    The networks have one shape, and their schedules differ only in their steps and seeds. On a
+    GPU a step is one CUDA graph.
     """
     # The longest go first, so that those still being fitted are always the start of the stack.
     order = sorted(range(len(members)), key=lambda number: -members[number].schedule.steps)
     stack = [members[number] for number in order]
-    own = [member.parameters() for member in stack]
-    parameters = [
-        _padded(torch.stack(parts), at % 2 == 0).to(device)
-        for at, parts in enumerate(zip(*own, strict=True))
-    ]
-    frames = torch.stack([member.frames for member in stack]).to(device)
-    table = torch.cat([member.training for member in stack]).to(device)
-    shared, live = stack[0].schedule, len(stack)
-    optimiser = shared.optimiser(parameters)
-
-    def score(at: int) -> float:
-        alone = [part[at : at + 1] for part in (frames, *parameters)]
-        value = float(_losses(stack[at].validation[None].to(device), *alone).mean())
-        return value if math.isfinite(value) else math.inf
-
-    best = [score(at) for at in range(live)]
+    device = devices.resolve(device)
+    fit, live = _Stack(stack, device), len(stack)
+    step = Graphed(fit.step, device) if device.type == "cuda" else fit.step
     courses = [member.schedule.checked_places() for member in stack]
     for rows in _batches(stack, device):
         places = [place for course in courses[:live] if (place := next(course, None))]
-        yield from ((order[at], best[at]) for at in range(len(places), live))
+        yield from ((order[at], fit.finish(at)) for at in range(len(places), live))
         if not (live := len(places)):
             return
-        with torch.enable_grad():
-            moving = [part[:live].requires_grad_() for part in parameters]
-            batch = table.index_select(0, rows[:live].flatten()).view(live, -1, table.shape[1])
-            values = emphasised(_losses(batch, frames[:live], *moving), shared.emphasis)
-            gradients = torch.autograd.grad(values.sum(), moving)
         rates = [stack[at].schedule.rate(place) for at, (place, _) in enumerate(places)]
-        optimiser.step(gradients, torch.tensor(rates))
+        if isinstance(step, Graphed):  # Its shapes are fixed, so finished members stay, at rest.
+            rates += [0.0] * (len(stack) - live)
+        values = step(rows, devices.moved(torch.tensor(rates), device))
         for at in (at for at, (_, checked) in enumerate(places) if checked):
-            found = score(at)
-            curves.note(int(places[at][0]), order[at], training=values[at].item(), validation=found)
-            if found < best[at]:
-                best[at] = found
-                for kept, part in zip(own[at], parameters, strict=True):
-                    kept.copy_(part[at, : kept.shape[0], : kept.shape[1]])
+            found = fit.check(at)
+            curves.note(int(places[at][0]), order[at], training=values[at], validation=found)
+
+
+class _Stack:
+    """The members' weights, data and best states on a device. Only `finish` reads from it.
+
+    Its products never use TF32: they are too small to gain, and leaves reach errors below its own.
+    """
+
+    def __init__(self, members: Sequence[Member], device: torch.device) -> None:
+        self._own, self._schedule = [one.parameters() for one in members], members[0].schedule
+        self._parameters = [
+            _padded(torch.stack(parts), at % 2 == 0).to(device)
+            for at, parts in enumerate(zip(*self._own, strict=True))
+        ]
+        self._frames = torch.stack([member.frames for member in members]).to(device)
+        self._table = torch.cat([member.training for member in members]).to(device)
+        self._validation = [devices.moved(member.validation, device) for member in members]
+        self._optimiser = self._schedule.optimiser(self._parameters)
+        self._kept = [part.clone() for part in self._parameters]
+        self._best = torch.stack([self._score(at) for at in range(len(members))])
+
+    @tf32(False)
+    def step(self, rows: Tensor, rates: Tensor) -> Tensor:
+        """Move the first `len(rates)` members on their `rows`, and return their losses."""
+        live, table = len(rates), self._table
+        with torch.enable_grad():
+            moving = [part[:live].requires_grad_() for part in self._parameters]
+            batch = table.index_select(0, rows[:live].flatten()).view(live, -1, table.shape[1])
+            losses = _losses(batch, self._frames[:live], *moving)
+            values = emphasised(losses, self._schedule.emphasis)
+            gradients = torch.autograd.grad(values.sum(), moving)
+        self._optimiser.step(gradients, rates)
+        return values.detach()
+
+    def check(self, at: int) -> Tensor:
+        """A member's validation loss. Its state is kept if that is its best so far."""
+        found = self._score(at)
+        better = found < self._best[at]
+        for kept, now in zip(
+            (self._best, *self._kept), (found, *(p[at] for p in self._parameters)), strict=True
+        ):
+            kept[at] = now.where(better, kept[at])
+        return found
+
+    def finish(self, at: int) -> float:
+        """Put a member's best state into its network, and return that state's loss."""
+        for own, kept in zip(self._own[at], self._kept, strict=True):
+            own.copy_(kept[at, : own.shape[0], : own.shape[1]])
+        return float(self._best[at])
+
+    @tf32(False)
+    def _score(self, at: int) -> Tensor:
+        alone = [part[at : at + 1] for part in (self._frames, *self._parameters)]
+        return _losses(self._validation[at][None], *alone).mean().nan_to_num(math.inf, math.inf)
 
 
 def _padded(stack: Tensor, rows_too: bool) -> Tensor:
@@ -138,7 +176,7 @@ def _losses(rows: Tensor, frames: Tensor, *parameters: Tensor) -> Tensor:
     return (((gaps * gaps).sum(3) + 1e-30).sqrt() * factors).sum(2)
 
 
-def _batches(stack: Sequence[Member], device: torch.device | str) -> Iterator[Tensor]:
+def _batches(stack: Sequence[Member], device: torch.device) -> Iterator[Tensor]:
     """Each step's rows, (members, batch), of the members' training data laid end to end."""
     size = stack[0].schedule.batch_size
     counts = torch.tensor([len(member.training) for member in stack])
@@ -147,7 +185,7 @@ def _batches(stack: Sequence[Member], device: torch.device | str) -> Iterator[Te
         rows = (
             torch.stack([next(stream) for stream in streams]) + (counts.cumsum(0) - counts)[:, None]
         )
-        yield from rows.to(device).view(len(stack), -1, size).unbind(1)
+        yield from devices.moved(rows, device).view(len(stack), -1, size).unbind(1)
 
 
 def _shuffled(count: int, size: int, seed: int) -> Iterator[Tensor]:

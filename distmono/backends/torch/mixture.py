@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.nn.functional import silu
 from torch.nn.utils.rnn import pad_sequence
 
+from distmono.core.devices import moved, resident, resident_array
+
 _FEW_NODES = 32  # for one product with all the centres to beat a product a node
 # Larger networks and groups have enough arithmetic to run alone, and would only add padding.
 _STACK_WEIGHTS, _STACK_ROWS = 1 << 21, 128
+_MOST_SCORES = 1 << 25
 _CHUNK = 1 << 18  # values an expert takes at a time, since its hidden state is many times more
 
 
@@ -56,8 +59,11 @@ def descend(
     leaf leads to itself.
     """
 
+    if not points.is_cpu:
+        return _descend_at_once(points, directions, sizes, onward)
+
     def scores(some: Tensor, nodes: Any) -> np.ndarray:
-        products = some.double() @ directions[nodes].to(some.device).T
+        products = some.double() @ directions[nodes].T
         return products.numpy(force=True) + sizes[nodes]
 
     nodes = np.zeros(len(points), np.int64)
@@ -73,12 +79,32 @@ def descend(
     return nodes
 
 
+def _descend_at_once(
+    points: Tensor, directions: Tensor, sizes: np.ndarray, onward: np.ndarray
+) -> np.ndarray:
+    """`descend` with one wait. A GPU scores every node sooner than it can be asked for a few."""
+    lengths, children = (resident_array(table, points.device) for table in (sizes, onward))
+    height, level = 0, np.zeros(1, np.int64)
+    while not np.array_equal(below := np.unique(onward[level]), level):
+        height, level = height + 1, below
+    found = []
+    for some in points.split(max(1, _MOST_SCORES // max(len(onward), points.shape[1]))):
+        scores = torch.addmm(lengths, some.double(), resident(directions, points.device).T)
+        nodes = torch.zeros_like(scores[:, 0], dtype=torch.long)
+        for _ in range(height):
+            rivals = children.index_select(0, nodes)
+            nodes = rivals.gather(1, scores.gather(1, rivals).argmin(1, keepdim=True))[:, 0]
+        found.append(nodes)
+    return torch.cat(found).numpy(force=True)
+
+
 def ask_experts(
     x: Tensor, groups: Mapping[int, np.ndarray], expert: Callable[[int], Any]
 ) -> Tensor:
     """The outputs for `x`, whose rows `groups[leaf]` go through the function `expert(leaf)`."""
-    order = torch.from_numpy(np.concatenate(list(groups.values()))).to(x.device)
+    order = moved(torch.from_numpy(np.concatenate(list(groups.values()))), x.device)
     inputs = x.index_select(0, order).split([len(rows) for rows in groups.values()])
+    chunk = _CHUNK if x.is_cpu else 16 * _CHUNK
     answers, waiting = list[Tensor](), list[tuple[Perceptron, Tensor]]()
     for leaf, group in zip(groups, inputs, strict=True):
         network = expert(leaf)
@@ -89,7 +115,7 @@ def ask_experts(
         if stacks:
             waiting.append((network, group))
         else:
-            answers += map(network, group.split(max(1, _CHUNK // x[0].numel())))
+            answers += map(network, group.split(max(1, chunk // x[0].numel())))
     answers += _ask_stack(waiting) if waiting else []
     return torch.cat(answers).index_select(0, order.argsort())
 

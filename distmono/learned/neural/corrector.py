@@ -1,22 +1,19 @@
 """Any network as a corrector."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from distmono.core.arrays import norm, per_sample, ratio
+from distmono.core.devices import resident
 from distmono.core.errors import InputError
 from distmono.learned.neural.linear import LinearNetwork
 from distmono.linalg import Rows, take
 from distmono.problems.grid_system import GridSystem
 from distmono.solvers import Correct, System
-
-Network = TypeVar("Network")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +39,7 @@ class NeuralCorrector:
     coefficients: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     def prepare(self, system: System) -> Correct:
-        network = on_device(self.network, system.matrix.device)
+        network = resident(self.network, system.matrix.device)
         context = self.context(system)
         if isinstance(network, LinearNetwork):
             with torch.no_grad():
@@ -97,13 +94,6 @@ def joined(*parts: Tensor) -> Tensor:
     """Batches side by side as channels. One of a single sample is shared by all."""
     samples = max(map(len, parts))
     return torch.cat([part.expand(samples, *part.shape[1:]) for part in parts], dim=1)
-
-
-def on_device(network: Network, device: torch.device) -> Network:
-    """A module on `device`. Other threads may be using the original, so that stays where it is."""
-    if isinstance(network, nn.Module) and any(p.device != device for p in network.parameters()):
-        return copy.deepcopy(network).to(device)
-    return network
 
 
 def _real(fields: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """The LSTM router's input features. No feature depends on the scale of `f` or of the matrix."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from distmono.core.arrays import dot, norm, ratio
+from distmono.core.grid import Grid
 from distmono.learned.neural.waves import Waves
 from distmono.problems.grid_system import GridSystem
 from distmono.solvers import State, System
@@ -23,7 +25,7 @@ class Features:
 
     def __init__(self, system: System, correctors: int) -> None:
         self._system, self._correctors = system, correctors
-        self._bands = _Bands(system) if isinstance(system, GridSystem) else None
+        self._bands = _bands(system.grid, system.device) if isinstance(system, GridSystem) else None
         self._last: Tensor | None = None
 
     def __call__(self, state: State) -> Tensor:
@@ -44,16 +46,14 @@ class Features:
             chosen.scatter_(1, state.choice[:, None], 1)
         parts = [torch.stack(columns, dim=1), chosen]
         if self._bands is not None:
-            parts.append(self._bands(state.residual))
+            parts.append(self._bands(self._system.on_grid(state.residual)))
         return torch.cat(parts, dim=1).nan_to_num(0, 0, 0).float()
 
 
 class _Bands:
     """The error's energy in each band of wavenumbers, as if the matrix were a Laplacian."""
 
-    def __init__(self, system: GridSystem) -> None:
-        grid, device = system.grid, system.matrix.device
-        self._on_grid = system.on_grid
+    def __init__(self, grid: Grid, device: torch.device) -> None:
         self._waves = Waves(grid, max(grid.shape), torch.float64).to(device)
         periods = self._waves.wavenumbers
         band = torch.bucketize(periods.amax(1), periods.new_tensor(_BANDS), right=True)
@@ -65,8 +65,7 @@ class _Bands:
         weights = torch.cat([members, damping, damping.square()], dim=1)
         self._weights = weights / (damping + smoothest).square()
 
-    def __call__(self, residual: Tensor) -> Tensor:
-        fields = self._on_grid(residual)
+    def __call__(self, fields: Tensor) -> Tensor:
         parts = (
             torch.stack([fields.real, fields.imag], 1) if fields.is_complex() else fields[:, None]
         )
@@ -76,6 +75,9 @@ class _Bands:
         # The last of these is the Jacobi weight that would leave the least error.
         moments = [_log(mean) / 3, _log(mean_square) / 3, _log(ratio(mean, mean_square))]
         return torch.cat([bands.sqrt(), _log(bands) / 8 + 1, *moments], dim=1)
+
+
+_bands = lru_cache(maxsize=4)(_Bands)
 
 
 def _log(values: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from distmono.core.arrays import norm, per_sample
+from distmono.core.devices import moved
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.learned.examples import ROUND_OFF, Examples
@@ -108,7 +109,7 @@ def _rolled_out(
     system, solution = examples.system, examples.solution
 
     def chance(share: float) -> Tensor:
-        return (torch.rand(len(system), generator=generator) < share).to(solution.device)
+        return moved(torch.rand(len(system), generator=generator) < share, solution.device)
 
     noise = torch.randn(solution.shape, dtype=solution.dtype, generator=generator).to(solution)
     start = solution + per_sample(norm(solution) / norm(noise), noise) * noise

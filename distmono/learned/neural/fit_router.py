@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import norm, ratio
+from distmono.core.devices import resident
 from distmono.learned.examples import ROUND_OFF, Examples
-from distmono.learned.neural.corrector import on_device
 from distmono.learned.neural.loss import normalised, surrogate_loss
 from distmono.learned.neural.router import LearnedRouter, Memory, Scorer, Watcher
 from distmono.learned.neural.settings import RouterSettings
@@ -44,12 +44,12 @@ class Environment:
         """Each step of each sample follows the oracle with chance `teacher`, and else `scorer`."""
         system, solution = self.examples.system, self.examples.solution
         state = self.examples.start(self._ensemble)
-        watcher = Watcher(on_device(scorer, solution.device), system)
+        watcher = Watcher(resident(scorer, solution.device), system)
         records = []
         for _ in range(steps):
             own, errors = watcher(state), error(state, solution)
             outcomes = costs(state, errors)
-            forced = (torch.rand(len(own)) < teacher).to(own.device)
+            forced = torch.rand(len(own), device=own.device) < teacher
             choice = torch.where(forced, outcomes.argmin(1), own)
             records.append((watcher.seen, outcomes, norm(errors).square(), choice))
             state.step(choice)

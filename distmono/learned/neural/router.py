@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from distmono.core.devices import resident
 from distmono.core.errors import InputError
-from distmono.learned.neural.corrector import on_device
 from distmono.learned.neural.features import Features, feature_count
 from distmono.solvers import State, System
 
@@ -58,7 +58,7 @@ class LearnedRouter:
         if self.scorer.gridded != (system.grid is not None):
             kind = "with" if self.scorer.gridded else "without"
             raise InputError(f"this router was trained for systems {kind} a grid")
-        return Watcher(on_device(self.scorer, system.matrix.device), system)
+        return Watcher(resident(self.scorer, system.matrix.device), system)
 
 
 class Watcher:

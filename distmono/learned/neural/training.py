@@ -105,7 +105,7 @@ class _Fits:
     def _fit_corrector(self, device: torch.device) -> None:
         settings = self.settings.corrector
         partners = [classical(name) for name in self.partners]
-        training, validation = self._examples(settings, stage=0)
+        training, validation = self._examples(settings, 0, device)
         corrector, left = fit_corrector(
             self.blueprint, partners, training, validation, settings, self.settings.seed, device
         )
@@ -116,7 +116,7 @@ class _Fits:
     def _fit_router(self, device: torch.device) -> None:
         settings = self.settings.router
         ensemble = [*map(classical, self.settings.classical), self._load_corrector()]
-        training, validation = self._examples(settings, stage=1)
+        training, validation = self._examples(settings, 1, device)
         router, _ = fit_router(ensemble, training, validation, settings, self.settings.seed, device)
         files.write_tensors(f"{self._router}.safetensors", weights(router.scorer))
         files.write_json(f"{self._router}.json", {"router": router.scorer.describe()})
@@ -126,11 +126,13 @@ class _Fits:
         tensors = files.read_tensors(f"{self._corrector}.safetensors")
         return restore_corrector(self.blueprint, record, tensors)
 
-    def _examples(self, settings: CorrectorSettings | RouterSettings, stage: int) -> list[Examples]:
+    def _examples(
+        self, settings: CorrectorSettings | RouterSettings, stage: int, device: torch.device
+    ) -> list[Examples]:
         # The router gets systems of its own, on which the network is no better than it will be.
         seed = self.settings.seed, stage
         return [
-            Examples.of(sources.draw(self.source, count, seed, held_out))
+            Examples.of(sources.draw(self.source, count, seed, held_out).to(device))
             for count, held_out in ((settings.samples, False), (settings.validation, True))
         ]
 

@@ -165,7 +165,9 @@ def _augmented_loss(
     loss: RelativeLoss, symmetries: Symmetries, expert: nn.Module, x: Tensor, y: Tensor
 ) -> Tensor:
     if symmetries.augments and expert.training:
-        x, y = symmetries.augmented(x, y, torch.randint(symmetries.order, (len(x),)).to(x.device))
+        x, y = symmetries.augmented(
+            x, y, torch.randint(symmetries.order, (len(x),), device=x.device)
+        )
     return loss(expert, x, y)
 
 

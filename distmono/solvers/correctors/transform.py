@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import along_axes, norm, per_sample
+from distmono.core.devices import resident
 from distmono.linalg import Rows, Stencil, take
 from distmono.linalg.dense import Factors
 from distmono.linalg.eigenbases import Eigenbasis, eigenbasis
@@ -96,7 +97,9 @@ def _separate(matrix: Stencil) -> tuple[Tensor, list[Eigenbasis], Tensor]:
                 ends.append((outer / model).mean().item())
                 rest.narrow(axis + 1, end, 1).add_(outer - ends[-1] * model)
         found = eigenbasis(grid, axis, *ends)
-        modes.append(Eigenbasis(*(part.to(matrix.device, matrix.dtype) for part in found)))
+        modes.append(
+            Eigenbasis(*(resident(part, matrix.device).to(matrix.dtype) for part in found))
+        )
     return scale, modes, rest
 
 
