@@ -60,9 +60,14 @@ class Recording:
     folder: str
 
     def map(
-        self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+        self,
+        label: str,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        *,
+        gpu: bool = False,
     ) -> Iterator[Result]:
-        return self.runner.map(label, function, items)
+        return self.runner.map(label, function, items, gpu=gpu)
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         stage, recording = files.join(files.absolute(self.folder), label.split()[-1]), []
