@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # The least part of a step's batch that is worth a worker, and the exchange of its gradient.
-_CPU_VALUES, _GPU_VALUES = 2**13, 2**15
+_CPU_POINTS, _GPU_POINTS = 2**13, 2**15
 
 
 def silent(label: str, done: int, total: int) -> None:
@@ -38,7 +38,7 @@ class StagedFit:
 
     `run` writes the file `output` last and atomically. Its presence therefore marks the fit as
     finished, and a runner skips it. A fit that gives its `batch`, as the number of samples and
-    the values in each, can be split: every member of a `Team` then calls `run`.
+    the points in each, can be split: every member of a `Team` then calls `run`.
     """
 
     output: str
@@ -51,8 +51,8 @@ class StagedFit:
         """How many workers, each with this share of a GPU, would still have enough to do."""
         if self.batch is None or 0 < gpus < 1:  # Shares of one GPU would only take turns.
             return 1
-        samples, values = self.batch
-        return max(1, min(samples, samples * values // (_GPU_VALUES if gpus else _CPU_VALUES)))
+        samples, points = self.batch
+        return max(1, min(samples, samples * points // (_GPU_POINTS if gpus else _CPU_POINTS)))
 
 
 def stacked(fits: Sequence[StagedFit], workers: int) -> list[StagedFit]:

@@ -25,25 +25,25 @@ class Team:
         """Only the leader writes files."""
         return self.rank == 0
 
-    def share(self, rows: Tensor) -> Tensor:
-        return rows.tensor_split(self.size)[self.rank]
+    def share(self, batch: Tensor) -> Tensor:
+        """This member's samples. With fewer samples than members, each takes them all."""
+        return batch if len(batch) < self.size else batch.tensor_split(self.size)[self.rank]
 
-    def sums(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Each real tensor's sum over the members, in one exchange."""
+    def means(self, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
+        """Each real tensor's mean over the members, who each have a `weight`, in one exchange."""
         if self.size == 1:
             return list(tensors)
-        self.add(flat := torch.cat([tensor.flatten() for tensor in tensors]))
-        parts = flat.split([tensor.numel() for tensor in tensors])
-        return [
-            part.view(like.shape).to(like.dtype) for part, like in zip(parts, tensors, strict=True)
-        ]
+        flat = torch.cat([*(tensor.flatten() for tensor in tensors), weight.new_ones(1)])
+        self.add(flat.mul_(weight))
+        parts = flat[:-1].div_(flat[-1]).split([tensor.numel() for tensor in tensors])
+        return [part.view(like.shape) for part, like in zip(parts, tensors, strict=True)]
 
     def follow(self, tensors: Sequence[Tensor]) -> None:
-        """Give these real tensors the leader's values, since unlike machines round differently."""
+        """Give these tensors the leader's values, since unlike machines round differently."""
         if self.size > 1:
-            own = [tensor if self.leads else torch.zeros_like(tensor) for tensor in tensors]
-            for tensor, leaders in zip(tensors, self.sums(own), strict=True):
-                tensor.copy_(leaders)
+            for tensor in tensors:
+                self.add(own := tensor.contiguous() * self.leads)
+                tensor.copy_(own)
 
 
 _ALONE = Team()

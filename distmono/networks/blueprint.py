@@ -87,13 +87,14 @@ class Blueprint:
 def weights(network: nn.Module) -> dict[str, Tensor]:
     """A copy of a network's state that safetensors can hold: real, contiguous and on the CPU."""
     return {
-        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in _state(network).items()
+        name: tensor.to("cpu", copy=True).contiguous()
+        for name, tensor in real_state(network).items()
     }
 
 
 def load_weights(network: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
     """Give `network` these `weights`, and put it in evaluation mode."""
-    state = _state(network)
+    state = real_state(network)
     for name in sorted(state.keys() | tensors.keys()):
         if name not in state or name not in tensors or state[name].shape != tensors[name].shape:
             raise InputError(f"the stored weights do not fit the network, first at {name!r}")
@@ -101,7 +102,7 @@ def load_weights(network: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module
     return network.eval()
 
 
-def _state(network: nn.Module) -> dict[str, Tensor]:
+def real_state(network: nn.Module) -> dict[str, Tensor]:
     """Real views of the network's own tensors. Some modules keep other things in their state."""
     return {
         name: torch.view_as_real(value) if value.is_complex() else value

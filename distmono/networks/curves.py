@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from distmono import files
+from distmono.core import team
 from distmono.core.runner import Item, Result, Runner, StagedFit
 
 _Record = Callable[[int, dict[str, float]], None]
@@ -83,7 +84,9 @@ class Recording:
 
 def _run(run: Callable[[torch.device], None], folders: Sequence[str], device: torch.device) -> None:
     with ExitStack() as stack:
-        records = [stack.enter_context(_recorded(folder)) for folder in folders]
+        records = [
+            stack.enter_context(_recorded(folder)) for folder in folders if team.current().leads
+        ]
         stack.callback(_records.reset, _records.set(records))
         run(device)
 

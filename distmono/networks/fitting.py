@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from distmono.core import devices
+from distmono.core import devices, team
 from distmono.networks import curves
-from distmono.networks.blueprint import load_weights, weights
-from distmono.networks.losses import emphasised
+from distmono.networks.blueprint import load_weights, real_state, weights
+from distmono.networks.checkpoints import Checkpoint
+from distmono.networks.losses import emphases, emphasised
 from distmono.networks.optimiser import Optimiser
 from distmono.networks.precision import tf32
 
@@ -66,6 +67,7 @@ def optimise(
     validation: Sequence[Tensor],
     schedule: Schedule,
     device: torch.device | str = "cpu",
+    checkpoint: str | None = None,
 ) -> float:
     """Fit `network` in place, keep its best state by validation, and return that state's loss.
 
@@ -73,6 +75,9 @@ def optimise(
     once if they fit, and else a batch at a time. The network stays there, in evaluation mode. The
     starting state competes too, so fitting never leaves a network worse. On the CPU the same call
     gives the same bits. On a GPU the host waits only at the checks, and steps may use TF32.
+
+    The members of a team each take a share of every batch. The state is saved now and then in the
+    file `checkpoint`, from which the same call carries on.
     """
     device = devices.resolve(device)
     parameters = [p for p in network.to(device).parameters() if p.requires_grad]
@@ -81,25 +86,48 @@ def optimise(
     forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with forked, torch.enable_grad(), tf32(True):
         torch.manual_seed(schedule.seed)
-        best, kept = _mean_loss(network, loss, validation, schedule, device), weights(network)
+        members, own = team.current(), list(real_state(network).values())
+        members.follow(own)
+        best = torch.tensor(
+            _mean_loss(network, loss, validation, schedule, device), dtype=torch.float64
+        )
+        kept, saved = weights(network), Checkpoint(checkpoint, device)
+        state = [*own, *optimiser.moments(), *kept.values(), best]
+        done = saved.resume(state)
         network.train()
         batches = _batches(len(training[0]), schedule, training[0].device)
-        for (place, checked), rows in zip(schedule.checked_places(), batches, strict=False):
+        course = enumerate(zip(schedule.checked_places(), batches, strict=False), 1)
+        for steps, ((place, checked), rows) in itertools.islice(course, done, None):
+            rows = members.share(rows)
             batch = (devices.moved(part.index_select(0, rows), device) for part in training)
-            value = emphasised(loss(network, *batch).flatten(), schedule.emphasis)
-            gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
+            value, *gradients = _gradients(loss(network, *batch).flatten(), parameters, schedule)
             rate = torch.tensor([schedule.rate(place)], dtype=torch.float64)
-            optimiser.step(
-                [_real(gradient)[None] for gradient in gradients], devices.moved(rate, device)
-            )
+            optimiser.step([gradient[None] for gradient in gradients], devices.moved(rate, device))
             if checked:
+                members.follow(own)
                 score = _mean_loss(network, loss, validation, schedule, device)
-                curves.note(int(place), training=value.detach(), validation=score)
+                curves.note(int(place), training=value, validation=score)
                 if score < best:
-                    best, kept = score, weights(network)
+                    best.fill_(score)
+                    for old, new in zip(kept.values(), own, strict=True):
+                        old.copy_(new)
                 network.train()
+            if saved.due:
+                saved.save(state, steps)
     load_weights(network, kept)
-    return best
+    return float(best)
+
+
+def _gradients(losses: Tensor, parameters: Sequence[Tensor], schedule: Schedule) -> list[Tensor]:
+    """The whole batch's loss and then its real gradients, from this member's `losses`."""
+    value, members = emphasised(losses, schedule.emphasis), team.current()
+    gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
+    found = [value.detach(), *map(_real, gradients)]
+    return (
+        members.means(found, emphases(losses, schedule.emphasis).sum())
+        if members.size > 1
+        else found
+    )
 
 
 def _near(data: Sequence[Tensor], device: torch.device) -> list[Tensor]:
@@ -126,12 +154,14 @@ def _mean_loss(
     network: nn.Module, loss: Loss, data: Sequence[Tensor], schedule: Schedule, device: torch.device
 ) -> float:
     network.eval()
-    sums = []
-    for batch in zip(*(part.split(4 * schedule.batch_size) for part in data), strict=True):
-        mean = loss(network, *(devices.moved(part, device) for part in batch)).mean()
-        sums.append(len(batch[0]) * mean.double())
-    total = float(torch.stack(sums).sum())
-    return total / len(data[0]) if math.isfinite(total) else math.inf
+    members, sums = team.current(), []
+    shares = (members.share(part).split(4 * schedule.batch_size) for part in data)
+    for batch in zip(*shares, strict=True):
+        value = loss(network, *(devices.moved(part, device) for part in batch)).mean()
+        sums.append(len(batch[0]) * value.double())
+    count = sums[0].new_full((), len(members.share(data[0])))
+    mean = float(members.means([torch.stack(sums).sum() / count], count)[0])
+    return mean if math.isfinite(mean) else math.inf
 
 
 def _real(tensor: Tensor) -> Tensor:

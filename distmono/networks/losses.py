@@ -67,5 +67,9 @@ def emphasised(losses: Tensor, emphasis: float) -> Tensor:
     """The mean along the last axis, with each loss weighted by its own power `emphasis`."""
     if not emphasis:
         return losses.mean(-1)
-    weights = (losses.detach() + 1e-12) ** emphasis
+    weights = emphases(losses, emphasis)
     return (losses * weights).sum(-1) / weights.sum(-1)
+
+
+def emphases(losses: Tensor, emphasis: float) -> Tensor:
+    return (losses.detach() + 1e-12) ** emphasis

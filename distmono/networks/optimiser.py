@@ -49,6 +49,10 @@ class Optimiser:
         }
         self._square = torch.zeros_like(self._means.get(None, torch.zeros(0)))
 
+    def moments(self) -> list[Tensor]:
+        """Every tensor that a step changes, but for the parameters."""
+        return [*self._means.values(), self._square, self._powers]
+
     def step(self, gradients: Sequence[Tensor], rates: Tensor) -> None:
         """Move the first `len(rates)` members, whose gradients these are, each at its own rate."""
         live = len(rates)

@@ -14,6 +14,7 @@ from torch.nn.functional import pad, silu
 
 from distmono.core import devices
 from distmono.networks import curves
+from distmono.networks.checkpoints import Checkpoint
 from distmono.networks.coefficient import CoefficientNetwork
 from distmono.networks.fitting import Schedule
 from distmono.networks.graphs import Graphed
@@ -79,12 +80,12 @@ class Member:
 
 
 def optimise_stack(
-    members: Sequence[Member], device: torch.device | str = "cpu"
+    members: Sequence[Member], device: torch.device | str = "cpu", checkpoint: str | None = None
 ) -> Iterator[tuple[int, float]]:
     """Fit each member's network as `optimise` would, and yield its number and loss as it ends.
 
     The networks have one shape, and their schedules differ only in their steps and seeds. On a
-    GPU a step is one CUDA graph.
+    GPU a step is one CUDA graph. The `checkpoint` serves only a stack of the same members.
     """
     # The longest go first, so that those still being fitted are always the start of the stack.
     order = sorted(range(len(members)), key=lambda number: -members[number].schedule.steps)
@@ -93,8 +94,12 @@ def optimise_stack(
     fit, live = _Stack(stack, device), len(stack)
     step = Graphed(fit.step, device) if device.type == "cuda" else fit.step
     courses = [member.schedule.checked_places() for member in stack]
-    for rows in _batches(stack, device):
+    saved = Checkpoint(checkpoint, device)
+    done = saved.resume(fit.state)
+    for steps, rows in enumerate(_batches(stack, device), 1):
         places = [place for course in courses[:live] if (place := next(course, None))]
+        if steps <= done:
+            continue
         yield from ((order[at], fit.finish(at)) for at in range(len(places), live))
         if not (live := len(places)):
             return
@@ -105,6 +110,8 @@ def optimise_stack(
         for at in (at for at, (_, checked) in enumerate(places) if checked):
             found = fit.check(at)
             curves.note(int(places[at][0]), order[at], training=values[at], validation=found)
+        if live == len(stack) and saved.due:
+            saved.save(fit.state, steps)
 
 
 class _Stack:
@@ -125,6 +132,7 @@ class _Stack:
         self._optimiser = self._schedule.optimiser(self._parameters)
         self._kept = [part.clone() for part in self._parameters]
         self._best = torch.stack([self._score(at) for at in range(len(members))])
+        self.state = [*self._parameters, *self._optimiser.moments(), *self._kept, self._best]
 
     @tf32(False)
     def step(self, rows: Tensor, rates: Tensor) -> Tensor:

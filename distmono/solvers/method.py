@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distmono.backends import FusedSolve, Goal, Iterates
+from distmono.core import stopping
 from distmono.core.errors import InputError
 from distmono.solvers.state import Correct, Corrector, Router, State, check_needs
 from distmono.solvers.system import System
@@ -88,6 +89,7 @@ class Method:
         ceiling, earlier = DIVERGED * sizes, sizes[:, 0]
         steps, given_up = torch.zeros_like(max_steps), torch.zeros_like(max_steps, dtype=torch.bool)
         while True:
+            stopping.check()
             state.active = (sizes > goal).any(1) & (sizes <= ceiling).any(1) & (steps < max_steps)
             if patience < math.inf and state.steps.bit_count() == 1:
                 excess = (sizes / goal).amax(1)
@@ -123,6 +125,7 @@ class Fused(Method):
         stepwise, fused = cache(lambda: Method.prepare(self, system)), self.kernel(system)
 
         def run(task: Task) -> Iterates:
+            stopping.check()
             f, matrix = task.system.f, task.system.matrix
             if fused is None or task.trace is not None or f.dtype != matrix.dtype:
                 return stepwise()(task)

@@ -23,9 +23,9 @@ def test_a_leaf_is_the_same_whichever_others_share_its_stack(tmp_path, monkeypat
     settings = MixtureSettings(leaves=4, expert="coefficient", options=options, steps=60)
     candidates = prepare(data, settings, str(tmp_path))
 
-    def counted(members, device):
+    def counted(members, *rest):
         sizes.append(len(members))
-        return optimise_stack(members, device)
+        return optimise_stack(members, *rest)
 
     monkeypatch.setattr(node, "optimise_stack", counted)
     experts = []

@@ -1,5 +1,6 @@
 """Fitting the experts of nodes, alone or as a stack, and recording the evidence for each."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from distmono import files
+from distmono.core import team
 from distmono.core.errors import InputError
 from distmono.core.runner import Stacking, StagedFit
 from distmono.core.timing import CPU, Stopwatch
@@ -98,12 +100,16 @@ def staged(fits: Sequence[NodeFit]) -> list[StagedFit]:
         usual = 2 * columns * sum(fit.shard.size for fit in fits) // len(fits)
         size = sum(part.numel() for part in expert.parameters())
         most = max(1, min(_STACK_WEIGHTS // size, room // usual))
+    # A dense network's step is spent on its weights, which a share of the batch does not shrink.
+    dense = fits[0].blueprint.kind in ("coefficient", "deeponet", "finite-rank")
+    points = math.prod(fits[0].blueprint.source.grid.shape)
     return [
         StagedFit(
             fit.evidence_file,
             partial(fit_nodes, [fit]),
             fit.schedule.steps,
             Stacking(fit_nodes, fit, most) if most else None,
+            None if dense else (min(fit.schedule.batch_size, fit.shard.count), points),
         )
         for fit in fits
     ]
@@ -114,6 +120,8 @@ def fit_nodes(fits: Sequence[NodeFit], device: torch.device) -> None:
     watch, steps, shares = Stopwatch(CPU), [fit.schedule.steps for fit in fits], [0.0] * len(fits)
     waiting = set(range(len(fits)))
     for number, (expert, envelope, honest) in fitted(fits, device):
+        if not team.current().leads:
+            continue
         fit, state = fits[number], weights(expert)
         content = safetensors.torch.save(state)
         record = measured(fit, fit.shard, expert, envelope, device)
@@ -133,7 +141,7 @@ def fitted(
     fits: Sequence[NodeFit], device: torch.device
 ) -> Iterator[tuple[int, tuple[nn.Module, Tensor, bool]]]:
     """Each fit's number, with its expert, its envelope and whether it spared held-out samples."""
-    members, results = [], []
+    members, results, saved = [], [], _checkpoint(fits)
     for number, fit in enumerate(fits):
         data = fit.shard.load()
         role, whole = data.pop("role"), (data.pop("x"), data.pop("y"))
@@ -153,12 +161,22 @@ def fitted(
             members.append(Member.of(expert, fit.loss(), training, validation, fit.schedule))
         else:
             loss = partial(_augmented_loss, fit.loss(), fit.symmetries)
-            _check(optimise(expert, loss, training, validation, fit.schedule, device))
+            alone = None if fits[1:] else saved
+            _check(optimise(expert, loss, training, validation, fit.schedule, device, alone))
             yield number, results[number]
         del whole, training, validation
-    for number, best in optimise_stack(members, device) if members else ():
+    for number, best in optimise_stack(members, device, saved) if members else ():
         _check(best)
         yield number, results[number]
+    if team.current().leads:
+        files.remove(saved)
+
+
+def _checkpoint(fits: Sequence[NodeFit]) -> str:
+    """Trials of several kinds of expert share a folder, so the name covers what they differ in."""
+    which = [(fit.node, fit.blueprint.describe(), fit.schedule) for fit in fits]
+    name = hashlib.sha256(repr(which).encode()).hexdigest()[:16]
+    return files.join(fits[0].folder, "checkpoints", f"{name}.safetensors")
 
 
 def _augmented_loss(
