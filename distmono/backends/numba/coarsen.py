@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.numba.compiler import index, inlined, routine
 from distmono.backends.numba.levels import (
     INVERSE,
     SHIFT,
@@ -16,7 +16,7 @@ from distmono.backends.numba.levels import (
 )
 
 
-@kernel
+@inlined
 def build(
     table: np.ndarray,
     scratch: np.ndarray,
@@ -47,7 +47,7 @@ def build(
     return scale
 
 
-@kernel
+@inlined
 def _typical(parts: tuple[np.ndarray, ...], sample: int) -> float:
     """The first entry that is not zero, from the middle of the domain on."""
     for part in parts:
@@ -58,7 +58,7 @@ def _typical(parts: tuple[np.ndarray, ...], sample: int) -> float:
     return 1.0
 
 
-@kernel
+@inlined
 def _invert_diagonal(table: np.ndarray, views: np.ndarray) -> None:
     axes = len(views)
     inverse, shift = table[axes + INVERSE], table[axes + SHIFT]
@@ -77,7 +77,7 @@ def _invert_diagonal(table: np.ndarray, views: np.ndarray) -> None:
         fill_layer(inverse, view, view[2] + 1, 0.0)
 
 
-@kernel
+@inlined
 def _halve(
     table: np.ndarray,
     scratch: np.ndarray,
@@ -121,7 +121,7 @@ def _halve(
         copy_layer(face, view, half + 1, 1)
 
 
-@kernel
+@routine
 def _every_other(out: np.ndarray, x: np.ndarray, view: np.ndarray, to: int, offset: int) -> None:
     """Set coarse point j to fine point 2 j + offset, and to zero where there is none."""
     start, outer, n, inner = view[0], view[1], view[2], view[3]

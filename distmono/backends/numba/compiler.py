@@ -1,20 +1,77 @@
-"""How kernels are compiled, and what several of them share."""
+"""How kernels are compiled, and what several of them share.
 
+numba optimises a function again inside every function that calls it, and wraps each for Python.
+`routine` and `inlined` spare the first solve most of that work.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core import event
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy
 
 # Sums may be reordered so that loops vectorise, but NaN and infinity keep their meaning.
-kernel: Any = numba.njit(
-    cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy"
-)
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+}
 
 index: Any = numba.uint64
 """Kernels index with unsigned numbers, or numba's check for negative ones stops vectorisation."""
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile on first use, to run without the interpreter's lock, and keep the code on disk."""
+    try:
+        return numba.njit(cache=True, nogil=True, **_OPTIONS, **options)(function)
+    except RuntimeError:  # Neither the installation nor the user's home can be written to.
+        return numba.njit(nogil=True, **_OPTIONS, **options)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A kernel whose source is pasted into its callers, for one that each calls only once."""
+    return kernel(function, inline="always")
+
+
+def routine(function: Callable[..., Any], **options: Any) -> Any:
+    """A function that only kernels call, and that allocates nothing, so counts no references."""
+    options |= {"no_cpython_wrapper": True, "_nrt": False}
+    return numba.njit(**_OPTIONS, **options)(function)
+
+
+class _Announcer(event.Listener):
+    """Explains the pause. numba raises this event only when its cache lacks the code."""
+
+    def on_start(self, started: Any) -> None:
+        dispatcher = started.data["dispatcher"]
+        options = dispatcher.targetoptions
+        if dispatcher.py_func.__module__.startswith("distmono.") and options.get("nogil"):
+            _announce(kept=dispatcher.stats.cache_path is not None)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+@cache
+def _announce(kept: bool) -> None:
+    later = (
+        "Later runs reuse them."
+        if kept
+        else "No folder can be written to keep them in; name one with NUMBA_CACHE_DIR."
+    )
+    logging.getLogger(__name__).warning(
+        f"Compiling distmono's kernels for this processor, which may take half a minute. {later}"
+    )
+
+
+event.register("numba:compile", _Announcer())
 
 
 def as_boxes(batch: Tensor) -> np.ndarray:

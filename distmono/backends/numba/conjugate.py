@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distmono.backends.numba.coarsen import build
-from distmono.backends.numba.compiler import gives_up, index, kernel
+from distmono.backends.numba.compiler import gives_up, index, inlined, kernel
 from distmono.backends.numba.cycle import Axes, cycle, dot, outflow, reach
 from distmono.backends.numba.levels import INVERSE, FlatLevels, pack, unpack, wrap
 
@@ -82,7 +82,7 @@ def solve(
     return given_up
 
 
-@kernel
+@inlined
 def _apply(
     q: np.ndarray,
     p: np.ndarray,
@@ -108,7 +108,7 @@ def _apply(
     return curvature, slope
 
 
-@kernel
+@inlined
 def _advance(
     u: np.ndarray,
     r: np.ndarray,

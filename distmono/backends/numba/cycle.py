@@ -3,10 +3,11 @@
 `periodic` is a tuple, so that its length, the dimension, is known when a kernel is compiled.
 """
 
-import numba
+from functools import partial
+
 import numpy as np
 
-from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.numba.compiler import index, inlined, kernel, routine
 from distmono.backends.numba.levels import (
     DOWN,
     INVERSE,
@@ -27,7 +28,7 @@ from distmono.backends.numba.levels import (
 Axes = tuple[bool, ...]
 
 
-@numba.njit(inline="always")
+@routine
 def reach(views: np.ndarray, periodic: Axes) -> tuple[int, int, int, int]:
     """The range that holds a level's unknowns, and the strides of its first two axes."""
     start, stop = span(views[0])
@@ -35,7 +36,7 @@ def reach(views: np.ndarray, periodic: Axes) -> tuple[int, int, int, int]:
     return start + first, stop - first, first, index(views[min(1, len(periodic) - 1), 3])
 
 
-@numba.njit(inline="always")
+@partial(routine, forceinline=True)  # or the loops around it would not vectorise
 def outflow(a: np.ndarray, x: np.ndarray, i: int, first: int, second: int, periodic: Axes) -> float:
     """Entry i of `A x` without the shift, in the precision of the faces `a`."""
     last, one, here = len(periodic) - 1, index(1), a.dtype.type(x[i])
@@ -47,7 +48,7 @@ def outflow(a: np.ndarray, x: np.ndarray, i: int, first: int, second: int, perio
     return total
 
 
-@kernel
+@routine
 def sweep(
     out: np.ndarray,
     x: np.ndarray,
@@ -69,7 +70,7 @@ def sweep(
         out[i] = x[i] + weight * inverse[i] * residual if weight else residual
 
 
-@kernel
+@inlined
 def cycle(
     work: np.ndarray, table: np.ndarray, levels: FlatLevels, periodic: Axes, shifted: bool
 ) -> None:
@@ -125,7 +126,7 @@ def correct(
         unpack(out[row], work[0], levels.views[0], size * scales[sample])
 
 
-@kernel
+@routine
 def dot(x: np.ndarray, y: np.ndarray) -> float:
     total = 0.0
     for i in range(index(len(x))):

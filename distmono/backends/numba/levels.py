@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distmono.backends.coarsening import plan
-from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.numba.compiler import index, routine
 from distmono.core.grid import Grid
 
 SHIFT, INVERSE, WEIGHT = 0, 1, 2
@@ -68,13 +68,13 @@ def flat_levels(grid: Grid, visits: int) -> FlatLevels:
     )
 
 
-@kernel
+@routine
 def span(view: np.ndarray) -> tuple[int, int]:
     """Where a level starts and stops."""
     return index(view[0]), index(view[0] + view[1] * (view[2] + 2) * view[3])
 
 
-@kernel
+@routine
 def copy_layer(x: np.ndarray, view: np.ndarray, to: int, source: int) -> None:
     start, outer, n, inner = view[0], view[1], view[2], view[3]
     for line in range(start, start + outer * (n + 2) * inner, (n + 2) * inner):
@@ -83,7 +83,7 @@ def copy_layer(x: np.ndarray, view: np.ndarray, to: int, source: int) -> None:
             x[here + k] = x[there + k]
 
 
-@kernel
+@routine
 def fill_layer(x: np.ndarray, view: np.ndarray, layer: int, value: float) -> None:
     start, outer, n, inner = view[0], view[1], view[2], view[3]
     for line in range(start, start + outer * (n + 2) * inner, (n + 2) * inner):
@@ -92,7 +92,7 @@ def fill_layer(x: np.ndarray, view: np.ndarray, layer: int, value: float) -> Non
             x[here + k] = value
 
 
-@kernel
+@routine
 def wrap(x: np.ndarray, views: np.ndarray, periodic: tuple[bool, ...]) -> None:
     """Bring a level's periodic ghosts up to date."""
     for axis in range(len(periodic)):
@@ -102,7 +102,7 @@ def wrap(x: np.ndarray, views: np.ndarray, periodic: tuple[bool, ...]) -> None:
             copy_layer(x, views[axis], n + 1, 1)
 
 
-@kernel
+@routine
 def _origin(views: np.ndarray, i: int, j: int) -> int:
     """Where line (i, j) of the finest level starts, with missing axes taken to come first."""
     axes = len(views)
@@ -114,7 +114,7 @@ def _origin(views: np.ndarray, i: int, j: int) -> int:
     return index(at)
 
 
-@kernel
+@routine
 def pack(flat: np.ndarray, box: np.ndarray, views: np.ndarray, scale: float) -> None:
     """Copy a three-axis array into the finest level."""
     for i in range(box.shape[0]):
@@ -124,7 +124,7 @@ def pack(flat: np.ndarray, box: np.ndarray, views: np.ndarray, scale: float) -> 
                 flat[at + k] = scale * box[i, j, k]
 
 
-@kernel
+@routine
 def unpack(box: np.ndarray, flat: np.ndarray, views: np.ndarray, scale: float) -> None:
     for i in range(box.shape[0]):
         for j in range(box.shape[1]):
@@ -133,7 +133,7 @@ def unpack(box: np.ndarray, flat: np.ndarray, views: np.ndarray, scale: float) -
                 box[i, j, k] = scale * flat[at + k]
 
 
-@kernel
+@routine
 def restrict(
     coarse: np.ndarray, fine: np.ndarray, weight: np.ndarray, view: np.ndarray, to: int, wraps: bool
 ) -> None:
@@ -168,7 +168,7 @@ def restrict(
                 coarse[out + half * inner + k] += weight[out + k] * fine[line + inner + k]
 
 
-@kernel
+@routine
 def add_prolonged(x: np.ndarray, weight: np.ndarray, view: np.ndarray, source: int) -> None:
     """The transpose of `restrict`: add the level that starts at `source` to that of `view`."""
     start, outer, n, inner = view[0], view[1], view[2], view[3]
