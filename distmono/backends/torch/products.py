@@ -8,11 +8,11 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from distmono.core.arrays import as_numpy
 from distmono.linalg import Product, Rows, Stencil, take
 from distmono.linalg.matrix import ROUND_OFF, RowFacts
-from distmono.linalg.nullspace import floating_labels
+from distmono.linalg.nullspace import ANCHORED, EMPTY
 from distmono.linalg.triangle import LowerTriangle
 
 
@@ -32,13 +32,30 @@ def stencil_measure(stencil: Stencil, f: Tensor, u: Tensor | None) -> Tensor | N
 
 
 def stencil_pieces(stencil: Stencil) -> Tensor:
-    """The labels of a symmetric stencil's `Nullspace`, (samples, unknowns)."""
-    from scipy.sparse.csgraph import connected_components
+    """The labels of a symmetric stencil's `Nullspace`, (samples, unknowns).
 
-    anchors, empty = (as_numpy(x.flatten(1)) for x in (stencil.anchors(), stencil.magnitudes == 0))
-    graphs = (stencil.to_scipy(sample) != 0 for sample in range(stencil.samples))
-    pieces = (connected_components(graph, directed=False)[1] for graph in graphs)
-    return torch.stack(list(map(floating_labels, pieces, anchors, empty))).to(stencil.device)
+    This is Shiloach and Vishkin's search for connected components: each root is hooked to the least
+    root beside its tree, and paths are halved. Unknown p is node p + 1, and node 0 is the anchor.
+    """
+    count, shape = stencil.samples, (stencil.samples, *stencil.shape)
+    roots = torch.arange(stencil.size + 1, device=stencil.device).expand(count, -1)
+    nodes, empty = roots[:, 1:], (stencil.magnitudes == 0).flatten(1)
+    roots = pad(nodes * ~(stencil.anchors().flatten(1) | empty), (1, 0))
+    while True:
+        own, hooked = roots[:, 1:].view(shape), roots.clone()
+        for dim, (face, n) in enumerate(zip(stencil.faces, stencil.shape, strict=True), 1):
+            joined, other = face.narrow(dim, 0, n) != 0, own.roll(1, dim)
+            joined.narrow(dim, 0, 1).logical_and_(joined.new_full((), stencil.periodic[dim - 1]))
+            other = other.where(joined, own)
+            pair = own.maximum(other).flatten(1), own.minimum(other).flatten(1)
+            hooked.scatter_reduce_(1, *pair, "amin")
+        for _ in range(4):
+            hooked = hooked.gather(1, hooked)
+        if torch.equal(hooked, roots):
+            break
+        roots = hooked
+    numbers = pad((roots[:, 1:] == nodes).cumsum(1) + EMPTY, (1, 0), value=ANCHORED)
+    return numbers.gather(1, roots[:, 1:]).masked_fill(empty, EMPTY)
 
 
 def sparse_survey(matrix: Any) -> RowFacts:

@@ -1,0 +1,37 @@
+"""The backend for NVIDIA's GPUs. What is complex or needs a gradient falls to the reference."""
+
+import os
+import shutil
+from importlib import import_module, metadata
+from typing import Any
+
+from distmono.backends.torch import Backend
+
+_OLDEST = (3, 6)
+
+
+def why_unusable() -> str | None:
+    """What keeps this machine from running Triton's kernels, if anything does."""
+    try:
+        version = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        return "Triton is not installed"
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+        return f"Triton {version} is older than {_OLDEST[0]}.{_OLDEST[1]}"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton finds no C compiler, which it needs for its launchers"
+    return None
+
+
+def _kernel(module: str, name: str) -> Any:
+    """A kernel whose module, and with it Triton, is imported on first use."""
+    return staticmethod(lambda *given: getattr(import_module(f"{__name__}.{module}"), name)(*given))
+
+
+class TritonBackend(Backend):
+    block_unknowns = 2**26
+
+    stencil_product = _kernel("products", "stencil_product")
+    stencil_measure = _kernel("products", "stencil_measure")
+    multigrid_cycle = _kernel("multigrid", "multigrid_cycle")
+    multigrid_cg = _kernel("multigrid", "multigrid_cg")

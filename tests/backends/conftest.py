@@ -1,0 +1,31 @@
+from functools import cache
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session")
+def kernel_device():
+    """Where Triton's kernels run: on a GPU, or else on the CPU in its interpreter."""
+    triton = pytest.importorskip("triton", "3.6")
+    if not triton.knobs.runtime.interpret:
+        yield torch.device("cuda", 0)
+        return
+    from triton.runtime import interpreter
+
+    # The interpreter patches its language again at every call of a function within a kernel,
+    # which changes nothing after the first and takes most of the time.
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+
+    def launch_patching_once(executor, *arguments, **options):
+        scope = cache(lambda: patch_language(executor.fn))
+        inner = cache(lambda: patch_language(triton.language.sum.fn))
+        with pytest.MonkeyPatch.context() as patch, torch._C.DisableTorchFunction():
+            patch.setattr(
+                interpreter, "_patch_lang", lambda fn: scope() if fn is executor.fn else inner()
+            )
+            return launch(executor, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.GridExecutor, "__call__", launch_patching_once)
+        yield torch.device("cpu")
