@@ -6,9 +6,9 @@ import pytest
 import distmono as dm
 from distmono.bench import paper
 from distmono.bench.curves import roll_out
-from distmono.bench.paper import trials
+from distmono.bench.paper import independent, trials
 from distmono.bench.paper.cases import PROBLEMS, Cell
-from distmono.bench.paper.published import INDEPENDENT, PAPER, paper_gain
+from distmono.bench.paper.published import PAPER, paper_gain
 from distmono.bench.paper.results import Results
 from distmono.files.local_runner import LocalRunner
 from distmono.learned.examples import Examples
@@ -20,16 +20,14 @@ def examples(name, count):
     return Examples.of(PROBLEMS[name].system(**PROBLEMS[name].draw(count, 5)))
 
 
-@pytest.mark.parametrize(("name", "count"), [("poisson-1d", 600), ("poisson-2d", 48)])
-def test_classical_rows_match_the_independent_figures(name, count):
+@pytest.mark.parametrize("name", ["poisson-1d", "poisson-2d"])
+def test_classical_rows_match_a_separate_implementation(name):
     smoothers = {"jacobi": dm.Jacobi(), "gauss-seidel": dm.GaussSeidel()}
     methods = {family: dm.Method(one, update="plain") for family, one in smoothers.items()}
-    for family, curves in roll_out(methods, examples(name, count), 300).items():
-        for measure, values in (("auc", curves.auc), ("error", curves.error[:, -1])):
-            assert (
-                abs(values.mean() - INDEPENDENT[name, family][measure])
-                < 3 * values.std() / count**0.5
-            )
+    batch = examples(name, 4)
+    for family, curves in roll_out(methods, batch, 100).items():
+        wanted = independent.poisson_errors(batch.system.fields["f"].numpy(), family, 100)
+        np.testing.assert_allclose(curves.error[:, 1:], wanted, rtol=1e-6)
 
 
 def test_jacobi_damps_each_mode_by_its_cosine():
@@ -96,7 +94,9 @@ def test_a_case_writes_its_tables_and_resumes_where_it_stopped(small, tmp_path):
             row = rows["poisson-1d", family, method]
             assert 0 < float(row["error"]) < float(row["auc"])
             assert float(row["seconds"]) > 0
-    assert float(rows["poisson-1d", "jacobi", "only"]["paper_auc"]) == 0.12866
+    alone = rows["poisson-1d", "jacobi", "only"]
+    assert float(alone["paper_auc"]) == 0.12866
+    assert float(alone["independent_auc"]) == pytest.approx(float(alone["auc"]))
     page = (tmp_path / "report.html").read_text()
     assert all(f"{part}:" in page for part in ("Table 1", "Table 5", "Table 7", "Figure 2"))
 

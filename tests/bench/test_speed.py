@@ -1,9 +1,10 @@
 import csv
 
-import pytest
+from scipy.sparse.linalg import spsolve
 
 import distmono as dm
 from distmono.bench import speed
+from distmono.bench.speed import peers
 from distmono.bench.speed.contest import Contest
 from distmono.core.runner import silent
 
@@ -15,7 +16,22 @@ def test_every_contender_solves_the_same_systems(tmp_path, monkeypatch):
     with open(tmp_path / "results.csv") as table:
         ours, pyamg, superlu = rows = list(csv.DictReader(table))
     assert all(float(row["residual"]) <= 1e-8 and row["systems"] == "5" for row in rows)
-    assert float(pyamg["ratio"]) * float(ours["milliseconds"]) == pytest.approx(
-        float(pyamg["milliseconds"])
-    )
+    for row in (pyamg, superlu):
+        ratio = float(row["milliseconds"]) / float(ours["milliseconds"])
+        assert float(row["lowest"]) <= min(ratio, float(row["ratio"]))
+        assert float(row["highest"]) >= max(ratio, float(row["ratio"]))
+    strongest = min(pyamg, superlu, key=lambda row: float(row["milliseconds"]))
+    assert [row for row in rows if row["strongest"]] == [strongest]
     assert (pyamg["met"], superlu["met"]) == ("no", "")
+
+
+def test_a_peer_that_does_not_converge_is_no_rival(monkeypatch):
+    def settings(name, shape, rtol):
+        quick = {"gives up": lambda matrix, f: 0 * f}
+        return quick | ({"solves": lambda matrix, f: spsolve(matrix, f)} if name == "able" else {})
+
+    monkeypatch.setattr(peers, "settings", settings)
+    race = Contest(dm.Darcy(dm.Grid((17, 17))), {"able": None, "unable": 1}, systems=2)
+    _, able, unable = race.run()
+    assert (able["settings"], able["strongest"]) == ("solves", "yes")
+    assert unable == {"solver": "unable", "settings": "none converges"}

@@ -1,4 +1,4 @@
-"""The figures that ours are compared with."""
+"""The figures printed in the router paper, which ours are compared with."""
 
 import csv
 from pathlib import Path
@@ -17,14 +17,6 @@ PAPER: dict[tuple[str, str, str], dict[str, float | None]] = {
     for problem, family, method, *values in _ROWS
 }
 """By problem, family or size, and method, in plain units."""
-
-INDEPENDENT = {
-    ("poisson-1d", "jacobi"): {"error": 0.161e-3, "auc": 105.4e-3},
-    ("poisson-1d", "gauss-seidel"): {"error": 0.0407e-3, "auc": 66.1e-3},
-    ("poisson-2d", "jacobi"): {"error": 0.0643e-3, "auc": 102.0e-3},
-    ("poisson-2d", "gauss-seidel"): {"error": 0.0045e-3, "auc": 54.7e-3},
-}
-"""The classical rows by a separate implementation, on 2,000 samples in 1D and 500 in 2D."""
 
 
 def paper_gain(problem: str, family: str) -> float:

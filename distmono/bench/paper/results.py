@@ -1,15 +1,14 @@
 """The records as tables: the paper's figures beside ours, and each target beside its own."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from distmono.bench.paper.published import INDEPENDENT, MEASURES, PAPER, paper_gain
-from distmono.bench.paper.trials import INSTANCES, Record
+from distmono.bench.paper.published import MEASURES, PAPER, paper_gain
+from distmono.bench.paper.trials import Record
 
 _ORACLE_RATIO = 1.25
-_STANDARD_ERRORS = 3
+_LARGEST_GAP = 1e-6
 _LEAST_GAIN = {"screened-2d": 10.0}  # where the paper gained nothing
 
 
@@ -70,10 +69,10 @@ class Results:
             learned, alone = cell["learned"], cell["only"]
             key = learned["problem"], learned["family"]
             where = ", ".join(key)
-            for measure, theirs in INDEPENDENT.get(key, {}).items():
-                spread = alone[f"{measure}_sd"] / math.sqrt(INSTANCES)
-                target = f"classical {measure}: standard errors from the independent figure"
-                add(target, where, abs(alone[measure] - theirs) / spread, _STANDARD_ERRORS)
+            for measure in ("error", "auc"):
+                if theirs := alone.get(f"independent_{measure}"):
+                    target = f"classical {measure}: relative gap to a separate implementation"
+                    add(target, where, abs(alone[measure] / theirs - 1), _LARGEST_GAP)
             least = max(2 * paper_gain(*key), _LEAST_GAIN.get(key[0], 0))
             add("gain", where, learned["gain"], least, least=True)
             for other, limit in (("oracle", _ORACLE_RATIO), ("hints", 1), ("once", 1)):

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from distmono import files
 from distmono.bench.curves import Curves, contenders, roll_out
+from distmono.bench.paper import independent
 from distmono.bench.paper.cases import PROBLEMS, Cell
+from distmono.core.arrays import as_numpy
 from distmono.learned.examples import ROUND_OFF, Examples
 from distmono.learned.neural.hybrid import Hybrid
 from distmono.problems.random_fields import gaussian_field
@@ -93,9 +95,25 @@ class Trial:
             labels |= {"correctors": len(self.hybrid.names), "network": self.hybrid.blueprint.kind}
             curves = roll_out({n: methods[n] for n in self._names()}, examples, cell.steps, _modes)
         return [
-            labels | {"method": name} | _summary(one, len(methods[name].correctors))
+            labels
+            | {"method": name}
+            | _summary(one, len(methods[name].correctors))
+            | (self._independent(examples) if name == "only" else {})
             for name, one in curves.items()
         ]
+
+    def _independent(self, examples: Examples) -> Record:
+        """The classical corrector's figures on the same forcings, by a separate implementation."""
+        cell = self.cell
+        if not cell.problem.startswith("poisson") or cell.family not in independent.FAMILIES:
+            return {}
+        errors = independent.poisson_errors(
+            as_numpy(examples.system.fields["f"]), cell.family, cell.steps
+        )
+        return {
+            "independent_error": float(errors[:, -1].mean()),
+            "independent_auc": float(errors.sum(1).mean()),
+        }
 
     def _names(self) -> tuple[str, ...]:
         if self.cell.case == "ensemble":

@@ -73,7 +73,8 @@ def _peer(problem: Any, name: str, fields: dict[str, Any], rtol: float) -> float
     """Seconds a system with the peer's best setting, over as many systems as time allows."""
     contest = Contest(problem, {}, rtol=rtol)
     tuned = contest.tune(name)
-    assert tuned is not None
+    if tuned is None:  # No setting converges.
+        return math.inf
     runs = contest.time_peer(tuned[1], fields, slice(None), _SECONDS_FOR_A_PEER)
     return statistics.mean(seconds for seconds, _ in runs)
 

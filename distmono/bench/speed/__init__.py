@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from distmono import files
 from distmono.bench.report import Report, Table
 from distmono.bench.speed import media, scaling
-from distmono.bench.speed.contest import Contest, threads
+from distmono.bench.speed.contest import ROUNDS, Contest, threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.runner import Progress
@@ -85,7 +85,9 @@ def run(
             "Milliseconds a system on one thread, to a relative residual of 1e-8, with a new "
             "coefficient for each system and set-up counted. Our time includes assembly and "
             "verification; peers get their matrix ready made, and run with the fastest of several "
-            "settings. The ratio is their time over ours. PETSc runs if petsc4py is installed, "
+            "settings that converges. The ratio is their time over ours: the median of "
+            f"{ROUNDS} interleaved rounds, beside the lowest and the highest. "
+            "PETSc runs if petsc4py is installed, "
             "and CHOLMOD if scikit-sparse is."
         )
         report.figure(_bars(contests), "Milliseconds a system, for each case and solver")
@@ -114,7 +116,7 @@ def _bars(contests: Table) -> Figure:
     figure = Figure((9, 1.2 + 0.55 * len(cases)), layout="constrained")
     axes = figure.subplots()
     for place, solver in enumerate(solvers):
-        rows = [row for row in contests if row["solver"] == solver]
+        rows = [row for row in contests if row["solver"] == solver and "milliseconds" in row]
         heights = [cases.index(row["case"]) + 0.2 * place for row in rows]
         axes.barh(heights, [row["milliseconds"] for row in rows], 0.2, label=solver)
     axes.set_yticks([place + 0.2 for place in range(len(cases))], cases)

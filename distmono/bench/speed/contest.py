@@ -18,8 +18,9 @@ from distmono.problems import LinearProblem
 from distmono.solvers import Solution, solve
 
 RTOL = 1e-8
-ROUNDS = 3
-_SECONDS_A_TURN = 4.0
+ROUNDS = 5
+_SECONDS_A_TURN = 2.5
+_SLACK = 2  # A peer may stop on its own estimate of the residual, just short of the true one.
 
 
 @dataclass(frozen=True)
@@ -43,56 +44,73 @@ class Contest:
         return fields
 
     def run(self) -> list[dict[str, Any]]:
+        """A row for each solver: medians over the rounds, and the range of the rounds' ratios.
+
+        A peer that misses the tolerance gets no ratio. The fastest of the others is `strongest`.
+        """
         fields = self.fields(self.systems, seed=1)
-        tuned = {name: best for name in self.targets if (best := self.tune(name))}
+        installed = [name for name in self.targets if self._settings(name, self.fields(1, seed=0))]
+        tuned = {name: best for name in installed if (best := self.tune(name))}
         solved(self.problem, self.fields(min(16, self.systems), 0))  # loads kernels, as tuning did
-        ours, theirs = Stopwatch(), {name: list[tuple[float, float]]() for name in tuned}
+        ours, theirs = Stopwatch(), {name: list[np.ndarray]() for name in tuned}
         for turn in range(ROUNDS):
             with ours:
                 solution = solved(self.problem, fields, self.rtol)
             share = slice(turn % self.systems, None, ROUNDS)
             for name, (_, peer) in tuned.items():
-                theirs[name] += self.time_peer(peer, fields, share, _SECONDS_A_TURN)
-        mine = 1e3 * ours.seconds / ROUNDS / self.systems
-        rows: list[dict[str, Any]] = [
-            {
-                "solver": "distmono",
-                "settings": ", ".join(sorted(set(solution.method))),
-                "systems": self.systems,
-                "milliseconds": mine,
-                "steps": float(np.mean(as_numpy(torch.as_tensor(solution.steps)))),
-                "residual": float(solution.residual.max()),
+                theirs[name].append(np.array(self.time_peer(peer, fields, share, _SECONDS_A_TURN)))
+        mine = 1e3 * np.array(ours.laps) / self.systems
+        own = {
+            "solver": "distmono",
+            "settings": ", ".join(sorted(set(solution.method))),
+            "systems": self.systems,
+            "milliseconds": float(np.median(mine)),
+            "steps": float(np.mean(as_numpy(torch.as_tensor(solution.steps)))),
+            "residual": float(solution.residual.max()),
+        }
+        rows: list[dict[str, Any]] = []
+        for name in installed:
+            if name not in tuned:
+                rows.append({"solver": name, "settings": "none converges"})
+                continue
+            times = 1e3 * np.array([runs[:, 0].mean() for runs in theirs[name]])
+            residuals = np.concatenate(theirs[name])[:, 1]
+            row = {
+                "solver": name,
+                "settings": tuned[name][0],
+                "systems": min(len(residuals), self.systems),
+                "milliseconds": float(np.median(times)),
+                "residual": float(residuals.max()),
             }
-        ]
-        for name, (setting, _) in tuned.items():
-            times, residuals = np.array(theirs[name]).T
-            rows.append(
-                {
-                    "solver": name,
-                    "settings": setting,
-                    "systems": min(len(times), self.systems),
-                    "milliseconds": 1e3 * float(times.mean()),
-                    "residual": float(residuals.max()),
-                    "ratio": 1e3 * float(times.mean()) / mine,
-                    "target": self.targets[name],
-                }
-            )
-        return rows
+            if self._reached(residuals):
+                # If we missed the tolerance ourselves, we have beaten nobody.
+                ratios = times / mine * bool(solution.converged.all())
+                row |= {"ratio": float(np.median(ratios)), "target": self.targets[name]}
+                row |= {"lowest": float(ratios.min()), "highest": float(ratios.max())}
+            rows.append(row)
+        if rivals := [row for row in rows if "ratio" in row]:
+            min(rivals, key=lambda row: row["milliseconds"])["strongest"] = "yes"
+        return [own, *rows]
 
     def tune(self, name: str) -> tuple[str, peers.Solve] | None:
         """The peer's fastest setting that converges, on systems that the contest does not use."""
-        fields = self.fields(4, seed=0)
+        fields, seconds = self.fields(4, seed=0), {}
+        choices = self._settings(name, fields)
+        for setting, peer in choices.items():
+            runs = np.array(self.time_peer(peer, fields, slice(1)))
+            if runs[0, 0] < 0.5:  # Quick enough to leave the first, cold run's time out.
+                runs = np.array([*runs, *self.time_peer(peer, fields, slice(1, None))])
+            if self._reached(runs[:, 1]):
+                seconds[setting] = runs[-3:, 0].mean()
+        best = min(seconds, key=seconds.__getitem__, default=None)
+        return None if best is None else (best, choices[best])
 
-        def score(peer: peers.Solve) -> tuple[bool, float]:
-            runs = self.time_peer(peer, fields, slice(1))
-            if runs[0][0] < 0.5:  # Quick enough to leave the first, cold run out.
-                runs = self.time_peer(peer, fields, slice(1, None)) or runs
-            seconds, residuals = np.array(runs).T
-            return not residuals.max() <= 2 * self.rtol, seconds.mean()
-
+    def _settings(self, name: str, fields: Fields) -> dict[str, peers.Solve]:
         choices = peers.settings(name, self.problem.system(**fields).matrix.shape, self.rtol)
-        choices = {name: peer for name, peer in choices.items() if self.tried in name}
-        return min(choices.items(), key=lambda choice: score(choice[1]), default=None)
+        return {setting: peer for setting, peer in choices.items() if self.tried in setting}
+
+    def _reached(self, residuals: np.ndarray) -> bool:
+        return bool((residuals <= _SLACK * self.rtol).all())
 
     def time_peer(
         self, peer: peers.Solve, fields: Fields, samples: slice, seconds: float = math.inf

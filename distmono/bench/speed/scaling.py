@@ -48,7 +48,7 @@ def two_threads() -> Table:
         f"at {n}": partial(solved, *_darcy(n)) for n in (129, 257)
     }
     for name, work in (works | {"for a matrix product": lambda: matrix @ matrix}).items():
-        turns = take_turns({str(n): partial(_on_threads, n, work) for n in (2, 1)}, 7 * ROUNDS, 60)
+        turns = take_turns({str(n): partial(_on_threads, n, work) for n in (2, 1)}, 4 * ROUNDS, 60)
         ratio = turns["1"].seconds / turns["2"].seconds
         row = {"measure": f"speed of two threads over one {name}", "value": ratio}
         rows.append(row | ({"at least": 1.7} if name in works else {}))
