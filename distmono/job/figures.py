@@ -19,7 +19,7 @@ def samples(mono: MoNO, data: Mapping[str, Any]) -> Figure:
     source, target = mono.source.parts[0], mono.target
     x, y = (side.arrange(data[side.key])[:, 0] for side in (source, target))
     predicted = target.arrange(mono.answer(data).y)[:, 0]
-    grids = (source.space.grid, *[target.space.grid] * 3)
+    grids = (source.grid, *[target.grid] * 3)
     errors = grids[1].norm(predicted - y) / grids[1].norm(y)
     ranked = errors.argsort()
     shown = {"best": ranked[0], "median": ranked[len(ranked) // 2], "worst": ranked[-1]}

@@ -37,7 +37,7 @@ class MixtureGuess(Accelerator):
         if x is None or x.is_complex():
             return None
         # The training data's points may have been placed otherwise than a solver's.
-        source, target = self.mono.source.space.grid, self.mono.target.space.grid
+        source, target = self.mono.source.parts[0].grid, self.mono.target.grid
         y = self.mono.answer(grid.resample(x.detach(), source), judged=False).y
         y = target.resample(y.reshape(-1, *target.shape).double(), grid)
         start = system.unknowns_of(y.nan_to_num(0, 0, 0), "the guess").to(system.f)

@@ -11,7 +11,7 @@ from distmono.mixture import Encoding
 
 def remarks(source: files.Excerpt, arrays: Any, key: str, encoding: Encoding) -> Iterator[str]:
     """What a user should know of how the open `source`'s array `key` is taken."""
-    own, points = encoding.space.grid, encoding.points_of(arrays.shapes[key])
+    own, points = encoding.grid, encoding.points_of(arrays.shapes[key])
     if points is None or encoding.plain is not None:
         return  # Reading it will say if something is wrong.
     if points != own.shape:

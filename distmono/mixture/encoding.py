@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distmono.core.arrays import as_tensor
 from distmono.core.devices import resident
@@ -39,6 +40,8 @@ class Encoding:
         plain: For an array with no grid, the shape of a sample, which is () for a scalar.
         complex: Whether the first half of the channels are real parts, and the rest imaginary.
         averages: Whether a finer grid is averaged to the training grid, or only sampled.
+        closing: For a grid whose far boundary the caller does not store, how the inside form
+            fills it: "replicate" copies the last points, and "circular" the near boundary.
     """
 
     key: str
@@ -50,6 +53,17 @@ class Encoding:
     plain: tuple[int, ...] | None = None
     complex: bool = False
     averages: bool = True
+    closing: str | None = None
+
+    @cached_property
+    def grid(self) -> Grid:
+        """The training grid as the caller has it."""
+        return _with_far_ends(self.space.grid, False) if self.closing else self.space.grid
+
+    def closed(self, closing: str) -> "Encoding":
+        """With the far boundary added inside, so that a mirror maps the grid onto itself."""
+        space = Space(_with_far_ends(self.grid, True), self.space.channels)
+        return replace(self, space=space, closing=closing)
 
     @property
     def channels(self) -> int:
@@ -67,7 +81,7 @@ class Encoding:
         """The shape of one of the caller's samples."""
         if self.plain is not None:
             return list(self.plain)
-        points, channels = points or self.space.grid.shape, self.channels
+        points, channels = points or self.grid.shape, self.channels
         return {None: [*points], 1: [channels, *points], -1: [*points, channels]}[self.channel_axis]
 
     def points_of(self, shape: Sequence[int]) -> tuple[int, ...] | None:
@@ -145,11 +159,22 @@ class Encoding:
         if not math.isfinite(fields.detach().sum()):
             usual = float((self.scale + self.offset.abs()).max())
             raise InputError(f"{self.key} is far too large: usual values are near {usual:.3g}")
-        return self._moved(fields, fields.shape[2:], self.space.grid.shape, self.averages)
+        here = self._grid_of(fields.shape[2:])
+        return self.close(self._moved(fields, here, self.grid, self.averages))
+
+    def close(self, fields: Tensor) -> Tensor:
+        """A batch on the caller's training grid, with the far boundary if the inside has it."""
+        if not self.closing:
+            return fields
+        widths = [width for wraps in reversed(self.grid.periodic) for width in (0, int(not wraps))]
+        return pad(fields, widths, self.closing)
 
     def physical(self, fields: Tensor, points: Sequence[int]) -> Tensor:
         """Take a batch in the inside form to an arranged one, on a grid of shape `points`."""
-        fields = self._moved(fields, self.space.grid.shape, points, False)
+        here, there = self.space.grid, self._grid_of(points)
+        if self.closing and there is self.grid:
+            here, fields = there, fields[:, :, *map(slice, points)]
+        fields = self._moved(fields, here, there, False)
         fields = fields.double() if self.double else fields
         fields = fields * resident(self.scale, fields.device).to(fields)
         if not self._has_offset:
@@ -191,15 +216,15 @@ class Encoding:
     def _has_offset(self) -> bool:
         return bool(self.offset.any())
 
-    def _moved(
-        self, fields: Tensor, here: Sequence[int], there: Sequence[int], averages: bool
-    ) -> Tensor:
-        if tuple(here) != tuple(there):
-            old, new = self.space.grid.with_shape(here), self.space.grid.with_shape(there)
+    def _grid_of(self, points: Sequence[int]) -> Grid:
+        return self.grid if tuple(points) == self.grid.shape else self.grid.with_shape(points)
+
+    def _moved(self, fields: Tensor, here: Grid, there: Grid, averages: bool) -> Tensor:
+        if here is not there:
             if self.mask is not None:
-                fields = filled_outside(fields, mask_on(self.mask, self.space.grid, here))
-            fields = averaged(fields, old, new) if averages else old.resample(fields, new)
-        return self._masked(fields, there)
+                fields = filled_outside(fields, mask_on(self.mask, self.grid, here.shape))
+            fields = averaged(fields, here, there) if averages else here.resample(fields, there)
+        return self._masked(fields, there.shape)
 
     def _masked(self, fields: Tensor, points: Sequence[int]) -> Tensor:
         if self.mask is None:
@@ -208,9 +233,10 @@ class Encoding:
 
     def describe(self) -> dict[str, Any]:
         """Everything but the mask, as JSON."""
-        names = ("key", "channel_axis", "plain", "complex", "averages")
+        names = ("key", "channel_axis", "plain", "complex", "averages", "closing")
         units = {name: getattr(self, name).flatten().tolist() for name in ("scale", "offset")}
-        return {name: getattr(self, name) for name in names} | units | self.space.describe()
+        space = Space(self.grid, self.space.channels)
+        return {name: getattr(self, name) for name in names} | units | space.describe()
 
     @classmethod
     def restore(cls, record: Mapping[str, Any], mask: Tensor | None) -> "Encoding":
@@ -225,4 +251,13 @@ class Encoding:
         )
         plain = None if plain is None else tuple(map(int, plain))
         flags = bool(record["complex"]), bool(record["averages"])
-        return cls(str(record["key"]), space, axis, scale, offset, mask, plain, *flags)
+        restored = cls(str(record["key"]), space, axis, scale, offset, mask, plain, *flags)
+        if (closing := record.get("closing")) not in (None, "replicate", "circular"):
+            raise ValueError(f"its far boundary is filled in an unknown way, {closing!r}")
+        return restored.closed(closing) if closing else restored
+
+
+def _with_far_ends(grid: Grid, stored: bool) -> Grid:
+    change = 1 if stored else -1
+    shape = [n + change * (not wraps) for n, wraps in zip(grid.shape, grid.periodic, strict=True)]
+    return Grid(shape, grid.boundary, grid.extent, "ends" if stored else "near-end")

@@ -159,14 +159,14 @@ class MoNO:
 
     def _points(self, arranged: Sequence[Tensor], wanted: Sequence[int] | None) -> tuple[int, ...]:
         """The output's grid. Axes that it shared with an input in training follow that input."""
-        outputs = self.target.space.grid.shape
+        outputs = self.target.grid.shape
         if self.target.plain is not None:
             if wanted is not None:
                 raise InputError(f"{self.target.key} has no grid, so it cannot have another shape")
             return outputs
         if wanted is None:
             for part, given in zip(self.source.parts, arranged, strict=True):
-                inputs = part.space.grid.shape
+                inputs = part.grid.shape
                 if part.plain is None and outputs[-len(inputs) :] == inputs:
                     return (*outputs[: -len(inputs)], *given.shape[2:])
             return outputs
@@ -268,7 +268,7 @@ def _sides(inputs: int) -> list[str]:
 
 
 def _summary(encoding: Encoding) -> dict[str, Any]:
-    grid = encoding.space.grid
+    grid = encoding.grid
     return {
         "key": encoding.key,
         "shape": encoding.shape(),

@@ -75,12 +75,12 @@ class Symmetries:
         """
         angles = element = None
         if self.shifts:
-            parts = x.flatten(1) @ resident(self._lowest_modes, x.device)
+            parts = x.flatten(1) @ resident(self._lowest_modes, x.device).T
             # The small term keeps the gradient finite where there is no such mode.
             angles = torch.atan2(parts[:, 1::2], parts[:, ::2] + 1e-15)
             x = self._shifted(x, angles)
         if self.order > 1:
-            element = (x.detach().flatten(1) @ resident(self._lopsided, x.device)).argmax(1)
+            element = (x.detach().flatten(1) @ resident(self._lopsided, x.device).T).argmax(1)
             x = self._actions[0](x, element)
         return x, Frame(angles, element)
 
@@ -123,20 +123,20 @@ class Symmetries:
     @cached_property
     @torch.inference_mode(False)  # or it could never carry a gradient later
     def _lowest_modes(self) -> Tensor:
-        """(values, 2 * shifts): a cosine and a sine along each axis, in the first channel."""
-        odd, columns = {axis for axis, sign, _ in self.mirrors if sign < 0}, []
+        """(2 * shifts, values): a cosine and a sine along each axis, in the first channel."""
+        odd, rows = {axis for axis, sign, _ in self.mirrors if sign < 0}, []
         for axis in self.shifts:
             n = self.source.shape[axis]
             # The aligned mode must survive the mirror, so an odd one needs a sine.
             angle = 2 * math.pi * (torch.arange(n).double() / n - (axis in odd) / 4)
             for wave in (angle.cos(), angle.sin()):
-                columns.append(torch.zeros(self.source.shape))
-                columns[-1][0] = wave.view(-1, *[1] * (-1 - axis))
-        return torch.stack(columns, dim=-1).flatten(0, -2)
+                rows.append(torch.zeros(self.source.shape))
+                rows[-1][0] = wave.view(-1, *[1] * (-1 - axis))
+        return torch.stack(rows).flatten(1)
 
     @cached_property
     def _lopsided(self) -> Tensor:
-        """(values, order): an input's product with a column scores it as that element moves it."""
+        """(order, values): an input's product with a row scores it as that element moves it."""
         function = torch.ones(self.source.shape)
         for axis in range(-self.source.grid.ndim, 0):
             n = self.source.shape[axis]
@@ -144,7 +144,7 @@ class Symmetries:
             wave = sum((k * angle + 1).cos() / k**2 for k in (1, 2, 3))
             function = function * (1 + torch.as_tensor(wave).view(-1, *[1] * (-1 - axis)) / -axis)
         index, signs = self._actions[0].inverse()
-        return (function.flatten()[index] * signs[:, None]).T.contiguous()
+        return function.flatten()[index] * signs[:, None]
 
     @cached_property
     def _undoing(self) -> _Action:

@@ -75,7 +75,7 @@ class _Graph(nn.Module):
         source, target = self.mono.source, self.mono.target
         fields = source.joined([_encoded(*pair) for pair in zip(source.parts, x, strict=True)])
         y, *rest = self.mono.answer_encoded(fields, self._ask)
-        y, count = target.physical(y, target.space.grid.shape), target.channels
+        y, count = target.physical(y, target.grid.shape), target.channels
         parts = [
             target.callers(y[:, start : start + count])
             for start in range(0, target.space.channels, count)
@@ -110,7 +110,7 @@ def _encoded(part: Encoding, values: Tensor) -> Tensor:
         fields = torch.cat(
             [part.channels_first(values[..., n])[:, : part.channels] for n in (0, 1)], 1
         )
-    fields = part.standardise(fields)
+    fields = part.close(part.standardise(fields))
     return fields if part.mask is None else torch.where(part.mask, fields, 0)
 
 
@@ -130,7 +130,7 @@ def _examples(mono: MoNO) -> list[Tensor]:
     for part in mono.source.parts:
         noise = torch.randn(len(rows), *part.space.shape, generator=generator)
         fields = joined + noise / 100 if len(mono.source.parts) == 1 else noise
-        values = part.decode(fields, part.space.grid.shape)
+        values = part.decode(fields, part.grid.shape)
         examples.append((torch.view_as_real(values) if part.complex else values).contiguous())
     return examples
 

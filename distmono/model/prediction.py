@@ -131,7 +131,7 @@ def evaluate(
             inputs, labels = pairs.read(rows, source, target)
             points, inputs = labels.shape[2:], [devices.moved(one, device) for one in inputs]
             found, *rest = mono.answer_encoded(source.encode(inputs), mono.experts.ask)
-            root = target.space.grid.with_shape(points).weights().sqrt()
+            root = target.grid.with_shape(points).weights().sqrt()
             errors.append(relative_errors(target.physical(found, points).cpu(), labels, root))
             answers.append([part.cpu() for part in rest if part is not None])
     error = torch.cat(errors)

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import distmono as dm
-from distmono.backends.numba.mixture import ask
+from distmono.backends.numba import perceptrons
+from distmono.backends.numba.perceptrons import ask
 from distmono.backends.torch import mixture
 from distmono.networks import Blueprint, Space
 
@@ -34,3 +35,24 @@ def test_small_groups_run_as_stacks_and_keep_their_order(monkeypatch):
     assert stacks == [2, 1]
     for leaf, rows in groups.items():
         assert torch.allclose(y[rows], networks[leaf](x[rows]), atol=1e-5)
+
+
+@pytest.mark.parametrize(("width", "points"), [(3, 2), (16, 16), (37, 50)])
+def test_one_kernel_call_answers_for_many_leaves(width, points, monkeypatch):
+    space, calls, forward = Space(dm.Grid(points)), [], perceptrons._forward
+    x = torch.randn(300, 1, points, generator=torch.Generator().manual_seed(0))
+    networks = [
+        Blueprint("coefficient", space, space, {"width": width}).build(n) for n in range(40)
+    ]
+    for network in networks:
+        network.adapt(x[:20], x[:20])
+    leaf = np.random.default_rng(0).integers(40, size=300)
+    groups = {number: (leaf == number).nonzero()[0] for number in np.unique(leaf)}
+    monkeypatch.setattr(perceptrons, "_forward", lambda *given: calls.append(forward(*given)))
+    y = ask(x, groups, lambda number: networks[number].packed())
+    assert len(calls) == 2
+    for number, rows in groups.items():
+        assert torch.allclose(y[rows], networks[number](x[rows]), atol=1e-5)
+    # Inputs that share a tile do not affect each other, even by round-off.
+    x[1:] *= 1e30
+    assert torch.equal(ask(x, groups, lambda number: networks[number].packed())[0], y[0])

@@ -6,6 +6,11 @@ from hypothesis import strategies as st
 
 import distmono as dm
 from distmono.backends import Backend, NumbaBackend
+from distmono.backends.numba import mixture as numba_mixture
+from distmono.files.local_runner import LocalRunner
+from distmono.mixture.training import trials
+from distmono.mixture.training.settings import MixtureSettings
+from distmono.mixture.training.stages import prepare
 
 QUICK = {"expert": "coefficient", "options": {"width": 16, "rank": 8}, "steps": 60, "leaves": 1}
 BURGERS = dm.Burgers(dm.Grid(32, "periodic"), viscosity=0.03)
@@ -95,3 +100,57 @@ def test_a_symmetry_that_the_data_lacks_is_reported_and_left_out(y, kept, refuse
 def test_a_symmetry_that_the_grid_rules_out_is_refused():
     with pytest.raises(dm.InputError, match="swap needs two equal axes"):
         dm.fit(DATA, symmetries=["swap"])
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 17), (300, 2, 128), (40, 1, 511)])
+def test_the_kernels_shift_equals_the_reference(shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    angles = torch.linspace(-3, 3, len(x))
+    wanted = Backend.shift(x.double(), angles.double(), 2).float()
+    torch.testing.assert_close(numba_mixture.shift(x, angles, 2), wanted, atol=1e-5, rtol=0)
+
+
+@pytest.fixture
+def only_small_experts(monkeypatch):
+    monkeypatch.setattr(trials, "ENTRANTS", trials.ENTRANTS[:1])
+
+
+@pytest.mark.usefixtures("only_small_experts")
+def test_symmetries_that_nobody_named_are_found_unless_that_is_turned_off():
+    model = dm.fit(DATA, leaves=1, steps=400)
+    assert model.info()["symmetries"] == ["shift", "mirror"]
+    assert "show symmetries" in " ".join(model.info()["assumed"])
+    plain, new = dm.fit(DATA, leaves=1, steps=400, symmetries=[]), BURGERS.sample(50, 1)
+    assert plain.info()["symmetries"] == []
+    assert gap(model.predict(new["x"]), new["y"]) < 0.5 * gap(plain.predict(new["x"]), new["y"])
+
+
+@pytest.mark.usefixtures("only_small_experts")
+def test_a_guess_does_not_survive_an_asymmetry_too_slight_for_the_first_test(tmp_path):
+    y = DATA["y"] + 0.003 * DATA["y"].std() * np.cos(np.arange(32) * np.pi / 16)
+    settings = MixtureSettings(leaves=1, steps=700)
+    candidates = prepare({"x": DATA["x"], "y": y}, settings, str(tmp_path))
+    assert "shift" in candidates.fits[0].symmetries.names()
+    info = candidates.finished(LocalRunner()).info()
+    assert info["symmetries"] == []
+    assert "did no better" in info["assumed"][-1]
+
+
+def test_a_far_boundary_that_is_not_stored_is_added_for_the_mirror(tmp_path):
+    def pairs(points, seed):
+        """With the far boundary: a random line, and that times an arch."""
+        t = np.linspace(0, 1, points + 1)
+        x = np.random.default_rng(seed).normal(size=(400, 2)) @ [t, 1 - t]
+        return x, x * t * (1 - t)
+
+    (x, y), (fine, truth) = pairs(12, 0), pairs(24, 1)
+    data, settings = {"x": x[:, :-1], "y": y[:, :-1]}, QUICK | {"steps": 300}
+    dm.fit(data, **settings, symmetries=["mirror"]).save(tmp_path / "model")
+    model = dm.load(tmp_path / "model")
+    info = model.info()
+    assert (info["symmetries"], model.mono.source.space.grid) == (["mirror"], dm.Grid(13))
+    assert (info["input"]["shape"], info["output"]["placement"]) == ([12], "near-end")
+    assert gap(model.predict(fine[:, :-1:2]), truth[:, :-1:2]) < 0.03
+    assert gap(model.predict(fine[:, :-1]), truth[:, :-1]) < 0.03
+    pytest.importorskip("onnxruntime")
+    model.export(tmp_path / "model.onnx")  # It checks the file's answers against the model's.

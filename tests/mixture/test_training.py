@@ -10,6 +10,7 @@ from torch import nn
 import distmono as dm
 from distmono import files
 from distmono.files.local_runner import LocalRunner
+from distmono.mixture.training import trials
 from distmono.mixture.training.roles import BORROWED, TRAINING, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare, train
@@ -87,6 +88,16 @@ def test_trials_choose_a_larger_expert_only_where_it_is_needed(modes, width):
     info = dm.fit({"x": x, "y": x + 30}, parameters=["x", "y"], leaves=1, steps=150).info()
     assert info["expert"]["options"]["width"] == width
     assert "Errors in short trials" in info["assumed"][-1]
+
+
+@pytest.mark.parametrize(
+    ("errors", "width"), [([0.3, 0.25, 0.004], 16), ([0.3, 0.25, 0.02], 32), ([0.3, 0.1, 0.2], 128)]
+)
+def test_the_small_cycles_trial_decides_its_size(errors, width, monkeypatch, tmp_path):
+    left = iter(errors)
+    monkeypatch.setattr(trials, "_trial", lambda *_: next(left))
+    data, settings = {"x": waves(200), "y": waves(200) ** 2}, MixtureSettings(symmetries=[])
+    assert prepare(data, settings, str(tmp_path)).fits[0].blueprint.options["width"] == width
 
 
 @pytest.mark.parametrize("axis", [1, -1])

@@ -1,21 +1,26 @@
 """Prediction for small models, whose arithmetic takes less time than calling torch does."""
 
-from collections.abc import Callable, Mapping
-
 import numpy as np
 import scipy.fft
 import torch
 from torch import Tensor
 
 from distmono.backends.numba.compiler import index, kernel
-from distmono.backends.torch.mixture import Perceptron
+from distmono.backends.numba.perceptrons import ask as ask
+
+_MANY_VALUES = 1 << 14
 
 
 def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
-    """The last axis only. On short lines SciPy's transforms are faster than torch's."""
-    n, spectrum = fields.shape[axis], scipy.fft.rfft(fields.contiguous().numpy())
-    _turn(spectrum.reshape(len(spectrum), -1, n // 2 + 1), angles.contiguous().numpy(), n)
-    return torch.from_numpy(scipy.fft.irfft(spectrum, n, overwrite_x=True))
+    """The last axis only. Torch's transforms are the faster, but take longer to start."""
+    n, few = fields.shape[axis], fields.numel() < _MANY_VALUES
+    spectrum = scipy.fft.rfft(fields.numpy()) if few else torch.fft.rfft(fields).numpy()
+    spectrum = np.ascontiguousarray(spectrum)
+    lines = spectrum.view(np.float32).reshape(len(spectrum), -1, 2 * (n // 2 + 1))
+    _turn(lines, angles.contiguous().numpy(), n)
+    if few:
+        return torch.from_numpy(scipy.fft.irfft(spectrum, n, overwrite_x=True))
+    return torch.fft.irfft(torch.from_numpy(spectrum), n)
 
 
 def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tensor:
@@ -32,33 +37,31 @@ def descend(
     return nodes
 
 
-def ask(x: Tensor, groups: Mapping[int, np.ndarray], expert: Callable[[int], Perceptron]) -> Tensor:
-    inputs, shape = x.flatten(1).contiguous().numpy(), expert(next(iter(groups))).shape
-    y = np.empty((len(x), *shape), np.float32)
-    flat = y.reshape(len(x), -1)
-    for leaf, rows in groups.items():
-        network = expert(leaf)
-        _forward(flat, inputs, rows, network.weights.numpy(), network.widths)
-    return torch.from_numpy(y)
-
-
 @kernel
-def _turn(spectrum: np.ndarray, angles: np.ndarray, n: int) -> None:
-    """Multiply mode k of each sample's lines, (samples, lines, modes), by exp(i k angle)."""
-    modes = spectrum.shape[2]
-    phases = np.empty(modes, np.complex128)
-    for row in range(len(spectrum)):
+def _turn(lines: np.ndarray, angles: np.ndarray, n: int) -> None:
+    """Multiply mode k of each sample's lines, (samples, lines, 2 * modes), by exp(i k angle)."""
+    modes, two = n // 2 + 1, index(2)
+    cosines, sines = np.empty(modes + 8, np.float32), np.empty(modes + 8, np.float32)
+    for row in range(len(lines)):
         angle = np.float64(angles[row])
-        phases[0], step, known = 1, complex(np.cos(angle), np.sin(angle)), 1
-        while known < modes:  # Doubling, so that the products do not wait for each other.
-            for k in range(index(min(known, modes - known))):
-                phases[index(known) + k] = phases[k] * step
-            step, known = step * step, 2 * known
+        one = complex(np.cos(angle), np.sin(angle))
+        phase, leap = 1 + 0j, (one * one) * (one * one)
+        leap *= leap
+        for k in range(index(8)):
+            cosines[k], sines[k], phase = phase.real, phase.imag, phase * one
+        # Eight modes apart, so that the products do not wait for each other.
+        c, s = np.float32(leap.real), np.float32(leap.imag)
+        for k in range(index(n // 16 * 8)):
+            a, b = cosines[k], sines[k]
+            cosines[k + index(8)], sines[k + index(8)] = a * c - b * s, a * s + b * c
         if n % 2 == 0:
-            phases[-1] = 1 - 2 * (np.rint(angles[row] * np.float32(n / 2 / np.pi)) % 2)
-        for line in range(spectrum.shape[1]):
+            whole = np.rint(angles[row] * np.float32(n / 2 / np.pi))
+            cosines[n // 2], sines[n // 2] = 1 - 2 * (int(whole) & 1), 0
+        for line in lines[row]:
             for k in range(index(modes)):
-                spectrum[row, line, k] *= np.complex64(phases[k])
+                a, b = line[two * k], line[two * k + index(1)]
+                line[two * k] = a * cosines[k] - b * sines[k]
+                line[two * k + index(1)] = a * sines[k] + b * cosines[k]
 
 
 @kernel
@@ -90,37 +93,3 @@ def _descend(
                     score += points[row, k] * directions[child, k]
                 if score + sizes[child] < least:
                     nodes[row], least = child, score + sizes[child]
-
-
-@kernel
-def _forward(
-    y: np.ndarray, x: np.ndarray, rows: np.ndarray, weights: np.ndarray, widths: np.ndarray
-) -> None:
-    """Write a `Perceptron`'s answers for some `rows` of `x` into those rows of `y`."""
-    values, at = np.empty((len(rows), widths[0]), np.float32), 0
-    for i, row in enumerate(rows):
-        for k in range(index(widths[0])):
-            values[i, k] = x[row, k]
-    for layer in range(len(widths) - 1):
-        n, m = widths[layer], widths[layer + 1]
-        bias, matrix = weights[at : at + m], weights[at + m : at + m + n * m].reshape(n, m)
-        values, at = values @ matrix, at + m + n * m
-        for i in range(len(rows)):
-            for k in range(index(m)):
-                values[i, k] += bias[k]
-        if 0 < layer < len(widths) - 3:
-            _silu(values.ravel())
-    for i, row in enumerate(rows):
-        for k in range(index(widths[-1])):
-            y[row, k] = values[i, k]
-
-
-@kernel
-def _silu(values: np.ndarray) -> None:
-    """The library's exp does not vectorise, so this squares a short series eight times."""
-    for i in range(index(len(values))):
-        t = min(max(-values[i], -30.0), 30.0) / 256
-        power = 1 + t * (1 + t * (1 / 2 + t * (1 / 6 + t * (1 / 24 + t / 120))))
-        for _ in range(8):
-            power *= power
-        values[i] /= np.float32(1 + power)

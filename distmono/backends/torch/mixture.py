@@ -137,9 +137,13 @@ class Perceptron:
     `weights` holds them end to end, for a kernel. An output is given the shape `shape`.
     """
 
+    PADDING = 16
+    """How many numbers a kernel may read past the end of `weights`."""
+
     def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> None:
         parts = [part.detach() for layer in layers for part in layer]
-        self.weights, self.shape = torch.cat([part.flatten() for part in parts]), shape
+        padded = torch.cat([*(part.flatten() for part in parts), parts[0].new_zeros(self.PADDING)])
+        self.weights, self.shape = padded[: -self.PADDING], shape
         pieces = self.weights.split([part.numel() for part in parts])
         self._parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
         self.widths = np.array([len(layers[0][1]), *(len(bias) for bias, _ in layers)])

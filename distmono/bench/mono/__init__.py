@@ -6,14 +6,13 @@ Everything runs in this process on one thread, and times are its CPU seconds.
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from distmono import files
 from distmono.bench.mono import accuracy, page, resources, use
 from distmono.bench.mono.studies import STUDIES
 from distmono.bench.report import Table
 from distmono.core.errors import InputError
 from distmono.core.runner import Progress
+from distmono.core.threads import threads
 
 WORK = "mono-work"
 CASES = (*STUDIES, "real-darcy", "unfamiliar", "memory", "scaling", "stacking", "throughput")
@@ -42,9 +41,7 @@ def run(case: str | None, out: str, data: str | None, seeds: int, progress: Prog
     ]
     # The long preset takes over half an hour a seed, so it runs only when it is named.
     pieces = [p for p in pieces if case == p[0] or (case is None and p[0] != "darcy-long")]
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with threads(1):
         for done, (name, seed, measure) in enumerate(pieces):
             progress("Measuring", done, len(pieces))
             path = files.join(work, f"{name}-{seed}.json")
@@ -52,7 +49,5 @@ def run(case: str | None, out: str, data: str | None, seeds: int, progress: Prog
             if not files.exists(path) or case in ("stacking", "throughput"):
                 files.write_json(path, [{"case": name} | row for row in measure()])
         progress("Measuring", len(pieces), len(pieces))
-    finally:
-        torch.set_num_threads(threads)
     names = [name for name in files.listdir(work) if name.endswith(".json")]
     return page.write(out, [r for name in names for r in files.read_json(files.join(work, name))])

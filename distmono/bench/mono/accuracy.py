@@ -101,8 +101,9 @@ def fitted(
                 timed: dict[str, Any] = vars(node.schedule) | {"steps": 10000, "checks": 3}
                 node = replace(node, schedule=_Timed(**timed, seconds=seconds))
                 candidates = replace(candidates, fits=[node])
-            candidates.train(LocalRunner())
-            Model(candidates.pruned()).save(files.join(folder, "model"), overwrite=True)
+            Model(candidates.finished(LocalRunner())).save(
+                files.join(folder, "model"), overwrite=True
+            )
         files.write_json(record, watch.elapsed)
     return load(files.join(folder, "model")), files.read_json(record)
 

@@ -125,15 +125,16 @@ def command(
         connect = cache(lambda: stack.enter_context(options.connect(address, work, gpus, workers)))
         readers = connect() if workers_can_read(source) else None
         candidates = prepare(source, settings, work, None, readers, getattr(kind, "symmetries", ()))
-        grid = candidates.survey.source.space.grid
+        inputs = candidates.survey.source
+        grid = inputs.field.grid if inputs.field else inputs.space.grid
         own = (
             Grid(grid.shape, grid.boundary, grid.extent)
             if kind and problems.has_grid(kind)
             else None
         )
         equation = problems.create(problem, own, {}) if problem else None
-        candidates.train(Recording(connect(), tensorboard) if tensorboard else connect())
-    Model(candidates.pruned(), problem=equation).save(out, overwrite=overwrite)
+        mono = candidates.finished(Recording(connect(), tensorboard) if tensorboard else connect())
+    Model(mono, problem=equation).save(out, overwrite=overwrite)
     files.remove(work)
     show(load(out))
     display.say(f"\nNext: distmono evaluate {shlex.quote(out)} TEST_DATA")

@@ -1,8 +1,11 @@
-"""Which of the declared symmetries the data has, judged on held-out samples.
+"""Which symmetries the data has, judged on held-out samples.
 
 The judge is kernel ridge regression, which takes milliseconds and needs no tuning. If a symmetry
 is real, aligning the inputs cannot make the map harder to learn, and knowing how a sample was
 aligned cannot make it easier. A symmetry that fails either test is reported and left out.
+
+Where nobody has named any, symmetries are guessed. A guess needs more evidence: it must help the
+regression, and the fitted mixture's errors must show no pattern that the guess would explain.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +16,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.errors import InputError
-from distmono.mixture import Symmetries
+from distmono.mixture import MoNO, Symmetries
 from distmono.mixture.evidence import FEWEST, beats
 from distmono.mixture.training.roles import TRAINING, VALIDATION
 from distmono.mixture.training.survey import Survey
@@ -62,6 +65,46 @@ def verified(found: Survey, names: Sequence[str], demanded: bool) -> tuple[Symme
             else:
                 notes.append(f"warning: held-out samples contradict the {where}; it is not used.")
     return kept, notes
+
+
+def guessed(found: Survey) -> Symmetries | None:
+    """The symmetries that the data does not contradict, if together they clearly help."""
+    kept = verified(found, list(_NEEDS), False)[0]
+    if not kept.names():
+        return None
+    none = replace(kept, shifts=(), mirrors=(), swaps=())
+    # The gain may be only a tenth, which takes more samples to see than are held out.
+    spared = (found.role == TRAINING) & (torch.arange(len(found.role)) % 4 == 0)
+    found = replace(found, role=found.role.masked_fill(spared, VALIDATION))
+    return kept if beats(_errors(found, kept)[0], _errors(found, none)[0], _LEAST_GAIN) else None
+
+
+@torch.no_grad()
+def leaves_a_pattern(found: Survey, mono: MoNO) -> bool:
+    """Whether a regression on the inputs as given can predict part of the mixture's errors.
+
+    A mixture that has a symmetry cannot learn how the data departs from it, however slightly.
+    """
+    rows, count = _rows(found)
+    labels, misses = _misses(found, mono, rows)
+    sizes = label_sizes(labels[count:].norm(dim=1))
+    # Most of an error is noise to the regression, so it is held back far more than usual.
+    left = _regression(_kernel(found.x[rows], count), misses, (1, 30), sizes)
+    return beats(left, misses[count:].norm(dim=1) / sizes)
+
+
+@torch.no_grad()
+def validation_errors(found: Survey, mono: MoNO) -> Tensor:
+    """The mixture's relative error on each of the survey's validation samples."""
+    labels, misses = _misses(found, mono, (found.role == VALIDATION).nonzero()[:, 0])
+    return misses.norm(dim=1) / label_sizes(labels.norm(dim=1))
+
+
+def _misses(found: Survey, mono: MoNO, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The labels of some `rows`, and what the mixture misses of them, weighted and flattened."""
+    answers = mono.answer_encoded(found.x[rows], mono.experts.ask, judged=False)[0]
+    y, root = found.y[rows], RelativeLoss(found.target.space, found.target.mask).root
+    return (y * root).flatten(1), ((y - answers) * root).flatten(1)
 
 
 def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]:
@@ -114,29 +157,44 @@ def _errors(
 
     That is the shift along `axis`, or else the element of the group.
     """
-    known = (found.role == TRAINING).nonzero()[:_MOST_SAMPLES, 0]
-    rows, count = torch.cat([known, (found.role == VALIDATION).nonzero()[:, 0]]), len(known)
+    rows, count = _rows(found)
     x, frame = symmetries.align(found.x[rows])
     loss = RelativeLoss(found.target.space, found.target.mask)
     y = next(loss.images(symmetries.follow(found.y[rows], frame)))
-    sizes, y = label_sizes(y[count:].norm(dim=1)), y - y[:count].mean(0)
-    x = (x - x.mean(0)).flatten(1).double()
-    products = x @ x[:count].T / x.square().sum(1).mean().clamp_min(1e-30)
-    squares = x.square().sum(1) / x.square().sum(1).mean().clamp_min(1e-30)
-    kernel = 1 + products + (-(squares[:, None] + squares[:count] - 2 * products) / 4).exp()
+    sizes, kernel = label_sizes(y[count:].norm(dim=1)), _kernel(x, count)
     alike: Tensor | float = 0.0
     if axis is not None and frame.angles is not None:
         angles = frame.angles[:, symmetries.shifts.index(axis)].double()
         alike = ((angles[:, None] - angles[:count]).cos() - 1).exp()
     elif frame.element is not None:
         alike = (frame.element[:, None] == frame.element[:count]).double()
+    aligned, told = (
+        _regression(one, y, _RIDGES, sizes).clamp_min(_NEGLIGIBLE)
+        for one in (kernel, kernel * (1 + _FRAME_SHARE * alike))
+    )
+    return aligned, told
 
-    def best(kernel: Tensor) -> Tensor:
-        tries = []
-        for ridge in _RIDGES:
-            factor = torch.linalg.cholesky(kernel[:count] + ridge * torch.eye(count))
-            guess = torch.cholesky_solve(kernel[count:].T, factor).T.float() @ y[:count]
-            tries.append((guess - y[count:]).norm(dim=1) / sizes)
-        return min(tries, key=lambda errors: float(errors.mean())).clamp_min(_NEGLIGIBLE)
 
-    return best(kernel), best(kernel * (1 + _FRAME_SHARE * alike))
+def _rows(found: Survey) -> tuple[Tensor, int]:
+    """Some training samples and then the validation samples, and how many the former are."""
+    known = (found.role == TRAINING).nonzero()[:_MOST_SAMPLES, 0]
+    return torch.cat([known, (found.role == VALIDATION).nonzero()[:, 0]]), len(known)
+
+
+def _kernel(x: Tensor, count: int) -> Tensor:
+    """(samples, count): a linear and a Gaussian kernel between all of `x` and its first `count`."""
+    x = (x - x.mean(0)).flatten(1).double()
+    x /= x.square().sum(1).mean().clamp_min(1e-30).sqrt()
+    products, squares = x @ x[:count].T, x.square().sum(1)
+    return 1 + products + (-(squares[:, None] + squares[:count] - 2 * products) / 4).exp()
+
+
+def _regression(kernel: Tensor, y: Tensor, ridges: Sequence[float], sizes: Tensor) -> Tensor:
+    """The errors on the rows that the kernel has no column for, over `sizes`, at the best ridge."""
+    count, tries = kernel.shape[1], []
+    y = y - y[:count].mean(0)
+    for ridge in ridges:
+        factor = torch.linalg.cholesky(kernel[:count] + ridge * torch.eye(count))
+        guess = torch.cholesky_solve(kernel[count:].T, factor).T.float() @ y[:count]
+        tries.append((guess - y[count:]).norm(dim=1) / sizes)
+    return min(tries, key=lambda errors: float(errors.mean()))

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,8 +16,8 @@ from distmono.core.grid import Grid
 from distmono.core.runner import Runner
 from distmono.mixture import Envelopes, Experts, MoNO, Probe, Tree, bounds, grow
 from distmono.mixture.centres import CentreNetworks
-from distmono.mixture.evidence import helpful_splits
-from distmono.mixture.training.invariance import verified
+from distmono.mixture.evidence import beats, helpful_splits
+from distmono.mixture.training import invariance
 from distmono.mixture.training.node import NodeFit, staged
 from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
 from distmono.mixture.training.settings import MixtureSettings
@@ -42,20 +42,35 @@ def train(
     the caller knows them, and `declared` the problem's symmetries.
     """
     readers = runner if workers_can_read(data) else None
-    candidates = prepare(data, settings, work, grids, readers, declared)
-    candidates.train(runner)
-    return candidates.pruned()
+    return prepare(data, settings, work, grids, readers, declared).finished(runner)
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The full tree with a fit for every node, inner ones too, since any may end as a leaf."""
+    """The full tree with a fit for every node, inner ones too, since any may end as a leaf.
+
+    If its symmetries were only guessed, `without_them` prepares the same data with none.
+    """
 
     folder: str
     survey: Survey
     tree: Tree
     probe: Probe
     fits: Sequence[NodeFit]
+    without_them: Callable[[], "Candidates"] | None = None
+
+    def finished(self, runner: Runner) -> MoNO:
+        """Train and prune. A guess of symmetries that then looks wrong must beat a second fit."""
+        self.train(runner)
+        mono = self.pruned()
+        if not (self.without_them and invariance.leaves_a_pattern(self.survey, mono)):
+            return mono
+        plain = self.without_them().finished(runner)
+        ours, theirs = (invariance.validation_errors(self.survey, one) for one in (mono, plain))
+        if beats(ours, theirs):
+            return mono
+        note = "Symmetries were guessed, but a fit with them did no better, so none is used."
+        return replace(plain, assumed=[*plain.assumed, note])
 
     def train(self, runner: Runner) -> None:
         """No fit needs another's result, so one stage runs them all."""
@@ -127,9 +142,14 @@ def prepare(
     blueprint = Blueprint(kind, source.space, target.space, settings.options)
     blueprint.build()
     recipe, demanded = settings.recipe(kind, source.space), settings.symmetries is not None
-    symmetries, notes = verified(
-        found, settings.symmetries or [] if demanded else declared, demanded
-    )
+    names = settings.symmetries or [] if demanded else declared
+    (symmetries, notes), without_them = invariance.verified(found, names, demanded), None
+    if automatic and not (demanded or declared) and (guess := invariance.guessed(found)):
+        symmetries, none = guess, settings.model_copy(update={"symmetries": []})
+        without_them = partial(prepare, data, none, work, grids, readers)
+        notes.append(
+            f"Held-out samples show symmetries, which are used: {', '.join(guess.names())}."
+        )
 
     identity: list[Any] = [
         settings.model_dump(),
@@ -175,9 +195,7 @@ def prepare(
     tree, fits = planned(kind, settings.options)
     if automatic:
         if not files.exists(choice_file):
-            choice = choose_expert(
-                found, tree, lambda one: planned(one.kind, one.stand_in or one.options)[1]
-            )
+            choice = choose_expert(found, tree, lambda one: planned(one.kind, one.options)[1])
             files.write_json(choice_file, list(choice))
         place, reason = files.read_json(choice_file)
         winner, notes = ENTRANTS[place], [*notes, reason]
@@ -189,7 +207,8 @@ def prepare(
         if len(fits) == 1 < settings.leaves:
             notes.append("The tree keeps one leaf: there are too few samples for two such experts.")
     probe = Probe(plan["mean"], plan["root"], plan["basis"])
-    return Candidates(folder, replace(found, assumed=[*found.assumed, *notes]), tree, probe, fits)
+    found = replace(found, assumed=[*found.assumed, *notes])
+    return Candidates(folder, found, tree, probe, fits, without_them)
 
 
 def _grow(space: Space, sample: Tensor, settings: MixtureSettings, smallest: int) -> Tree:

@@ -11,7 +11,7 @@ from torch import Tensor
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.runner import Runner
-from distmono.mixture import Encoding, Inputs
+from distmono.mixture import Encoding, Inputs, geometry
 from distmono.mixture.training import layout
 from distmono.mixture.training.pairs import Pairs
 from distmono.mixture.training.roles import CALIBRATION, roles
@@ -66,9 +66,22 @@ def survey(
         if (own := known[number]) and part.plain is None:
             part = replace(part, space=Space(own, part.space.channels))
         parts[number] = standardised(part, samples[number], sides[number] == "y")
+    if _lacks_its_far_boundary(parts, samples[-1][:512]):
+        for number in fields:
+            parts[number] = parts[number].closed(
+                "replicate" if sides[number] == "x" else "circular"
+            )
     source, target = Inputs(parts[:-1]), parts[-1]
     x, y = source.encode(samples[:-1]), target.encode(samples[-1])
     return Survey(source, target, x, y, role, fingerprint, assumed)
+
+
+def _lacks_its_far_boundary(parts: Sequence[Encoding], y: Tensor) -> bool:
+    """Whether points lie at i/n and the output dies away, so that it is known where none lies."""
+    grid = parts[-1].grid
+    alike = all(p.mask is None and (p.plain is not None or p.grid == grid) for p in parts)
+    bounded = [axis for axis in range(-grid.ndim, 0) if not grid.periodic[axis]]
+    return alike and grid.placement == "near-end" == geometry.vanishing_placement(y, bounded)
 
 
 def _sampled(

@@ -21,8 +21,8 @@ _MOST_CYCLE_POINTS = 1 << 16
 class Entrant(NamedTuple):
     """It wins with under `margin` times the best error so far, which pays for its greater cost.
 
-    It is not tried if that error is already under `needless`. Its trial has this `schedule`, and
-    the options `stand_in` if the real network would learn too little in so short a time.
+    It is not tried if that error is already under `needless`. Its trial has this `schedule`. One
+    with no schedule would learn too little in a trial, so it wins if a smaller one of its kind has.
     """
 
     name: str
@@ -31,7 +31,6 @@ class Entrant(NamedTuple):
     schedule: Mapping[str, Any]
     margin: float
     needless: float = 0.0
-    stand_in: Mapping[str, Any] | None = None
 
 
 _SMALL = {"rank": 20, "output_rank": 16, "width": 52}
@@ -40,7 +39,8 @@ _BRISK = {"steps": 500, "batch_size": 4, "learning_rate": 6e-3}
 ENTRANTS = (
     Entrant("small coefficient", "coefficient", _SMALL, {"steps": 300}, 1),
     Entrant("large coefficient", "coefficient", _LARGE, {"steps": 300}, 0.7, 0.005),
-    Entrant("cycle", "cycle", {}, _BRISK, 0.9, 0.01, {"width": 16, "cycles": 1}),
+    Entrant("small cycle", "cycle", {"width": 16, "cycles": 1}, _BRISK, 0.9, 0.01),
+    Entrant("large cycle", "cycle", {}, {}, 1, 0.005),
 )
 
 
@@ -61,7 +61,11 @@ def choose_expert(
     winner, errors = 0, dict[str, float]()
     for place, entrant in enumerate(ENTRANTS):
         best = errors.get(ENTRANTS[winner].name, math.inf)
-        if best > entrant.needless and (entrant.kind != "cycle" or _suits_a_cycle(found)):
+        if best <= entrant.needless:
+            continue
+        if not entrant.schedule:
+            winner = place if ENTRANTS[winner].kind == entrant.kind else winner
+        elif entrant.kind != "cycle" or _suits_a_cycle(found):
             errors[entrant.name] = _trial(entrant, fits_of(entrant), leaves)
             winner = place if errors[entrant.name] < entrant.margin * best else winner
     scores = ", ".join(f"{name} {error:.2g}" for name, error in errors.items())
