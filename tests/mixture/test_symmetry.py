@@ -130,7 +130,7 @@ def test_a_guess_does_not_survive_an_asymmetry_too_slight_for_the_first_test(tmp
     y = DATA["y"] + 0.003 * DATA["y"].std() * np.cos(np.arange(32) * np.pi / 16)
     settings = MixtureSettings(leaves=1, steps=700)
     candidates = prepare({"x": DATA["x"], "y": y}, settings, str(tmp_path))
-    assert "shift" in candidates.fits[0].symmetries.names()
+    assert candidates.fits[0].symmetries.names() == ["mirror"]
     info = candidates.finished(LocalRunner()).info()
     assert info["symmetries"] == []
     assert "did no better" in info["assumed"][-1]
