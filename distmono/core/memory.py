@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # Reading a file asks how much memory is free, and should not
     from torch import Tensor
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_UNCAPPED = 1 << 60
 _ALWAYS_FITS = 16 << 20  # Less is not worth the time that asking takes.
 _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 40 << 20
@@ -33,8 +34,8 @@ def available() -> int:
     free, process = [psutil.virtual_memory().available], psutil.Process()
     for limit in _cgroup_limits():
         with suppress(OSError, ValueError):  # It says "max", or the group has gone.
-            used = _anonymous(limit.with_name("memory.stat").read_text())
-            free.append(int(limit.read_text()) - used)
+            if (cap := int(limit.read_text())) < _UNCAPPED:
+                free.append(cap - _anonymous(limit.with_name("memory.stat").read_text()))
     if hasattr(psutil, "RLIMIT_AS"):
         for kind, taken in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
             if (cap := process.rlimit(kind)[0]) > 0:

@@ -3,13 +3,18 @@
 import difflib
 import typing
 from collections.abc import Iterator
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from distmono.core import limits
 from distmono.core.errors import InputError
 
 Checked = TypeVar("Checked", bound=BaseModel)
+
+Samples = Annotated[int, Field(ge=1, le=limits.SAMPLES.most)]
+Layers = Annotated[int, Field(ge=1, le=limits.LAYERS.most)]
+Width = Annotated[int, Field(ge=1, le=limits.WIDTH.most)]
 
 
 class Strict(BaseModel):

@@ -1,12 +1,14 @@
 """Networks as data: a JSON description and named tensors rebuild one, without a pickle."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from distmono.core import limits, memory
 from distmono.core.errors import InputError
 from distmono.core.registry import Registry
 from distmono.networks.coefficient import CoefficientNetwork
@@ -63,6 +65,23 @@ class Blueprint:
             for name, value in self.options.items():
                 if isinstance(defaults[name], int) and (type(value) is not int or value < 1):
                     raise InputError(f"{name} must be a positive whole number, not {value!r}")
+            self._check_size()
+
+    def _check_size(self) -> None:
+        """Refuse a mistyped size before building, which could take all the memory there is."""
+        sizes = {name: n for name, n in self.options.items() if type(n) is int}
+        for name, size in sizes.items():
+            deep = name.endswith(("depth", "cycles", "layers"))
+            (limits.LAYERS if deep else limits.WIDTH).check(
+                size, f"the {self.kind} expert's {name}"
+            )
+        # A layer has width^2 weights, for each mode or each point of its kernel if it has those.
+        width = sizes.get("width", 1)
+        layers = max(sizes.get("depth", 1), 40 * sizes.get("cycles", 0))
+        modes = math.prod(min(2 * sizes.get("modes", 0), n) or 1 for n in self.source.grid.shape)
+        taps = sizes.get("kernel", 1) ** self.source.grid.ndim
+        weights = layers * width * (width * modes + taps)
+        memory.require(4 * weights, f"the weights of one {self.kind} expert")
 
     def build(self, seed: int = 0) -> nn.Module:
         """A new network. If it has a method `adapt(x, y)`, call that before fitting it."""

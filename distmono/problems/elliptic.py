@@ -1,5 +1,6 @@
 """What the problems of the form `-div(a grad u) + div(v u) + c u = f` share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from distmono.core import memory
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.problems.assembly import Equation
@@ -68,6 +70,7 @@ class Elliptic(ABC):
 
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
         """Random fields with their solutions `u`, each of which has had its residual checked."""
+        memory.require(32 * count * math.prod(self.grid.shape), f"drawing {count:,} samples")
         fields = self.draw(count, seed)
         solution = solve(self.system(**fields), rtol=_LABEL_RTOL)
         if not solution.converged.all():
@@ -100,7 +103,10 @@ class Elliptic(ABC):
             if side not in q:
                 raise InputError(f"robin on {name} is missing; give robin=q for a du/dn + q u = g")
             require_sign(q[side], f"robin on {name}")
-        sample_count(fields | named_sides("robin", q))
+        samples, points = sample_count(fields | named_sides("robin", q)), math.prod(grid.shape)
+        if device.type == "cpu":  # The faces, f and u of every sample, and the work on one.
+            need = 8 * points * (samples * (grid.ndim + 2) + 6)
+            memory.require(need, f"a batch of {samples:,} on a grid of {points:,} points")
         for side in sides_of(grid, "absorbing").values():
             q[side] = self._absorption(
                 {name: on_side(field, side) for name, field in fields.items()}

@@ -6,18 +6,22 @@ from functools import partial
 import numpy as np
 
 from distmono import files
+from distmono.core import limits, memory
 from distmono.core.arrays import Fields, as_fields
 from distmono.core.runner import Runner
 from distmono.problems import Problem, grid_of
 
 _POINTS_IN_A_TASK = 2**19
+_BYTES_A_POINT = 200  # to draw the fields, assemble and solve
 
 
 def pieces(problem: Problem, samples: int, seed: int) -> list[tuple[int, int]]:
     """Each task's number of samples and its seed. No two seeds' data sets overlap."""
+    limits.SAMPLES.check(samples, "the data set")
     grid = grid_of(problem)
     size = min(2048, max(1, _POINTS_IN_A_TASK // math.prod(grid.shape))) if grid else 64
     starts = range(0, samples, size)
+    memory.require(200 * len(starts), f"planning {len(starts):,} tasks")
     seeds = np.random.SeedSequence(seed).generate_state(len(starts), np.uint64) >> np.uint64(1)
     return [(min(size, samples - start), int(s)) for start, s in zip(starts, seeds, strict=True)]
 
@@ -31,4 +35,7 @@ def generate(problem: Problem, samples: int, seed: int, out: str, runner: Runner
 
 
 def _sample(problem: Problem, piece: tuple[int, int]) -> Fields:
+    if grid := grid_of(problem):
+        points = math.prod(grid.shape)
+        memory.require(_BYTES_A_POINT * piece[0] * points, f"a sample of {points:,} points")
     return as_fields(problem.sample(*piece))

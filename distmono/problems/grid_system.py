@@ -36,6 +36,8 @@ from distmono.solvers.system import System, sample_count
 
 _ASSEMBLED = ("matrix", "f", "_unheld", "_load")
 
+_LARGEST_UPSTREAM_PECLET = 25  # exp(25) times round-off is about 1e-5
+
 
 class GridSystem(System):
     """A problem's systems on its grid. `Problem.system` makes them.
@@ -216,6 +218,37 @@ class GridSystem(System):
                 "nothing can leave a piece of the domain in which v gathers u, so its steady state "
                 "is not unique; give c > 0, a fixed value or v = 0 there, or use evolve"
             )
+        if self.matrix.drift and (peclet := self._peclet_to_the_data()) > _LARGEST_UPSTREAM_PECLET:
+            raise InputError(
+                f"u is given only downstream, at a Peclet number of {peclet:.3g}, so round-off "
+                "would decide it upstream; give u on the side where v flows in, or use evolve"
+            )
+
+    @torch.no_grad()
+    def _peclet_to_the_data(self) -> float:
+        """The largest sample's, if only Dirichlet or Robin sides set the level of `u`; or zero.
+
+        Their data reaches the far side only by diffusing against the flow, as `exp(-Peclet)`.
+        """
+        grid, equation = self.grid, self._equation
+        sides = sides_of(grid, "dirichlet", "robin").values()
+        if not sides or any(grid.boundary[axis][~end] != "neumann" for axis, end in sides):
+            return 0.0
+        peclet = self.f.real.new_full((self.matrix.samples,), torch.inf)
+        for axis, end in sides:
+            a, outward = equation.a[axis], (1 if end else -1) * equation.v[axis]
+            lines = torch.where(a > 0, outward / a, 0).sum(axis + 1, keepdim=True).flatten(1)
+            # A line that lies wholly outside the domain carries nothing.
+            conducts = (a > 0).any(axis + 1, keepdim=True).flatten(1)
+            peclet = peclet.minimum(lines.where(conducts, torch.inf).amin(1) * grid.spacing[axis])
+        if not (peclet > _LARGEST_UPSTREAM_PECLET).any():
+            return 0.0
+        # A reaction, a held cell or a velocity that diverges would set the level too.
+        sums = self.matrix.apply(peclet.new_ones(len(peclet), *self.matrix.shape)).abs()
+        for side in sides:
+            on_side(sums, side).zero_()
+        level = (sums <= 1e-10 * self.matrix.magnitudes).flatten(1).all(1)
+        return float(peclet.where(level, 0).max())
 
     def fluxes(self, whole: Tensor, steady: Tensor | None) -> dict[str, Tensor]:
         held = self._fixed.held if self._fixed else None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distmono.core import memory
 from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.solvers.placement import placed
@@ -54,6 +55,10 @@ def evolve(
     system = system.broadcast({"u0": u0, "capacity": capacity}, u, mass)
     u = (u * (mass != 0)).to(system.f.dtype).expand_as(system.f)
 
+    if u.is_cpu:  # The frames are kept, and then stacked.
+        memory.require(
+            2 * len(counts) * u.numel() * u.element_size(), f"u at {len(counts):,} times"
+        )
     stepper, frames = _Stepper(system, mass, rtol), []
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         for length, count in zip(lengths, counts, strict=True):

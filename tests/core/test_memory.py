@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 import torch
 
 import distmono as dm
+from distmono.core import memory
 from distmono.core.memory import empty
 
 SHAPE, LIKE = (5, 2**17 + 1), torch.zeros(1, dtype=torch.float64)
@@ -21,3 +23,24 @@ def test_a_solution_in_reused_memory_shows_nothing_of_the_last_one():
     poisson, f = dm.Poisson(dm.Grid((129, 129))), np.ones((33, 1, 1))
     lifted = dm.solve(poisson.system(f, boundary=2.0)).u.copy()
     np.testing.assert_allclose(dm.solve(poisson.system(f)).u, lifted - 2, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "name", "usage"),
+    [
+        ("0::/slurm/job/step", "slurm/job", "memory.max", "anon"),
+        ("3:cpu:/\n2:memory:/slurm/job/step", "memory/slurm", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_cap_on_an_enclosing_cgroup_counts(
+    tmp_path, monkeypatch, membership, folder, name, usage
+):
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / folder / name).write_text("100000000\n")
+    (tmp_path / folder / "memory.stat").write_text(f"{usage} 30000000\nfile 60000000\n")
+    (tmp_path / "membership").write_text(membership)
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(memory, "_cgroup_limits", memory._cgroup_limits.__wrapped__)
+    with pytest.raises(dm.InputError, match=r"would take 0\.08 GB, but 0\.07 GB are free"):
+        memory.require(8e7, "it")

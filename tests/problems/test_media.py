@@ -258,3 +258,18 @@ def test_real_held_values_get_gradients_from_complex_waves():
     assert torch.autograd.gradcheck(
         waves, torch.tensor(2.0, dtype=torch.float64, requires_grad=True), fast_mode=True
     )
+
+
+@pytest.mark.parametrize("placement", ["ends", "centres"])
+def test_data_only_downstream_is_solved_until_round_off_would_decide(placement):
+    grid = dm.Grid((33, 17), [("neumann", "dirichlet"), "neumann"], placement=placement)
+    outlet = {"x1": np.cos(np.pi * grid.points(1).numpy()) + 2}
+
+    def solved(**fields):
+        return dm.solve(dm.Transport(grid).system(v=1.0, boundary=outlet, **fields)).u
+
+    np.testing.assert_allclose(solved(a=0.05)[0], 2, rtol=1e-4)  # the outlet's mean
+    np.testing.assert_allclose(solved(a=1e-5, c=1.0, f=3.0)[0], 3, rtol=1e-4)
+    for a in (0.02, 1e-5):
+        with pytest.raises(dm.InputError, match="given only downstream"):
+            solved(a=a)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distmono.core import memory
 from distmono.files.storage import name_of
 
 Block = dict[str, np.ndarray]
@@ -40,7 +41,16 @@ def stem(path: str) -> str:
 def collected(save: Callable[[Block], None]) -> Iterator[Callable[[Block], None]]:
     """The writer of a format that can only be saved whole."""
     blocks: list[Block] = []
-    yield blocks.append
+    size = 0
+
+    def append(block: Block) -> None:
+        nonlocal size
+        if blocks:  # Joining them will need as much again.
+            size += sum(array.nbytes for array in block.values())
+            memory.require(size, "use .h5 or .parquet: this format is written whole, and that")
+        blocks.append(block)
+
+    yield append
     if len(blocks) == 1:
         save(blocks[0])
     else:

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from distmono.core.settings import Strict
+from distmono.core.settings import Layers, Samples, Strict, Width
 from distmono.learned.neural.classical import classical
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -32,11 +32,11 @@ class CorrectorSettings(Strict):
 
     network: str = "auto"
     options: dict[str, int | float | str] = {}
-    samples: PositiveInt = 256
-    validation: PositiveInt = 32
+    samples: Samples = 256
+    validation: Samples = 32
     steps: PositiveInt = 900
     rollouts: NonNegativeInt = 3
-    batch_size: PositiveInt = 32
+    batch_size: Samples = 32
     learning_rate: PositiveFloat = 1e-2
     weight_decay: NonNegativeFloat = 0.0
 
@@ -56,15 +56,15 @@ class RouterSettings(Strict):
             `window_growth` every `window_every` epochs.
     """
 
-    samples: PositiveInt = 128
-    validation: PositiveInt = 32
-    horizon: PositiveInt = 48
-    width: PositiveInt = 32
-    depth: PositiveInt = 1
+    samples: Samples = 128
+    validation: Samples = 32
+    horizon: Annotated[int, Field(ge=1, le=100_000)] = 48
+    width: Width = 32
+    depth: Layers = 1
     loss: Literal["normalised", "paper"] = "normalised"
     epochs: PositiveInt = 8
     passes: PositiveInt = 20
-    batch_size: PositiveInt = 16
+    batch_size: Samples = 16
     learning_rate: PositiveFloat = 1e-2
     weight_decay: NonNegativeFloat = 1e-3
     warm_up: NonNegativeInt = 1
