@@ -67,7 +67,7 @@ def roll_out(
     probe: Callable[[Tensor], Tensor] | None = None,
 ) -> dict[str, Curves]:
     """Run each method from zero for `steps` steps."""
-    curves = {}
+    curves, examples = {}, examples.placed()
     for name, method in methods.items():
         _follow(method, examples, 2, None)  # compiles kernels, off the clock
         curves[name] = _follow(method, examples, steps, probe)

@@ -30,8 +30,10 @@ def using(cluster: Cluster | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def each(label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def each(
+    label: str, function: Callable[[Item], Result], items: Sequence[Item], gpu: bool = False
+) -> list[Result]:
     """`function` of each item: on the cluster, if one is open and there are several."""
     if (cluster := current()) and len(items) > 1:
-        return list(cluster.runner.map(label, function, items))
+        return list(cluster.runner.map(label, function, items, gpu=gpu))
     return [function(item) for item in items]

@@ -24,12 +24,14 @@ def silent(label: str, done: int, total: int) -> None:
 class Stacking:
     """How a fit can share one batch of weights with the others of its stage.
 
-    `run(members, device)` does what their own `run`s would. A stack has at most `most` members.
+    `run(members, device)` does what their own `run`s would. A stack has at most `most` members
+    on a CPU, and `most_on_gpu` on a GPU.
     """
 
     run: Callable[[Sequence[Any], torch.device], None]
     member: Any
     most: int
+    most_on_gpu: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class StagedFit:
         return max(1, min(samples, samples * points // (_GPU_POINTS if gpus else _CPU_POINTS)))
 
 
-def stacked(fits: Sequence[StagedFit], workers: int) -> list[StagedFit]:
+def stacked(fits: Sequence[StagedFit], workers: int, gpu: bool = False) -> list[StagedFit]:
     """The pieces of work for `workers` workers, the dearest first.
 
     Fits that can be stacked are, in as few stacks as keep every worker busy. With a worker for
@@ -64,7 +66,7 @@ def stacked(fits: Sequence[StagedFit], workers: int) -> list[StagedFit]:
     pieces = [fit for fit in fits if fit.stacking is None]
     rest = sorted(((f.stacking, f) for f in fits if f.stacking), key=lambda pair: -pair[1].cost)
     if rest:
-        most = min(stacking.most for stacking, _ in rest)
+        most = min(max(stacking.most, gpu * stacking.most_on_gpu) for stacking, _ in rest)
         count = min(len(rest), workers * -(-len(rest) // (workers * most)))
         for start in range(count):
             (first, dearest), own = rest[start], rest[start::count]

@@ -31,4 +31,8 @@ class LocalRunner:
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         device = devices.resolve()
         unfinished = [fit for fit in fits if not files.exists(fit.output)]
-        list(self.map(label, lambda fit: fit.run(device), stacked(unfinished, 1)))
+        list(
+            self.map(
+                label, lambda fit: fit.run(device), stacked(unfinished, 1, device.type == "cuda")
+            )
+        )

@@ -68,7 +68,9 @@ def convergence(
     methods[rival] = Method(classical.correctors)
     work = partial(_roll_out, examples, settings.steps)
     curves = dict(
-        zip(methods, runner.map("Benchmarking", work, list(methods.values())), strict=True)
+        zip(
+            methods, runner.map("Benchmarking", work, list(methods.values()), gpu=True), strict=True
+        )
     )
 
     table = [_row(name, curve) for name, curve in curves.items()]

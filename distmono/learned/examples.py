@@ -10,6 +10,7 @@ from torch import Tensor
 from distmono.core.arrays import norm
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.solvers import Correct, State, System
+from distmono.solvers.placement import placed
 from distmono.solvers.solver import Solver
 
 ROUND_OFF = 1e-11
@@ -41,6 +42,11 @@ class Examples:
                 "from; distmono.solve gives the reason for each"
             )
         return cls(system, u)
+
+    def placed(self) -> "Examples":
+        """On the device that has been chosen for this work, as a Ray task's GPU is."""
+        system = placed(self.system)
+        return Examples(system, self.solution.to(system.device))
 
     def __len__(self) -> int:
         return len(self.system)

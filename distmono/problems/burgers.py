@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distmono.core import remote
+from distmono.core import devices, remote
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 
@@ -33,6 +33,7 @@ class Burgers:
     pair: ClassVar[tuple[str, str]] = ("x", "y")
     symmetries: ClassVar[tuple[str, ...]] = ("shift", "mirror")
     default_boundary: ClassVar[str] = "periodic"
+    suits_gpus: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.grid.periodic != (True,):
@@ -48,18 +49,20 @@ class Burgers:
         spread = 25 * self.amplitude / symbol[:1] * (symbol[:1] / symbol) ** (self.smoothness / 2)
         noise = torch.randn(count, len(spread), dtype=torch.complex128, generator=generator)
         x = torch.fft.irfft(torch.nn.functional.pad(noise * spread, (1, 0)), n, norm="forward")
-        return {"x": x, "y": torch.cat(remote.each("Sampling", self.reference, x.split(512)))}
+        flows = remote.each("Sampling", self.reference, x.split(512), gpu=True)
+        return {"x": x, "y": torch.cat(flows)}
 
     def reference(self, x: Tensor) -> Tensor:
         """The flow from the initial velocities `x`, refined until two quadratures agree."""
-        points = 2 * self.grid.shape[0]
+        points, home = 2 * self.grid.shape[0], x.device
+        x = x.to(devices.for_batch("auto", home, movable=False)[0])
         coarse = self._cole_hopf(x, points)
         while (points := 2 * points) <= max(_MOST_POINTS, 4 * self.grid.shape[0]):
             fine = self._cole_hopf(x, points)
             if not fine.isfinite().all():
                 break
             if ((fine - coarse).norm(dim=1) <= _TOLERANCE * x.norm(dim=1)).all():
-                return fine
+                return fine.to(home)
             coarse = fine
         raise InputError(
             f"the Burgers reference solver cannot resolve viscosity {self.viscosity} at time "
@@ -76,7 +79,8 @@ class Burgers:
         spectrum = torch.fft.rfft(x.double(), norm="forward")
         if n % 2 == 0:
             spectrum[:, -1] /= 2
-        waves = 2j * math.pi / length * torch.arange(spectrum.shape[1], dtype=torch.float64)
+        modes = torch.arange(spectrum.shape[1], dtype=torch.float64, device=x.device)
+        waves = 2j * math.pi / length * modes
         # The mean velocity only carries the rest along.
         mean = spectrum[:, :1].real
         spectrum = spectrum * (-waves * mean * self.time).exp() * (waves != 0)
@@ -84,7 +88,10 @@ class Burgers:
         potential = torch.fft.irfft(spectrum / waves.where(waves != 0, 1), points, norm="forward")
         phi = ((potential.amin(1, keepdim=True) - potential) / (2 * self.viscosity)).exp()
 
-        gaps = self.grid.with_shape([points]).points(0)[:, None] - self.grid.points(0)
+        fine, own = (
+            grid.points(0).to(x.device) for grid in (self.grid.with_shape([points]), self.grid)
+        )
+        gaps = fine[:, None] - own
         diffusion = 4 * self.viscosity * self.time
         images = 1 + math.ceil(6 * math.sqrt(diffusion) / length)
         kernel = sum(

@@ -51,6 +51,7 @@ class Elliptic(ABC):
     fields: ClassVar[tuple[str, ...]]
     pair: ClassVar[tuple[str, str]]
     default_boundary: ClassVar[str] = "dirichlet"
+    suits_gpus: ClassVar[bool] = True  # False if its solves usually factorise, on the host
 
     def __post_init__(self) -> None:
         if not isinstance(self.grid, Grid):

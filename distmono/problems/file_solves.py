@@ -28,7 +28,7 @@ def solve_fields(
     work = partial(_solve_block, source.path, source.shape, problem, question)
     records = []
     with files.array_writer(out) as writer:
-        for results in runner.map("solving", work, source):
+        for results in runner.map("solving", work, source, gpu=problem.suits_gpus):
             writer.append(results)
             records.append({name: results[name] for name in RECORD})
     return _joined(records)

@@ -29,8 +29,9 @@ def pieces(problem: Problem, samples: int, seed: int) -> list[tuple[int, int]]:
 def generate(problem: Problem, samples: int, seed: int, out: str, runner: Runner) -> None:
     """Write the data set `out`, which is the same on any number of workers."""
     tasks = pieces(problem, samples, seed)
+    gpu = getattr(problem, "suits_gpus", False)
     with files.array_writer(out) as writer:
-        for block in runner.map("generating data", partial(_sample, problem), tasks):
+        for block in runner.map("generating data", partial(_sample, problem, gpu), tasks, gpu=gpu):
             writer.append(block)
 
 

@@ -99,6 +99,10 @@ class GridSystem(System):
     def needs_gradient(self) -> bool:
         return self._is_assembled and super().needs_gradient
 
+    @property
+    def is_worth_a_gpu(self) -> bool:
+        return self.problem.suits_gpus and super().is_worth_a_gpu
+
     def _assemble(self) -> None:
         # The matrix before any cell is held also gives what the held values add to `f`.
         self.matrix = self._unheld = self._equation.stencil()

@@ -30,6 +30,7 @@ class Helmholtz(Elliptic):
     parameters: int | None = None
 
     name = "helmholtz"
+    suits_gpus = False
     fields = ("k", "f")
     pair = ("k", "u")
 

@@ -30,6 +30,7 @@ class Transport(Elliptic):
     peclet: float = 20.0
 
     name = "transport"
+    suits_gpus = False
     fields = ("a", "v", "c", "f")
     pair = ("a", "u")
 

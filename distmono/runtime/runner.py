@@ -113,7 +113,7 @@ class RayRunner:
             )
             self._stage = stage.remote()
         workers = demand.workers or 1
-        pieces = stacked(pending, workers)
+        pieces = stacked(pending, workers, demand.gpus > 0)
         # By reference, so that each worker fetches only its own fits and the trainer none.
         runs = [ray.put(piece.run) for piece in pieces]
         ray.get(self._stage.load.remote(runs, team_sizes(pieces[:workers], workers, demand.gpus)))

@@ -96,7 +96,8 @@ class Method:
                 given_up |= state.active & gives_up(state.steps, excess, earlier, patience)
                 earlier = excess
             state.active &= ~given_up
-            if state.steps % interval == 0 and not state.active.any():
+            # Exact methods end within two steps, and must not be made to take more.
+            if (state.steps <= 2 or state.steps % interval == 0) and not state.active.any():
                 return Iterates(state.u, steps, given_up)
             state.step(choose(state))
             sizes = task.system.matrix.sizes(state.residual)

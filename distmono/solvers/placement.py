@@ -36,7 +36,9 @@ def placed(system: Batch, device: Device = "auto") -> Batch:
 
 
 def should_stream(system: System, places: list[torch.device]) -> bool:
-    large = len(system) > 1 and len(system) * system.unknowns > PIECE_UNKNOWNS
+    # A batch that one GPU would take whole is still worth sharing among several.
+    least = PIECE_UNKNOWNS // (8 if places[1:] else 1)
+    large = len(system) > 1 and len(system) * system.unknowns > least
     return large and system.device.type == "cpu" and places[0].type == "cuda"
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from distmono.core.devices import moved
 from distmono.linalg import Product, Rows, Stencil, take
 from distmono.linalg.matrix import ROUND_OFF, RowFacts
 from distmono.linalg.nullspace import ANCHORED, EMPTY
@@ -98,10 +99,13 @@ def forward_substitution(triangle: LowerTriangle) -> Product:
         order = np.argsort(labels, kind="stable")
         return np.split(order, np.searchsorted(labels[order], np.arange(1, levels.max() + 1)))
 
-    fronts = [
-        [torch.from_numpy(index).to(values.device) for index in (unknowns, own, i[own], j[own])]
-        for unknowns, own in zip(by_level(levels), by_level(levels[i]), strict=True)
-    ]
+    def sent(parts: list[np.ndarray]) -> Sequence[Tensor]:
+        joined = moved(torch.from_numpy(np.concatenate(parts)), values.device)
+        return joined.split([len(part) for part in parts])
+
+    entries = by_level(levels[i])
+    indices = by_level(levels), entries, [i[own] for own in entries], [j[own] for own in entries]
+    fronts = list(zip(*map(sent, indices), strict=True))
 
     def solve(b: Tensor, rows: Rows) -> Tensor:
         x, below, scale = triangle.copy_of(b), take(values, rows), take(inverse_diagonal, rows)

@@ -24,7 +24,7 @@ def run(case: str | None, preset: str, seed: int, out: str, runner: Runner) -> R
             trials.append(Trial(cell, hybrid, forcing, seed, repr(plan), work))
         if main and cell.family == FAMILIES[-1]:
             trials.append(Trial(cell, None, "paper", seed, "", work))
-    batches = runner.map("Running methods", Trial.run, trials)
+    batches = runner.map("Running methods", Trial.run, trials, gpu=True)
     results = Results([record for batch in batches for record in batch])
     page(results, preset).write(out, results.rows())
     return results

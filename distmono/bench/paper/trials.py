@@ -39,9 +39,11 @@ class FourierSolve:
     def prepare(self, system: System) -> Correct:
         assert system.grid is not None
         shape, axes = system.grid.shape, tuple(range(1, system.f.ndim))
-        spike = torch.zeros(1, *shape, dtype=torch.float64)
+        spike = torch.zeros(1, *shape, dtype=torch.float64, device=system.device)
         spike.view(-1)[0] = 1
-        laplacian = system.problem.system(**dict.fromkeys(system.fields, 0.0)).matrix
+        laplacian = system.problem.system(
+            **dict.fromkeys(system.fields, spike.new_zeros(()))
+        ).matrix
         symbol = torch.fft.rfftn(laplacian.apply(spike), dim=axes).real
         if "c" in system.fields:
             symbol = symbol + system.fields["c"].mean(axes, keepdim=True)

@@ -7,12 +7,14 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 
-from distmono import files
+from distmono import backends, files
 from distmono.bench.report import Report, Table
-from distmono.bench.speed import media, scaling
+from distmono.bench.speed import gpu, media, scaling
 from distmono.bench.speed.contest import ROUNDS, Contest, threads
+from distmono.core import devices
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.runner import Progress
@@ -61,7 +63,12 @@ def _media_cases(data: str) -> dict[str, Callable[[], Table]]:
 def run(
     case: str | None, out: str, progress: Progress, data: str | None = None
 ) -> tuple[Table, Table]:
-    """Write the report, and return its two tables: the contests, and the other measurements."""
+    """Write the report, and return its two tables: the contests, and the other measurements.
+
+    If a GPU has been asked for, its cases run instead.
+    """
+    if devices.wanted() not in ("auto", "cpu"):
+        return [], _on_a_gpu(case, out, progress, devices.resolve())
     cases = CASES | (_media_cases(data) if data else {})
     if importlib.util.find_spec("skfem") is None:
         del cases["finite-elements"]
@@ -99,13 +106,36 @@ def run(
     return contests, others
 
 
+def _on_a_gpu(case: str | None, out: str, progress: Progress, device: torch.device) -> Table:
+    if case is not None and case not in gpu.CASES:
+        raise InputError(f"unknown case {case!r}; on a GPU there are {', '.join(gpu.CASES)}")
+    names, rows = [case] if case else list(gpu.CASES), []
+    for done, name in enumerate(names):
+        progress("timing", done, len(names))
+        with devices.using(device):
+            rows += [{"case": name, **row, "met": _verdict(row)} for row in gpu.CASES[name](device)]
+    progress("timing", len(names), len(names))
+    reason = backends.why_unusable()
+    report = Report("distmono on a GPU")
+    report.text(
+        f"One {torch.cuda.get_device_name(device)}, with "
+        + (f"plain torch, since {reason}. " if reason else "Triton's kernels. ")
+        + "Solves reach a relative residual of 1e-8, and count assembly, set-up and verification. "
+        "Their times are medians after a first call, which compiles. JAX runs the fastest of its "
+        "settings on arrays that are on the device already. The targets are for an H100."
+    )
+    report.table(rows)
+    report.write(out, rows)
+    return rows
+
+
 def _verdict(row: dict[str, Any]) -> str | None:
     if row.get("target"):
         met = row["ratio"] >= row["target"]
     elif "at least" in row or "at most" in row:
         met = row.get("at least", 0) <= row["value"] <= row.get("at most", row["value"])
     else:
-        return None
+        return row.get("met")
     return "yes" if met else "no"
 
 

@@ -11,6 +11,7 @@ import threadpoolctl
 import torch
 
 from distmono.bench.speed import peers
+from distmono.core import devices
 from distmono.core.arrays import Fields, as_fields, as_numpy
 from distmono.core.timing import Stopwatch
 from distmono.linalg.nullspace import ANCHORED
@@ -141,8 +142,9 @@ def solved(problem: LinearProblem, fields: Fields, rtol: float = RTOL) -> Soluti
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
+    """Work on that many of the CPU's threads, and on no GPU."""
     before = torch.get_num_threads()
-    with threadpoolctl.threadpool_limits(count):
+    with threadpoolctl.threadpool_limits(count), devices.using("cpu"):
         torch.set_num_threads(count)
         try:
             yield

@@ -11,9 +11,12 @@ def command(
     data: Annotated[
         str | None, typer.Option(help="A folder with media/spe10.npz and media/electrode.npz.")
     ] = None,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Time solve beside pyamg, SuperLU, CHOLMOD and PETSc. Run it on an idle machine.
+
+    With --device cuda it times the GPU's three cases instead, beside JAX if that is installed.
 
     \b
     Example:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import dot, norm, per_sample, ratio
+from distmono.core.devices import resident
 from distmono.core.errors import InputError
 from distmono.solvers.state import Choose, State
 from distmono.solvers.system import System
@@ -56,7 +57,7 @@ class Oracle:
 
 def error(state: State, solution: Tensor) -> Tensor:
     """The iterates' errors, (samples, *matrix.shape), without any part in the null space."""
-    return state.system.matrix.project(solution - state.u)
+    return state.system.matrix.project(resident(solution, state.u.device) - state.u)
 
 
 def costs(state: State, error: Tensor) -> Tensor:
