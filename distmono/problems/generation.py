@@ -35,8 +35,9 @@ def generate(problem: Problem, samples: int, seed: int, out: str, runner: Runner
             writer.append(block)
 
 
-def _sample(problem: Problem, piece: tuple[int, int]) -> Fields:
+def _sample(problem: Problem, gpu: bool, piece: tuple[int, int]) -> Fields:
     if grid := grid_of(problem):
         points = math.prod(grid.shape)
         memory.require(_BYTES_A_POINT * piece[0] * points, f"a sample of {points:,} points")
-    return as_fields(problem.sample(*piece))
+    with devices.using(devices.resolve() if gpu else "auto"):
+        return as_fields(problem.sample(*piece))
