@@ -34,11 +34,15 @@ def make_basis(kind: str, space: Space, rank: int, samples: Tensor) -> Tensor:
     return fourier(space, rank) if kind == "fourier" else polynomial(space, rank)
 
 
+def thinned(samples: Tensor, rank: int) -> Tensor:
+    """A few dozen samples a direction settle a POD's leading directions, at a bounded cost."""
+    return samples[:: math.ceil(len(samples) / max(2048, 32 * rank))]
+
+
 def pod(space: Space, rank: int, samples: Tensor) -> Tensor:
     """The functions that span `samples` best: their proper orthogonal decomposition."""
     root = space.weights().sqrt()
-    # A few dozen samples a direction settle the leading directions, and keep the cost bounded.
-    rows = samples[:: math.ceil(len(samples) / max(2048, 32 * rank))].flatten(1).cpu() * root
+    rows = thinned(samples, rank).flatten(1).cpu() * root
     # Subspace iteration, since only the leading directions of a large matrix are wanted.
     generator = torch.Generator().manual_seed(0)
     span = torch.randn(len(root), min(rank + 16, *rows.shape), generator=generator).double()

@@ -4,9 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from distmono.backends.torch.mixture import Perceptron
-from distmono.networks.bases import check_basis, make_basis
+from distmono.networks.bases import check_basis, make_basis, thinned
 from distmono.networks.mlp import mlp
 from distmono.networks.space import Space
+
+
+def rows_at_once(space: Space) -> int:
+    """How many functions to take at a time, so that their copies stay far smaller than a shard."""
+    return max(64, (1 << 18) // space.size)
 
 
 class CoefficientNetwork(nn.Module):
@@ -53,10 +58,12 @@ class CoefficientNetwork(nn.Module):
     def _survey(self, space: Space, rank: int, fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, a basis for what is left, and the spread along each of its functions."""
         mean = fields.flatten(1).mean(0)
-        centred = fields.flatten(1) - mean
-        basis = make_basis(self.basis, space, rank, centred)
-        along = centred @ (basis * space.weights()).T.to(centred)
-        return mean, basis, along.cpu().double().square().mean(0).sqrt()
+        basis = make_basis(self.basis, space, rank, thinned(fields.flatten(1), rank) - mean)
+        weighted, blocks = (basis * space.weights()).T.to(mean), fields.split(rows_at_once(space))
+        squares = [
+            ((some.flatten(1) - mean) @ weighted).double().square().sum(0) for some in blocks
+        ]
+        return mean, basis, (torch.stack(squares).sum(0) / len(fields)).sqrt().cpu()
 
     def forward(self, x: Tensor) -> Tensor:
         coefficients = self.mlp(torch.addmm(self.offset, x.flatten(1), self.encoder.T))

@@ -15,7 +15,7 @@ from torch.nn.functional import pad, silu
 from distmono.core import devices
 from distmono.networks import curves
 from distmono.networks.checkpoints import Checkpoint
-from distmono.networks.coefficient import CoefficientNetwork
+from distmono.networks.coefficient import CoefficientNetwork, rows_at_once
 from distmono.networks.fitting import Schedule
 from distmono.networks.graphs import Graphed
 from distmono.networks.losses import RelativeLoss, emphasised
@@ -59,6 +59,10 @@ class Member:
         bases = [torch.linalg.qr(image.T) for image in images]
 
         def reduced(x: Tensor, y: Tensor) -> Tensor:
+            blocks = (part.split(rows_at_once(network.target)) for part in (x, y))
+            return torch.cat(list(map(block, *blocks)))
+
+        def block(x: Tensor, y: Tensor) -> Tensor:
             columns = [torch.addmm(network.offset, x.flatten(1), network.encoder.T)]
             columns[0] = pad(columns[0], (0, -len(network.offset) % _ALIGNMENT))
             centred = loss.images(y - network.mean.view(shape))

@@ -14,6 +14,7 @@ from distmono import files
 from distmono.core import team
 from distmono.core.errors import InputError
 from distmono.core.runner import Stacking, StagedFit
+from distmono.core.threads import threads
 from distmono.core.timing import CPU, Stopwatch
 from distmono.mixture import Encoding, Envelopes, Leaf, Symmetries, bounds
 from distmono.mixture.experts import new_expert
@@ -31,6 +32,8 @@ from distmono.networks.losses import label_sizes, relative_errors
 from distmono.networks.stacking import Member, optimise_stack
 
 _STACK_WEIGHTS = 1 << 19  # More would not stay in a core's cache, and would save no time.
+# Values in a batch. On a busy machine, threads make a smaller convolution over ten times slower.
+_WORTH_THREADS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -162,7 +165,9 @@ def fitted(
         else:
             loss = partial(_augmented_loss, fit.loss(), fit.symmetries)
             alone = None if fits[1:] else saved
-            _check(optimise(expert, loss, training, validation, fit.schedule, device, alone))
+            small = fit.schedule.batch_size * fit.blueprint.source.size < _WORTH_THREADS
+            with threads(1 if small else torch.get_num_threads()):
+                _check(optimise(expert, loss, training, validation, fit.schedule, device, alone))
             yield number, results[number]
         del whole, training, validation
     for number, best in optimise_stack(members, device, saved) if members else ():
