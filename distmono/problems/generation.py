@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from distmono import files
-from distmono.core import limits, memory
+from distmono.core import devices, limits, memory
 from distmono.core.arrays import Fields, as_fields
 from distmono.core.runner import Runner
 from distmono.problems import Problem, grid_of
