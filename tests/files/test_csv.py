@@ -112,3 +112,7 @@ def test_any_text_is_read_or_refused_with_a_cause(tmp_path_factory, text):
     except InputError as error:
         outcome = str(error)
     assert "damaged" not in outcome
+
+
+def test_one_typographic_minus_does_not_change_the_encoding(tmp_path):
+    assert read(tmp_path, "1.5,\N{MINUS SIGN}2.25,7.5\n")["t"].tolist() == [[1.5, -2.25, 7.5]]

@@ -7,8 +7,8 @@ import re
 from contextlib import ExitStack
 from typing import NamedTuple
 
-import charset_normalizer
 import numpy as np
+from bs4 import UnicodeDammit
 
 from distmono.core import limits, memory
 from distmono.core.errors import InputError
@@ -17,7 +17,7 @@ from distmono.files.storage import open_input, shown
 
 KIND = "CSV"
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]  # A byte-order mark goes before them.
 _BYTES_FOR_A_CELL = 100
 _NUMERIC = re.compile(r"[+-]?([.,]*+\d[\d.,]*+([ed][+-]?\d++)?|nan|inf(inity)?)", re.IGNORECASE)
 _PLAIN = str.maketrans(",dD", ".ee")
@@ -51,9 +51,7 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     memory.require(
         _BYTES_FOR_A_CELL * sum(map(content.count, b",;\t| \n")), f"reading {shown(path)}"
     )
-    text = str(
-        charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1e9).best()
-    )
+    text = UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup or ""
     try:
         names, table, remarks = _parse(text)
     except InputError as error:
