@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel check-wheel install
+.PHONY: demo test test-gpu lint wheel check-wheel install
 
 demo: .venv/runtime
 	$(BIN)/distmono run jobs/darcy.yaml --out runs/darcy --overwrite
@@ -13,6 +13,11 @@ demo: .venv/runtime
 test: install
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# With no GPU these tests would pass on their stand-in, so it first asks for one.
+test-gpu: install
+	$(BIN)/python -c 'from distmono.core import devices; print(devices.every("cuda"))'
+	$(BIN)/pytest tests/backends
 
 lint: install
 	$(BIN)/ruff check

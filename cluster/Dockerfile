@@ -3,9 +3,9 @@
 # PyPI's torch brings its own CUDA libraries, so a node needs only the NVIDIA driver.
 FROM python:3.11-slim
 
-# KubeRay's probes use wget; the VM launcher uses rsync and ssh.
+# KubeRay's probes use wget; the VM launcher uses rsync and ssh; Triton builds its launchers with gcc.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends wget rsync openssh-client procps \
+    && apt-get install -y --no-install-recommends wget rsync openssh-client procps gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml README.md LICENSE /src/

@@ -64,7 +64,7 @@ def predict(
         largest = max(given, math.prod(shape or ()), mono.target.space.size)
         blocks = _blocks(arrays, str(data), keys, mono.source, max(1, _BLOCK_VALUES // largest))
         while wave := list(islice(blocks, _BLOCKS_AT_ONCE)):
-            for answer in runner.map(f"Predicting from sample {total:,}", task, wave):
+            for answer in runner.map(f"Predicting from sample {total:,}", task, wave, gpu=True):
                 writer.append(answer.arrays())
                 total += len(answer.y)
                 unfamiliar += int(answer.unfamiliar.sum())

@@ -5,7 +5,7 @@ each has its own data, schedule and optimiser state, so its result does not depe
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -96,11 +96,12 @@ def optimise_stack(
     stack = [members[number] for number in order]
     device = devices.resolve(device)
     fit, live = _Stack(stack, device), len(stack)
-    step = Graphed(fit.step, device) if device.type == "cuda" else fit.step
+    step: Callable[[Tensor, Tensor], Tensor] = fit.step
+    width = 2 * live
     courses = [member.schedule.checked_places() for member in stack]
     saved = Checkpoint(checkpoint, device)
     done = saved.resume(fit.state)
-    for steps, rows in enumerate(_batches(stack, device), 1):
+    for steps, rows in enumerate(_batches(stack, device, lambda: live), 1):
         places = [place for course in courses[:live] if (place := next(course, None))]
         if steps <= done:
             continue
@@ -108,8 +109,11 @@ def optimise_stack(
         if not (live := len(places)):
             return
         rates = [stack[at].schedule.rate(place) for at, (place, _) in enumerate(places)]
-        if isinstance(step, Graphed):  # Its shapes are fixed, so finished members stay, at rest.
-            rates += [0.0] * (len(stack) - live)
+        if device.type == "cuda":
+            # A graph's shapes are fixed, so finished members stay in it, at rest, until half are.
+            if 2 * live <= width:
+                step, width = Graphed(fit.step, device), live
+            rates += [0.0] * (width - live)
         values = step(rows, devices.moved(torch.tensor(rates), device))
         for at in (at for at, (_, checked) in enumerate(places) if checked):
             found = fit.check(at)
@@ -188,15 +192,20 @@ def _losses(rows: Tensor, frames: Tensor, *parameters: Tensor) -> Tensor:
     return (((gaps * gaps).sum(3) + 1e-30).sqrt() * factors).sum(2)
 
 
-def _batches(stack: Sequence[Member], device: torch.device) -> Iterator[Tensor]:
-    """Each step's rows, (members, batch), of the members' training data laid end to end."""
+def _batches(
+    stack: Sequence[Member], device: torch.device, live: Callable[[], int]
+) -> Iterator[Tensor]:
+    """Each step's rows, (members, batch), of the members' training data laid end to end.
+
+    Only the first `live()` members get new rows.
+    """
     size = stack[0].schedule.batch_size
     counts = torch.tensor([len(member.training) for member in stack])
     streams = [_shuffled(len(m.training), _STEPS_A_DRAW * size, m.schedule.seed) for m in stack]
+    own = torch.zeros(len(stack), _STEPS_A_DRAW * size, dtype=torch.long)
     while True:
-        rows = (
-            torch.stack([next(stream) for stream in streams]) + (counts.cumsum(0) - counts)[:, None]
-        )
+        own[: live()] = torch.stack([next(stream) for stream in streams[: live()]])
+        rows = own + (counts.cumsum(0) - counts)[:, None]
         yield from devices.moved(rows, device).view(len(stack), -1, size).unbind(1)
 
 

@@ -1,7 +1,13 @@
+import runpy
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
+
+from distmono.backends import BACKENDS
+
+_STAND_IN = runpy.run_path(str(Path(__file__).with_name("stand_in.py")))
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +35,11 @@ def kernel_device():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter.GridExecutor, "__call__", launch_patching_once)
         yield torch.device("cpu")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The GPUs, or a stand-in for two, with counts of what is asked of them."""
+    with _STAND_IN["Gpu"]().watching() as gpu:
+        monkeypatch.setitem(BACKENDS, "cuda", _STAND_IN["quick_backend"](gpu))
+        yield gpu

@@ -3,8 +3,10 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -32,6 +34,7 @@ from distmono.networks.losses import label_sizes, relative_errors
 from distmono.networks.stacking import Member, optimise_stack
 
 _STACK_WEIGHTS = 1 << 19  # More would not stay in a core's cache, and would save no time.
+_GPU_STACK_WEIGHTS = 1 << 25
 # Values in a batch. On a busy machine, threads make a smaller convolution over ten times slower.
 _WORTH_THREADS = 1 << 15
 
@@ -95,14 +98,15 @@ class NodeFit:
 
 def staged(fits: Sequence[NodeFit]) -> list[StagedFit]:
     """Fits of one blueprint for a runner, which may stack those of coefficient networks."""
-    expert, most = new_expert(fits[0].blueprint), 0
+    expert, most = new_expert(fits[0].blueprint), []
     if isinstance(expert, CoefficientNetwork) and not fits[0].symmetries.augments:
         # A stack holds its members' samples twice, as coefficients, in the memory of one shard.
         room = fits[0].shard.most * (expert.source.size + expert.target.size)
         columns = len(expert.encoder) + 2 * len(expert.decoder)
         usual = 2 * columns * sum(fit.shard.size for fit in fits) // len(fits)
         size = sum(part.numel() for part in expert.parameters())
-        most = max(1, min(_STACK_WEIGHTS // size, room // usual))
+        limits = _STACK_WEIGHTS, _GPU_STACK_WEIGHTS
+        most = [max(1, min(limit // size, room // usual)) for limit in limits]
     # A dense network's step is spent on its weights, which a share of the batch does not shrink.
     dense = fits[0].blueprint.kind in ("coefficient", "deeponet", "finite-rank")
     points = math.prod(fits[0].blueprint.source.grid.shape)
@@ -111,7 +115,7 @@ def staged(fits: Sequence[NodeFit]) -> list[StagedFit]:
             fit.evidence_file,
             partial(fit_nodes, [fit]),
             fit.schedule.steps,
-            Stacking(fit_nodes, fit, most) if most else None,
+            Stacking(fit_nodes, fit, *most) if most else None,
             None if dense else (min(fit.schedule.batch_size, fit.shard.count), points),
         )
         for fit in fits
@@ -144,37 +148,59 @@ def fitted(
     fits: Sequence[NodeFit], device: torch.device
 ) -> Iterator[tuple[int, tuple[nn.Module, Tensor, bool]]]:
     """Each fit's number, with its expert, its envelope and whether it spared held-out samples."""
-    members, results, saved = [], [], _checkpoint(fits)
-    for number, fit in enumerate(fits):
-        data = fit.shard.load()
-        role, whole = data.pop("role"), (data.pop("x"), data.pop("y"))
-        cut, end = (int((role < first).sum()) for first in (VALIDATION, CALIBRATION))
-        training = [fields[: cut or None] for fields in whole]
-        validation = [fields[cut:end] for fields in whole] if 0 < cut < end else training
-        own = (role != BORROWED) & (role != CALIBRATION)
-        envelope = Envelopes.around(data["readings"][own] if own.any() else data["readings"])
-        expert = new_expert(fit.blueprint, fit.schedule.seed)
-        results.append((expert, envelope, cut > 0))
-        if fit.symmetries.augments:
-            elements = torch.arange(len(training[0])) % fit.symmetries.order
-            expert.adapt(*fit.symmetries.augmented(training[0], training[1], elements))
-        else:
-            expert.adapt(*training)
-        if isinstance(expert, CoefficientNetwork) and not fit.symmetries.augments:
-            members.append(Member.of(expert, fit.loss(), training, validation, fit.schedule))
-        else:
+    experts = [new_expert(fit.blueprint, fit.schedule.seed) for fit in fits]
+    saved = _checkpoint(fits)
+    if isinstance(experts[0], CoefficientNetwork) and not fits[0].symmetries.augments:
+        members = _members(fits, experts, device)
+        for number, best in optimise_stack([member for member, _ in members], device, saved):
+            _check(best)
+            yield number, (experts[number], *members[number][1])
+    else:
+        for number, (fit, expert) in enumerate(zip(fits, experts, strict=True)):
+            *data, facts = _adapted(fit, expert)
             loss = partial(_augmented_loss, fit.loss(), fit.symmetries)
             alone = None if fits[1:] else saved
             small = fit.schedule.batch_size * fit.blueprint.source.size < _WORTH_THREADS
             with threads(1 if small else torch.get_num_threads()):
-                _check(optimise(expert, loss, training, validation, fit.schedule, device, alone))
-            yield number, results[number]
-        del whole, training, validation
-    for number, best in optimise_stack(members, device, saved) if members else ():
-        _check(best)
-        yield number, results[number]
+                _check(optimise(expert, loss, data[0], data[1], fit.schedule, device, alone))
+            del data
+            yield number, (expert, *facts)
     if team.current().leads:
         files.remove(saved)
+
+
+def _adapted(fit: NodeFit, expert: Any) -> tuple[list[Tensor], list[Tensor], tuple[Tensor, bool]]:
+    """Adapt an expert to its shard. Returns the training and validation pairs, and then the
+    envelope and whether held-out samples were spared."""
+    data = fit.shard.load()
+    role, whole = data.pop("role"), (data.pop("x"), data.pop("y"))
+    cut, end = (int((role < first).sum()) for first in (VALIDATION, CALIBRATION))
+    training = [fields[: cut or None] for fields in whole]
+    validation = [fields[cut:end] for fields in whole] if 0 < cut < end else training
+    own = (role != BORROWED) & (role != CALIBRATION)
+    envelope = Envelopes.around(data["readings"][own] if own.any() else data["readings"])
+    if fit.symmetries.augments:
+        elements = torch.arange(len(training[0])) % fit.symmetries.order
+        expert.adapt(*fit.symmetries.augmented(training[0], training[1], elements))
+    else:
+        expert.adapt(*training)
+    return training, validation, (envelope, cut > 0)
+
+
+def _members(
+    fits: Sequence[NodeFit], experts: Sequence[Any], device: torch.device
+) -> list[tuple[Member, tuple[Tensor, bool]]]:
+    """A GPU is idle meanwhile, so its host takes as many shards at once as memory allows."""
+
+    def member(fit: NodeFit, expert: CoefficientNetwork) -> tuple[Member, tuple[Tensor, bool]]:
+        training, validation, facts = _adapted(fit, expert)
+        return Member.of(expert, fit.loss(), training, validation, fit.schedule), facts
+
+    count = min(torch.get_num_threads(), *(fit.shard.most // fit.shard.size for fit in fits))
+    if device.type == "cpu" or count == 1:
+        return list(map(member, fits, experts))
+    with threads(1), ThreadPoolExecutor(count) as pool:
+        return list(pool.map(member, fits, experts))
 
 
 def _checkpoint(fits: Sequence[NodeFit]) -> str:
@@ -208,16 +234,26 @@ def measured(
     empty, root = torch.zeros(0), fit.loss().root
     columns = [(empty.long(), empty, empty, torch.zeros(0, 4))]
     envelopes, expert = Envelopes(envelope[None]), expert.to(device)
-    for part in shard.parts():
-        for rows in (part["role"] >= VALIDATION).nonzero()[:, 0].split(256):
-            if len(rows):
-                y = part["y"][rows]
-                guess = fit.symmetries.ask(expert, part["x"][rows].to(device)).cpu()
-                found, true = (fit.target.in_proportion(fields) for fields in (guess, y))
-                own = (found - true).norm(dim=1) / label_sizes(true.norm(dim=1))
-                reach = envelopes.reach(part["readings"][rows], torch.zeros_like(rows))
-                features = bounds.features(reach, found.norm(dim=1))
-                errors = relative_errors(guess, y, root)
-                columns.append((part["role"][rows], errors, own.float(), features))
+    for part in _held_out(shard):
+        y, guess = part["y"], fit.symmetries.ask(expert, part["x"].to(device)).cpu()
+        found, true = (fit.target.in_proportion(fields) for fields in (guess, y))
+        own = (found - true).norm(dim=1) / label_sizes(true.norm(dim=1))
+        reach = envelopes.reach(part["readings"], torch.zeros(len(y), dtype=torch.long))
+        features = bounds.features(reach, found.norm(dim=1))
+        columns.append((part["role"], relative_errors(guess, y, root), own.float(), features))
     joined = map(torch.cat, zip(*columns, strict=True))
     return dict(zip(("role", "errors", "own", "features"), joined, strict=True))
+
+
+def _held_out(shard: Shard, size: int = 256) -> Iterator[dict[str, Tensor]]:
+    """A shard's held-out samples in its order, `size` at a time however small its parts are."""
+    waiting: dict[str, Tensor] = {}
+    for part in shard.parts():
+        rows = (part["role"] >= VALIDATION).nonzero()[:, 0]
+        new = {name: part[name][rows] for name in ("role", "x", "y", "readings")}
+        waiting = {k: torch.cat([waiting[k], v]) for k, v in new.items()} if waiting else new
+        while len(waiting["role"]) >= size:
+            yield {name: values[:size] for name, values in waiting.items()}
+            waiting = {name: values[size:] for name, values in waiting.items()}
+    if waiting and len(waiting["role"]):
+        yield waiting
