@@ -31,6 +31,9 @@ class NumbaBackend(Backend):
     sparse_survey = _compiled("surveys", "sparse_survey")
     sparse_product = _compiled("products", "sparse_product")
     forward_substitution = _compiled("products", "forward_substitution")
+    affine_product = _compiled("affine", "affine_product")
+    affine_measure = _compiled("affine", "affine_measure")
+    dense_solve = _compiled("dense", "dense_solve")
     multigrid_cycle = _compiled("multigrid", "multigrid_cycle")
     multigrid_cg = _compiled("multigrid", "multigrid_cg")
     _descend, _ask_perceptrons = _compiled("mixture", "descend"), _compiled("mixture", "ask")
@@ -62,6 +65,7 @@ class Host:
     """Sparse set-ups, which run on the CPU whatever the device, as SuperLU does."""
 
     analyse = _compiled("factors", "Analysis")
+    triangles = _compiled("triangles", "Triangles")
     aggregate = _compiled("aggregation", "Aggregation")
     incomplete_factors = _compiled("incomplete", "incomplete_factors")
     incomplete_solve = _compiled("incomplete", "incomplete_solve")

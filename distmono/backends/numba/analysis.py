@@ -39,7 +39,7 @@ class Elimination:
 
     Attributes:
         order: The unknowns in the order of their elimination. `place` is its inverse.
-        entries: How many L has, with its diagonal.
+        entries: How many L has, with its diagonal. `operations` counts its multiply-adds.
     """
 
     def __init__(self, starts: np.ndarray, columns: np.ndarray) -> None:
@@ -53,6 +53,7 @@ class Elimination:
         self._parents = _parents(*self._graph, self.order)
         self._counts = _column_counts(*self._graph, self.order, self.place, self._parents)
         self.entries = int(self._counts.sum())
+        self.operations = float(np.square(self._counts, dtype=float).sum() / 2)
 
     def supernodes(self) -> Supernodes:
         columns = self.order, self.place, self._parents, self._counts

@@ -132,13 +132,13 @@ def _less_product(builder: Any, c: list[Any], a: list[Any], b: list[Any]) -> lis
         return join(total, builder.fmul(x, y, flags=_FUSED), flags=_FUSED)
 
     parts = [term(builder.fsub, total, a[0], y) for total, y in zip(c, b, strict=True)]
-    if len(parts) == 1:
+    if len(a) == 1:
         return parts
     return [term(builder.fadd, parts[0], a[1], b[1]), term(builder.fsub, parts[1], a[1], b[0])]
 
 
 def _times(builder: Any, a: list[Any], b: list[Any]) -> list[Any]:
-    nothing = [ir.Constant(_DOUBLES, [-0.0] * LANES)] * len(a)
+    nothing = [ir.Constant(_DOUBLES, [-0.0] * LANES)] * len(b)
     return _less_product(builder, nothing, [builder.fneg(part) for part in a], b)
 
 
@@ -151,7 +151,7 @@ def _reciprocal(builder: Any, a: list[Any]) -> list[Any]:
 
 @intrinsic
 def less_product(_: Any, c: Any, a: Any, b: Any) -> Any:
-    """`c - a b`."""
+    """`c - a b`, in which `a` may be real beside complex numbers."""
     return c(c, a, b), _emitter(_less_product)
 
 
@@ -162,9 +162,57 @@ def plus(_: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def times(_: Any, a: Any, b: Any) -> Any:
-    return a(a, b), _emitter(_times)
+    return b(a, b), _emitter(_times)
 
 
 @intrinsic
 def reciprocal(_: Any, a: Any) -> Any:
     return a(a), _emitter(_reciprocal)
+
+
+@intrinsic
+def spread(_: Any, number: Any) -> Any:
+    """One real or complex double in every lane."""
+    kind = Lanes(1 + isinstance(number, numba.types.Complex))
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        items = [builder.extract_value(values[0], i) for i in (0, 1)] if kind.parts > 1 else values
+        blank, first = ir.Constant(_DOUBLES, None), ir.VectorType(ir.IntType(32), LANES)(None)
+        heads = (builder.insert_element(blank, item, ir.IntType(32)(0)) for item in items)
+        return _joined(builder, [builder.shuffle_vector(head, blank, first) for head in heads])
+
+    return kind(number), emit
+
+
+@intrinsic
+def negative(_: Any, a: Any) -> Any:
+    return a(a), _emitter(lambda builder, x: list(map(builder.fneg, x)))
+
+
+@intrinsic
+def conjugate(_: Any, a: Any) -> Any:
+    return a(a), _emitter(lambda builder, x: [x[0], *map(builder.fneg, x[1:])])
+
+
+@intrinsic
+def plus_square(_: Any, total: Any, a: Any) -> Any:
+    """`total + |a|^2`, for a real `total`."""
+
+    def operation(builder: Any, sums: list[Any], x: list[Any]) -> list[Any]:
+        for part in x:
+            sums = _less_product(builder, sums, [builder.fneg(part)], [part])
+        return sums
+
+    return total(total, a), _emitter(operation)
+
+
+@intrinsic
+def inverse_or_zero(_: Any, a: Any) -> Any:
+    """The reciprocal of real numbers, or zero for zero."""
+
+    def operation(builder: Any, x: list[Any]) -> list[Any]:
+        nothing = ir.Constant(_DOUBLES, None)
+        empty = builder.fcmp_ordered("==", x[0], nothing)
+        return [builder.select(empty, nothing, *_reciprocal(builder, x))]
+
+    return a(a), _emitter(operation)

@@ -1,6 +1,6 @@
 """The reference backend, in plain torch. Other backends override its kernels, and match them."""
 
-from distmono.backends.torch import mixture, multigrid, products
+from distmono.backends.torch import affine, mixture, multigrid, products
 
 
 class Backend:
@@ -20,6 +20,9 @@ class Backend:
     sparse_survey = staticmethod(products.sparse_survey)
     sparse_product = staticmethod(products.sparse_product)
     forward_substitution = staticmethod(products.forward_substitution)
+    affine_product = staticmethod(affine.affine_product)
+    affine_measure = staticmethod(affine.affine_measure)
+    dense_solve = staticmethod(affine.dense_solve)
     multigrid_cycle = staticmethod(multigrid.multigrid_cycle)
     multigrid_cg = staticmethod(multigrid.multigrid_cg)
     shift = staticmethod(mixture.shift)

@@ -1,0 +1,44 @@
+"""Products with weighted sums of terms, and solves with small dense matrices."""
+
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.linalg import Terms
+
+
+def affine_product(terms: Terms, weights: Tensor, u: Tensor) -> Tensor:
+    """`A u`, (samples, unknowns), for `weights` of (samples or 1, terms). Both take gradients."""
+    if (key := (u.device, u.dtype)) not in terms.cache:
+        firsts, parts, starts, columns, values, *_ = terms.segments
+        rows = np.repeat(np.arange(terms.size), np.diff(firsts))
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+            indices = [torch.tensor(x.astype(np.int64)) for x in (starts, columns, parts, rows)]
+            shape, numbers = (len(parts), terms.size), torch.tensor(values, dtype=u.dtype)
+            matrix = torch.sparse_csr_tensor(indices[0], indices[1], numbers, shape)
+            terms.cache[key] = [x.to(u.device) for x in (matrix, *indices[2:])]
+    matrix, parts_of, rows_of = terms.cache[key]
+    products = (matrix @ u.T) * terms.of_parts(weights).T[parts_of]
+    return u.new_zeros(terms.size, len(u)).index_add(0, rows_of, products).T
+
+
+def affine_measure(terms: Terms, weights: Tensor, f: Tensor, u: Tensor | None) -> Tensor | None:
+    """The sums that `stencil_measure` describes, or None to leave them to the matrix."""
+    return None
+
+
+def dense_solve(terms: Tensor, weights: Tensor, vectors: Tensor, symmetric: bool) -> Tensor:
+    """Solve with sums of `terms`, (terms, n, n), for `vectors`, (samples, n), all of one type.
+
+    `weights` is (samples, terms); it or `vectors` may have one row. A singular matrix gives NaN
+    or infinity.
+    """
+    count = max(len(weights), len(vectors))
+    matrices = torch.tensordot(weights, terms, 1).expand(count, -1, -1)
+    columns = vectors.expand(count, -1)[..., None]
+    if matrices.is_cpu:  # There torch's batched LU can hang once threads have been limited.
+        pairs = zip(matrices, columns, strict=True)
+        return torch.stack([torch.linalg.solve_ex(*pair).result[:, 0] for pair in pairs])
+    return torch.linalg.solve_ex(matrices, columns).result[..., 0]

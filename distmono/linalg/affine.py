@@ -1,0 +1,248 @@
+"""Matrices that are weighted sums of a few fixed terms, and are never formed one by one."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from distmono.core.arrays import as_numpy, needs_gradient
+from distmono.linalg.matrix import (
+    ALL,
+    ROUND_OFF,
+    Compressed,
+    Matrix,
+    Products,
+    Rows,
+    fitted_constant,
+    take,
+)
+from distmono.linalg.nullspace import Nullspace
+from distmono.linalg.sparse import Sparse
+
+_CPU = torch.device("cpu")
+
+
+class Segments(NamedTuple):
+    """The terms' rows, interleaved, so that one pass over a vector multiplies it by their sum.
+
+    A segment is one row of one part, and a part is the real or the imaginary part of a term. Row i
+    has the segments `firsts[i]` to `firsts[i + 1]`, and segment s the entries `starts[s]` to
+    `starts[s + 1]`. `sums` adds up each segment's values, and `magnitudes` their absolute values.
+    """
+
+    firsts: np.ndarray
+    parts: np.ndarray
+    starts: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+    sums: np.ndarray
+    magnitudes: np.ndarray
+
+
+class AffineProducts(Products, Protocol):
+    """`backends.torch.affine` describes each."""
+
+    def affine_product(self, terms: "Terms", weights: Tensor, u: Tensor, /) -> Tensor: ...
+    def affine_measure(
+        self, terms: "Terms", weights: Tensor, f: Tensor, u: Tensor | None, /
+    ) -> Tensor | None: ...
+
+
+class Terms:
+    """Square matrices of one size, in canonical compressed rows, and what is known of their sums.
+
+    Attributes:
+        cache: What others have worked out of the terms or uploaded, so that they do so once.
+    """
+
+    def __init__(self, matrices: Sequence[scipy.sparse.csr_array]) -> None:
+        self.matrices, self.size = list(matrices), matrices[0].shape[0]
+        self.is_complex = any(matrix.dtype.kind == "c" for matrix in matrices)
+        self.cache: dict[Any, Any] = {}
+        self._facts: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.matrices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Terms, (self.matrices,)
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for matrix in self.matrices:
+            for array in (matrix.indptr, matrix.indices, matrix.data):
+                digest.update(array.tobytes())
+        return digest.hexdigest()
+
+    @cached_property
+    def segments(self) -> Segments:
+        parts = [matrix.real for matrix in self.matrices]
+        parts += [matrix.imag for matrix in self.matrices if self.is_complex]
+        order = np.arange(len(parts) * self.size).reshape(len(parts), -1).T.ravel()
+        rows = scipy.sparse.vstack(parts, "csr")[order]
+        rows.eliminate_zeros()
+        kept = np.flatnonzero(np.diff(rows.indptr))
+        rows, firsts = rows[kept], np.searchsorted(kept, len(parts) * np.arange(self.size + 1))
+        sums, magnitudes = rows.sum(1), abs(rows).sum(1)
+        indices = firsts, kept % len(parts), rows.indptr, rows.indices
+        numbers = rows.data, np.where(abs(sums) > ROUND_OFF * magnitudes, sums, 0), magnitudes
+        return Segments._make([*(index.astype(np.uint32) for index in indices), *numbers])
+
+    def of_parts(self, weights: Tensor) -> Tensor:
+        """The weights of the segments' parts, from those of the terms, (samples, terms)."""
+        return torch.cat([weights, 1j * weights], 1) if self.is_complex else weights
+
+    @cached_property
+    def pattern(self) -> tuple[np.ndarray, np.ndarray, scipy.sparse.csr_array]:
+        """The union of the patterns in compressed rows, and the values there, (entries, terms)."""
+        each = [matrix.tocoo() for matrix in self.matrices]
+        keys = np.concatenate([one.row.astype(np.int64) * self.size + one.col for one in each])
+        union, places = np.unique(keys, return_inverse=True)
+        terms = np.repeat(np.arange(len(each)), [one.nnz for one in each])
+        values = np.concatenate([one.data for one in each])
+        starts = np.searchsorted(union, self.size * np.arange(self.size + 1))
+        table = scipy.sparse.csr_array((values, (places, terms)), (len(union), len(each)))
+        return starts.astype(np.int32), (union % self.size).astype(np.int32), table
+
+    @cached_property
+    def row_sizes(self) -> np.ndarray:
+        """The sums of the absolute values in the parts' rows, (parts, unknowns)."""
+        firsts, parts, *_, magnitudes = self.segments
+        sizes = np.zeros((len(self) * (1 + self.is_complex), self.size))
+        sizes[parts, np.repeat(np.arange(self.size), np.diff(firsts))] = magnitudes
+        return sizes
+
+    @cached_property
+    def adjoint(self) -> "Terms":
+        return Terms([matrix.conj().T.tocsr() for matrix in self.matrices])
+
+    def sum(self, weights: np.ndarray) -> scipy.sparse.csr_array:
+        starts, columns, table = self.pattern
+        return scipy.sparse.csr_array((table @ weights, columns, starts), (self.size,) * 2)
+
+    def fact(self, name: str, products: Products) -> Any:
+        """A property of a typical sum, in which no term is lost beside another and none cancels."""
+        if name not in self._facts:
+            sizes = np.array([abs(matrix.data).max(initial=0) or 1 for matrix in self.matrices])
+            weights = np.random.default_rng(0).uniform(1, 2, len(self)) / sizes
+            self._facts[name] = getattr(Sparse([self.sum(weights)], _CPU, products), name)
+        return self._facts[name]
+
+    def are_semidefinite(self, products: Products) -> bool:
+        """Whether each term is positive definite once its diagonal is raised by round-off."""
+
+        def is_so(term: scipy.sparse.csr_array) -> bool:
+            sizes = abs(term).sum(1)
+            raised = term + scipy.sparse.diags_array(np.where(sizes > 0, 1e-11 * sizes, 1))
+            return Sparse.of(raised, _CPU, products).definite
+
+        if "semidefinite" not in self._facts:
+            self._facts["semidefinite"] = all(map(is_so, self.matrices))
+        return self._facts["semidefinite"]
+
+
+class Affine(Matrix):
+    """For each sample, the sum of `weights[sample, i]` times the term i."""
+
+    def __init__(self, terms: Terms, weights: Tensor, products: AffineProducts) -> None:
+        self.terms, self.products = terms, products
+        self.weights = weights.to(torch.complex128) if terms.is_complex else weights
+        self.shape, self.samples = (terms.size,), len(weights)
+        self.dtype, self.device = self.weights.dtype, weights.device
+
+    @property
+    def symmetric(self) -> bool:
+        return self.terms.fact("symmetric", self.products)
+
+    @cached_property
+    def sign(self) -> int:
+        positive = not self.dtype.is_complex and bool((self.weights >= 0).all())
+        return int(positive and self.symmetric and self.terms.are_semidefinite(self.products))
+
+    @property
+    def shares_pattern(self) -> bool:
+        return True
+
+    @cached_property
+    def nullspace(self) -> Nullspace | None:
+        """That of a typical sum, which every sum has."""
+        found = self.terms.fact("nullspace", self.products)
+        return found and Nullspace(found.labels.to(self.device))
+
+    @property
+    def width(self) -> float:
+        return self.terms.fact("width", self.products)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return (self.weights,)
+
+    def with_parts(self, parts: Sequence[Tensor]) -> Self:
+        return type(self)(self.terms, parts[0], self.products)
+
+    def apply(self, u: Tensor, rows: Rows = ALL) -> Tensor:
+        u = u.to(torch.promote_types(u.dtype, self.dtype))
+        return self.products.affine_product(self.terms, take(self.weights, rows), u)
+
+    def measure(self, f: Tensor, u: Tensor) -> Tensor:
+        sums = self._sums(f, u)
+        return super().measure(f, u) if sums is None else sums[:, :2].real.sqrt()
+
+    def best_constant(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if (sums := self._sums(f, None)) is None:
+            return super().best_constant(f)
+        sizes = sums[:, :2].real.sqrt()
+        return sizes, *fitted_constant(sums[:, 2], sums[:, 3].real.sqrt(), sizes[:, 1])
+
+    def _sums(self, f: Tensor, u: Tensor | None) -> Tensor | None:
+        if needs_gradient(self.weights, f, u):
+            return None
+        return self.products.affine_measure(self.terms, self.weights, f, u)
+
+    @cached_property
+    def magnitudes(self) -> Tensor:
+        sizes, held = self.terms.row_sizes, self.terms.cache
+        if (key := ("row sizes", self.device)) not in held:
+            held[key] = torch.from_numpy(sizes).to(self.device)
+        weights = self.terms.of_parts(self.weights.detach()).abs()
+        # Term by term, since a product of matrices would round a sample by its place in the batch.
+        total = weights[:, :1] * held[key][0]
+        for part in range(1, len(sizes)):
+            total.addcmul_(weights[:, part, None], held[key][part])
+        return total
+
+    def _find_diagonal(self) -> Tensor:
+        diagonals = np.stack([matrix.diagonal() for matrix in self.terms.matrices])
+        return self.weights.detach() @ torch.from_numpy(diagonals).to(self.weights)
+
+    def select(self, rows: Rows) -> Self:
+        return self if self.samples == 1 else self.with_parts([self.weights[rows]])
+
+    def to(self, device: torch.device, products: Any) -> Self:
+        return type(self)(self.terms, self.weights.to(device), products)
+
+    def adjoint(self) -> Self:
+        terms = self.terms if self.symmetric and not self.terms.is_complex else self.terms.adjoint
+        return type(self)(terms, self.weights.conj().resolve_conj(), self.products)
+
+    def plus_diagonal(self, diagonal: Tensor) -> Matrix:
+        if len(diagonal) > 1 or diagonal.requires_grad:
+            each = [self.to_scipy(sample) for sample in range(self.samples)]
+            return Sparse(each, self.device, self.products).plus_diagonal(diagonal)
+        added = scipy.sparse.diags_array(as_numpy(diagonal[0]), format="csr")
+        weights = torch.nn.functional.pad(self.weights, (0, 1), value=1)
+        return type(self)(Terms([*self.terms.matrices, added]), weights, self.products)
+
+    def to_scipy(self, sample: int = 0) -> scipy.sparse.csr_array:
+        return self.terms.sum(as_numpy(self.weights[sample % self.samples]))
+
+    def compressed(self) -> Compressed:
+        starts, columns, table = self.terms.pattern
+        values = np.stack([table @ weights for weights in as_numpy(self.weights)])
+        return Compressed(starts, columns, torch.from_numpy(values).to(self.device))
