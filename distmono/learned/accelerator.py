@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distmono.core.grid import Grid
 from distmono.solvers import Method, System
+from distmono.solvers.greedy import Leaves
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ class Accelerator(ABC):
 
     def guess(self, system: System) -> Tensor | None:
         """Unknowns to start from, (samples or 1, *matrix.shape); None if it knows no sample."""
+        return None
+
+    def leaves(self, system: System, correct: bool) -> Leaves | None:
+        """In place of `guess`, a tree's guesses leaf by leaf; and, to `correct`, its offers."""
         return None
 
     def method(self, system: System) -> Method | None:

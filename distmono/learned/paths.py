@@ -8,7 +8,7 @@ from distmono.learned.accelerator import Accelerator
 from distmono.learned.neural.hybrid import Hybrid
 from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.solvers import System
-from distmono.solvers.solver import Assistance
+from distmono.solvers.batch import Assistance
 
 ACCELERATORS = Registry[type[Accelerator]](
     "accelerator", "distmono.accelerators", {kind.name: kind for kind in (Hybrid, CoarseSpaces)}
@@ -51,6 +51,7 @@ class Forced(NamedTuple):
         if (method or guess) not in suited:
             return None
         start = suited[guess].guess(system) if guess in suited else None
-        if start is None and method in (None, guess):
+        leaves = suited[guess].leaves(system, guess == method) if guess in suited else None
+        if start is None and leaves is None and method in (None, guess):
             return None
-        return Assistance(start, guess, suited[method].method(system) if method else None)
+        return Assistance(start, guess, suited[method].method(system) if method else None, leaves)

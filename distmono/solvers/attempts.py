@@ -45,7 +45,7 @@ class Attempts:
         guesser: str | None,
     ) -> None:
         self._rtol, self._max_steps, self._alone = rtol, max_steps, alone
-        f, matrix = system.f.contiguous(), system.matrix
+        f, matrix = system.f.contiguous() if system.matrix.grid else system.f, system.matrix
         self._sizes, datum, share = matrix.best_constant(f)
         self._scale = _rescaling(f, self._sizes[:, 0])
         if self._scale is not None:
@@ -67,15 +67,29 @@ class Attempts:
         self.steps = torch.zeros_like(self._size, dtype=torch.long)
         self._open = (self._sizes > self._goal).any(1)
         self._failure = np.full(len(f), "stalled", object)
-        self._correctors = 0
+        self._correctors = torch.zeros_like(self.steps)
         self._trace = [(self._sizes[:, 0], torch.zeros_like(self.steps))] if history else None
 
     @property
     def finished(self) -> bool:
         return not self._open.any()
 
-    def attempt(self, method: Method, run: Run, patience: float, afresh: bool = False) -> None:
-        """Run a method on the unfinished systems, from their iterates or `afresh` from zero.
+    def unfinished(self) -> np.ndarray:
+        return as_numpy(self._open).copy()
+
+    def digits_to_go(self) -> np.ndarray:
+        """By how many powers of ten each residual must still fall."""
+        return as_numpy((self._sizes / self._goal).amax(1).log10().nan_to_num(16).clamp(0.01, 16))
+
+    def attempt(
+        self,
+        method: Method,
+        run: Run,
+        patience: float,
+        among: np.ndarray | None = None,
+        afresh: bool = False,
+    ) -> None:
+        """Run a method on the unfinished systems `among` some, from their iterates or `afresh`.
 
         A method's own running residual can drift from the true one, so it is restarted for as
         long as that helps.
@@ -84,6 +98,8 @@ class Attempts:
         if self._max_steps is not None:
             limit = limit.clamp(self._max_steps if self._alone else 0, self._max_steps)
         going = tried = self._open
+        if among is not None:
+            going = tried = going & torch.from_numpy(among).to(going.device)
         for _ in range(_RESTARTS):
             goal = Goal(self._goal.where(going[:, None], math.inf), limit - self.steps, patience)
             trace = None if self._trace is None else self._record
@@ -95,13 +111,16 @@ class Attempts:
                 break
         for sample in tried.nonzero()[:, 0].tolist():
             self._methods[sample].append(method.name)
-        self._correctors += len(method.correctors)
+        self._correctors += len(method.correctors) * tried
         if self._alone or self._max_steps is not None:
             spent = self._open & (self.steps >= (self._max_steps or limit))
             self._close(spent, "max-steps")
 
-    def result(self) -> tuple[Tensor, Tensor, np.ndarray, list[str]]:
-        """The solutions, their relative residuals, their statuses and the methods used."""
+    def result(self, final: bool = True) -> tuple[Tensor, Tensor, np.ndarray, list[str]]:
+        """The solutions, their relative residuals, their statuses and the methods used.
+
+        Unless it is `final`, no reason is sought for the unfinished.
+        """
         u, error, scale = self._iterates(), self._sizes[:, 0], self._scale
         if scale is not None:
             u = torch.where(per_sample(self._size.isfinite(), u), u / scale, math.nan)
@@ -114,7 +133,7 @@ class Attempts:
         residual = torch.where(error == 0, 0, error / self._size)
         self._close(self._open & self._exact, "round-off")
         self._close(self._inconsistent, "inconsistent")
-        if (matrix := self._asked.matrix).grid is None and not self.finished:
+        if (matrix := self._asked.matrix).grid is None and final and not self.finished:
             # A residual that the adjoint takes to zero has no part in the matrix's range.
             slope = matrix.adjoint().apply(self._asked.residual(self._iterates()))
             flat = norm(ratio(slope, matrix.magnitudes.amax(1, keepdim=True))) <= 1e-9 * error
@@ -155,7 +174,7 @@ class Attempts:
     def _start_from(self, guess: Tensor, guesser: str | None, has_datum: Tensor) -> None:
         sizes = self._system.matrix.measure(self._system.f, guess)
         # Digits lost to a wild guess would have to be won back; zero is the better start.
-        sane = (sizes[:, 0] <= DIVERGED * self._size) & guess.flatten(1).any(1)
+        sane = (sizes[:, 0] <= DIVERGED * self._size) & (norm(guess) > 0)
         sane &= ~has_datum | (sizes[:, 1] < self._sizes[:, 1])
         self._u = guess if sane.all() else guess.where(per_sample(sane, guess), self._iterates())
         for sample in sane.nonzero()[:, 0].tolist():

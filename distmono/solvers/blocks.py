@@ -15,14 +15,16 @@ from distmono.core import devices
 from distmono.core.memory import OutOfMemory
 from distmono.solvers.system import System
 
+Block = TypeVar("Block")
 Result = TypeVar("Result")
 
 _WORTH_A_THREAD = 2**15  # unknowns; fewer take less time than the Python around them
+_FOR_A_LEAF = 2**19  # unknowns
 _SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 
-def split(system: System, together: int = 1, vectors: int = 32) -> list[slice]:
-    """Blocks of about one size, as many for each thread.
+def split(system: System, samples: int, together: int = 1, vectors: int = 32) -> list[slice]:
+    """Blocks of about one size for so many of the samples, as many for each thread.
 
     A method that works on several samples `together` has far more data for each, and so gets
     the smallest blocks that are worth the Python around them. On a GPU a block takes half
@@ -33,12 +35,19 @@ def split(system: System, together: int = 1, vectors: int = 32) -> list[slice]:
     if system.f.is_cuda:
         room = devices.free_bytes(system.device) // (2 * vectors * system.f.element_size())
         most = max(1, min(most, room))
-    unknowns = len(system) * system.matrix.size
+    unknowns = samples * system.matrix.size
     threads = max(1, min(threads, unknowns // _WORTH_A_THREAD))
-    count = math.ceil(len(system) / (threads * math.ceil(unknowns / most / threads)))
+    count = math.ceil(samples / (threads * math.ceil(unknowns / most / threads)))
     if together > 1:
         count = together * max(1, _WORTH_A_THREAD // (together * system.matrix.size))
-    return [slice(at, min(at + count, len(system))) for at in range(0, len(system), count)]
+    return [slice(at, min(at + count, samples)) for at in range(0, samples, count)]
+
+
+def split_evenly(samples: int, unknowns: int) -> list[slice]:
+    """Blocks of one leaf's samples, which share the reading of its basis. Threads have no say."""
+    most = max(32, _FOR_A_LEAF // unknowns)
+    count = 8 * math.ceil(samples / math.ceil(samples / most) / 8)
+    return [slice(at, min(at + count, samples)) for at in range(0, samples, count)]
 
 
 def halving(work: Callable[[slice], Result], rows: slice) -> list[Result]:
@@ -53,16 +62,17 @@ def halving(work: Callable[[slice], Result], rows: slice) -> list[Result]:
     return halving(work, slice(rows.start, middle)) + halving(work, slice(middle, rows.stop))
 
 
-def run_all(work: Callable[[slice], Result], blocks: Sequence[slice], cpu: bool) -> list[Result]:
-    """Use as many threads as torch does. Kernels, torch and SuperLU all release the interpreter."""
+def run_all(work: Callable[[Block], Result], blocks: Sequence[Block], pooled: bool) -> list[Result]:
+    """Use as many threads as torch does. Kernels, torch and SuperLU all release the interpreter.
+
+    A lone block may spread its torch operations over them, unless it must be `pooled`.
+    """
     threads = torch.get_num_threads()
-    if not cpu:
-        return [result for block in blocks for result in halving(work, block)]
-    if threads == 1 or len(blocks) == 1:
+    if threads == 1 or (len(blocks) == 1 and not pooled):
         return [work(block) for block in blocks]
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
-    def in_callers_mode(block: slice) -> Result:
+    def in_callers_mode(block: Block) -> Result:
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             return work(block)
 

@@ -9,11 +9,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from distmono.core.errors import InputError
-from distmono.linalg import Matrix
+from distmono.linalg import Affine, Matrix
 from distmono.solvers.correctors.algebraic import Aggregates, AlgebraicMultigrid, is_network
 from distmono.solvers.correctors.direct import Direct, LeastSquares, fill
 from distmono.solvers.correctors.incomplete import ILU
 from distmono.solvers.correctors.multigrid import MULTIGRID
+from distmono.solvers.correctors.one_factorisation import (
+    OneFactorisation,
+    digits_a_step,
+    is_fused,
+    middle,
+)
 from distmono.solvers.correctors.shared_factors import LANES, SharedFactors
 from distmono.solvers.correctors.transform import MOST_COUPLED_MODES, Transform, resonant_modes
 from distmono.solvers.method import Fused, Method
@@ -30,12 +36,18 @@ _EXACT = 16.0  # digits a step
 
 
 class Offer(NamedTuple):
-    """A method, the costs of its set-up and of a step, and the digits that a step should gain."""
+    """A method, the costs of its set-up and of a step, and the digits that a step should gain.
+
+    The costs are for a sample that shares them with enough others to fill the method's `lanes`.
+    A model's offer may stand `instead_of` a general one, named here, which it would always beat.
+    """
 
     method: Method
     setup: float
     step: float
     digits: float
+    lanes: int = 1
+    instead_of: str | None = None
 
     @property
     def exact(self) -> bool:
@@ -51,43 +63,85 @@ def shared_factors() -> Method:
     return Fused([factors], update="plain", max_steps=4, name="factors", kernel=factors.at_once)
 
 
-def named(name: str) -> Method:
+def named(name: str, system: System) -> Method:
     """A method asked for by name. With no other to hand over to, it may take longer."""
     methods = {
         one.name: replace(one, max_steps=1000)
         for one in (MULTIGRID, TRANSFORM, AGGREGATION, AMG, ILU)
     }
     methods |= {one.name: one for one in (DIRECT, shared_factors())}
+    if name == "mean":
+        if not isinstance(system.matrix, Affine):
+            raise InputError('the method "mean" needs the systems of a Family')
+        return replace(_around_the_mean(system.matrix), max_steps=1000)
     if name not in methods:
-        raise InputError(f"unknown method {name!r}; use auto, learned, {', '.join(methods)}")
+        raise InputError(f"unknown method {name!r}; use auto, learned, mean, {', '.join(methods)}")
     return methods[name]
+
+
+def _around_the_mean(matrix: Affine) -> Method:
+    return OneFactorisation(lambda: matrix.with_parts([middle(matrix.weights)])).method("mean")
+
+
+def factorisation_cost(matrix: Matrix) -> float:
+    """Of SuperLU's factors of one of the matrices."""
+    return _slowness(matrix) * (1400 * matrix.size + 0.7 * fill(matrix)[1])
+
+
+def one_factorisation_step(matrix: Matrix, samples: int) -> float:
+    """The cost of a Krylov step around one factorisation that so many samples share."""
+    n, stored, empty = matrix.size, _stored(matrix), LANES * math.ceil(samples / LANES) / samples
+    solve = empty * (0.19 * fill(matrix)[0] + 3 * n)
+    rest = empty * 0.1 * stored if is_fused(matrix) else 55 * n + 2 * stored + 1e5 / samples
+    return (4 if matrix.dtype.is_complex else 1) * solve + _slowness(matrix) * rest
+
+
+def _slowness(matrix: Matrix) -> float:
+    return 2.5 if matrix.dtype.is_complex else 1.0
+
+
+def _stored(matrix: Matrix) -> int:
+    if isinstance(matrix, Affine):
+        return len(matrix.terms.pattern[1])
+    return matrix.size * (2 * len(matrix.shape) + 1) if matrix.grid else matrix.to_scipy().nnz
 
 
 def iteration(system: System) -> Method:
     """The cheapest method that is not a factorisation, whose steps can mix with learned ones."""
-    iterative = [offer for offer in offers(system) if not offer.exact]
+    iterative = [one for one in offers(system) if not one.exact and one.method.name != "mean"]
     return min(iterative, key=lambda offer: offer.cost(8)).method
 
 
-def offers(system: System, solves: int = 1) -> list[Offer]:
-    """What suits the batch, if its set-up will serve that many `solves`."""
+def offers(system: System, solves: int = 1, samples: int | None = None) -> list[Offer]:
+    """What suits the batch, if its set-up will serve so many `solves` of so many `samples`."""
+    samples = samples or len(system)
     matrix, first = system.matrix, system.matrix.select(slice(1))
     n, shared = matrix.size, matrix.samples == 1
-    reuse = solves * (len(system) if shared else 1)
+    reuse = solves * (samples if shared else 1)
     slow = 2.5 if system.f.is_complex() else 1.0
-    stored = n * (2 * len(matrix.shape) + 1) if matrix.grid else first.to_scipy().nnz
+    stored = _stored(first)
     entries, operations = fill(first)
     passes = 25 * n + 2 * stored  # of a step that is not part of one kernel
 
     def offer(method: Method, setup: float, step: float, digits: float) -> Offer:
         return Offer(method, slow * setup / reuse, slow * step, digits)
 
-    found = [offer(DIRECT, 1400 * n + 0.7 * operations, passes + 3 * entries, _EXACT)]
-    if matrix.shares_pattern and (not shared or len(system) >= LANES):
-        sides, lanes = 2 - first.symmetric, min(LANES, len(system))
+    pivoted = factorisation_cost(first) / _slowness(first)
+    found = [offer(DIRECT, pivoted, passes + 3 * entries, _EXACT)]
+    if matrix.shares_pattern and (not shared or samples >= LANES):
+        sides, lanes = 2 - first.symmetric, min(LANES, samples)
         setup = sides * (300 * n + 0.8 * operations + 8 * entries) / (1 if shared else lanes)
-        setup += (900 * n + 10 * entries) / slow / matrix.samples
-        found.append(offer(shared_factors(), setup, passes + 12 * entries / lanes, _EXACT))
+        analysis = 0 if isinstance(matrix, Affine) else 900 * n + 10 * entries
+        setup += analysis / slow / min(matrix.samples, samples)
+        factors = offer(shared_factors(), setup, passes + 12 * entries / lanes, _EXACT)
+        found.append(factors._replace(lanes=lanes))
+    if isinstance(matrix, Affine) and not shared:
+        setup, step = (
+            slow * 1.5 * pivoted / (solves * samples),
+            one_factorisation_step(first, samples),
+        )
+        rate = digits_a_step(matrix.weights)
+        found.append(Offer(_around_the_mean(matrix), setup, step, rate, min(LANES, samples)))
     if matrix.grid and matrix.symmetric:
         products = 0.04 * n * sum(matrix.shape)
         if system.is_uniform:

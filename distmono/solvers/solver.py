@@ -4,41 +4,30 @@ import math
 import numbers
 import threading
 import warnings
-from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from distmono.core.arrays import Array, as_double, as_numpy
 from distmono.core.devices import Device
 from distmono.core.errors import ConvergenceWarning, InputError
-from distmono.core.memory import OutOfMemory
 from distmono.linalg import ALL, take
-from distmono.solvers import adjoint, blocks, offers, placement, spreading
-from distmono.solvers.attempts import Attempts
-from distmono.solvers.choice import Turn, turns
+from distmono.solvers import adjoint, offers, placement, spreading
+from distmono.solvers.batch import Assistance, Batch
+from distmono.solvers.greedy import Leaves
 from distmono.solvers.method import Method, Run, for_unfinished
+from distmono.solvers.offers import Offer
 from distmono.solvers.solution import Origin, Solution, complaint, solution_of
 from distmono.solvers.state import check_needs
 from distmono.solvers.system import System
-from distmono.solvers.updates import FlexibleGMRES
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
 _ERROR_RTOL = 1e-5
-
-
-class Assistance(NamedTuple):
-    """What a model adds to a solve: unknowns to start from, by name, and a method to try first."""
-
-    start: Tensor | None = None
-    name: str | None = None
-    method: Method | None = None
 
 
 class Learned(Protocol):
@@ -62,9 +51,9 @@ def solve(
     Args:
         model: Gives a first guess and learned corrections, where they were measured to save time.
             Classical methods finish whatever it leaves, so it cannot spoil an answer.
-        method: "auto" takes the one that promises the least cost, and others after it. "learned"
+        method: "auto" is the greedy router, which takes what promises the least cost. "learned"
             is the same, but uses the model even where that is slower. "multigrid", "transform",
-            "direct", "factors", "aggregation", "amg", "ilu" or a `Method` is used alone.
+            "direct", "factors", "mean", "aggregation", "amg", "ilu" or a `Method` is used alone.
         guess: Where to start, shaped like `u`.
         max_steps: For each system, over all methods.
         history: Whether to record each step's residual and corrector, which is slower.
@@ -126,19 +115,22 @@ class Solver:
         self._elsewhere: dict[torch.device, Solver] = {}
         self._system, self._model, self._method = system, model, method
         self._alone = method not in ("auto", "learned")
-        if self._alone:
-            self._turns = [Turn(method if isinstance(method, Method) else offers.named(method))]
-            for corrector in self._turns[0].method.correctors:
-                check_needs(corrector, system.matrix)
-        self._chosen: dict[tuple[int, float], list[Turn]] = {}
+        self._offered: dict[int, list[Offer]] = {}
         self._methods: dict[str, Method] = {}
-        self._runs: dict[tuple[str, int, int], Run] = {}
+        if self._alone:
+            self._named = method if isinstance(method, Method) else offers.named(method, system)
+            for corrector in self._named.correctors:
+                check_needs(corrector, system.matrix)
+        self._runs: dict[tuple[str, bytes], Run] = {}
         self._keeps_blocks, self.expected_solves = True, 1
         self._transposed: Solver | None = None
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
-        names = (turn.method.name for turn in self._turns_for(self._system, 1e-8))
+        ranked = sorted(
+            self._offers_for(self._system, len(self._system)), key=lambda offer: offer.cost(8)
+        )
+        names = (offer.method.name for offer in ranked)
         return f"Solver({self._system}, by {' then '.join(names)})"
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -237,7 +229,7 @@ class Solver:
             return found
         if start.is_complex() > system.f.is_complex():
             raise InputError(f"guess must be shaped like u and of its kind, for {system}")
-        return Assistance(start.to(system.f), None, found.method)
+        return found._replace(start=start.to(system.f), name=None)
 
     def _fill(
         self,
@@ -248,79 +240,53 @@ class Solver:
         max_steps: int | None = None,
         history: bool = False,
     ) -> dict[str, Any]:
-        """Write the solutions into `u`, block by block, and return the rest of a `Solution`."""
-        (start, name, learned), order = assistance, self._turns_for(system, rtol)
-
-        @torch.no_grad()
-        def work(rows: slice) -> tuple[Any, ...]:
-            block = system.select(rows)
-            guess = None if start is None else take(start, rows).expand_as(block.f)
-            attempts = Attempts(block, rtol, max_steps, history, self._alone, guess, name)
-            factorised = False
-            for method, patience in [Turn(learned), *order] if learned else order:
-                last = method is offers.LEAST_SQUARES
-                # No iteration will mend what pivoted factors left.
-                if attempts.finished or (factorised and not last):
-                    continue
-                with suppress(*[OutOfMemory] * (not self._alone)):
-                    attempts.attempt(method, self._prepared(method, rows, block), patience, last)
-                    factorised = method is offers.DIRECT
-            u[rows], *rest = attempts.result()
-            return *rest, attempts.steps, attempts.history() if history else []
-
-        together = getattr(order[0].method.correctors[0], "together", 1)
-        # While GMRES's two bases grow, the old and the new are held at once.
-        vectors = 32 if system.f.is_cpu or system.matrix.sign else 4 * FlexibleGMRES.RESTART
-        parts = blocks.run_all(work, blocks.split(system, together, vectors), system.f.is_cpu)
-        residual, status, methods, steps, traces = zip(*parts, strict=True)
-        record: dict[str, Any] = {
-            "status": np.concatenate(status).astype(str),
-            "residual": torch.cat(residual),
-            "steps": torch.cat(steps),
-            "method": np.concatenate(methods),
-        }
-        if history:
-            errors, choices = zip(*(sample for trace in traces for sample in trace), strict=True)
-            record["history"] = pad_sequence(list(errors), True, math.nan)
-            record["choices"] = pad_sequence(list(choices), True, -1)
+        """Write the solutions into `u`, and return the rest of a `Solution`."""
+        used: dict[tuple[str, bytes], Run] = {}
+        offered, prepared = partial(self._offers_for, system), partial(self._prepared, used)
+        options = self._alone, rtol, max_steps, history
+        record = Batch(system, u, assistance, offered, prepared, *options).solve()
+        with self._lock:  # Another `f` may be routed otherwise, and set-ups must not pile up.
+            self._runs = {key: run for key, run in self._runs.items() if not key[1]} | used
         return record
 
-    def _turns_for(self, system: System, rtol: float) -> list[Turn]:
+    def _offers_for(self, system: System, samples: int) -> list[Offer]:
         if self._alone:
-            return self._turns
+            return [Offer(self._named, 0, 1, 1)]
         with self._lock, torch.no_grad():
-            if (key := (len(system), rtol)) not in self._chosen:
-                found = offers.offers(system, self.expected_solves)
+            if samples not in self._offered:
                 # A method that was set up before stays the same object, and keeps its analysis.
-                found = [
-                    o._replace(method=self._methods.setdefault(o.method.name, o.method))
-                    for o in found
+                self._offered[samples] = [
+                    one._replace(method=self._methods.setdefault(one.method.name, one.method))
+                    for one in offers.offers(system, self.expected_solves, samples)
                 ]
-                self._chosen[key] = turns(found, system, rtol)
-            return self._chosen[key]
+            return self._offered[samples]
 
-    def _prepared(self, method: Method, rows: slice, block: System) -> Run:
+    def _prepared(
+        self, used: dict[tuple[str, bytes], Run], method: Method, samples: np.ndarray, block: System
+    ) -> Run:
         shared = self._system.matrix.samples == 1
         if not shared and not self._keeps_blocks:
             return for_unfinished(method, block)
-        key = (method.name, 0, 0) if shared else (method.name, rows.start, rows.stop)
+        key = method.name, b"" if shared else samples.tobytes()
         with self._lock:
             if key not in self._runs:
                 self._runs[key] = method.prepare(block)
-            return self._runs[key]
+            return used.setdefault(key, self._runs[key])
 
     def invert(self, f: Tensor, rtol: float) -> Tensor:
         """Solve for right-hand sides over the unknowns, (samples, *matrix.shape)."""
         return self.solve_unknowns(f, rtol)[0]
 
     def solve_unknowns(
-        self, f: Tensor, rtol: float, start: Tensor | None = None
+        self, f: Tensor, rtol: float, start: Tensor | None = None, leaves: Leaves | None = None
     ) -> tuple[Tensor, dict[str, Any]]:
         """`invert` from a first guess, with each sample's status, residual, steps and method."""
         matrix, home = self._system.matrix, f.device
         f = f.detach().to(matrix.device, torch.promote_types(f.dtype, matrix.dtype)).resolve_conj()
         u, start = torch.empty_like(f), None if start is None else start.to(f.device)
-        record = self._fill(u, self._system.with_unknowns(f), Assistance(start), rtol)
+        record = self._fill(
+            u, self._system.with_unknowns(f), Assistance(start, leaves=leaves), rtol
+        )
         _warn_of_failures(record)
         return u.to(home), record
 

@@ -14,7 +14,7 @@ from distmono.core import devices
 from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.core.memory import copied
+from distmono.core.memory import copied, empty
 from distmono.linalg import Matrix, Rows, Sparse, take
 
 
@@ -108,7 +108,11 @@ class System:
         """Some of the samples."""
         part = copy.copy(self)
         part._numbers = self.numbers[rows]
-        part.matrix, part.f = self.matrix.select(rows), self.f[rows]
+        part.matrix = self.matrix.select(rows)
+        shared = self.f.stride(0) == 0 and not self.f.requires_grad
+        part.f = (
+            self.f[:1].expand(len(part._numbers), *self.f.shape[1:]) if shared else self.f[rows]
+        )
         part.fields = {name: take(field, rows) for name, field in self.fields.items()}
         return part
 
@@ -126,6 +130,12 @@ class System:
         """A copy with `f`, (samples, *matrix.shape), and perhaps `matrix` replaced."""
         other = copy.copy(self)
         other.f, other.matrix = f, matrix or self.matrix
+        return other
+
+    def returning(self, tensors: bool, single: bool) -> Self:
+        """A copy whose results are tensors or not, and lack the axis of samples if `single`."""
+        other = copy.copy(self)
+        other._tensors, other._single = tensors, single
         return other
 
     def residual(self, u: Tensor) -> Tensor:
@@ -147,7 +157,7 @@ class System:
 
     def blank(self) -> tuple[Tensor, Tensor]:
         """An array for the solutions, with boundary values in it, and a view of its unknowns."""
-        whole = self.f.new_empty(self.f.shape)
+        whole = empty(self.f.shape, self.f)
         return whole, whole
 
     def completed(self, whole: Tensor) -> Tensor:

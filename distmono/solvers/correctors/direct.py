@@ -3,17 +3,19 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from distmono.backends import Host
 from distmono.core import memory
-from distmono.linalg import Matrix
+from distmono.linalg import Affine, Matrix, Terms
 from distmono.linalg.sparse import same_pattern
 from distmono.solvers.correctors.on_host import Inverse, OnHost
 
 _LARGEST_DENSE = 2000
+_WORTH_COUNTING = 1e9
 _SMALL = 16 << 20
 _HEADROOM = 2  # SuperLU grows its arrays by halves, and pivots can add fill.
 # This ordering halves the fill, as long as pivots mostly stay on the diagonal.
@@ -29,13 +31,38 @@ _SYMMETRIC_PATTERN = {
 def fill(matrix: Matrix) -> tuple[float, float]:
     """About how many entries the factor L will have, and how many multiply-adds it will take.
 
-    The constants are fitted to minimum-degree orderings of meshes in two and three dimensions.
+    The constants are fitted to minimum-degree orderings of meshes in two and three dimensions. A
+    family's fill is counted, since the analysis serves all its solves, unless it is far too large.
     """
     n, width = matrix.size, matrix.width
     entries = n * (2 + 2.2 * math.log2(width)) + 20 * width**2
+    if isinstance(matrix, Affine) and entries < _WORTH_COUNTING:
+        analysis = analysis_of(matrix.terms)
+        return analysis.entries, analysis.operations
     return min(entries, n * (width + 1)), min(
         5 * n * width + 6 * width**3, n * (width + 1) ** 2 / 2
     )
+
+
+def analysis_of(terms: Terms) -> Any:
+    if "analysis" not in terms.cache:
+        terms.cache["analysis"] = Host.analyse(*terms.pattern[:2])
+    return terms.cache["analysis"]
+
+
+def superlu(matrix: scipy.sparse.csr_array) -> Any:
+    """The factors of the matrix or, if it is singular, of one nearby; None if there are none."""
+    from scipy.sparse.linalg import splu
+
+    columns, options = matrix.tocsc(), {}
+    if same_pattern(matrix, columns) and matrix.diagonal().all():
+        options = _SYMMETRIC_PATTERN
+    with suppress(RuntimeError):  # which says that it is exactly singular
+        return splu(columns, **options)
+    nudge = 1e-10 * (abs(matrix).max() or 1) * scipy.sparse.eye_array(matrix.shape[0])
+    with suppress(RuntimeError):
+        return splu((columns + nudge).tocsc(), **options)
+    return None
 
 
 @dataclass(frozen=True)
@@ -52,17 +79,8 @@ class Direct(OnHost):
             memory.require(_HEADROOM * size * Host.analyse(starts, columns).entries, what)
 
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
-        from scipy.sparse.linalg import splu
-
-        columns, options = matrix.tocsc(), {}
-        if same_pattern(matrix, columns) and matrix.diagonal().all():
-            options = _SYMMETRIC_PATTERN
-        with suppress(RuntimeError):  # which says that it is exactly singular
-            return splu(columns, **options).solve
-        nudge = 1e-10 * (abs(matrix).max() or 1) * scipy.sparse.eye_array(matrix.shape[0])
-        with suppress(RuntimeError):
-            return splu((columns + nudge).tocsc(), **options).solve
-        return np.zeros_like
+        factors = superlu(matrix)
+        return np.zeros_like if factors is None else factors.solve
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from distmono.backends import FusedSolve, Goal, Host, Iterates
 from distmono.core import memory
-from distmono.linalg import Matrix, Rows
+from distmono.linalg import Affine, Matrix, Rows
 from distmono.linalg.matrix import ALL, Compressed
+from distmono.solvers.correctors.direct import analysis_of
 from distmono.solvers.state import Correct, by_parts, check_needs
 from distmono.solvers.system import System
 
@@ -44,7 +45,9 @@ class SharedFactors:
                 else matrix
             )
             entries = _pinned(some)
-            analysis = self._analysis(entries)
+            analysis = (
+                analysis_of(some.terms) if isinstance(some, Affine) else self._analysis(entries)
+            )
             size = analysis.entries * (2 - some.symmetric) * LANES * matrix.dtype.itemsize
             # Every thread may be about to do the same.
             memory.require(1.1 * size * self._threads, "the factors of eight matrices")

@@ -1,0 +1,242 @@
+"""One solve of a batch: a model's guesses, and then the router's choices in waves of blocks."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from distmono.core.arrays import as_numpy, per_sample
+from distmono.core.memory import OutOfMemory
+from distmono.linalg import Rows, take
+from distmono.solvers import blocks
+from distmono.solvers.attempts import Attempts
+from distmono.solvers.greedy import STRANGER, Experience, GreedyRouter, Leaves
+from distmono.solvers.method import Method, Run
+from distmono.solvers.offers import DIRECT, LEAST_SQUARES, Offer
+from distmono.solvers.system import System
+from distmono.solvers.updates import FlexibleGMRES
+
+_FIRST_WAVE, _GROWTH = 8, 8
+
+
+class Assistance(NamedTuple):
+    """What a model adds to a solve.
+
+    Attributes:
+        start: Unknowns to start from, (samples or 1, *matrix.shape). They go by `name`.
+        method: One to try before the router's, since it has no modelled cost.
+    """
+
+    start: Tensor | None = None
+    name: str | None = None
+    method: Method | None = None
+    leaves: Leaves | None = None
+
+
+class Block(NamedTuple):
+    """Samples that are solved together: their numbers, their leaf and their first choice."""
+
+    samples: np.ndarray
+    leaf: int = STRANGER
+    choice: int = 0
+
+
+@dataclass
+class Batch:
+    """Writes the solutions of `system` into `u`.
+
+    Attributes:
+        offers: Gives the methods that suit the batch, priced for so many samples that need one.
+        prepared: Gives a method's set-up for a block, from its samples' numbers and their systems.
+        alone: Whether the one method on offer was asked for.
+    """
+
+    system: System
+    u: Tensor
+    assistance: Assistance
+    offers: Callable[[int], list[Offer]]
+    prepared: Callable[[Method, np.ndarray, System], Run]
+    alone: bool
+    rtol: float
+    max_steps: int | None
+    history: bool
+
+    def solve(self) -> dict[str, Any]:
+        """Fill `u`, and return the rest of a `Solution`."""
+        count, leaves = len(self.system), self.assistance.leaves
+        nominal = max(1.0, min(16.0, -math.log10(self.rtol)))
+        self._leaves = leaves.of_samples if leaves else np.full(count, STRANGER)
+        self._digits, self._open = np.full(count, nominal), np.ones(count, bool)
+        self._guessed, self._records = np.zeros(count, bool), list[tuple[Any, ...]]()
+        if leaves and leaves.guess and self.assistance.start is None:
+            known = _grouped(np.flatnonzero(self._leaves != STRANGER), self._leaves)
+            self._run(
+                partial(self._guess, leaves.guess),
+                [Block(samples, leaf) for leaf, samples in known],
+            )
+        if self._open.any():
+            self._route(GreedyRouter(self.offers(int(self._open.sum())), nominal, leaves))
+        return self._joined()
+
+    def _route(self, router: GreedyRouter) -> None:
+        """A doubtful method gets a few samples first, and more only while it keeps its promise."""
+        self._router, wave, choices = router, _FIRST_WAVE, np.zeros(len(self.system), int)
+        for leaf, samples in _grouped(np.flatnonzero(self._open), self._leaves):
+            router.meet(leaf, len(samples))
+        while (waiting := np.flatnonzero(self._open)).size:
+            for leaf, samples in _grouped(waiting, self._leaves):
+                choices[samples] = router.first(leaf, samples, self._digits[samples])
+            doubtful = waiting[router.is_doubtful(choices[waiting])]
+            if len(doubtful) >= 2 * wave and not self.assistance.method:
+                waiting = np.setdiff1d(waiting, doubtful[wave:], assume_unique=True)
+            groups = []
+            for choice, chosen in _grouped(waiting, choices):
+                if router.is_general(np.array(choice)):
+                    groups.append(Block(chosen, STRANGER, choice))
+                    continue
+                # Lanes wait for their slowest, so samples that need as many steps go together.
+                ranked = chosen[np.argsort(self._digits[chosen], kind="stable")]
+                groups += [Block(own, leaf, choice) for leaf, own in _grouped(ranked, self._leaves)]
+            trials = self._run(self._improve, groups)
+            if self._open.any():
+                router.learn([trial for trial in trials if trial])
+            wave *= _GROWTH
+
+    def _run(self, work: Callable[[Block], Any], groups: list[Block]) -> list[Any]:
+        system, pieces = self.system, []
+        for group in groups:
+            pieces += [
+                group._replace(samples=group.samples[rows]) for rows in self._split(group, work)
+            ]
+        # A leaf's products of matrices would round otherwise on several threads.
+        pooled = self.assistance.leaves is not None
+        work = torch.no_grad()(work)
+        if system.f.is_cpu:
+            return blocks.run_all(work, pieces, pooled)
+        return [
+            result
+            for piece in pieces
+            for result in blocks.halving(partial(_on_part, work, piece), slice(0, len(piece[0])))
+        ]
+
+    def _split(self, group: Block, work: Callable[[Block], Any]) -> list[slice]:
+        system, count = self.system, len(group.samples)
+        if group.leaf != STRANGER and system.f.is_cpu:
+            return blocks.split_evenly(count, system.matrix.size)
+        together = 1
+        if work == self._improve:
+            method = self._router.offers(group.leaf)[group.choice].method
+            together = getattr(method.correctors[0], "together", 1)
+        # While GMRES's two bases grow, the old and the new are held at once.
+        vectors = 32 if system.f.is_cpu or system.matrix.sign else 4 * FlexibleGMRES.RESTART
+        return blocks.split(system, count, together, vectors)
+
+    def _guess(self, guesser: Callable[[int, System], Tensor], block: Block) -> None:
+        """Finish the samples whose guess is good enough, and leave the others' guesses in `u`."""
+        rows = self._rows(block.samples)
+        system = self.system.select(rows)
+        guess = guesser(block.leaf, system)
+        attempts = self._attempts(system, guess)
+        self._guessed[block.samples], still = True, attempts.unfinished()
+        self._digits[block.samples] = attempts.digits_to_go()
+        if still.all():
+            self.u[rows] = guess
+            return
+        u = self._record(block.samples, attempts, ~still)
+        if still.any() and u is not guess:
+            u = guess.where(per_sample(torch.from_numpy(still).to(u.device), u), u)
+        self.u[rows] = u
+
+    def _improve(self, block: Block) -> Experience | None:
+        (start, _, learned, _), rows = self.assistance, self._rows(block.samples)
+        system, router = self.system.select(rows), self._router
+        guess = None if start is None else take(start, rows).expand_as(system.f)
+        if (guessed := self._guessed[block.samples]).any():
+            guess = self.u[rows] if isinstance(rows, Tensor) else self.u[rows].clone()
+            if not guessed.all():
+                guess[torch.from_numpy(~guessed).to(guess.device)] = 0
+        attempts, trial = self._attempts(system, guess), None
+
+        def attempt(method: Method, patience: float, among: np.ndarray | None = None) -> bool:
+            with suppress(*[OutOfMemory] * (not self.alone)):
+                run = self.prepared(method, block.samples, system)
+                attempts.attempt(method, run, patience, among, method is LEAST_SQUARES)
+                return True
+            return False
+
+        if learned and not attempts.finished:
+            attempt(learned, math.inf)
+        offers = router.offers(block.leaf)
+        tried = np.zeros((len(system), len(offers)), bool)
+        if not attempts.finished:
+            method, digits = offers[block.choice].method, self._digits[block.samples]
+            ran = attempt(method, router.patience(block.leaf, block.choice, tried[0]))
+            trial = Experience(
+                method.name, as_numpy(attempts.steps).copy(), digits, ~attempts.unfinished()
+            )
+            # No iteration will mend what pivoted factors left.
+            tried[:, slice(None) if ran and method is DIRECT else block.choice] = True
+        while not attempts.finished and not (done := tried.all(1) | ~attempts.unfinished()).all():
+            choices, leader = router.next(block.leaf, attempts.digits_to_go(), tried), done.argmin()
+            choice, method = choices[leader], offers[choices[leader]].method
+            among = ~done & (choices == choice) & (tried == tried[leader]).all(1)
+            ran = attempt(method, router.patience(block.leaf, choice, tried[leader]), among)
+            tried[among, slice(None) if ran and method is DIRECT else choice] = True
+        if not (
+            attempts.finished or self.alone or (system.matrix.grid and system.matrix.symmetric)
+        ):
+            attempt(LEAST_SQUARES, math.inf)
+        self.u[rows] = self._record(block.samples, attempts, np.ones(len(system), bool))
+        return trial
+
+    def _attempts(self, system: System, guess: Tensor | None) -> Attempts:
+        options = self.rtol, self.max_steps, self.history, self.alone
+        return Attempts(system, *options, guess, self.assistance.name)
+
+    def _rows(self, samples: np.ndarray) -> Rows:
+        """A slice where that is possible, since it selects without copying."""
+        if samples[-1] - samples[0] == len(samples) - 1 and (np.diff(samples) == 1).all():
+            return slice(int(samples[0]), int(samples[-1]) + 1)
+        return torch.from_numpy(samples).to(self.u.device)
+
+    def _record(self, samples: np.ndarray, attempts: Attempts, ended: np.ndarray) -> Tensor:
+        u, residual, status, methods = attempts.result(bool(ended.all()))
+        traces = attempts.history() if self.history else []
+        self._records.append((samples, ended, residual, attempts.steps, status, methods, traces))
+        self._open[samples[ended]] = False
+        return u
+
+    def _joined(self) -> dict[str, Any]:
+        samples, ended, residual, steps, status, methods, traces = zip(*self._records, strict=True)
+        places = np.flatnonzero(np.concatenate(ended))
+        order = places[np.argsort(np.concatenate(samples)[places])]
+        rows = self._rows(order)
+        record: dict[str, Any] = {
+            "status": np.concatenate(status)[order].astype(str),
+            "residual": torch.cat(residual)[rows],
+            "steps": torch.cat(steps)[rows],
+            "method": np.concatenate(methods)[order],
+        }
+        if self.history:
+            every = [sample for trace in traces for sample in trace]
+            errors, choices = zip(*(every[place] for place in order), strict=True)
+            record["history"] = pad_sequence(list(errors), True, math.nan)
+            record["choices"] = pad_sequence(list(choices), True, -1)
+        return record
+
+
+def _on_part(work: Callable[[Block], Any], block: Block, rows: slice) -> Any:
+    return work(block._replace(samples=block.samples[rows]))
+
+
+def _grouped(samples: np.ndarray, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each label that these samples have, with its samples in their given order."""
+    own = labels[samples]
+    return ((label, samples[own == label]) for label in np.unique(own).tolist())
