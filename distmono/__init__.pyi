@@ -13,6 +13,7 @@ from .networks import register_expert as register_expert
 from .problems import Burgers as Burgers
 from .problems import Corrosion as Corrosion
 from .problems import Darcy as Darcy
+from .problems import Family as Family
 from .problems import Helmholtz as Helmholtz
 from .problems import Poisson as Poisson
 from .problems import ScreenedPoisson as ScreenedPoisson

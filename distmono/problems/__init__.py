@@ -1,7 +1,7 @@
 """One equation a file, each with its random inputs, and the open set of them by name."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, get_type_hints
 
 from distmono.core.errors import InputError
@@ -12,14 +12,17 @@ from distmono.problems.corrosion import Corrosion
 from distmono.problems.darcy import Darcy
 from distmono.problems.darcy_benchmark import DarcyBenchmark
 from distmono.problems.elliptic import Elliptic
+from distmono.problems.family import Family
 from distmono.problems.helmholtz import Helmholtz
+from distmono.problems.membrane import Membrane
 from distmono.problems.poisson import Poisson
 from distmono.problems.problem import LinearProblem, Problem, grid_of, grids_of
 from distmono.problems.screened_poisson import ScreenedPoisson
 from distmono.problems.transport import Transport
 
 _BUILT_IN: list[Any] = [Poisson, ScreenedPoisson, Darcy, Helmholtz, Transport, Burgers, Corrosion]
-_BUILT_IN += [DarcyBenchmark]
+_BUILT_IN += [DarcyBenchmark, Family, Membrane]
+_FAMILY_FILE = "family.safetensors"
 PROBLEMS = Registry("problem", "distmono.problems", {kind.name: kind for kind in _BUILT_IN})
 
 
@@ -75,16 +78,30 @@ def create(name: str, grid: Grid | None, options: Mapping[str, Any]) -> Any:
         except ValidationError as error:
             raise InputError(f"{name}'s option {option}: {error.errors()[0]['msg']}") from error
     try:
-        return kind(**checked)
+        made = kind(**checked)
     except TypeError as error:  # An option with no default was left out.
         raise InputError(f"{name}: {error}") from error
+    return made.family() if isinstance(made, Membrane) else made
 
 
 def describe(problem: Any) -> dict[str, Any]:
-    """A problem as JSON values, from which `restore` builds it again."""
+    """A problem as JSON values, from which `restore` builds it again.
+
+    A `Family` is made of arrays, and so gives only their sizes; its `encoded` file holds them.
+    """
+    if isinstance(problem, Family):
+        sizes = {"weights": problem.count, "unknowns": problem.terms.size}
+        return {"name": Family.name, "grid": None, "options": sizes}
     options = dataclasses.asdict(problem)
     return {"name": problem.name, "grid": options.pop("grid", None), "options": options}
 
 
-def restore(record: Mapping[str, Any]) -> Any:
+def contents(problem: Any) -> list[tuple[str, bytes]]:
+    """The files that a problem adds to a model's folder."""
+    return [(_FAMILY_FILE, problem.encoded())] if isinstance(problem, Family) else []
+
+
+def restore(record: Mapping[str, Any], read: Callable[[str], bytes] | None = None) -> Any:
+    if record["name"] == Family.name and read:
+        return Family.decoded(read(_FAMILY_FILE))
     return create(record["name"], record["grid"] and Grid(**record["grid"]), record["options"])

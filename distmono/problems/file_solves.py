@@ -10,7 +10,8 @@ from distmono import files
 from distmono.core.arrays import Fields
 from distmono.core.runner import Runner
 from distmono.files.storage import shown
-from distmono.problems import Elliptic, LinearProblem
+from distmono.problems import Elliptic, Family, LinearProblem
+from distmono.problems.family_files import table
 from distmono.problems.field_file import POINTS_IN_A_BLOCK, FieldFile
 from distmono.problems.fields import SIDES
 from distmono.problems.question import PARTS, RECORD, Question
@@ -38,8 +39,13 @@ def solve_arrays(
     source: files.Excerpt, problem: LinearProblem, question: Question, out: str, runner: Runner
 ) -> Solution:
     """The same for a problem with no grid, whose fields are read whole and by name."""
-    with files.open_arrays(source) as data, files.about(source.path):
-        system = problem.system(**{name: data.read(name) for name in problem.fields})
+    with files.open_arrays(source) as data:
+        if isinstance(problem, Family):
+            fields = {"weights": table(data, source.path, "weights")}
+        else:
+            fields = {name: data.read(name) for name in problem.fields}
+    with files.about(source.path):
+        system = problem.system(**fields)
     (results,) = runner.map("solving", question.about, [system])
     files.write_arrays(
         out, results | {"u": np.moveaxis(_with_samples(results["u"], question), 0, -1)}

@@ -1,0 +1,65 @@
+"""The family of the demo: a damped membrane with two inclusions, driven through its resonances."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import scipy.sparse
+from torch import Tensor
+
+from distmono.core.errors import InputError
+from distmono.problems.family import Family
+
+_INCLUSIONS = [(0.3, 0.35, 0.18), (0.7, 0.65, 0.2)]  # x, y and radius
+_TYPICAL = 16384
+
+
+@dataclass(frozen=True)
+class Membrane:
+    """-div(a grad u) - (1 - i damping) w^2 u = f on the clamped unit square, by bilinear elements.
+
+    `a` is 1 outside the inclusions, and in each it lies in the range `stiffness`. The weights are
+    those three values and then the factor of the mass. Each range is sampled in its logarithm.
+    """
+
+    cells: int = 64
+    frequencies: tuple[float, float] = (1, 20)
+    stiffness: tuple[float, float] = (1, 3)
+    damping: float = 0.02
+
+    name: ClassVar[str] = "membrane"
+
+    def __post_init__(self) -> None:
+        if not 4 <= self.cells <= 1024:
+            raise InputError(f"the membrane takes 4 to 1,024 cells a side, not {self.cells}")
+        if not all(0 < low <= high < np.inf for low, high in (self.frequencies, self.stiffness)):
+            raise InputError("frequencies and stiffness each need a positive lowest and highest")
+
+    def sample(self, count: int, seed: int) -> dict[str, Tensor]:
+        return self.family().sample(count, seed)
+
+    def family(self) -> Family:
+        cells = self.cells
+        h, nodes = 1 / cells, np.arange((cells + 1) ** 2).reshape(cells + 1, -1)
+        corners = np.stack(
+            [nodes[i:, j:][:cells, :cells].ravel() for i in (0, 1) for j in (0, 1)], 1
+        )
+        points = h * np.stack(np.divmod(nodes.ravel(), cells + 1), 1)
+        free, centres = nodes[1:-1, 1:-1].ravel(), points[corners].mean(1)
+
+        def assembled(element: np.ndarray, among: np.ndarray) -> scipy.sparse.csr_array:
+            own = corners[among]
+            places = np.repeat(own, 4, 1).ravel(), np.tile(own, 4).ravel()
+            entries = np.tile(element.ravel(), len(own))
+            return scipy.sparse.csr_array((entries, places), (nodes.size,) * 2)[free][:, free]
+
+        slope, line = np.array([[1, -1], [-1, 1]]) / h, np.array([[2, 1], [1, 2]]) * h / 6
+        inside = [np.hypot(*(centres - (x, y)).T) < radius for x, y, radius in _INCLUSIONS]
+        regions = [~np.any(inside, 0), *inside]
+        springs = [assembled(np.kron(slope, line) + np.kron(line, slope), one) for one in regions]
+        mass = assembled(np.kron(line, line), np.ones(len(corners), bool))
+        load = mass @ np.exp(-200 * ((points[free] - (0.72, 0.25)) ** 2).sum(1))
+        low, high = np.log([self.stiffness, self.stiffness, self.frequencies]).T
+        *moduli, frequency = np.exp(np.random.default_rng(0).uniform(low, high, (_TYPICAL, 3))).T
+        weights = np.c_[np.ones(_TYPICAL), *moduli, (1j * self.damping - 1) * frequency**2]
+        return Family([*springs, mass], load, weights=weights, points=points[free])
