@@ -18,6 +18,7 @@ from distmono.cli import main
 from distmono.files.local_runner import LocalRunner
 from distmono.learned.accelerator import Accelerator, Signature
 from distmono.learned.paths import ACCELERATORS
+from distmono.learned.reduced.training import CoarseSettings, train_coarse
 from distmono.linalg import ALL, Matrix
 from distmono.problems import PROBLEMS
 
@@ -113,7 +114,7 @@ def test_a_matrix_declares_what_a_corrector_needs():
         np.testing.assert_allclose(torch.autograd.grad(u[0], f)[0], inverse[0], rtol=1e-8)
 
 
-def test_a_backend_runs_every_kernel_of_its_device(monkeypatch):
+def test_a_backend_runs_every_kernel_of_its_device(monkeypatch, tmp_path):
     calls = Counter()
 
     class Counting(Backend):
@@ -133,6 +134,8 @@ def test_a_backend_runs_every_kernel_of_its_device(monkeypatch):
     dm.fit(
         waves, leaves=1, expert="coefficient", steps=40, symmetries=dm.Burgers.symmetries
     ).predict(waves["x"])
+    family = dm.Family([np.eye(3), np.ones((3, 3))], [1, 2, 3], ranges=[(1, 2)] * 2)
+    train_coarse(family, CoarseSettings(leaves=1, samples=16), LocalRunner(), str(tmp_path))
     assert {name for name in dir(Backend) if not name.startswith("_")} <= set(calls)
 
 

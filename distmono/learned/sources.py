@@ -42,10 +42,14 @@ def fingerprint(source: Source) -> str:
     return f"{source.problem!r} {digest.hexdigest()}"
 
 
+def own_seed(seed: tuple[int, ...], held_out: bool = False) -> int:
+    """Spawned, so that no small seed that a user picks for test data gives the same systems."""
+    return int(np.random.SeedSequence([*seed, held_out]).generate_state(1, np.uint64)[0] >> 1)
+
+
 def draw(source: Source, count: int, seed: tuple[int, ...], held_out: bool = False) -> System:
     """`count` systems to train on or, if `held_out`, others to validate on."""
-    # Spawned, so that no small seed that a user picks for test data gives the same systems.
-    own = int(np.random.SeedSequence([*seed, held_out]).generate_state(1, np.uint64)[0] >> 1)
+    own = own_seed(seed, held_out)
     if isinstance(source, System):
         return _resampled(source, count, torch.Generator().manual_seed(own), held_out)
     return source.system(**source.draw(count, own))

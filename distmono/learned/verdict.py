@@ -10,6 +10,7 @@ from distmono.core.errors import ConvergenceWarning
 from distmono.core.timing import Timing, take_turns
 from distmono.learned.accelerator import Accelerator, Signature
 from distmono.learned.paths import Forced, Path, paths
+from distmono.problems import Family
 from distmono.solvers import System, solve
 
 TOLERANCES = (1e-3, 1e-6, 1e-8)
@@ -43,6 +44,11 @@ class Verdict:
     def restore(cls, record: Mapping[str, Any]) -> "Verdict":
         winners = {float(w["rtol"]): w["path"] and Path(**w["path"]) for w in record["winners"]}
         return cls(Signature.restore(record["signature"]), winners)
+
+
+def batch_size(family: Family) -> int:
+    """How many of a family's systems are timed. Its leaves and lanes want hundreds at a time."""
+    return max(64, min(1024, 2**23 // family.terms.size))
 
 
 def judge(

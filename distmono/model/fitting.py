@@ -18,6 +18,7 @@ from distmono.learned import sources
 from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.neural.training import train_hybrid
 from distmono.learned.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
+from distmono.learned.verdict import TOLERANCES, batch_size
 from distmono.mixture import Envelopes, Experts, bounds
 from distmono.mixture.training.node import NodeFit, staged
 from distmono.mixture.training.pairs import Data, open_pairs
@@ -25,6 +26,7 @@ from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
+from distmono.problems import Family
 from distmono.solvers import System
 
 _VALIDATION = 64
@@ -108,23 +110,27 @@ def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: A
     """Fit coarse spaces and time them, for `solve(system, model=...)`.
 
     Args:
-        source: A problem, whose random fields give the training systems, or a batch of one's own
-            from `problem.system`, of which the last eighth is kept back for the timing.
-        settings: `leaves`, `rank`, `samples` and `seed`.
+        source: A `Family` or another problem, whose random inputs give the training systems; or a
+            batch of one's own, on a grid or of one pattern. Its last eighth is kept for the timing.
+        settings: `rtol`, `leaves`, `rank`, `samples` and `seed`.
     """
     chosen = CoarseSettings.of(**settings)
     sources.check(source)
-    if not isinstance(source, System):
+    problem = sources.problem_of(source)
+    if isinstance(source, Family):
+        source, judged, _ = source.parts()
+        validation = sources.draw(judged, batch_size(source), (chosen.seed, SEED_STREAM), True)
+    elif not isinstance(source, System):
         validation = sources.draw(source, _VALIDATION, (chosen.seed, SEED_STREAM), held_out=True)
-    elif source.grid is None or len(source) < 16:
-        raise InputError("coarse spaces need a batch of 16 or more systems on a grid")
+    elif len(source) < 16:
+        raise InputError("coarse spaces need a batch of 16 or more systems")
     else:
         cut = len(source) - min(_VALIDATION, len(source) // 8)
         source, validation = source.select(slice(cut)), source.select(slice(cut, None))
-    with _workplace(device) as (runner, _):
-        spaces = train_coarse(source, chosen, runner)
-    return Model(None, validation.problem, [spaces], device=device).judged(
-        validation.to(devices.resolve(device))
+    with _workplace(device) as (runner, work):
+        spaces = train_coarse(source, chosen, runner, work)
+    return Model(None, problem, [spaces], device=device).judged(
+        validation.to(devices.resolve(device)), sorted({*TOLERANCES, chosen.rtol}, reverse=True)
     )
 
 

@@ -13,8 +13,8 @@ from distmono.files.storage import shown
 MANIFEST = "manifest.json"
 
 _FORMAT = "distmono model"
-_VERSION = 2
-_OWN_NAMES = {MANIFEST, "tree.safetensors", "leaves", "hybrid", "coarse"}
+_VERSION = 3
+_OWN_NAMES = {MANIFEST, "tree.safetensors", "family.safetensors", "leaves", "hybrid", "coarse"}
 # Plain names only, so that a manifest cannot lead out of its folder.
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 

@@ -19,14 +19,16 @@ from distmono.core.plots import check_sample, draw, figure
 from distmono.learned.accelerator import Accelerator, Signature, Stored
 from distmono.learned.mixture_guess import MixtureGuess
 from distmono.learned.paths import ACCELERATORS, Forced, paths
+from distmono.learned.reduced import prediction as bases
+from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.learned.verdict import TOLERANCES, Verdict, judge
 from distmono.mixture import MoNO, Prediction
 from distmono.model import folder as model_folder
 from distmono.model.export import export
 from distmono.model.migrations import migrated
 from distmono.solvers import System
+from distmono.solvers.batch import Assistance
 from distmono.solvers.placement import placed
-from distmono.solvers.solver import Assistance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,17 +58,38 @@ class Model:
 
     def mixture(self) -> MoNO:
         if self.mono is None:
-            raise InputError("this model has no mixture: it can solve, but not predict")
+            raise InputError(
+                "this model has no mixture" + ": it can solve, but not predict" * (not self.reduced)
+            )
         return self.mono
+
+    @property
+    def reduced(self) -> CoarseSpaces | None:
+        """The bases that predict for a `Family`, unless a mixture does."""
+        own = (one for one in self.accelerators if isinstance(one, CoarseSpaces))
+        return (
+            next(own, None) if isinstance(self.problem, problems.Family) and not self.mono else None
+        )
+
+    def _weights(self, x: Batch, shape: Sequence[int] | None = None) -> Tensor:
+        if shape is not None:
+            raise InputError("a family has no grid, so its predictions take no shape")
+        if isinstance(x, Mapping) and set(x) != {"weights"}:
+            raise InputError(f"the model's one input is weights, not {', '.join(x)}")
+        weights = self.problem.checked(x["weights"] if isinstance(x, Mapping) else x)
+        return weights.to(devices.for_batch(self.device, weights.device, False)[0])
 
     def predict(self, x: Batch, *, shape: Sequence[int] | None = None) -> Any:
         """The outputs for a batch of inputs, differentiable in a tensor `x`.
 
         They are in single precision, unless that would lose their variation. A model of several
-        inputs takes a mapping.
+        inputs takes a mapping. That of a `Family` takes weights, and gives (samples, unknowns).
         `x` may lie on any grid of the training domain. Outputs follow it along the axes that
         they shared in training, unless `shape` gives their grid.
         """
+        if self.reduced:
+            weights = self._weights(x, shape)
+            return _like(x, bases.answer(self.reduced, self.problem, weights, False).y)
         return _like(x, self.mixture().answer(x, None, shape, False, self.device).y)
 
     def answer(
@@ -78,12 +101,18 @@ class Model:
         Given the `leaf` that `assign` returned, perhaps in another process, it skips the tree.
         """
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
-        answer = self.mixture().answer(x, leaves, shape, True, self.device)
+        if self.reduced:
+            answer = bases.answer(self.reduced, self.problem, self._weights(x, shape), True)
+        else:
+            answer = self.mixture().answer(x, leaves, shape, True, self.device)
         return Prediction(*(_like(x, part) for part in answer.arrays().values()))
 
     def assign(self, x: Batch) -> tuple[Any, Any]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
-        leaf, unfamiliar = self.mixture().assign(x, self.device)
+        if self.reduced:
+            leaf, unfamiliar = bases.assign(self.reduced, self.problem, self._weights(x))
+        else:
+            leaf, unfamiliar = self.mixture().assign(x, self.device)
         return _like(x, leaf), _like(x, unfamiliar)
 
     def export(self, file: str | os.PathLike[str]) -> None:
@@ -157,7 +186,9 @@ class Model:
             "verdicts": {device: verdict.describe() for device, verdict in self.verdicts.items()},
         }
         own = ((f"{a.name}/{name}", data) for a in self.accelerators for name, data in a.contents())
-        contents = chain(self.mono.contents() if self.mono else (), own)
+        contents = chain(
+            self.mono.contents() if self.mono else (), problems.contents(self.problem), own
+        )
         model_folder.write(os.fspath(folder), records, contents, overwrite)
 
 
@@ -198,7 +229,7 @@ def _restored(
         accelerators.append(ACCELERATORS[name].restore(stored))
     return Model(
         manifest["mixture"] and MoNO.restore(manifest["mixture"], read, memory),
-        manifest["problem"] and problems.restore(manifest["problem"]),
+        manifest["problem"] and problems.restore(manifest["problem"], read),
         accelerators,
         {device: Verdict.restore(record) for device, record in manifest["verdicts"].items()},
     )

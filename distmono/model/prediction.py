@@ -13,13 +13,16 @@ from torch import Tensor
 
 from distmono import files
 from distmono.core import devices
+from distmono.core.arrays import as_double, as_numpy, norm, ratio
 from distmono.core.errors import InputError
 from distmono.core.runner import Runner
-from distmono.mixture import Inputs, Prediction
+from distmono.mixture import Inputs, MoNO, Prediction
 from distmono.mixture.domain import remarks
 from distmono.mixture.training.pairs import USUAL_KEYS, Keys, as_keys, open_pairs
 from distmono.model.model import Model, load
 from distmono.networks.losses import relative_errors
+from distmono.problems import Family
+from distmono.problems.family_files import table
 
 _BLOCK_VALUES = 1 << 21
 _BLOCKS_AT_ONCE = 32
@@ -45,30 +48,55 @@ def predict(
     """
     files.check_writable_format(out)
     opening = (files.absolute(folder), memory_mb, uuid4().hex)
-    mono = _opened(*opening).mixture()
-    task, total, unfamiliar = partial(_answer, opening, shape), 0, 0
+    model, task, total, unfamiliar = _opened(*opening), partial(_answer, opening, shape), 0, 0
     with files.open_arrays(data) as arrays, files.array_writer(out) as writer:
-        own, parts = mono.source.keys, mono.source.parts
-        keys = as_keys(x) or (own if own[1:] else (_input_key(arrays, own[0]),))
-        with files.about(str(data)):
-            if len(keys) != len(own):
-                raise InputError(f"the model's inputs are {', '.join(own)}; name as many with --x")
-            for key, part in zip(keys, parts, strict=True):
-                if key not in arrays.shapes:
-                    raise InputError(f"there is no array {key!r}, only {arrays.shapes}; {_REMEDY}")
-                if not (arrays.shapes[key] or (0,))[0]:
-                    raise InputError(f"{key} holds no samples")
-                for remark in remarks(data, arrays, key, part):
-                    note(remark)
-        given = sum(math.prod(arrays.shapes[key][1:]) for key in keys)
-        largest = max(given, math.prod(shape or ()), mono.target.space.size)
-        blocks = _blocks(arrays, str(data), keys, mono.source, max(1, _BLOCK_VALUES // largest))
+        if model.reduced:
+            blocks = _weights(model.problem, data, arrays, as_keys(x))
+        else:
+            blocks = _inputs(model.mixture(), data, arrays, note, x, shape)
         while wave := list(islice(blocks, _BLOCKS_AT_ONCE)):
             for answer in runner.map(f"Predicting from sample {total:,}", task, wave, gpu=True):
                 writer.append(answer.arrays())
                 total += len(answer.y)
                 unfamiliar += int(answer.unfamiliar.sum())
     return total, unfamiliar
+
+
+def _weights(
+    family: Family, data: files.Excerpt, arrays: files.Arrays, keys: Sequence[str] | None
+) -> Iterator[dict[str, np.ndarray]]:
+    """Checked blocks of a family's weights."""
+    given = arrays.read(keys[0]) if keys else table(arrays, data.path, "weights")
+    with files.about(str(data)):
+        weights = as_numpy(family.checked(given))
+    step = max(1, _BLOCK_VALUES // family.terms.size)
+    return ({"weights": weights[at : at + step]} for at in range(0, len(weights), step))
+
+
+def _inputs(
+    mono: MoNO,
+    data: files.Excerpt,
+    arrays: files.Arrays,
+    note: Note,
+    x: Keys | None,
+    shape: tuple[int, ...] | None,
+) -> Iterator[dict[str, np.ndarray]]:
+    """Checked blocks of a mixture's inputs."""
+    own, parts = mono.source.keys, mono.source.parts
+    keys = as_keys(x) or (own if own[1:] else (_input_key(arrays, own[0]),))
+    with files.about(str(data)):
+        if len(keys) != len(own):
+            raise InputError(f"the model's inputs are {', '.join(own)}; name as many with --x")
+        for key, part in zip(keys, parts, strict=True):
+            if key not in arrays.shapes:
+                raise InputError(f"there is no array {key!r}, only {arrays.shapes}; {_REMEDY}")
+            if not (arrays.shapes[key] or (0,))[0]:
+                raise InputError(f"{key} holds no samples")
+            for remark in remarks(data, arrays, key, part):
+                note(remark)
+    given = sum(math.prod(arrays.shapes[key][1:]) for key in keys)
+    largest = max(given, math.prod(shape or ()), mono.target.space.size)
+    return _blocks(arrays, str(data), keys, mono.source, max(1, _BLOCK_VALUES // largest))
 
 
 def _input_key(arrays: files.Arrays, trained: str) -> str:
@@ -120,6 +148,25 @@ def evaluate(
     For a model with error bounds, `coverage` is the share of the errors that lie within theirs, and
     `bound_ratio` the median of a bound over its error.
     """
+    judge = _family_errors if model.reduced else _mixture_errors
+    errors, answers = judge(model, data, x, y, note)
+    error = torch.cat(errors)
+    leaf, unfamiliar, *bound = map(torch.cat, zip(*answers, strict=True))
+    overall = _summary(error, unfamiliar)
+    if bound:
+        overall["coverage"] = float((error <= bound[0]).float().mean())
+        overall["bound_ratio"] = float((bound[0] / error.clamp_min(1e-30)).median().clamp_max(1e30))
+    by_leaf = [
+        {"leaf": number} | _summary(error[leaf == number], unfamiliar[leaf == number])
+        for number in leaf.unique().tolist()
+    ]
+    return overall | {"by_leaf": by_leaf}
+
+
+def _mixture_errors(
+    model: Model, data: Any, x: Keys | None, y: str | None, note: Note | None
+) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """Block by block: the relative errors, and the rest of the answers."""
     mono, errors, answers = model.mixture(), [], []
     source, target, device = mono.source, mono.target, devices.resolve(model.device)
     with open_pairs(data, x, y, usual=(source.keys, target.key)) as pairs:
@@ -134,17 +181,23 @@ def evaluate(
             root = target.grid.with_shape(points).weights().sqrt()
             errors.append(relative_errors(target.physical(found, points).cpu(), labels, root))
             answers.append([part.cpu() for part in rest if part is not None])
-    error = torch.cat(errors)
-    leaf, unfamiliar, *bound = map(torch.cat, zip(*answers, strict=True))
-    overall = _summary(error, unfamiliar)
-    if bound:
-        overall["coverage"] = float((error <= bound[0]).float().mean())
-        overall["bound_ratio"] = float((bound[0] / error.clamp_min(1e-30)).median().clamp_max(1e30))
-    by_leaf = [
-        {"leaf": number} | _summary(error[leaf == number], unfamiliar[leaf == number])
-        for number in leaf.unique().tolist()
-    ]
-    return overall | {"by_leaf": by_leaf}
+    return errors, answers
+
+
+def _family_errors(
+    model: Model, data: Any, x: Keys | None, y: str | None, note: Note | None
+) -> tuple[list[Tensor], list[list[Tensor]]]:
+    errors, answers, size = [], [], model.problem.terms.size
+    with open_pairs(data, x, y, usual=(("weights",), "u")) as pairs:
+        for span in pairs.spans(4 * _BLOCK_VALUES):
+            rows = slice(span.start, span.stop)
+            weights, u = (as_double(pairs.arrays.read(k, rows), k) for k in (pairs.x[0], pairs.y))
+            if u.shape[1:] != (size,):
+                raise InputError(f"{pairs.y} must be (samples, {size}), not {tuple(u.shape)}")
+            found, *rest = model.answer(weights).arrays().values()
+            errors.append(ratio(norm(found - u), norm(u)))
+            answers.append(rest)
+    return errors, answers
 
 
 def _summary(errors: Tensor, unfamiliar: Tensor) -> dict[str, Any]:

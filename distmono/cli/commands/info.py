@@ -34,6 +34,7 @@ def show(model: "Model") -> None:
     info, lines = model.info(), {}
     if problem := info["problem"]:
         lines["problem"] = title(problem["name"], grid_of(model.problem))
+        lines["problem"] += f" ({_pairs(problem['options'])})" * (problem["name"] == "family")
     if model.mono is not None:
         lines["input"], lines["output"] = (
             "; ".join(map(_side, info["inputs"])),

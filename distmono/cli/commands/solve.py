@@ -60,8 +60,8 @@ def command(
     method: Annotated[
         str,
         typer.Option(
-            help="auto; multigrid, transform, direct, factors, aggregation, amg or ilu alone; "
-            "or learned, to insist on the model."
+            help="auto; multigrid, transform, direct, factors, mean, aggregation, amg or ilu "
+            "alone; or learned, to insist on the model."
         ),
     ] = "auto",
     rtol: Annotated[float, typer.Option(help="The relative residual to reach.")] = 1e-8,
@@ -101,7 +101,9 @@ def command(
       distmono solve rock.h5 --problem darcy --coefficient kx,ky,kz --f 0 \\
         --boundary dirichlet,neumann,neumann --field boundary_x0=1 --flux --out u.h5
       distmono solve matrix.mtx --rhs b.npy --out u.npz
+      distmono solve weights.csv --model runs/plate/model --out u.npz
     """
+    problem = "family" if problem == "membrane" or (model and not (problem or rhs)) else problem
     if (problem is None) == (rhs is None):
         raise InputError("give either --problem, for a file of fields, or --rhs, for a matrix")
     cut = excerpt.of(source, samples, stride, time, shape)
@@ -134,6 +136,10 @@ def command(
 
         if rhs is not None:
             record = file_solves.solve_matrix(source, rhs, settings, out, runner())
+        elif problem == "family" and not isinstance(model_problem, problems.Family):
+            raise InputError(
+                "give --problem for a file of fields, or a family's --model for weights"
+            )
         elif not hasattr(kind := problems.find(problem or ""), "system"):
             raise InputError(f"{problem} has no linear system to solve; use train and predict")
         elif not problems.has_grid(kind):

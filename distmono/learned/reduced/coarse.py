@@ -1,186 +1,217 @@
-"""Learned coarse spaces: a tree sends each system, by its coefficients, to a small basis.
+"""Learned coarse spaces: a tree sends each system of a family, by its weights, to a leaf.
 
-A leaf's corrector looks at the coefficients once, to set up the Galerkin matrix of its basis, and
-is then linear in the residual. This is a reduced-basis method with a mixture's tree.
+A leaf offers the greedy router a first guess from its reduced basis, and two correctors: that
+basis, and the factors of the matrix at its centre.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import safetensors.torch
+import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import norm
 from distmono.core.cache import LeafCache, read_leaf
-from distmono.core.grid import Grid
-from distmono.core.memory import empty
+from distmono.files import tensors
 from distmono.learned.accelerator import Accelerator, Signature, Stored
-from distmono.learned.examples import Examples
-from distmono.learned.reduced.affine import Weights
-from distmono.learned.reduced.cost_router import CostRouter
-from distmono.linalg import Rows
-from distmono.linalg.dense import Factors
+from distmono.learned.reduced import costs
+from distmono.learned.reduced.basis import Basis, Projection
+from distmono.learned.reduced.chart import Chart
+from distmono.learned.reduced.router import CostAwareRouter, features
+from distmono.learned.reduced.table_router import TableRouter
+from distmono.learned.reduced.weights import Weights
+from distmono.linalg import Affine, Matrix, Rows
 from distmono.mixture import Tree
-from distmono.networks import Space
-from distmono.solvers import Correct, Corrector, Method, System, offers
+from distmono.solvers import Correct, Method, System, offers
+from distmono.solvers.correctors.shared_factors import LANES
+from distmono.solvers.greedy import STRANGER, Leaves
+from distmono.solvers.offers import Offer
 
 _TREE, _LEAF = "tree.safetensors", "{}.safetensors"
-_VECTORS_A_ROUND = 8
-_GOOD_ENOUGH = 1e-10  # a residual on training systems that leaves room for 1e-8 on others
+_AFTER_A_GUESS = 0.02  # the digits that a basis is expected to add to its own guess
 
 
-class Basis(NamedTuple):
-    """A leaf's orthonormal basis, and the Galerkin projection of each of the family's terms.
+@dataclass(frozen=True)
+class LeafFacts:
+    """What validation systems showed of a leaf.
 
-    `vectors` is (rank, unknowns), `matrices` (terms, rank, rank) and `loads` (terms, rank).
+    Attributes:
+        digits: What a step around the centre's factors gains; None if the leaf has no centre.
+        residual: The median relative residual of its guesses.
+        level: Its part in the bound on a prediction's error, which is exp(level) times a power
+            of the residual.
     """
 
-    vectors: Tensor
-    matrices: Tensor
-    loads: Tensor
-
-    def encoded(self) -> bytes:
-        return _encoded(self._asdict())
-
-    @classmethod
-    def decoded(cls, content: bytes, device: torch.device) -> "Basis":
-        return cls(**{name: part.to(device) for name, part in _decoded(content).items()})
-
-    def factors(self, weights: Tensor) -> Factors:
-        return Factors(torch.tensordot(weights, self.matrices, 1))
-
-    def solve(self, weights: Tensor) -> Tensor:
-        """The Galerkin solutions of the systems with these weights."""
-        return self.factors(weights).solve(weights @ self.loads) @ self.vectors
-
-
-def fit_basis(examples: Examples, weights: Tensor, terms: System, rank: int) -> Basis:
-    """POD-greedy: each round adds the leading POD modes of the errors that the basis leaves."""
-    system, shape = examples.system, examples.system.matrix.shape
-    solutions, size = examples.solution.flatten(1), norm(system.f).clamp_min(1e-300)
-    vectors, errors, left = solutions[:0], solutions, torch.ones_like(size)
-    while True:
-        # Errors count by the residual that they leave, since that is what a solve is judged by.
-        new = errors * (left / norm(errors).clamp_min(1e-300))[:, None]
-        new = new - new @ vectors.mH @ vectors
-        count = min(_VECTORS_A_ROUND, rank - len(vectors))
-        leading = torch.linalg.eigh(new @ new.mH).eigenvectors.flip(1)[:, :count].mH @ new
-        vectors = torch.linalg.qr(torch.cat([vectors, leading]).T).Q.T.contiguous()
-        images = (
-            terms.matrix.apply(vectors.view(-1, *shape), slice(j, j + 1)) for j in range(len(terms))
-        )
-        matrices = torch.stack([vectors.conj() @ image.flatten(1).T for image in images])
-        basis = Basis(vectors, matrices, terms.f.flatten(1) @ vectors.mH)
-        u = basis.solve(weights).nan_to_num(0, 0, 0)
-        errors, left = solutions - u, norm(system.residual(u.view(-1, *shape))) / size
-        if len(vectors) >= min(rank, *solutions.shape) or left.max() < _GOOD_ENOUGH:
-            return basis
-
-
-def points(weights: Tensor) -> Tensor:
-    """The tree's inputs, (samples, 1, 2 terms). Orthonormal terms keep the systems' distances."""
-    parts = torch.view_as_real(weights.to(torch.complex128))
-    return parts.flatten(1)[:, None].float()
-
-
-def space(terms: int) -> Space:
-    return Space(Grid(2 * terms, "periodic"))  # a grid on which all points weigh the same
+    rank: int
+    digits: float | None
+    residual: float
+    level: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class CoarseSpaces(Accelerator):
-    """The tree and its leaves' bases: a source of first guesses, and itself a corrector.
+    """The tree, its leaves and their router.
 
     Attributes:
-        router: Chooses between the classical corrector, as 0, and this one.
+        source: The digest of a `Family`'s terms, whose systems bring their weights; or the reader
+            of the weights of systems that do not.
+        facts: For each leaf. Formats 1 and 2 have none, and have a `TableRouter`.
+        power: Of the residual, in the bound on a prediction's error; None if there is no bound.
+        evidence: What training measured, for reports.
     """
 
     signature: Signature
-    weights: Weights
+    source: str | Weights
+    chart: Chart
     tree: Tree
     bases: LeafCache[Basis]
-    router: CostRouter
+    facts: Sequence[LeafFacts] = ()
+    router: CostAwareRouter | TableRouter | None = None
+    power: float | None = None
+    evidence: dict[str, Any] | None = None
 
     name = "coarse"
     guesses = corrects = True
 
-    def guess(self, system: System) -> Tensor | None:
-        """Each system's Galerkin solution, or zero for a stranger; None if all are strangers."""
-        u = None
-        for rows, basis, weights in self._groups(system):
-            u = empty((len(system), system.matrix.size), system.f).zero_() if u is None else u
-            u.index_copy_(0, rows, basis.solve(weights))
-        return None if u is None else u.view(system.f.shape)
+    def suits(self, system: System) -> bool:
+        if isinstance(self.source, Weights):
+            return super().suits(system) and system.matrix.shares_pattern
+        own = isinstance(system.matrix, Affine) and system.matrix.terms.digest == self.source
+        return own and super().suits(system)
+
+    def weights_of(self, system: System) -> tuple[Tensor, Tensor]:
+        """Each system's weights, (samples, terms), and whether it belongs to the family."""
+        if isinstance(self.source, Weights):
+            return self.source.read(system)
+        weights = system.matrix.parts[0].detach().expand(len(system), -1)
+        return weights, torch.ones(len(system), dtype=torch.bool)
+
+    def leaves(self, system: System, correct: bool) -> Leaves | None:
+        weights, members = self.weights_of(system)
+        if not members.any():
+            return None
+        points = self.chart.points(weights)
+        numbers = self.tree.assign(points.nan_to_num()).where(members, STRANGER)
+        found = Leaves(numbers.numpy(), self._guess)
+        if not correct or not self.facts:
+            return found
+        trained = isinstance(self.router, CostAwareRouter)
+        advice = partial(self._advice, points, numbers) if trained else None
+        return found._replace(offers=partial(self.offers, system.matrix), advice=advice)
+
+    def _guess(self, leaf: int, block: System) -> Tensor:
+        basis = self.bases.get(leaf, block.device)
+        return basis.correct(self.weights_of(block)[0].to(block.device), block.f)
+
+    def offers(self, matrix: Matrix, leaf: int, samples: int) -> list[Offer]:
+        """A leaf's correctors. Its factors are not charged for, since later solves share them."""
+        facts, basis = self.facts[leaf], partial(self.bases.get, leaf)
+        terms, projection = len(self.chart.signs) // 2, self._projection(leaf)
+        step = 2 * costs.projection(matrix, terms, facts.rank, samples) + costs.verification(matrix)
+        found = [Offer(Method([projection], max_steps=1, name="basis"), 0, step, _AFTER_A_GUESS)]
+        if facts.digits is not None:
+            step = offers.one_factorisation_step(matrix, samples)
+            method = basis(matrix.device).around_centre
+            found.append(Offer(method, 0, step, facts.digits, min(LANES, samples), "mean"))
+        return found
+
+    def _projection(self, leaf: int) -> Projection:
+        return Projection(partial(self.bases.get, leaf), lambda block: self.weights_of(block)[0])
+
+    def seen(self, points: Tensor, leaves: Tensor, digits: np.ndarray) -> Tensor:
+        """The router's features."""
+        assert isinstance(self.tree.centres, Tensor)
+        centres = self.tree.centres[torch.tensor(self.tree.leaves)[leaves]]
+        return features(points, centres[:, None], torch.from_numpy(digits))
+
+    def _advice(
+        self,
+        points: Tensor,
+        leaves: Tensor,
+        samples: np.ndarray,
+        digits: np.ndarray,
+        names: Sequence[str],
+        promised: np.ndarray,
+    ) -> np.ndarray:
+        assert isinstance(self.router, CostAwareRouter)
+        seen = self.seen(points[samples], leaves[samples], digits)
+        return self.router.scores(
+            seen.nan_to_num(0, 0, 0), names, torch.from_numpy(promised)
+        ).numpy()
+
+    def method(self, system: System) -> Method | None:
+        if not isinstance(self.router, TableRouter):
+            return None
+        correctors = offers.iteration(system).correctors[0], self
+        return Method(correctors, self.router, max_steps=40, name="routed")
 
     def prepare(self, system: System) -> Correct:
-        groups = [(rows, b.vectors, b.factors(w)) for rows, b, w in self._groups(system)]
-        shared = system.matrix.samples == 1
+        """Each sample's own leaf as its corrector, for a `TableRouter`."""
+        found, shared = self.leaves(system, False), system.matrix.samples == 1
+        numbers = torch.from_numpy(found.of_samples if found else np.full(len(system), STRANGER))
+        weights = self.weights_of(system)[0].to(system.device)
 
         def correct(residual: Tensor, rows: Rows) -> Tensor:
-            flat, correction = residual.flatten(1), torch.zeros_like(residual.flatten(1))
-            # With one matrix for all, any sample's set-up serves, and blocks may differ in size.
-            samples = torch.arange(len(flat if shared else system), device=flat.device)
-            samples = samples * 0 if shared else samples[rows]
-            for members, vectors, factors in groups:
-                asked, places = (samples[:, None] == members).nonzero().T
-                if len(asked):
-                    loads = (flat[asked].conj() @ vectors.T).conj()
-                    correction[asked] = factors.solve(loads, places) @ vectors
-            return correction.view(residual.shape)
+            samples = torch.arange(len(residual if shared else system))
+            # With one matrix for all, any sample's weights serve, and blocks may differ in size.
+            samples = (
+                samples * 0 if shared else samples[rows.cpu() if isinstance(rows, Tensor) else rows]
+            )
+            correction = torch.zeros_like(residual)
+            for leaf in set(numbers[samples].tolist()) - {STRANGER}:
+                own, basis = numbers[samples] == leaf, self.bases.get(leaf, system.device)
+                correction[own] = basis.correct(weights[samples[own]], residual[own])
+            return correction
 
         return correct
 
-    def correctors(self, system: System) -> tuple[Corrector, Corrector]:
-        """The ensemble that the router chooses from. A factorisation would waste the guess."""
-        return offers.iteration(system).correctors[0], self
-
-    def method(self, system: System) -> Method:
-        return Method(self.correctors(system), self.router, max_steps=40, name="routed")
-
-    def _groups(self, system: System) -> Iterator[tuple[Tensor, Basis, Tensor]]:
-        """The systems of the family, leaf by leaf: their rows, their basis and their weights."""
-        (weights, familiar), device = self.weights.read(system), system.f.device
-        leaves = torch.where(familiar, self.tree.assign(points(weights)), -1)
-        for leaf in leaves[familiar].unique().tolist():
-            rows = (leaves == leaf).nonzero()[:, 0]
-            yield rows.to(device), self.bases.get(leaf, device), weights[rows].to(device)
-
     def info(self) -> dict[str, Any]:
-        return {"kind": str(self.signature)} | self.describe()
+        record, ranks = self.describe(), [facts.rank for facts in self.facts]
+        about = {
+            "kind": str(self.signature),
+            "leaves": record["leaves"],
+            "router": record["router"],
+        }
+        return about | ({"ranks": ranks} if ranks else {})
 
     def describe(self) -> dict[str, Any]:
-        return {"leaves": len(self.tree.leaves), "router": list(self.router.follows)}
+        record: dict[str, Any] = {"leaves": len(self.tree.leaves)}
+        if isinstance(self.router, TableRouter):
+            return record | {"router": list(self.router.follows)}
+        return record | {
+            "router": self.router and list(self.router.names),
+            "terms": self.source if isinstance(self.source, str) else None,
+            "facts": [asdict(facts) for facts in self.facts],
+            "power": self.power,
+            "evidence": self.evidence,
+        }
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
-        yield _TREE, _encoded(self.tree.tensors() | self.weights.tensors())
+        parts = self.tree.tensors() | self.chart.tensors()
+        if isinstance(self.source, Weights):
+            parts |= self.source.tensors()
+        if isinstance(self.router, CostAwareRouter):
+            parts |= {f"router.{name}": x for name, x in self.router.layers.items()}
+        yield _TREE, tensors.encoded(parts)
         for leaf in range(len(self.tree.leaves)):
             yield _LEAF.format(leaf), self.bases.read(leaf)
 
     @classmethod
     def restore(cls, stored: Stored) -> Self:
         signature, record, read, memory = stored
-        tensors = _decoded(read(_TREE))
-        weights = Weights.restore(tensors)
-        tree, follows = Tree.restore(space(len(weights.terms)), tensors), tuple(record["router"])
-        if len(follows) != 3 or not set(follows) <= {0, 1}:
-            raise ValueError("its cost-aware router is not one for two correctors")
+        parts = tensors.decoded(read(_TREE))
+        source = record.get("terms") or Weights.restore(parts)
         bases = LeafCache(partial(read_leaf, read, _LEAF), Basis.decoded, memory)
-        return cls(signature, weights, tree, bases, CostRouter(follows))
-
-
-def _encoded(tensors: Mapping[str, Tensor]) -> bytes:
-    """safetensors has no complex doubles, so those are stored as pairs under a marked name."""
-    real = {name: x for name, x in tensors.items() if not x.is_complex()}
-    for name in tensors.keys() - real:
-        real[f"{name}.complex"] = torch.view_as_real(tensors[name].resolve_conj())
-    return safetensors.torch.save({name: x.contiguous() for name, x in real.items()})
-
-
-def _decoded(content: bytes) -> dict[str, Tensor]:
-    return {
-        name.removesuffix(".complex"): torch.view_as_complex(x) if name.endswith(".complex") else x
-        for name, x in safetensors.torch.load(content).items()
-    }
+        if "facts" not in record:
+            chart, table = Chart.plain(len(parts["terms"])), TableRouter(tuple(record["router"]))
+            return cls(signature, source, chart, Tree.restore(chart.space, parts), bases, (), table)
+        chart, facts = Chart.restore(parts), [LeafFacts(**one) for one in record["facts"]]
+        tree = Tree.restore(chart.space, parts)
+        if len(facts) != len(tree.leaves):
+            raise ValueError("its tree and its list of leaves differ")
+        layers = {k.removeprefix("router."): x for k, x in parts.items() if k.startswith("router.")}
+        router = CostAwareRouter(record["router"], layers) if record["router"] else None
+        rest = facts, router, record["power"], record["evidence"]
+        return cls(signature, source, chart, tree, bases, *rest)

@@ -1,62 +1,159 @@
-"""Train the coarse spaces: find the family's terms, grow the tree, and fit a basis at each leaf."""
+"""Train coarse spaces: grow the tree while that makes solves cheaper, then train the router."""
 
+import hashlib
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Annotated
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
-from torch import Tensor
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from distmono import files
+from distmono.core import devices
+from distmono.core.arrays import as_numpy, norm, ratio
 from distmono.core.cache import LeafCache
-from distmono.core.errors import InputError
+from distmono.core.errors import ConvergenceWarning
 from distmono.core.runner import Runner
 from distmono.core.settings import Strict
 from distmono.learned import sources
 from distmono.learned.accelerator import Signature
-from distmono.learned.examples import Examples
-from distmono.learned.reduced import affine, coarse
-from distmono.learned.reduced.coarse import Basis, CoarseSpaces
-from distmono.learned.reduced.cost_router import CostRouter, fit_cost_router
-from distmono.mixture import grow
-from distmono.solvers import System
+from distmono.learned.reduced import routing
+from distmono.learned.reduced.basis import Basis
+from distmono.learned.reduced.chart import Chart
+from distmono.learned.reduced.coarse import CoarseSpaces
+from distmono.learned.reduced.node import BasisFit, Merit
+from distmono.learned.reduced.samples import Samples
+from distmono.linalg import ALL
+from distmono.mixture import Tree, grow
+from distmono.problems.family import Family
+from distmono.solvers.solver import Solver
 
 SEED_STREAM = 7  # apart from those that the hybrid solver draws from
 
+_PILOTS = 24
+_FEWEST = 48  # training samples at a leaf
+_JUDGES = 96  # validation samples of a node, at most
+_GAIN = 0.95  # A split stays if it leaves less than this share of the modelled cost.
+
 
 class CoarseSettings(Strict):
-    """`rank` is the most vectors in a leaf's basis. A leaf needs more `samples` than that."""
+    """`leaves` and `rank` are upper limits: the evidence at the tolerance `rtol` chooses."""
 
-    leaves: PositiveInt = 16
-    rank: PositiveInt = 80
-    samples: PositiveInt = 1536
+    leaves: Annotated[int, Field(ge=1, le=4096)] = 16
+    rank: Annotated[int, Field(ge=1, le=2048)] = 160
+    samples: Annotated[PositiveInt, Field(le=2**22)] | None = None
+    rtol: Annotated[float, Field(gt=0, lt=1)] = 1e-8
     seed: NonNegativeInt = 0
 
 
-def train_coarse(source: sources.Source, settings: CoarseSettings, runner: Runner) -> CoarseSpaces:
-    """Train for a problem's random systems, or for a user's own batch on a grid."""
-    seed = settings.seed, SEED_STREAM
-    own = isinstance(source, System)
-    system = source if isinstance(source, System) else sources.draw(source, settings.samples, seed)
-    if system.grid is None:
-        raise InputError("coarse spaces need systems on a grid")
-    terms, reader = affine.decompose(system)
-    weights = reader.read(system)[0]
-    points = coarse.points(weights)
-    fewest = max(1, settings.rank // 2)
-    tree = grow(coarse.space(len(terms)), points, settings.leaves, 4, None, fewest, settings.seed)
-    leaves = tree.assign(points)
-    members = [(leaves == leaf).nonzero()[:, 0] for leaf in range(len(tree.leaves))]
-    shards = [(system.select(rows), weights[rows]) for rows in members]
-    bases = list(runner.map("Fitting coarse spaces", partial(_fit, terms, settings.rank), shards))
-    cache, classical_only = LeafCache(bases.__getitem__, Basis.decoded), CostRouter((0, 0, 0))
-    spaces = CoarseSpaces(Signature.of(system), reader, tree, cache, classical_only)
-    # On a basis's own training systems little is left for a router to do.
-    unseen = system.select(slice(8)) if own else sources.draw(source, 8, seed, held_out=True)
-    router = fit_cost_router(spaces.correctors(unseen), Examples.of(unseen), spaces.guess(unseen))
-    return replace(spaces, router=router)
+def train_coarse(
+    source: sources.Source, settings: CoarseSettings, runner: Runner, work: str
+) -> CoarseSpaces:
+    """Train for a problem's random systems or a user's own batch, with each node's files in `work`.
+
+    An eighth of the samples validates, and as many again calibrate the bounds on predictions.
+    """
+    count = settings.samples or (16384 if isinstance(source, Family) else 1536)
+    samples = Samples.of(source, max(16, count), (settings.seed, SEED_STREAM))
+    order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(settings.seed))
+    held = max(2, len(samples) // 8)
+    validation, calibration, training = (
+        samples.select(rows) for rows in order.split([held, held, len(order) - 2 * held])
+    )
+    (chart,) = runner.map("Charting the family", _chart, [training])
+    points = chart.points(training.matrix_weights)
+    tree = grow(chart.space, points, settings.leaves, 4, None, _FEWEST, settings.seed)
+    folder = files.join(work, f"coarse-{_fingerprint(samples, settings)}")
+    fits = _node_fits(folder, tree, chart, training, validation, settings)
+    splits, outcomes = _fit_levels(tree, fits, runner)
+    tree, nodes = tree.pruned(splits)
+    kept = [nodes[leaf] for leaf in tree.leaves]
+    bases = LeafCache(partial(_read, [fits[node].basis_file for node in kept]), Basis.decoded)
+    signature = Signature.of(validation.select(slice(1)).system(devices.CPU))
+    facts = [outcomes[node].facts for node in kept]
+    evidence = {
+        "rtol": settings.rtol,
+        "one leaf": {"rank": outcomes[0].facts.rank, "cost": outcomes[0].cost},
+        "tree": {"cost": sum(outcomes[node].cost * fits[node].share for node in kept)},
+    }
+    spaces = CoarseSpaces(signature, samples.source, chart, tree, bases, facts, evidence=evidence)
+    sets = routing.Sets(training, validation, calibration)
+    spaces = routing.finish(spaces, sets, settings.rtol, settings.seed, runner, folder)
+    contents = [bases.read(leaf) for leaf in range(len(kept))]
+    return replace(spaces, bases=LeafCache(contents.__getitem__, Basis.decoded))
+
+
+def _read(names: Sequence[str], leaf: int) -> bytes:
+    return files.read_bytes(names[leaf])
+
+
+def _fingerprint(samples: Samples, settings: CoarseSettings) -> str:
+    """A stopped run's files serve only a run of the same systems and settings."""
+    digest = hashlib.sha256(f"{samples.terms.digest} {settings!r}".encode())
+    for part in (samples.weights, samples.loads):
+        digest.update(as_numpy(part).tobytes())
+    return digest.hexdigest()[:16]
 
 
 @torch.no_grad()
-def _fit(terms: System, rank: int, shard: tuple[System, Tensor]) -> bytes:
-    system, weights = shard
-    return coarse.fit_basis(Examples.of(system), weights, terms, rank).encoded()
+def _chart(training: Samples) -> Chart:
+    """Differentiate a few solutions by each weight of the matrices."""
+    pilots, device = training.select(slice(_PILOTS)), devices.resolve()
+    system = pilots.system(device)
+    solver, slopes = Solver(system), []
+    solver.expected_solves = 1 + len(training.terms)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        u = solver.invert(system.matrix.project(system.f), 1e-4).flatten(1)
+        u = ratio(u, norm(u)[:, None])
+        for term in training.terms.matrices:
+            image = system.backend.sparse_product([term], device)(u, ALL).reshape(system.f.shape)
+            slope = solver.invert(system.matrix.project(image), 1e-2).flatten(1)
+            slopes.append(slope - u * (u.conj() * slope).sum(1, keepdim=True))
+    stack = torch.stack(slopes, 1)
+    overlaps = (stack.conj() @ stack.mT).cpu()
+    return Chart.fit(training.matrix_weights, pilots.matrix_weights, overlaps)
+
+
+def _node_fits(
+    folder: str,
+    tree: Tree,
+    chart: Chart,
+    training: Samples,
+    validation: Samples,
+    settings: CoarseSettings,
+) -> list[BasisFit]:
+    """One for each node. One that no validation sample reaches is judged by training ones."""
+    reached = [tree.assign(chart.points(part.matrix_weights)) for part in (training, validation)]
+    fits = []
+    for node in range(len(tree.children)):
+        under = torch.tensor([tree.leaves.index(leaf) for leaf in tree.leaves_under(node)])
+        rows, judges = (torch.isin(leaves, under).nonzero()[:, 0] for leaves in reached)
+        own = training.select(rows)
+        judged = validation.select(judges[:_JUDGES]) if len(judges) else own.select(slice(_JUDGES))
+        plan = len(rows) / len(training), settings.rtol, settings.rank, settings.seed + node
+        fits.append(BasisFit(files.join(folder, str(node)), own, judged, *plan))
+    return fits
+
+
+def _fit_levels(
+    tree: Tree, fits: Sequence[BasisFit], runner: Runner
+) -> tuple[set[int], dict[int, Merit]]:
+    """Fit the tree a level at a time, below the nodes that could gain; give the splits that did."""
+    level, outcomes, depth = [0], dict[int, Merit](), 0
+    while level:
+        label = (
+            f"Fitting {len(level)} bases at depth {depth}" if depth else "Fitting the root's basis"
+        )
+        runner.train(label, [fits[node].staged() for node in level])
+        outcomes |= {node: fits[node].outcome() for node in level}
+        hopeful = [node for node in level if outcomes[node].cost > 1.5 * outcomes[node].floor]
+        level, depth = [child for node in hopeful for child in tree.children[node]], depth + 1
+    splits, best = set(), {node: one.cost * fits[node].share for node, one in outcomes.items()}
+    for node in sorted(outcomes, reverse=True):
+        children = [child for child in tree.children[node] if child in outcomes]
+        if children and (split := sum(best[child] for child in children)) < _GAIN * best[node]:
+            splits.add(node)
+            best[node] = split
+    return splits, outcomes

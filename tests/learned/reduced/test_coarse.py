@@ -1,4 +1,5 @@
 import pickle
+import tempfile
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +10,8 @@ import distmono as dm
 from distmono.core.timing import Timing
 from distmono.files.local_runner import LocalRunner
 from distmono.learned import verdict
-from distmono.learned.examples import Examples
 from distmono.learned.paths import Forced, Path
-from distmono.learned.reduced import affine
-from distmono.learned.reduced.cost_router import fit_cost_router
+from distmono.learned.reduced import weights
 from distmono.learned.reduced.training import CoarseSettings, train_coarse
 from distmono.learned.verdict import Verdict
 
@@ -23,8 +22,23 @@ ZONES = dm.Darcy(dm.Grid((17, 17)), (1, 10), zones=3)
 PATHS = {"coarse": Path("coarse", None), "routed": Path("coarse", "coarse")}
 
 
+def guesses(spaces, system):
+    found = spaces.leaves(system, False)
+    return torch.cat(
+        [
+            found.guess(leaf, system.select(slice(i, i + 1)))
+            for i, leaf in enumerate(found.of_samples)
+        ]
+    )
+
+
 def forced(model, path):
     return Forced(model.accelerators, PATHS[path])
+
+
+def trained(source, **settings):
+    with tempfile.TemporaryDirectory() as work:
+        return train_coarse(source, CoarseSettings(**settings), LocalRunner(), work)
 
 
 def unseen(problem, count=12):
@@ -33,32 +47,29 @@ def unseen(problem, count=12):
 
 @pytest.fixture(scope="module", params=[WAVES, ZONES], ids=["waves", "zones"])
 def model(request):
-    settings = CoarseSettings(leaves=4, rank=48, samples=256)
-    return dm.Model(
-        problem=request.param, accelerators=[train_coarse(request.param, settings, LocalRunner())]
-    )
+    spaces = trained(request.param, leaves=4, rank=32, samples=512, rtol=1e-5)
+    return dm.Model(problem=request.param, accelerators=[spaces])
 
 
 def test_a_polynomial_family_has_exact_terms():
     """Two parameters in k give 1, s, t, s^2, s t and t^2 in k^2."""
-    terms, reader = affine.decompose(WAVES.system(**WAVES.draw(30, 0)))
+    terms, _, reader = weights.decompose(WAVES.system(**WAVES.draw(30, 0)))
     system = unseen(WAVES, 1)
-    weights, familiar = reader.read(system)
-    rebuilt = sum(complex(w) * terms.matrix.to_scipy(j) for j, w in enumerate(weights[0]))
+    found, familiar = reader.read(system)
+    rebuilt = sum(complex(w) * term for term, w in zip(terms.matrices, found[0], strict=True))
     assert (len(terms), bool(familiar)) == (6, True)
     np.testing.assert_allclose(rebuilt.toarray(), system.matrix.to_scipy().toarray(), atol=1e-8)
 
 
 @pytest.mark.parametrize("path", ["coarse", "routed"])
 def test_a_datum_units_or_other_parts_spoil_no_learned_solve(path):
-    settings = CoarseSettings(leaves=2, rank=16, samples=64)
-    learned = Forced([train_coarse(ZONES, settings, LocalRunner())], PATHS[path])
+    learned = Forced([trained(ZONES, leaves=1, rank=16, samples=64)], PATHS[path])
     a = ZONES.draw(3, 5)["a"]
     wanted = dm.solve(ZONES.system(a, 1), method="direct").u
     for given, f, datum in [(a, 1, 3e4), (1e-15 * a, 1e-15, 0), ({"x": a, "y": a}, 1, 0)]:
         found = dm.solve(ZONES.system(given, f, boundary=datum), model=learned)
         assert (found.u - datum - wanted).norm() < 1e-6 * wanted.norm()
-    assert set(found.method) <= {"coarse", "coarse+routed", "coarse+multigrid", "coarse+factors"}
+    assert set(found.method) <= {"coarse", "coarse+centre", "coarse+multigrid", "coarse+factors"}
 
 
 def test_the_guess_alone_meets_a_tolerance(model):
@@ -79,7 +90,7 @@ def test_classical_steps_finish_what_the_guess_leaves(model, path):
 def test_the_corrector_is_linear_and_agrees_with_the_guess(model):
     system, rows = unseen(model.problem), torch.tensor([7, 2, 3])
     corrected = model.accelerators[0].prepare(system)(-3 * system.f[rows], rows)
-    assert torch.allclose(corrected, -3 * model.accelerators[0].guess(system)[rows], atol=1e-10)
+    assert torch.allclose(corrected, -3 * guesses(model.accelerators[0], system)[rows], atol=1e-10)
 
 
 def test_strangers_get_the_classical_answer_beside_members(model):
@@ -94,14 +105,16 @@ def test_strangers_get_the_classical_answer_beside_members(model):
     assert forced(model, "coarse").assist(other_grid) is None
 
 
-def test_a_ruined_basis_cannot_spoil_a_solve(model):
+@pytest.mark.parametrize("value", [np.nan, 0, 1e200, 1])
+def test_a_ruined_basis_cannot_spoil_a_solve(model, value):
     ruined, system = pickle.loads(pickle.dumps(model)), unseen(model.problem, 24)
-    for leaf, value in enumerate([np.nan, 0, 1e200, 1]):
-        ruined.accelerators[0].bases.get(leaf, system.f.device).matrices.fill_(value)
-    solution = dm.solve(system, model=ruined, method="learned")
+    (spaces,) = ruined.accelerators
+    for leaf in range(len(spaces.facts)):
+        spaces.bases.get(leaf, system.f.device).matrices.fill_(value)
+    solution = dm.solve(system, rtol=1e-3, model=ruined, method="learned")
     assert solution.converged.all()
-    assert all("routed" in name for name in solution.method)
-    assert solution.steps.sum() > dm.solve(system, model=model, method="learned").steps.sum()
+    assert solution.steps.all()
+    assert not dm.solve(system, rtol=1e-3, model=model, method="learned").steps.any()
 
 
 def test_a_verdict_decides_on_its_own_device_after_saving_and_loading(model, tmp_path):
@@ -111,18 +124,8 @@ def test_a_verdict_decides_on_its_own_device_after_saving_and_loading(model, tmp
     loaded = pickle.loads(pickle.dumps(dm.load(tmp_path / "model")))
     used = [dm.solve(system, rtol=r, model=loaded).method[0] for r in (0.1, 1e-3, 1e-4, 1e-6, 1e-7)]
     assert [name.startswith("coarse") for name in used] == [False, False, True, True, False]
-    assert torch.equal(loaded.accelerators[0].guess(system), spaces.guess(system))
+    assert torch.equal(guesses(loaded.accelerators[0], system), guesses(spaces, system))
     assert replace(model, verdicts={"cuda": judged}).assist(system, 1e-6) is None
-
-
-def test_a_budget_bounds_the_bases_in_memory(model, tmp_path):
-    model.save(tmp_path / "model")
-    (spaces,), system = (
-        dm.load(tmp_path / "model", memory_mb=1e-3).accelerators,
-        unseen(model.problem),
-    )
-    assert torch.equal(spaces.guess(system), model.accelerators[0].guess(system))
-    assert len(spaces.bases.held()) == 1 < len(model.accelerators[0].bases.held())
 
 
 @pytest.mark.parametrize(("seconds", "winner"), [(0.5, "coarse"), (0.95, None), (9, None)])
@@ -139,37 +142,11 @@ def test_only_a_clear_winner_is_used_and_a_loser_is_kept(model, seconds, winner,
     assert judged.accelerators == model.accelerators
 
 
-class Priced:
-    """A corrector that moves a clock of its own on by its price."""
-
-    now = 0.0
-
-    def __init__(self, corrector, price):
-        self.corrector, self.price = corrector, price
-
-    def prepare(self, system):
-        correct = self.corrector.prepare(system)
-
-        def priced(residual, rows):
-            Priced.now += self.price
-            return correct(residual, rows)
-
-        return priced
-
-
-@pytest.mark.parametrize(("price", "choice"), [(2, 1), (1e4, 0)])
-def test_the_router_buys_the_better_corrector_only_at_the_right_price(price, choice):
-    correctors = [Priced(dm.Multigrid(), 1), Priced(dm.Direct(), price)]
-    router = fit_cost_router(correctors, Examples.of(unseen(ZONES)), None, lambda: Priced.now)
-    solution = dm.solve(unseen(ZONES), method=dm.Method(correctors, router), history=True)
-    assert set(solution.choices.unique().tolist()) - {-1} == {choice}
-
-
 def test_fitting_to_ones_own_systems_gives_a_verdict():
     model = dm.fit_coarse(ZONES.system(**ZONES.draw(64, 0)), leaves=1, rank=16)
     assert [entry["rtol"] for entry in model.info()["verdict"]["winners"]] == [1e-3, 1e-6, 1e-8]
     helped = dm.solve(unseen(ZONES), model=model, method="learned")
     assert all(name.startswith("coarse") for name in helped.method)
     assert helped.steps.sum() < 0.8 * dm.solve(unseen(ZONES)).steps.sum()
-    with pytest.raises(dm.InputError, match="on a grid"):
+    with pytest.raises(dm.InputError, match="on a grid or of one pattern"):
         dm.fit_coarse(dm.System(np.eye(3), np.ones((3, 20))))

@@ -1,15 +1,17 @@
-"""The affine decomposition of a family: its systems as weighted sums of a few fixed terms."""
+"""The terms of systems that came without any, on a grid or as a list, and each one's weights."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
-import scipy.linalg
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy, norm, ratio
+from distmono.linalg import Sparse, Terms
+from distmono.linalg.decomposition import interpolating_terms
 from distmono.mixture.familiar import Envelopes, Probe, usual_limit
 from distmono.solvers import System
 
@@ -72,32 +74,36 @@ class Weights:
         return cls(*(tensors[field.name] for field in fields(cls)))
 
 
-def decompose(system: System) -> tuple[System, Weights]:
-    """The terms of a family, as a batch of systems, and the reader of their weights.
+def decompose(system: System) -> tuple[Terms, Tensor, Weights]:
+    """The terms of the matrices, those of `f`, (terms, unknowns), and the reader of their weights.
 
-    The terms are the family's principal components. They are exact if the family has a few
+    They span the family's principal components. They are exact if the family has a few
     parameters that enter its matrices polynomially, and otherwise only an approximation.
     """
     some = system.select(slice(_SAMPLES))
     parts = [part.expand(len(some), *part.shape[1:]) for part in _parts(some)]
     sizes = [part[0].numel() for part in parts]
-    typical = torch.stack([part.abs().square().mean().sqrt() for part in parts])
+    typical = torch.stack([part.abs().square().mean().sqrt().cpu() for part in parts])
     scales = torch.where(typical > 0, 1 / typical, 1).repeat_interleave(torch.tensor(sizes))
-    numbers = torch.cat([part.flatten(1).to(system.f.dtype) for part in parts], 1) * scales
-    _, strengths, terms = torch.linalg.svd(numbers, full_matrices=False)
-    terms = terms[: min(_MOST_TERMS, int((strengths > 1e-12 * strengths[0]).sum()))]
+    numbers = torch.cat([part.flatten(1).to("cpu", system.f.dtype) for part in parts], 1) * scales
+    terms, pivots = interpolating_terms(numbers, _MOST_TERMS)
 
-    # Pivoting picks places that tell the terms apart (Q-DEIM); more, at random, expose strangers.
-    pivots = scipy.linalg.qr(as_numpy(terms), mode="r", pivoting=True)[1][: len(terms)]
+    # More places than the pivots, at random, expose strangers.
     extra = torch.randint(len(scales), (_EXTRA_PROBES,), generator=torch.Generator().manual_seed(0))
-    probes = torch.cat([torch.from_numpy(pivots), extra]).unique()
+    probes = torch.cat([pivots, extra]).unique()
     weights = Weights(probes, scales[probes], terms[:, probes], torch.zeros(()))
     allowed = usual_limit(weights._read(weights._probed(system))[:, -1], 1.5) + 1e-9
 
     pieces = (terms / scales).split(sizes, dim=1)
     *own, f = (x.reshape(-1, *part.shape[1:]) for x, part in zip(pieces, parts, strict=True))
-    matrix = system.matrix.with_parts(own)
-    return some.select(slice(1)).with_unknowns(f, matrix), replace(weights, allowed=allowed)
+    if isinstance(system.matrix, Sparse):
+        pattern = system.matrix.to_scipy()
+        indices = pattern.indices, pattern.indptr
+        each = [scipy.sparse.csr_array((x, *indices), pattern.shape) for x in as_numpy(own[0])]
+    else:
+        matrix = system.matrix.with_parts([part.to(system.device) for part in own])
+        each = [matrix.to_scipy(term) for term in range(len(terms))]
+    return Terms(each), f.flatten(1), replace(weights, allowed=allowed)
 
 
 def _real(rows: Tensor) -> Tensor:
@@ -105,4 +111,6 @@ def _real(rows: Tensor) -> Tensor:
 
 
 def _parts(system: System) -> list[Tensor]:
-    return [part.detach() for part in (*system.matrix.parts, system.f)]
+    matrix = system.matrix
+    own = [matrix.compressed().values] if isinstance(matrix, Sparse) else matrix.parts
+    return [part.detach() for part in (*own, system.f)]

@@ -1,0 +1,95 @@
+"""The coordinates in which a tree splits a family: those in which its solutions change evenly."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+
+from distmono.core.grid import Grid
+from distmono.networks import Space
+
+_MARGIN = 0.05  # of a coordinate's range in training; a weight further out is unfamiliar
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    """Takes weights, (samples, terms), to points. Each weight has a real and an imaginary part.
+
+    Attributes:
+        signs: (2 terms,): the sign of a part whose logarithm is taken, and 0 for any other.
+        low: The least value of each part in training, after any logarithm. `high` is the greatest.
+        metric: (2 terms, 2 terms). Distances between points are about the relative changes of the
+            solution, leaving out a mere change of its scale, which needs no other basis.
+    """
+
+    signs: Tensor
+    low: Tensor
+    high: Tensor
+    metric: Tensor
+
+    @classmethod
+    def plain(cls, terms: int) -> "Chart":
+        """The weights as they are, which is how formats 1 and 2 split them."""
+        zeros = torch.zeros(2 * terms, dtype=torch.float64)
+        return cls(zeros, zeros, zeros, torch.eye(2 * terms, dtype=torch.float64))
+
+    @classmethod
+    def fit(cls, weights: Tensor, pilots: Tensor, overlaps: Tensor) -> "Chart":
+        """For training `weights`, from the solutions' derivatives at the weights `pilots`.
+
+        `overlaps` is (pilots, terms, terms): the inner products of the derivatives by the weights.
+        """
+        parts, at = _parts(weights), _parts(pilots)
+        turns = torch.tensor([1, 1j], dtype=torch.complex128)
+        gram = torch.kron(
+            overlaps.to(turns.dtype).contiguous(), torch.outer(turns.conj(), turns)[None]
+        ).real
+        slopes = gram.diagonal(dim1=1, dim2=2).clamp_min(1e-300).log() / 2
+        # A modulus acts through its ratio to the others, and a squared frequency by its difference.
+        evener = (slopes + at.abs().log()).std(0) < slopes.std(0)
+        signs = parts[0].sign() * (evener & (parts * parts[0].sign() > 0).all(0))
+        stretch = at.where(signs != 0, 1) * (parts.amax(0) > parts.amin(0))
+        gram = (gram * stretch[:, :, None] * stretch[:, None, :]).nan_to_num(0, 0, 0)
+        # No pilot at a resonance may outvote all the others.
+        sizes = gram.diagonal(dim1=1, dim2=2)
+        chart = cls(signs, *[torch.zeros_like(signs)] * 3)
+        values = chart._values(weights)
+        spread = values.std(0).nan_to_num(0)
+        effect = (sizes * spread**2).sum(1).clamp_min(1e-300)
+        mean = (gram * torch.outer(spread, spread) / effect[:, None, None]).mean(0)
+        strengths, directions = torch.linalg.eigh(mean)
+        metric = directions * strengths.clamp_min(0).sqrt() / spread.where(spread > 0, 1)[:, None]
+        return replace(chart, low=values.amin(0), high=values.amax(0), metric=metric)
+
+    @property
+    def space(self) -> Space:
+        return Space(Grid(len(self.signs), "periodic"))  # a grid on which all points weigh the same
+
+    def points(self, weights: Tensor) -> Tensor:
+        """The tree's inputs, (samples, 1, 2 terms)."""
+        values = self._values(weights) - (self.low + self.high) / 2
+        return (values[:, :, None] * self.metric).sum(1)[:, None].float()
+
+    def outside(self, weights: Tensor) -> Tensor:
+        """Marks the samples with some weight beyond its range in training."""
+        values = self._values(weights)
+        margin = _MARGIN * (self.high - self.low) + 1e-9 * self.high.abs()
+        return ((values < self.low - margin) | (values > self.high + margin)).any(1)
+
+    def _values(self, weights: Tensor) -> Tensor:
+        parts = _parts(weights)
+        return (parts * self.signs).clamp_min(1e-300).log().where(self.signs != 0, parts)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"chart.{field.name}": getattr(self, field.name) for field in fields(self)}
+
+    @classmethod
+    def restore(cls, tensors: Mapping[str, Tensor]) -> "Chart":
+        return cls(*(tensors[f"chart.{field.name}"] for field in fields(cls)))
+
+
+def _parts(weights: Tensor) -> Tensor:
+    return torch.view_as_real(weights.detach().to("cpu", torch.complex128).resolve_conj()).flatten(
+        1
+    )

@@ -1,0 +1,25 @@
+"""What a leaf's guess and correctors cost, in the units of `solvers.offers`."""
+
+from distmono.linalg import Affine, Matrix
+from distmono.solvers.correctors.shared_factors import LANES
+
+USUAL_BATCH = 1024
+"""The samples that share the cost of each leaf's block, when leaves and ranks are chosen."""
+
+
+def verification(matrix: Matrix) -> float:
+    """Of measuring a residual, with the bookkeeping around it."""
+    stored = len(matrix.terms.segments.values) if isinstance(matrix, Affine) else 40 * matrix.size
+    return _slowness(matrix) * (4 * matrix.size + 0.1 * stored)
+
+
+def projection(matrix: Matrix, terms: int, rank: int, samples: float) -> float:
+    """Of a Galerkin solution, where so many samples share the reading of the basis."""
+    n, slow = matrix.size, _slowness(matrix)
+    lanes = max(1, LANES / samples)
+    reading = (5e5 + 0.1 * n * rank * matrix.dtype.itemsize) / min(samples, 64)
+    return reading + slow * (0.06 * n * rank + lanes * (0.012 * rank**3 + 0.05 * terms * rank**2))
+
+
+def _slowness(matrix: Matrix) -> float:
+    return 3.5 if matrix.dtype.is_complex else 1.0

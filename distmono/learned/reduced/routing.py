@@ -1,0 +1,121 @@
+"""After the leaves: roll out their correctors, train the router, and calibrate the error bounds."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distmono import files
+from distmono.core import devices
+from distmono.core.errors import ConvergenceWarning
+from distmono.core.runner import Runner, StagedFit
+from distmono.files import tensors
+from distmono.learned.reduced import prediction
+from distmono.learned.reduced.coarse import CoarseSpaces
+from distmono.learned.reduced.roll_outs import roll_out
+from distmono.learned.reduced.router import (
+    CostAwareRouter,
+    RollOuts,
+    fit_cost_aware,
+    untrained_cost,
+)
+from distmono.learned.reduced.samples import Samples
+from distmono.problems.family import Family
+from distmono.solvers import offers
+
+_MOST = 1024, 512, 512  # samples of each set
+_MOST_VALUES = 2**24  # in the solutions of a set
+_AT_ONCE = 128
+_TIGHTER = 1e-2  # Half the roll-outs ask for this much less, so that the router meets more digits.
+_GAIN = 0.99  # The trained router must leave less than this share of the untrained one's cost.
+
+
+class Sets(NamedTuple):
+    """The calibration samples choose nothing, so that the bounds that they give are honest."""
+
+    training: Samples
+    validation: Samples
+    calibration: Samples
+
+
+class _Piece(NamedTuple):
+    """Some samples of the set `which` that reach one leaf, and that leaf's share of all."""
+
+    which: int
+    leaf: int
+    share: float
+    samples: Samples
+
+
+def finish(
+    spaces: CoarseSpaces, sets: Sets, rtol: float, seed: int, runner: Runner, folder: str
+) -> CoarseSpaces:
+    """With error bounds for a `Family`, and with a trained router if that beats the untrained."""
+    pieces = _pieces(spaces, sets)
+    usual = sets.training.select(slice(64)).system(devices.CPU)
+    names = [one.method.name for one in offers.offers(usual) if one.method.name != "mean"]
+    names += ["basis", *["centre"] * any(facts.digits for facts in spaces.facts)]
+    work = partial(_examine, spaces, names, rtol)
+    found = list(zip(pieces, runner.map("Rolling out the correctors", work, pieces), strict=True))
+    if isinstance(sets.training.origin, Family):
+        validation, calibration = (
+            _joined([e for p, (_, e) in found if p.which == k]) for k in (1, 2)
+        )
+        spaces = prediction.calibrated(spaces, validation, calibration)
+    training, judging = (
+        RollOuts(*_joined([one for p, (states, _) in found if p.which == k for one in states]))
+        for k in (0, 1)
+    )
+    if not len(training.met) or not len(judging.met):
+        return spaces
+    output = files.join(folder, "router.safetensors")
+    runner.train(
+        "Training the router", [StagedFit(output, partial(_fit, names, training, seed, output))]
+    )
+    router = CostAwareRouter(names, tensors.decoded(files.read_bytes(output)))
+    met = {"untrained": untrained_cost(judging), "trained": router.mean_cost(judging)}
+    met["in hindsight"] = float(judging.met.amin(1).mean())
+    kept = router if met["trained"] < _GAIN * met["untrained"] else None
+    return replace(spaces, router=kept, evidence={**(spaces.evidence or {}), "router": met})
+
+
+def _pieces(spaces: CoarseSpaces, sets: Sets) -> list[_Piece]:
+    pieces, shares = [], None
+    for which, (whole, most) in enumerate(zip(sets, _MOST, strict=True)):
+        some = whole.select(slice(max(32, min(most, _MOST_VALUES // whole.terms.size))))
+        leaves = spaces.tree.assign(spaces.chart.points(some.matrix_weights))
+        counts = leaves.bincount(minlength=len(spaces.facts)).clamp_min(1)
+        shares = shares or (counts / len(leaves)).tolist()
+        for leaf in leaves.unique().tolist():
+            rows = (leaves == leaf).nonzero()[:, 0].split(_AT_ONCE)
+            pieces += [_Piece(which, leaf, shares[leaf], some.select(own)) for own in rows]
+    return pieces
+
+
+def _examine(
+    spaces: CoarseSpaces, names: list[str], rtol: float, piece: _Piece
+) -> tuple[list[RollOuts], tuple[Tensor, ...]]:
+    """The roll-outs from a piece's systems, and the `prediction.errors` on them, as it needs."""
+    which, leaf, share, samples = piece
+    device, states, errors = devices.resolve(), [], tuple[Tensor, ...]()
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        for half, tolerance in enumerate([rtol, max(1e-11, rtol * _TIGHTER)][: len(samples)]):
+            if which < 2:
+                system = samples.select(slice(half, None, 2)).system(device)
+                states.append(roll_out(spaces, names, system, leaf, share, tolerance))
+        if which and isinstance(samples.origin, Family):
+            errors = prediction.errors(spaces, samples.origin, samples.weights.to(device))
+    return states, errors
+
+
+def _fit(names: list[str], states: RollOuts, seed: int, output: str, device: torch.device) -> None:
+    """On the CPU, whatever the device: the network is smaller than one launch on a GPU is worth."""
+    files.write_bytes(output, tensors.encoded(fit_cost_aware(names, states, seed).layers))
+
+
+def _joined(parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
+    return tuple(map(torch.cat, zip(*parts, strict=True)))
