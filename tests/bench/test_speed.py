@@ -11,7 +11,7 @@ from distmono.core.runner import silent
 
 def test_every_contender_solves_the_same_systems(tmp_path, monkeypatch):
     race = Contest(dm.Darcy(dm.Grid((17, 17))), {"pyamg": 1e9, "SuperLU": None}, systems=5)
-    monkeypatch.setitem(speed.CASES, "tiny", race.run)
+    monkeypatch.setitem(speed._CONTESTS, "tiny", race)
     speed.run("tiny", str(tmp_path), silent)
     with open(tmp_path / "results.csv") as table:
         ours, pyamg, superlu = rows = list(csv.DictReader(table))

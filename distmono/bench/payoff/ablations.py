@@ -1,9 +1,9 @@
 """What each learned part adds, and what happens on systems unlike the training set."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from distmono.bench.payoff.verdicts import TEST_SEED
 from distmono.bench.report import Table
@@ -14,8 +14,8 @@ from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.learned.verdict import TOLERANCES, time_models
 from distmono.model.model import Model
 from distmono.problems import Elliptic
-from distmono.solvers import Choice, Router, State, System, solve
-from distmono.solvers.solver import Assistance
+from distmono.solvers import System, solve
+from distmono.solvers.batch import Assistance
 
 _SYSTEMS = 16
 _STRANGERS, _AT_ONCE = 1000, 50
@@ -23,27 +23,13 @@ _STRANGERS, _AT_ONCE = 1000, 50
 
 @dataclass(frozen=True)
 class _Unguessed:
-    """Stands in for a model whose coarse spaces correct, but give no first guess."""
+    """Stands in for a model whose leaves correct, but give no first guess."""
 
     spaces: CoarseSpaces
-    router: Router
 
     def assist(self, system: System, rtol: float | None) -> Assistance:
-        return Assistance(method=replace(self.spaces.method(system), router=self.router))
-
-
-class _TimedRouter(NamedTuple):
-    router: Router
-    watch: Stopwatch
-
-    def start(self, system: System) -> Callable[[State], Choice]:
-        choose = self.router.start(system)
-
-        def timed(state: State) -> Choice:
-            with self.watch:
-                return choose(state)
-
-        return timed
+        leaves = self.spaces.leaves(system, True)
+        return Assistance(leaves=leaves and leaves._replace(guess=None, advice=None))
 
 
 def ablations(model: Model, spaces: CoarseSpaces, one_leaf: CoarseSpaces) -> Table:
@@ -52,7 +38,7 @@ def ablations(model: Model, spaces: CoarseSpaces, one_leaf: CoarseSpaces) -> Tab
     every = model.every_accelerator()
     variants: dict[str, Any] = {path.name: Forced(every, path) for path in paths(every)}
     variants["coarse, no tree"] = Forced([one_leaf], Path(one_leaf.name, None))
-    variants["routed, no guess"] = _Unguessed(spaces, spaces.router)
+    variants["routed, no guess"] = _Unguessed(spaces)
     rows = []
     for rtol in TOLERANCES:
         timings = time_models(variants, system, rtol)
@@ -68,14 +54,6 @@ def ablations(model: Model, spaces: CoarseSpaces, one_leaf: CoarseSpaces) -> Tab
             for name, (seconds, solution) in timings.items()
         ]
     return rows
-
-
-def router_share(problem: Elliptic, spaces: CoarseSpaces) -> float:
-    """The cost-aware router's share of the time of a solve that it steers from zero."""
-    system, choosing = problem.system(**problem.draw(_SYSTEMS, TEST_SEED)), Stopwatch()
-    with Stopwatch() as whole:
-        solve(system, model=_Unguessed(spaces, _TimedRouter(spaces.router, choosing)))
-    return choosing.seconds / whole.seconds
 
 
 def guard(model: Model, strangers: Sequence[Elliptic]) -> dict[str, Any]:

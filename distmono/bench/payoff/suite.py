@@ -1,10 +1,15 @@
-"""The verdict for several families, with ablations."""
+"""The suite: finite-element studies, verdicts on grids, and the router against hindsight."""
 
+import importlib.util
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from distmono import files
-from distmono.bench.payoff import ablations
-from distmono.bench.payoff.verdicts import VALIDATION_SEED, show, verdict
+from distmono.bench import speed
+from distmono.bench.payoff import ablations, hindsight
+from distmono.bench.payoff.studies import RTOL, STUDIES
+from distmono.bench.payoff.verdicts import TEST_SEED, VALIDATION_SEED, show, verdict
 from distmono.bench.report import Report, Table
 from distmono.bench.speed.contest import threads
 from distmono.core.errors import InputError
@@ -67,42 +72,74 @@ FAMILIES = {
 
 
 def chosen(case: str | None) -> list[str]:
-    if case is not None and case not in FAMILIES:
-        raise InputError(f"unknown case {case!r}; there are {', '.join(FAMILIES)}")
-    return [case] if case else list(FAMILIES)
+    """The cases to run. "studies" and "grids" each stand for several."""
+    studies = list(STUDIES) if importlib.util.find_spec("skfem") else []
+    groups = {"studies": studies, "grids": list(FAMILIES)}
+    groups |= {name: [name] for name in [*studies, *FAMILIES, "hindsight"]}
+    if case is not None and not groups.get(case):
+        raise InputError(
+            f"unknown case {case!r}; there are {', '.join(groups)}. The studies need scikit-fem"
+        )
+    return groups[case] if case else [*studies, *FAMILIES, "hindsight"]
 
 
-def run(case: str | None, out: str, runner: Runner) -> Table:
-    """Write the report, and return the verdicts. Training uses `runner`; timing is done here."""
-    report, work = (
-        Report("Does learning pay in wall time?"),
-        files.join(files.absolute(out), "work"),
-    )
-    rows: Table = []
+def run(case: str | None, out: str, runner: Runner, data: str | None = None) -> list[Table]:
+    """Write the report, and return its main tables. Only the grids' training uses `runner`."""
+    report = Report("Does learning pay in wall time?")
+    work, rows = files.join(files.absolute(out), "work"), list[dict[str, Any]]()
     for name in chosen(case):
         # Training that an earlier attempt finished would be skipped, and so go uncounted.
         files.remove(work)
-        family, problem = FAMILIES[name], FAMILIES[name].problem
-        trained, spaces, seconds = _train(family, work, runner)
-        alone = family.coarse.model_copy(update={"leaves": 1, "samples": 256})
-        one_leaf = train_coarse(problem, alone, runner)
-        with threads(1):
-            model = trained.judged(problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
-            tables = {
-                "verdict": verdict(model, _SYSTEMS, seconds),
-                "ablations": ablations.ablations(trained, spaces, one_leaf),
-                "router": [{"router's share of a solve": ablations.router_share(problem, spaces)}],
-            }
-            if family.strangers:
-                tables["guard"] = [ablations.guard(model, family.strangers)]
-        show(report, title(name, problem.grid), tables["verdict"])
+        if name in FAMILIES:
+            tables = _on_a_grid(FAMILIES[name], work, runner)
+            show(report, title(name, FAMILIES[name].problem.grid), tables["verdict"])
+        else:
+            with threads(1):
+                tables = STUDIES[name].run(work) if name in STUDIES else _in_hindsight(data)
+            report.heading(name)
         for section, table in tables.items():
             rows += [{"case": name, "section": section, **row} for row in table]
             if section != "verdict":
                 report.table(table)
     report.write(out, rows)
     files.remove(work)
-    return [row for row in rows if row.pop("section") == "verdict"]
+    sections = [row.pop("section") for row in rows]
+    return [
+        [row for row, own in zip(rows, sections, strict=True) if own == section]
+        for section in ("study", "verdict", "hindsight")
+        if section in sections
+    ]
+
+
+def _in_hindsight(data: str | None) -> dict[str, Table]:
+    """Every contest of `bench speed`, with no model."""
+    rows: Table = []
+    for name, contest in speed.contests(data).items():
+        make = partial(contest.problem.system, **contest.fields(contest.systems, seed=1))
+        rows.append({"case": name, "model": "no"} | hindsight.untrained(make, contest.rtol))
+    return {"hindsight": rows}
+
+
+def _on_a_grid(family: PayoffCase, work: str, runner: Runner) -> dict[str, Table]:
+    problem = family.problem
+    trained, spaces, seconds = _train(family, work, runner)
+    one_leaf = train_coarse(problem, family.coarse.model_copy(update={"leaves": 1}), runner, work)
+    with threads(1):
+        model = trained.judged(problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
+        make = partial(problem.system, **problem.draw(_SYSTEMS, TEST_SEED))
+        times = hindsight.compare(make, RTOL, {"model": {"model": model}})
+        alone = [name for name in times if name not in ("auto", "model")]
+        tables = {
+            "verdict": verdict(model, problem, _SYSTEMS, seconds),
+            "ablations": ablations.ablations(trained, spaces, one_leaf),
+            "hindsight": [
+                {"model": "no"} | hindsight.row(times, "auto", alone),
+                {"model": "yes"} | hindsight.row(times, "model", alone),
+            ],
+        }
+        if family.strangers:
+            tables["guard"] = [ablations.guard(model, family.strangers)]
+    return tables
 
 
 def _train(
@@ -119,6 +156,6 @@ def _train(
         if family.hybrid:
             accelerators.append(train_hybrid(problem, _HYBRID, runner, work))
     with watch:
-        spaces = train_coarse(problem, family.coarse, runner)
+        spaces = train_coarse(problem, family.coarse, runner, work)
     seconds = dict(zip(("mixture", "hybrid", "coarse"), watch.laps, strict=True))
     return Model(mono, problem, [*accelerators, spaces]), spaces, seconds

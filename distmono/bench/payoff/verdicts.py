@@ -20,9 +20,12 @@ VALIDATION_SEED, TEST_SEED = 1001, 1002
 _SECONDS_FOR_A_PEER = 2.0
 
 
-def verdict(model: Model, systems: int, stage_seconds: Mapping[str, float]) -> Table:
-    """A row for each tolerance that the model was judged at. Times are for one thread."""
-    problem, rows = model.problem, []
+def verdict(model: Model, problem: Any, systems: int, stage_seconds: Mapping[str, float]) -> Table:
+    """A row for each tolerance that the model was judged at. Times are for one thread.
+
+    `problem` draws the systems, which training must not have seen.
+    """
+    rows = []
     fields = Contest(problem, {}).fields(systems, TEST_SEED)
     matrix = problem.system(**fields).matrix
     # On a definite problem in 3D, one factorisation takes as long as a hundred multigrid solves.

@@ -21,26 +21,28 @@ from distmono.core.runner import Progress
 from distmono.problems import Darcy, Helmholtz
 
 _SQUARE = Grid((129, 129))
-CASES: dict[str, Callable[[], Table]] = {
-    "darcy-65": Contest(Darcy(Grid((65, 65))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}).run,
-    "darcy-129": Contest(Darcy(_SQUARE), {"pyamg": 20, "SuperLU": 8, "PETSc": 4}).run,
-    "darcy-257": Contest(Darcy(Grid((257, 257))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}).run,
-    "darcy-85": Contest(Darcy(Grid((85, 85))), {"pyamg": 10, "SuperLU": None}).run,
-    "darcy-128": Contest(Darcy(Grid((128, 128))), {"pyamg": 10, "SuperLU": None}).run,
-    "darcy-100x37": Contest(Darcy(Grid((100, 37))), {"pyamg": 10, "SuperLU": None}).run,
-    "darcy-3d-33": Contest(Darcy(Grid((33, 33, 33))), {"pyamg": 15, "PETSc": None}).run,
-    "darcy-3d-65": Contest(Darcy(Grid((65, 65, 65))), {"pyamg": 15, "PETSc": None}).run,
-    "contrast": Contest(Darcy(_SQUARE, (1, 1e4)), {"pyamg": 5, "SuperLU": None}).run,
+_CONTESTS = {
+    "darcy-65": Contest(Darcy(Grid((65, 65))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}),
+    "darcy-129": Contest(Darcy(_SQUARE), {"pyamg": 20, "SuperLU": 8, "PETSc": 4}),
+    "darcy-257": Contest(Darcy(Grid((257, 257))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}),
+    "darcy-85": Contest(Darcy(Grid((85, 85))), {"pyamg": 10, "SuperLU": None}),
+    "darcy-128": Contest(Darcy(Grid((128, 128))), {"pyamg": 10, "SuperLU": None}),
+    "darcy-100x37": Contest(Darcy(Grid((100, 37))), {"pyamg": 10, "SuperLU": None}),
+    "darcy-3d-33": Contest(Darcy(Grid((33, 33, 33))), {"pyamg": 15, "PETSc": None}),
+    "darcy-3d-65": Contest(Darcy(Grid((65, 65, 65))), {"pyamg": 15, "PETSc": None}),
+    "contrast": Contest(Darcy(_SQUARE, (1, 1e4)), {"pyamg": 5, "SuperLU": None}),
     "contrast-scattered": Contest(
         Darcy(_SQUARE, (1, 1e4), "harmonic"),
         {"pyamg": None, "SuperLU": 10, "CHOLMOD": 3},
         scattered=True,
-    ).run,
-    "single": Contest(Darcy(Grid((257, 257))), {"pyamg": 5, "SuperLU": None}, systems=1).run,
-    "helmholtz": Contest(Helmholtz(_SQUARE), {"SuperLU": 1}).run,
-    "helmholtz-absorbing": Contest(Helmholtz(Grid((65, 65), "absorbing")), {"SuperLU": 5}).run,
-    "finite-elements": Contest(media.FiniteElements(), {"SuperLU": 8, "CHOLMOD": None}).run,
-    "upwind": Contest(media.Upwind(), {"BiCGSTAB": 1}, systems=1).run,
+    ),
+    "single": Contest(Darcy(Grid((257, 257))), {"pyamg": 5, "SuperLU": None}, systems=1),
+    "helmholtz": Contest(Helmholtz(_SQUARE), {"SuperLU": 1}),
+    "helmholtz-absorbing": Contest(Helmholtz(Grid((65, 65), "absorbing")), {"SuperLU": 5}),
+    "finite-elements": Contest(media.FiniteElements(), {"SuperLU": 8, "CHOLMOD": None}),
+    "upwind": Contest(media.Upwind(), {"BiCGSTAB": 1}, systems=1),
+}
+_MEASURES: dict[str, Callable[[], Table]] = {
     "growth": scaling.growth,
     "threads": scaling.two_threads,
     "first-call": scaling.first_call,
@@ -48,15 +50,26 @@ CASES: dict[str, Callable[[], Table]] = {
 }
 
 
-def _media_cases(data: str) -> dict[str, Callable[[], Table]]:
+def contests(data: str | None) -> dict[str, Contest]:
+    """Those that can run here. The folder `data` holds the real media."""
+    found = _CONTESTS | (_media_cases(data) if data else {})
+    if importlib.util.find_spec("skfem") is None:
+        del found["finite-elements"]
+    return found
+
+
+def _media_cases(data: str) -> dict[str, Contest]:
     spe10, electrode = (files.join(data, "media", f"{name}.npz") for name in ("spe10", "electrode"))
     return {
         "spe10-sections": Contest(
             media.Reservoir(spe10, False), {"SuperLU": 8, "CHOLMOD": None}, 60
-        ).run,
+        ),
         # Without its second pass, pyamg takes several times as long here.
-        "spe10": Contest(media.Reservoir(spe10, True), {"pyamg": 15}, 1, tried="second pass").run,
-        "electrode": Contest(media.Electrode(electrode), {"pyamg": 15}, systems=1).run,
+        "spe10": Contest(media.Reservoir(spe10, True), {"pyamg": 15}, 1, tried="second pass"),
+        "electrode": Contest(media.Electrode(electrode), {"pyamg": 15}, systems=1),
+        "electrode-slices": Contest(
+            media.Electrode(electrode, False), {"SuperLU": None, "CHOLMOD": None}
+        ),
     }
 
 
@@ -69,9 +82,7 @@ def run(
     """
     if devices.wanted() not in ("auto", "cpu"):
         return [], _on_a_gpu(case, out, progress, devices.resolve())
-    cases = CASES | (_media_cases(data) if data else {})
-    if importlib.util.find_spec("skfem") is None:
-        del cases["finite-elements"]
+    cases = {name: one.run for name, one in contests(data).items()} | _MEASURES
     if case is not None and case not in cases:
         raise InputError(
             f"unknown case {case!r}; there are {', '.join(cases)}. "
@@ -84,10 +95,10 @@ def run(
         with threads(1):
             rows += [{"case": name, **row, "met": _verdict(row)} for row in cases[name]()]
     progress("timing", len(names), len(names))
-    contests, others = ([row for row in rows if key in row] for key in ("solver", "measure"))
+    races, others = ([row for row in rows if key in row] for key in ("solver", "measure"))
 
     report = Report("distmono against classical solvers")
-    if contests:
+    if races:
         report.text(
             "Milliseconds a system on one thread, to a relative residual of 1e-8, with a new "
             "coefficient for each system and set-up counted. Our time includes assembly and "
@@ -97,13 +108,13 @@ def run(
             "PETSc runs if petsc4py is installed, "
             "and CHOLMOD if scikit-sparse is."
         )
-        report.figure(_bars(contests), "Milliseconds a system, for each case and solver")
-        report.table(contests)
+        report.figure(_bars(races), "Milliseconds a system, for each case and solver")
+        report.table(races)
     if others:
         report.heading("Growth, threads, start-up and the main kernel")
         report.table(others)
     report.write(out, rows)
-    return contests, others
+    return races, others
 
 
 def _on_a_gpu(case: str | None, out: str, progress: Progress, device: torch.device) -> Table:

@@ -81,13 +81,16 @@ class Reservoir:
 
 @dataclass(frozen=True)
 class Electrode:
-    """Diffusion through the pores, which are 0 in the file's `labels`."""
+    """Diffusion through the pores, which are 0 in the file's `labels`: `whole`, or in slices."""
 
     path: str
+    whole: bool = True
 
     def draw(self, count: int, seed: int) -> Fields:
-        return {"pores": files.read_arrays(self.path)["labels"] == 0}
+        pores = files.read_arrays(self.path)["labels"] == 0
+        return {"pores": pores if self.whole else np.moveaxis(pores, 2, 0)[:count].copy()}
 
     def system(self, pores: np.ndarray) -> System:
-        grid = Grid(pores.shape, ["dirichlet", "neumann", "neumann"], placement="centres")
+        shape = pores.shape[not self.whole :]
+        grid = Grid(shape, ["dirichlet", "neumann", "neumann"][: len(shape)], placement="centres")
         return Darcy(grid, (0, 1), "harmonic").system(pores, 0.0, boundary={"x0": 1})

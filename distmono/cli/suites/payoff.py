@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -7,7 +8,15 @@ from distmono.cli import display, options
 
 def command(
     out: options.ReportFolder,
-    case: Annotated[str | None, typer.Option(help="One family, such as helmholtz-few.")] = None,
+    case: Annotated[
+        str | None,
+        typer.Option(
+            help="One family, such as sweep or helmholtz-few; or studies, grids or hindsight."
+        ),
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(help="For hindsight: the real media of bench speed.")
+    ] = None,
     address: options.Address = None,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -15,14 +24,20 @@ def command(
 
     \b
     Example:
-      distmono bench payoff --case helmholtz-few --out runs/payoff
+      distmono bench payoff --case three-materials --out runs/payoff
     """
     from distmono import files
     from distmono.bench.payoff import suite
+    from distmono.files.local_runner import LocalRunner
 
-    suite.chosen(case)
+    on_ray = set(suite.chosen(case)) & set(suite.FAMILIES)
     options.check_output(out, overwrite)
-    with options.connect(address, files.absolute(out)) as runner:
-        rows = suite.run(case, out, runner)
-    display.table(rows)
+    with (
+        options.connect(address, files.absolute(out))
+        if on_ray
+        else nullcontext(LocalRunner()) as runner
+    ):
+        tables = suite.run(case, out, runner, data)
+    for table in tables:
+        display.table(table)
     display.say(f"\nReport: {files.storage.shown(files.join(out, 'report.html'))}")
