@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo test test-gpu lint wheel check-wheel install
 
 demo: .venv/runtime
-	$(BIN)/distmono run jobs/darcy.yaml --out runs/darcy --overwrite
+	$(BIN)/distmono run jobs/family.yaml --out runs/family --overwrite
 
 # The tests start over a hundred Python processes, which share bytecode and must not spin when idle.
 # One thread a worker: on shared cores, threads that wait for each other are ten times slower.

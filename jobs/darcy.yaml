@@ -1,4 +1,4 @@
-# The main job: Darcy flow through a medium of two materials.
+# Darcy flow through a medium of two materials.
 problem:
   name: darcy
   grid: [33, 33]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -59,8 +59,8 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_config(path: str, model: "type[Checked]") -> "Checked":
-    """Read YAML into a pydantic model. An unknown key, at any depth, is an error."""
+def read_config(path: str, model: "type[Checked]", amend: Callable[[Any], Any] = dict) -> "Checked":
+    """Read YAML, and `amend` it, into a pydantic model. An unknown key at any depth is an error."""
     from distmono.core.settings import validated
 
     with parsing(path, "YAML"):
@@ -72,4 +72,4 @@ def read_config(path: str, model: "type[Checked]") -> "Checked":
     if not isinstance(settings, dict | None):
         raise InputError(f"{shown(path)} must hold `key: value` lines")
     with about(path):
-        return validated(model, settings or {})
+        return validated(model, amend(settings or {}))

@@ -71,3 +71,22 @@ def choices(routers: Mapping[str, Curves], names: Sequence[str]) -> Figure:
     patches = [Patch(color=colour, label=name) for colour, name in zip(colours, names, strict=True)]
     figure.legend(handles=patches, loc="outside right center")
     return figure
+
+
+def break_even(verdicts: Sequence[Mapping[str, Any]]) -> Figure:
+    """Total time against the number of solves, at each tolerance where learning pays."""
+    figure = Figure((11, 3.6), layout="constrained")
+    panels = figure.subplots(1, len(verdicts), squeeze=False, sharey=True)[0]
+    for axes, row in zip(panels, verdicts, strict=True):
+        even, training = row["breaks even after"], row["training seconds"]
+        solves = torch.logspace(-1.5, 2, 100, dtype=torch.float64) * even
+        axes.loglog(
+            solves, training + solves * row["ms with model"] / 1e3, label="training and solves"
+        )
+        axes.loglog(solves, solves * row["ms without"] / 1e3, label="distmono without a model")
+        axes.loglog(solves, solves * row["ms peer"] / 1e3, label=row["best peer"])
+        axes.axvline(even, color="grey", linestyle=":")
+        axes.set(title=f"to {row['rtol']:.0e}: even after {even:,}", xlabel="solves")
+    panels[0].set_ylabel("seconds")
+    panels[0].legend()
+    return figure

@@ -11,14 +11,15 @@ from distmono.core.errors import InputError
 from distmono.core.runner import Runner
 from distmono.core.timing import Stopwatch
 from distmono.files.storage import shown
-from distmono.job import data, sections
+from distmono.job import data, figures, leaves, sections
 from distmono.job.config import Config
 from distmono.learned.neural.training import train_hybrid
 from distmono.learned.reduced.training import train_coarse
+from distmono.learned.verdict import batch_size
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.networks.curves import Recording
-from distmono.problems import LinearProblem
+from distmono.problems import Family, LinearProblem
 from distmono.problems.problem import grid_of, grids_of, title
 
 _RECORD, _WORK, _REPORT, _CURVES = "job.json", "work", "report.html", "tensorboard"
@@ -56,6 +57,13 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     """Run the job in the claimed folder `out`, and return its summary as sentences."""
     out, test = files.absolute(out), config.benchmark
     problem: Any = config.problem and config.problem.build()
+    trained = validated = tested = problem
+    systems, tolerances = test.systems, {*test.tolerances}
+    if isinstance(problem, Family):
+        trained, validated, tested = problem.parts()
+        systems = systems if "systems" in test.model_fields_set else batch_size(problem)
+    if config.coarse and "rtol" in config.coarse.model_fields_set:
+        tolerances.add(config.coarse.rtol)
     files.write_json(files.join(out, _RECORD), config.model_dump(mode="json"))
     work = files.join(out, _WORK)
     runner = Recording(runner, files.join(out, _CURVES))
@@ -73,7 +81,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     mono = hybrid = coarse = None
     if config.mixture:
         with stage("data"):
-            source = data.gather(config, problem, out, work, runner)
+            source = data.gather(config, trained, out, work, runner)
         with stage("mixture"):
             known = grids_of(problem), getattr(problem, "symmetries", ())
             mono = train(
@@ -81,17 +89,17 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
             )
     if config.hybrid:
         with stage("hybrid"):
-            hybrid = train_hybrid(problem, config.hybrid, runner, work)
+            hybrid = train_hybrid(trained, config.hybrid, runner, work)
     if config.coarse:
         with stage("coarse"):
-            coarse = train_coarse(problem, config.coarse, runner)
+            coarse = train_coarse(trained, config.coarse, runner, work)
     model = Model(mono, problem, [one for one in (hybrid, coarse) if one])
     if isinstance(problem, LinearProblem):
-        validation = problem.system(**problem.draw(test.systems, payoff.VALIDATION_SEED))
-        model = model.judged(validation, test.tolerances)
+        validation = problem.system(**validated.draw(systems, payoff.VALIDATION_SEED))
+        model = model.judged(validation, sorted(tolerances, reverse=True))
     model.save(files.join(out, "model"), overwrite=True)
 
-    report = Report(title(problem.name, grid_of(problem)) if problem else source.name)
+    report = Report(title(config.problem.name, grid_of(problem)) if config.problem else source.name)
     summary: list[str] = []
     rows: Table = []
     with stage("benchmark"):
@@ -99,13 +107,19 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
             summary += sections.failures(report, rows, source.failures)
             summary += sections.predictions(report, rows, model, source.unseen())
         if hybrid:
-            summary += sections.convergence(report, rows, hybrid, problem, test, runner)
+            summary += sections.convergence(report, rows, hybrid, tested, test, runner)
+        if coarse and config.coarse:
+            summary += leaves.section(
+                report, rows, model, coarse, tested, systems, config.coarse.rtol
+            )
     report.heading("Wall time of each stage")
     report.table([{"stage": name, "seconds": spent} for name, spent in seconds.items()])
     if isinstance(problem, LinearProblem):
-        verdict = payoff.verdict(model, test.systems, seconds)
+        verdict = payoff.verdict(model, tested, systems, seconds)
         rows += [{"section": "verdict", **row} for row in verdict]
         summary += payoff.show(report, "Verdict: does learning pay?", verdict)
+        if paying := [row for row in verdict if row["breaks even after"] != "never"]:
+            report.figure(figures.break_even(paying), "Total time against the number of solves")
     report.write(out, rows)
     files.remove(work)
     return summary
