@@ -49,6 +49,7 @@ class DataSection(Strict):
 
     samples: PositiveInt = 4000
     seed: NonNegativeInt = 0
+    hard: NonNegativeInt = 0
     files: list[str] = []
     stride: PositiveInt = 1
     time: int | None = None
@@ -74,6 +75,8 @@ class DataSection(Strict):
         given = self.model_dump(exclude_defaults=True)
         if self.files and (strays := given.keys() & {"simulator", "samples", "seed"}):
             raise InputError(f"{min(strays)} does not go with files, which are read whole")
+        if self.hard and (self.is_own or self.samples < 500):
+            raise InputError("hard needs 500 samples or more, drawn by the problem, to learn from")
         for key, source in _NEEDS.items():
             if key in given and source not in given:
                 raise InputError(f"{key} goes only with {source}")
@@ -120,6 +123,8 @@ class Config(Strict):
         problem = self.problem.build()
         if (self.hybrid or self.coarse) and not isinstance(problem, problems.LinearProblem):
             raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
+        if self.data.hard and not (hasattr(problem, "propose") and hasattr(problem, "label")):
+            raise InputError(f"hard needs a problem with propose and label, unlike {problem.name}")
         keyed = self.data.is_own or hasattr(problem, "pair")
         if self.mixture and not (keyed or (self.mixture.x and self.mixture.y)):
             raise InputError(f"{problem.name} has no pair, so the mixture must name its x and y")

@@ -13,7 +13,7 @@ from distmono.bench.payoff import TEST_SEED
 from distmono.bench.report import Table
 from distmono.core.errors import InputError
 from distmono.core.runner import Runner
-from distmono.job import simulation
+from distmono.job import hard, simulation
 from distmono.job.config import Config, DataSection
 from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
@@ -52,9 +52,12 @@ def gather(config: Config, problem: Any, out: str, work: str, runner: Runner) ->
     assert mixture
     pairs, failures = files.join(out, PAIRS), files.join(out, FAILURES)
     if not data.is_own:
-        if not files.exists(pairs):
-            generation.generate(problem, data.samples, data.seed, pairs, runner)
         keys = {"x": mixture.x or problem.pair[0], "y": mixture.y or problem.pair[1]}
+        if data.hard and not files.exists(pairs):
+            hard.generate(problem, data, mixture.model_copy(update=keys), pairs, work, runner)
+        elif not files.exists(pairs):
+            generation.generate(problem, data.samples, data.seed, pairs, runner)
+        keys |= {"picked": hard.KEY} if data.hard else {}
         return Gathered(problem.name, pairs, keys, partial(problem.sample, count, TEST_SEED), [])
 
     excerpts = _excerpts(data)

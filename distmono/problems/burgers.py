@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -43,12 +43,21 @@ class Burgers:
                 raise InputError(f"{name} must be positive and finite, not {getattr(self, name)}")
 
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
+        return self.label(self.propose(count, seed))
+
+    def propose(self, count: int, seed: int) -> dict[str, Tensor]:
+        """Random inputs alone, which cost far less than their outputs."""
         (n,) = self.grid.shape
         generator = torch.Generator().manual_seed(seed)
         symbol = (2 * math.pi * torch.arange(1, (n + 1) // 2, dtype=torch.float64)) ** 2 + 25
         spread = 25 * self.amplitude / symbol[:1] * (symbol[:1] / symbol) ** (self.smoothness / 2)
         noise = torch.randn(count, len(spread), dtype=torch.complex128, generator=generator)
-        x = torch.fft.irfft(torch.nn.functional.pad(noise * spread, (1, 0)), n, norm="forward")
+        spectrum = torch.nn.functional.pad(noise * spread, (1, 0))
+        return {"x": torch.fft.irfft(spectrum, n, norm="forward")}
+
+    def label(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        """Some of the inputs that `propose` gave, with their outputs."""
+        x = torch.as_tensor(inputs["x"])
         flows = remote.each("Sampling", self.reference, x.split(512), gpu=True)
         return {"x": x, "y": torch.cat(flows)}
 

@@ -250,9 +250,12 @@ def test_other_peoples_modules_are_experts(kind, tmp_path, monkeypatch):
     assert error(dm.load(tmp_path / "model"), x, 3 * x) == error(model, x, 3 * x) < 0.15
 
 
-def test_real_darcy_files(real_data):
+def test_real_darcy_files(real_data, monkeypatch):
     folder = real_data / "darcy"
-    model = dm.fit(folder / "darcy_train_16.pt", steps=70)
+    # The large cycle would take three times as long.
+    monkeypatch.setattr(trials, "ENTRANTS", trials.ENTRANTS[:-1])
+    model = dm.fit(folder / "darcy_train_16.pt", steps=160)
+    assert model.info()["symmetries"] == ["mirror", "swap"]
     assert model.info()["expert"]["kind"] == "cycle"
     assert model.info()["input"]["placement"] == "near-end"
     for name in ("darcy_test_16.pt", "darcy_test_32.pt"):
@@ -282,6 +285,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.setattr(EXPERTS, "added", dict(EXPERTS.added))
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert error(names["model"], **names["new"]) < 0.02
     assert names["x"].grad.abs().sum() > 0
     assert names["own"].info()["expert"]["kind"] == "pointwise"
     assert all(f"`{name}`" in page for name in MixtureSettings.model_fields)

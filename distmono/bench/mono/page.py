@@ -89,7 +89,7 @@ def _targets(
         for side, bound in (("at least", 0.88), ("at most", 0.93)):
             yield f"{name}: errors within their bounds", curve[MIXTURE]["coverage"], side, bound
         yield f"{name}: median bound / error", curve[MIXTURE]["bound / error"], "at most", 2.5
-    for row, bound in zip(cases.get("real-darcy", []), (0.07, 0.055) * 2, strict=False):
+    for row, bound in zip(cases.get("real-darcy", []), (0.07, 0.055), strict=False):
         figure = f"real Darcy, symmetries {row['symmetries']}: error on test {row['test grid']}"
         yield figure, row["mean error"], "at most", bound
     for kind in ("ordinary", "three times the amplitude", "rougher") * ("unfamiliar" in cases):

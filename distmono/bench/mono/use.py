@@ -14,7 +14,6 @@ from distmono.bench.report import Table
 from distmono.core.timing import CPU, Stopwatch, timed
 from distmono.model.fitting import fit
 from distmono.model.prediction import evaluate
-from distmono.problems import Darcy
 
 _BATCH = 256
 
@@ -22,10 +21,10 @@ _BATCH = 256
 def real_darcy(folder: str) -> Table:
     """Default options on the files that come with neuraloperator, which name no problem.
 
-    They are fitted with the symmetries that Darcy flow declares, and without.
+    They are fitted with whatever symmetries training finds, and then with none.
     """
     rows = []
-    for symmetries in (list(Darcy.symmetries), []):
+    for symmetries in (None, list[str]()):
         with Stopwatch(CPU) as watch:
             model = fit(files.join(folder, "darcy_train_16.pt"), symmetries=symmetries)
         used = {"symmetries": " and ".join(model.info()["symmetries"]) or "none"}

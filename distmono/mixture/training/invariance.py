@@ -24,6 +24,7 @@ from distmono.networks.losses import RelativeLoss, label_sizes
 
 _MOST_SAMPLES = 768
 _RIDGES = (1e-6, 1e-3)
+_NOISY_RIDGES = (1, 30)  # for a mixture's errors, most of which no regression can predict
 _FRAME_SHARE = 0.03
 _LEAST_GAIN = 0.05
 _NEGLIGIBLE = 1e-3
@@ -73,9 +74,10 @@ def guessed(found: Survey) -> Symmetries | None:
     if not kept.names():
         return None
     none = replace(kept, shifts=(), mirrors=(), swaps=())
-    # The gain may be only a tenth, which takes more samples to see than are held out.
-    spared = (found.role == TRAINING) & (torch.arange(len(found.role)) % 4 == 0)
-    found = replace(found, role=found.role.masked_fill(spared, VALIDATION))
+    # The gain is plainest when few samples teach the regression and many judge it.
+    role = torch.full((min(len(found.role), _MOST_SAMPLES),), VALIDATION)
+    role[: len(role) // 6] = TRAINING
+    found = replace(found, role=role)
     return kept if beats(_errors(found, kept)[0], _errors(found, none)[0], _LEAST_GAIN) else None
 
 
@@ -83,28 +85,34 @@ def guessed(found: Survey) -> Symmetries | None:
 def leaves_a_pattern(found: Survey, mono: MoNO) -> bool:
     """Whether a regression on the inputs as given can predict part of the mixture's errors.
 
-    A mixture that has a symmetry cannot learn how the data departs from it, however slightly.
+    A mixture that has a symmetry cannot learn how the data departs from it, however slightly. A
+    pattern that shows as well in the aligned inputs is no such departure, only unfinished learning.
     """
     rows, count = _rows(found)
     labels, misses = _misses(found, mono, rows)
     sizes = label_sizes(labels[count:].norm(dim=1))
-    # Most of an error is noise to the regression, so it is held back far more than usual.
-    left = _regression(_kernel(found.x[rows], count), misses, (1, 30), sizes)
-    return beats(left, misses[count:].norm(dim=1) / sizes)
+    aligned, frame = mono.symmetries.align(found.x[rows])
+    given, symmetric = (
+        _regression(_kernel(x, count), y, _NOISY_RIDGES, sizes)
+        for x, y in ((found.x[rows], misses), (aligned, mono.symmetries.follow(misses, frame)))
+    )
+    return beats(given, misses[count:].flatten(1).norm(dim=1) / sizes) and bool(
+        given.mean() < symmetric.mean()
+    )
 
 
 @torch.no_grad()
 def validation_errors(found: Survey, mono: MoNO) -> Tensor:
     """The mixture's relative error on each of the survey's validation samples."""
     labels, misses = _misses(found, mono, (found.role == VALIDATION).nonzero()[:, 0])
-    return misses.norm(dim=1) / label_sizes(labels.norm(dim=1))
+    return misses.flatten(1).norm(dim=1) / label_sizes(labels.norm(dim=1))
 
 
 def _misses(found: Survey, mono: MoNO, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The labels of some `rows`, and what the mixture misses of them, weighted and flattened."""
+    """The labels of some `rows`, and what the mixture misses of them, weighted as in the norm."""
     answers = mono.answer_encoded(found.x[rows], mono.experts.ask, judged=False)[0]
     y, root = found.y[rows], RelativeLoss(found.target.space, found.target.mask).root
-    return (y * root).flatten(1), ((y - answers) * root).flatten(1)
+    return (y * root).flatten(1), (y - answers) * root
 
 
 def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]:
@@ -192,7 +200,7 @@ def _kernel(x: Tensor, count: int) -> Tensor:
 def _regression(kernel: Tensor, y: Tensor, ridges: Sequence[float], sizes: Tensor) -> Tensor:
     """The errors on the rows that the kernel has no column for, over `sizes`, at the best ridge."""
     count, tries = kernel.shape[1], []
-    y = y - y[:count].mean(0)
+    y = (y - y[:count].mean(0)).flatten(1)
     for ridge in ridges:
         factor = torch.linalg.cholesky(kernel[:count] + ridge * torch.eye(count))
         guess = torch.cholesky_solve(kernel[count:].T, factor).T.float() @ y[:count]

@@ -85,6 +85,19 @@ class Pairs:
             return (function(self, span) for span in spans)
         return runner.map(label, partial(_reopened, self.data, self.x, self.y, function), spans)
 
+    def picked(self, key: str | None, rows: range) -> Tensor:
+        """Which of some samples the array `key`, if there is one, marks as picked and not drawn."""
+        if key is None:
+            return torch.zeros(len(rows), dtype=torch.bool)
+        if (shape := _shape_of(self.arrays, key)) not in ((len(self),), (len(self), 1)):
+            raise InputError(
+                f"{key} has shape {shape}, not one flag for each of {len(self)} samples"
+            )
+        flags = self.arrays.read(key, slice(rows.start, rows.stop)).ravel()
+        if not np.isin(flags, (0, 1)).all():
+            raise InputError(f"{key} must be true or 1 for a picked sample, and else false or 0")
+        return torch.from_numpy(flags != 0)
+
     def mask(self, key: str | None, points: tuple[int, ...]) -> Tensor | None:
         """The data set's one mask `key`, which a file may repeat for each sample."""
         if key is None:

@@ -40,6 +40,7 @@ class MixtureSettings(Strict):
     x: str | list[str] | None = None
     y: str | None = None
     parameters: list[str] = []
+    picked: str | None = None
     x_mask: str | None = None
     y_mask: str | None = None
     x_dimensions: _Dimensions | None = None

@@ -52,7 +52,8 @@ class Sharding:
             inputs, y = pairs.read(rows, self.source, self.target)
             x, frame = self.symmetries.align(self.source.encode(inputs))
             columns = {"x": x, "y": self.symmetries.follow(self.target.encode(y), frame)}
-            columns |= {"role": roles(inputs, self.settings.seed), "number": torch.tensor(rows)}
+            role = roles(inputs, self.settings.seed, pairs.picked(self.settings.picked, rows))
+            columns |= {"role": role, "number": torch.tensor(rows)}
             columns["readings"], homes = self.probe.read(x), self.tree.assign(x)
             for kind, (some, leaves) in enumerate([(columns, homes), self._loans(columns, homes)]):
                 counts[:, kind] += leaves.bincount(minlength=len(counts))

@@ -50,8 +50,8 @@ def survey(
         layout.provisional(pairs, key, side, settings, grid, assumed)
         for key, side, grid in zip(keys, sides, known, strict=True)
     ]
-    samples, fingerprint = _sampled(pairs, settings, parts, runner)
-    role = roles(samples[:-1], settings.seed)
+    samples, picked, fingerprint = _sampled(pairs, settings, parts, runner)
+    role = roles(samples[:-1], settings.seed, picked)
     if (free := role != CALIBRATION).any():
         role, samples = role[free], [samples.pop(0)[free] for _ in parts]
 
@@ -86,15 +86,16 @@ def _lacks_its_far_boundary(parts: Sequence[Encoding], y: Tensor) -> bool:
 
 def _sampled(
     pairs: Pairs, settings: MixtureSettings, parts: Sequence[Encoding], runner: Runner | None
-) -> tuple[list[Tensor], str]:
-    """Some samples of each part, arranged, and a fingerprint of all the data."""
+) -> tuple[list[Tensor], Tensor, str]:
+    """Some samples of each part, arranged; which were picked; and a fingerprint of all the data."""
     room = int(4 * block_bytes(settings) // pairs.sample_bytes)
     count = min(max(4096, 64 * settings.leaves), max(room, 8 * settings.leaves, 64))
     generator = torch.Generator().manual_seed(settings.seed)
     chosen = torch.randperm(len(pairs), generator=generator) < count
+    picked = pairs.picked(settings.picked, range(len(pairs)))
 
     # Allocated at once: small pieces kept from every block would pin the heap between them.
-    size, digest, filled = int(chosen.sum()), hashlib.sha256(), 0
+    size, digest, filled = int(chosen.sum()), hashlib.sha256(picked.numpy().data), 0
     samples = [torch.empty(size, *part.space.shape, dtype=torch.float64) for part in parts]
     look = partial(_look, Inputs(parts[:-1]), parts[-1], chosen)
     for mark, some in pairs.map("Checking the data", look, block_bytes(settings), runner):
@@ -104,7 +105,7 @@ def _sampled(
             sample[start:filled] = piece
     for part in parts:
         digest.update(b"" if part.mask is None else part.mask.contiguous().numpy().data)
-    return samples, digest.hexdigest()
+    return samples, picked[chosen], digest.hexdigest()
 
 
 def _look(
