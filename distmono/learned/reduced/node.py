@@ -103,13 +103,27 @@ class _Growth:
             if tried and len(self.basis.vectors) == rank:
                 break
             tried.append(self._judged(measure=not tried))
-            cheapest = min(range(len(tried)), key=lambda place: tried[place].cost)
-            # While a classical solve is cheaper than any steps, the cost says nothing of progress.
-            falling = tried[-1].facts.residual < tried[max(0, len(tried) - 3)].facts.residual / 4
-            if self.finished or (len(tried) - cheapest > _PATIENCE and not falling):
+            if self.finished or self._is_hopeless(tried):
                 break
         self.basis = self.basis.truncated(min(tried, key=lambda one: one.cost).facts.rank)
         return self.basis, self._judged(measure=True)
+
+    def _is_hopeless(self, tried: list[Merit]) -> bool:
+        """Whether no larger basis could be cheaper, or none is likely to be.
+
+        A family with resonances gains nothing until the basis holds all their modes, so only terms
+        that were found from samples, and may be no more than a sketch, are given up for slowness.
+        """
+        last, cheapest = tried[-1], min(range(len(tried)), key=lambda place: tried[place].cost)
+        if last.floor + self._guess_cost() >= tried[cheapest].cost:
+            return True
+        falling = last.facts.residual < tried[max(0, len(tried) - 4)].facts.residual / 4
+        found = not isinstance(self.fit.training.source, str)
+        return found and not falling and len(tried) - cheapest > _PATIENCE
+
+    def _guess_cost(self) -> float:
+        terms, rank = self.basis.matrices.shape[:2]
+        return costs.projection(self.validation.matrix, terms, rank, self.batch)
 
     def _residuals(self, samples: Samples, system: System) -> tuple[Tensor, Tensor]:
         """What the guesses leave of each `f` at unit size, and how much that is, by both norms."""
@@ -179,6 +193,5 @@ class _Growth:
         else:
             rest *= (digits / -math.log10(self.fit.rtol)).clamp(0.3, 1)
         floor = costs.verification(system.matrix)
-        guess = costs.projection(system.matrix, len(self.basis.matrices), rank, self.batch)
-        cost = floor + guess + float(((rest + 3 * floor) * (digits > 0)).mean())
+        cost = floor + self._guess_cost() + float(((rest + 3 * floor) * (digits > 0)).mean())
         return Merit(LeafFacts(rank, self.digits, float(left[:, 0].median())), cost, floor)
