@@ -31,7 +31,7 @@ from distmono.solvers import System
 
 _VALIDATION = 64
 _RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay", "seed"}
-_RETRAINABLE |= {"optimiser", "slopes", "emphasis", "effort", "overlap"}
+_RETRAINABLE |= {"optimiser", "slopes", "emphasis", "effort", "overlap", "picked"}
 
 
 def fit(data: Data | os.PathLike[str], *, device: Device = "auto", **settings: Any) -> Model:

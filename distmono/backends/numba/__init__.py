@@ -36,7 +36,7 @@ class NumbaBackend(Backend):
     dense_solve = _compiled("dense", "dense_solve")
     multigrid_cycle = _compiled("multigrid", "multigrid_cycle")
     multigrid_cg = _compiled("multigrid", "multigrid_cg")
-    _descend, _ask_perceptrons = _compiled("mixture", "descend"), _compiled("mixture", "ask")
+    _descend, _ask_perceptrons = _compiled("mixture", "descend"), _compiled("perceptrons", "ask")
 
     _shift, _permute = _compiled("mixture", "shift"), _compiled("mixture", "permute")
 

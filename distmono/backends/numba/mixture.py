@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from distmono.backends.numba.compiler import index, kernel
-from distmono.backends.numba.perceptrons import ask as ask
 
 _MANY_VALUES = 1 << 14
 
