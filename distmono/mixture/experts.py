@@ -70,8 +70,8 @@ class Experts(LeafCache[Callable[[Tensor], Tensor]]):
         counts, held = np.bincount(numbers), self.held()
         # Experts in memory go first, before loading the others evicts them.
         asked = sorted(counts.nonzero()[0].tolist(), key=lambda number: number not in held)
-        order, ends = numbers.argsort(kind="stable"), counts.cumsum().tolist()
-        groups = {number: order[ends[number] - counts[number] : ends[number]] for number in asked}
+        order, starts = numbers.argsort(kind="stable"), [0, *counts.cumsum().tolist()]
+        groups = {number: order[starts[number] : starts[number + 1]] for number in asked}
         expert = partial(self.get, device=x.device)
         return backends.for_device(x.device).ask_experts(x, groups, expert)
 

@@ -58,7 +58,7 @@ class Symmetries:
     swaps: Sequence[Sequence[int]] = ()
     augments: bool = False
 
-    @property
+    @cached_property
     def order(self) -> int:
         """How many ways the mirrors and swaps can be combined."""
         return len(self._actions[0].signs) if self.mirrors or self.swaps else 1
@@ -73,14 +73,12 @@ class Symmetries:
         A shift gives the first channel's lowest Fourier mode a fixed phase. Of the mirrors and
         swaps, the one is taken that makes the input most like a fixed, lopsided function.
         """
-        angles = element = None
+        backend, angles, element = backends.for_device(x.device), None, None
         if self.shifts:
-            parts = x.flatten(1) @ resident(self._lowest_modes, x.device).T
-            # The small term keeps the gradient finite where there is no such mode.
-            angles = torch.atan2(parts[:, 1::2], parts[:, ::2] + 1e-15)
+            angles = backend.phases(x.flatten(1), resident(self._lowest_modes, x.device))
             x = self._shifted(x, angles)
         if self.order > 1:
-            element = (x.detach().flatten(1) @ resident(self._lopsided, x.device).T).argmax(1)
+            element = backend.likest(x.flatten(1), resident(self._lopsided, x.device))
             x = self._actions[0](x, element)
         return x, Frame(angles, element)
 

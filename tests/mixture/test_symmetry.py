@@ -8,9 +8,11 @@ import distmono as dm
 from distmono.backends import Backend, NumbaBackend
 from distmono.backends.numba import mixture as numba_mixture
 from distmono.files.local_runner import LocalRunner
+from distmono.mixture import Symmetries
 from distmono.mixture.training import trials
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
+from distmono.networks import Space
 
 QUICK = {"expert": "coefficient", "options": {"width": 16, "rank": 8}, "steps": 60, "leaves": 1}
 BURGERS = dm.Burgers(dm.Grid(32, "periodic"), viscosity=0.03)
@@ -154,3 +156,12 @@ def test_a_far_boundary_that_is_not_stored_is_added_for_the_mirror(tmp_path):
     assert gap(model.predict(fine[:, :-1]), truth[:, :-1]) < 0.03
     pytest.importorskip("onnxruntime")
     model.export(tmp_path / "model.onnx")  # It checks the file's answers against the model's.
+
+
+def test_the_kernels_align_as_the_reference_does():
+    space = Space(dm.Grid((8, 8), "periodic"), 2)
+    symmetries = Symmetries(space, space, True, [-2, -1], [(-2, 1, 1), (-1, 1, 1)], [(-2, -1)])
+    x = torch.randn(50, *space.shape, generator=torch.Generator().manual_seed(0))
+    compiled, reference = (symmetries.align(v) for v in (x, x.clone().requires_grad_()))
+    torch.testing.assert_close(compiled, reference, atol=1e-4, rtol=0)
+    assert len(compiled[1].element.unique()) > 4

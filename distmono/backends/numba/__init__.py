@@ -1,5 +1,6 @@
 """The CPU's backend. Whatever needs a gradient falls to the reference."""
 
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -14,11 +15,20 @@ _FEW_WEIGHTS = 2**15  # in an expert; with more, torch's overhead is small besid
 
 def _compiled(module: str, name: str) -> Any:
     """A kernel whose module is imported on first use, since numba costs a process 100 MB."""
-    return staticmethod(lambda *given: getattr(import_module(f"{__name__}.{module}"), name)(*given))
+    loaded = cache(partial(import_module, f"{__name__}.{module}"))
+    return staticmethod(lambda *given: getattr(loaded(), name)(*given))
 
 
 def _small_and_plain(batch: Any) -> bool:
     return not (batch.requires_grad or is_tracing()) and batch.shape[1:].numel() <= _FEW_VALUES
+
+
+def _for_small_rows(name: str) -> Any:
+    """A step of a prediction, which is compiled only where torch's overhead would outweigh it."""
+    compiled, reference = _compiled("mixture", name), getattr(Backend, name)
+    return staticmethod(
+        lambda rows, *given: (compiled if _small_and_plain(rows) else reference)(rows, *given)
+    )
 
 
 class NumbaBackend(Backend):
@@ -38,16 +48,13 @@ class NumbaBackend(Backend):
     multigrid_cg = _compiled("multigrid", "multigrid_cg")
     _descend, _ask_perceptrons = _compiled("mixture", "descend"), _compiled("perceptrons", "ask")
 
-    _shift, _permute = _compiled("mixture", "shift"), _compiled("mixture", "permute")
+    _shift = _compiled("mixture", "shift")
+    phases, likest, permute = map(_for_small_rows, ("phases", "likest", "permute"))
 
     @classmethod
     def shift(cls, fields: Any, angles: Any, axis: int) -> Any:
         plain = axis == fields.ndim - 1 and _small_and_plain(fields) and not angles.requires_grad
         return (cls._shift if plain else Backend.shift)(fields, angles, axis)
-
-    @classmethod
-    def permute(cls, rows: Any, *action: Any) -> Any:
-        return (cls._permute if _small_and_plain(rows) else Backend.permute)(rows, *action)
 
     @classmethod
     def descend(cls, points: Any, *tree: Any) -> Any:

@@ -22,6 +22,15 @@ def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
     return torch.fft.irfft(torch.from_numpy(spectrum), n)
 
 
+def phases(rows: Tensor, waves: Tensor) -> Tensor:
+    parts = _products(rows.contiguous().numpy(), waves.numpy())
+    return torch.from_numpy(np.arctan2(parts[:, 1::2], parts[:, ::2] + np.float32(1e-15)))
+
+
+def likest(rows: Tensor, patterns: Tensor) -> Tensor:
+    return torch.from_numpy(_products(rows.contiguous().numpy(), patterns.numpy()).argmax(1))
+
+
 def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tensor:
     moved = np.empty(rows.shape, np.float32)
     _permute(moved, rows.contiguous().numpy(), index.numpy(), signs.numpy(), element.numpy())
@@ -31,7 +40,7 @@ def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tens
 def descend(
     points: Tensor, directions: Tensor, sizes: np.ndarray, onward: np.ndarray
 ) -> np.ndarray:
-    nodes = np.zeros(len(points), np.int64)
+    nodes = np.zeros(points.shape[0], np.int64)
     _descend(nodes, points.contiguous().numpy(), directions.numpy(), sizes, onward)
     return nodes
 
@@ -64,13 +73,30 @@ def _turn(lines: np.ndarray, angles: np.ndarray, n: int) -> None:
 
 
 @kernel
+def _products(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`rows @ others.T`, for a few others."""
+    products = np.empty((len(rows), len(others)), np.float32)
+    for row in range(len(rows)):
+        for other in range(len(others)):
+            total = np.float32(0)
+            for k in range(index(rows.shape[1])):
+                total += rows[row, k] * others[other, k]
+            products[row, other] = total
+    return products
+
+
+@kernel
 def _permute(
     moved: np.ndarray, rows: np.ndarray, places: np.ndarray, signs: np.ndarray, element: np.ndarray
 ) -> None:
     for row in range(len(rows)):
         own, sign = places[element[row]], signs[element[row]]
-        for k in range(index(rows.shape[1])):
-            moved[row, k] = sign * rows[row, index(own[k])]
+        if element[row] == 0:
+            for k in range(index(rows.shape[1])):
+                moved[row, k] = rows[row, k]
+        else:
+            for k in range(index(rows.shape[1])):
+                moved[row, k] = sign * rows[row, index(own[k])]
 
 
 @kernel

@@ -23,14 +23,14 @@ intrinsic: Callable[..., Any] = numba.extending.intrinsic
 
 
 def ask(x: Tensor, groups: Mapping[int, np.ndarray], expert: Callable[[int], Perceptron]) -> Tensor:
-    inputs, leaves, y = x.contiguous().numpy().reshape(len(x), -1), list(groups), None
+    inputs, leaves, y = x.contiguous().numpy().reshape(x.shape[0], -1), list(groups), None
     for start in range(0, len(leaves), _EXPERTS_AT_ONCE):
         some = leaves[start : start + _EXPERTS_AT_ONCE]
         networks, rows = [expert(leaf) for leaf in some], [groups[leaf] for leaf in some]
-        y = np.empty((len(x), *networks[0].shape), np.float32) if y is None else y
+        y = np.empty((len(inputs), *networks[0].shape), np.float32) if y is None else y
         addresses = np.array([network.weights.data_ptr() for network in networks])
         plan = np.concatenate(rows), np.array([len(own) for own in rows])
-        _forward(y.reshape(len(x), -1), inputs, *plan, addresses, networks[0].widths)
+        _forward(y.reshape(len(y), -1), inputs, *plan, addresses, networks[0].widths)
     return torch.from_numpy(y)
 
 

@@ -26,6 +26,8 @@ class Backend:
     multigrid_cycle = staticmethod(multigrid.multigrid_cycle)
     multigrid_cg = staticmethod(multigrid.multigrid_cg)
     shift = staticmethod(mixture.shift)
+    phases = staticmethod(mixture.phases)
+    likest = staticmethod(mixture.likest)
     permute = staticmethod(mixture.permute)
     descend = staticmethod(mixture.descend)
     ask_experts = staticmethod(mixture.ask_experts)

@@ -44,8 +44,23 @@ def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
     return lines.movedim(fields.ndim - 1, axis)
 
 
+def phases(rows: Tensor, waves: Tensor) -> Tensor:
+    """(samples, pairs): each row's angle from a cosine to a sine, which alternate in `waves`."""
+    parts = rows @ waves.T
+    # The small term keeps the gradient finite where there is no such mode.
+    return torch.atan2(parts[:, 1::2], parts[:, ::2] + 1e-15)
+
+
+def likest(rows: Tensor, patterns: Tensor) -> Tensor:
+    """For each row, the number of the pattern with which its product is largest."""
+    return (rows.detach() @ patterns.T).argmax(1)
+
+
 def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tensor:
-    """Each of `rows` as `signs[g] * row[index[g]]`, where g is its entry of `element`."""
+    """Each of `rows` as `signs[g] * row[index[g]]`, where g is its entry of `element`.
+
+    Element 0 is the identity.
+    """
     return rows.gather(1, index.index_select(0, element)) * signs.index_select(0, element)[:, None]
 
 
