@@ -99,7 +99,7 @@ def test_bad_inputs(saved, x, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=3), "upgrade distmono"),
+        (lambda m: m.update(version=99), "upgrade distmono"),
         (lambda m: m["sha256"].update({"hybrid/../../x": "0"}), "not a file of the folder"),
         (lambda m: m["mixture"]["expert"].update(kind="os.getcwd"), "unknown expert kind"),
         (lambda m: m["mixture"]["leaves"].pop(), "3 leaves for a tree of 4"),
