@@ -1,5 +1,6 @@
 """Paths and bytes, on the local disk or at a URI."""
 
+import ctypes
 import os
 import posixpath
 import re
@@ -186,8 +187,15 @@ def _upload(local: str, uri: str) -> None:
     # An object store shows an object only when its upload is complete. HDFS needs a rename.
     renames = system.type_name == "hdfs"
     draft = posixpath.join(posixpath.dirname(inner), f".{uuid.uuid4().hex}") if renames else inner
-    with open(local, "rb") as source, system.open_output_stream(draft, compression=None) as target:
-        shutil.copyfileobj(source, target, 8 << 20)
+    # Closing a stream completes its upload, and so does collecting it; pyarrow cannot abort one.
+    # So it goes straight into a list that is never freed unless every byte has been written.
+    held: list[Any] = []
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
+    with open(local, "rb") as source:
+        held.extend(map(system.open_output_stream, [draft], [None]))
+        shutil.copyfileobj(source, held[0], 8 << 20)
+    held[0].close()
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(held))
     if renames:
         system.move(draft, inner)
 

@@ -25,7 +25,7 @@ def export(mono: MoNO, file: str) -> None:
     """Write `file`, once onnxruntime has given the model's own answers from it."""
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("exporting needs: pip install 'distmono[onnx]'")
-    if not file.lower().endswith(".onnx"):
+    if not files.storage.name_of(file).lower().endswith(".onnx"):
         raise InputError(f"cannot export to {files.storage.shown(file)}; end its name in .onnx")
     if mono.info()["total_bytes"] >= _MOST_BYTES:
         raise InputError("the experts take over 2 GiB, which one ONNX file cannot hold")

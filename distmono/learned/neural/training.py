@@ -86,20 +86,22 @@ class _Fits:
 
     def corrector_fit(self) -> StagedFit:
         cost = self.signature.size * self.settings.corrector.steps
-        return StagedFit(f"{self._corrector}.json", self._fit_corrector, cost)
+        return StagedFit(self._file(self._corrector, "json"), self._fit_corrector, cost)
 
     def router_fit(self) -> StagedFit:
         # The LSTM's share of the work does not grow with the system.
-        return StagedFit(f"{self._router}.json", self._fit_router, 1000 + self.signature.size)
+        return StagedFit(
+            self._file(self._router, "json"), self._fit_router, 1000 + self.signature.size
+        )
 
     def hybrid(self) -> Hybrid:
-        record = files.read_json(f"{self._router}.json")["router"]
+        record = files.read_json(self._file(self._router, "json"))["router"]
         return Hybrid(
             self.signature,
             self.settings.classical,
             self.blueprint,
             self._load_corrector(),
-            restore_router(record, files.read_tensors(f"{self._router}.safetensors")),
+            restore_router(record, files.read_tensors(self._file(self._router, "safetensors"))),
         )
 
     def _fit_corrector(self, device: torch.device) -> None:
@@ -109,21 +111,23 @@ class _Fits:
         corrector, left = fit_corrector(
             self.blueprint, partners, training, validation, settings, self.settings.seed, device
         )
-        files.write_tensors(f"{self._corrector}.safetensors", corrector_weights(corrector))
+        files.write_tensors(
+            self._file(self._corrector, "safetensors"), corrector_weights(corrector)
+        )
         record = {"corrector": describe_corrector(corrector), "error_left": left}
-        files.write_json(f"{self._corrector}.json", record)
+        files.write_json(self._file(self._corrector, "json"), record)
 
     def _fit_router(self, device: torch.device) -> None:
         settings = self.settings.router
         ensemble = [*map(classical, self.settings.classical), self._load_corrector()]
         training, validation = self._examples(settings, 1, device)
         router, _ = fit_router(ensemble, training, validation, settings, self.settings.seed, device)
-        files.write_tensors(f"{self._router}.safetensors", weights(router.scorer))
-        files.write_json(f"{self._router}.json", {"router": router.scorer.describe()})
+        files.write_tensors(self._file(self._router, "safetensors"), weights(router.scorer))
+        files.write_json(self._file(self._router, "json"), {"router": router.scorer.describe()})
 
     def _load_corrector(self) -> NeuralCorrector:
-        record = files.read_json(f"{self._corrector}.json")["corrector"]
-        tensors = files.read_tensors(f"{self._corrector}.safetensors")
+        record = files.read_json(self._file(self._corrector, "json"))["corrector"]
+        tensors = files.read_tensors(self._file(self._corrector, "safetensors"))
         return restore_corrector(self.blueprint, record, tensors)
 
     def _examples(
@@ -138,4 +142,7 @@ class _Fits:
 
     def _stem(self, kind: str, *inputs: object) -> str:
         digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-        return files.join(self.folder, f"{kind}-{digest}")
+        return f"{kind}-{digest}"
+
+    def _file(self, stem: str, extension: str) -> str:
+        return files.join(self.folder, f"{stem}.{extension}")
