@@ -15,6 +15,7 @@ spec:
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # Keeps tasks and workers off the head.
+        num-gpus: "0" # On a GPU node, Ray would count GPUs that are not this pod's.
       template:
         spec:
           containers:
@@ -27,8 +28,8 @@ spec:
                 limits: {cpu: 4, memory: 16Gi}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 1
-        minReplicas: 1
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 8
         rayStartParams: {}
         template:

@@ -29,6 +29,7 @@ spec:
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # Keeps tasks and workers off the head.
+        num-gpus: "0" # On a GPU node, Ray would count GPUs that are not this pod's.
       template:
         spec:
           containers:
@@ -45,8 +46,8 @@ spec:
                 - {name: serve, containerPort: 8000}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 1
-        minReplicas: 1
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 8
         rayStartParams: {}
         template:
