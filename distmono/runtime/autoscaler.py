@@ -13,9 +13,8 @@ from typing import Any
 import psutil
 import ray
 import yaml
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distmono.runtime import ray_internals
+from distmono.runtime import ray_internals, session
 
 _MOST_NODES = 10_000
 _NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -31,14 +30,7 @@ def most_nodes() -> list[Mapping[str, float]]:
 def _most_nodes(here: str, job: str) -> list[Mapping[str, float]]:
     if ray_internals.raylet_pids():  # This process started Ray itself.
         return []
-    heads = [n for n in ray.nodes() if n["Alive"] and "node:__internal_head__" in n["Resources"]]
-    port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
-    if not heads or heads[0]["NodeID"] == here:
-        config = _config(port)
-    else:
-        on_head = NodeAffinitySchedulingStrategy(heads[0]["NodeID"], soft=False)
-        read = ray.remote(_config).options(num_cpus=0, scheduling_strategy=on_head)
-        config = ray.get(read.remote(port))
+    config = session.on_head(_config, str(ray.get_runtime_context().gcs_address).rpartition(":")[2])
     return nodes_of(config) if config else []
 
 

@@ -44,6 +44,13 @@ class Client:
         """
         named = dict(x) if isinstance(x, Mapping) else {"x": x}
         arrays = named if len(named) != 1 else {"x": next(iter(named.values()))}
+        arrays = {name: _array(value, name) for name, value in arrays.items()}
+        counts = {name: array.shape[:1] for name, array in arrays.items()}
+        if len(set(counts.values())) != 1 or () in counts.values():
+            shapes = ", ".join(f"{name} has shape {a.shape}" for name, a in arrays.items())
+            raise InputError(
+                f"each input needs a first axis that counts the same samples; {shapes}"
+            )
         return self._post("/v1/predict", arrays, bodies.ARROW)
 
     def solve(self, *, rtol: float = 1e-8, **fields: Any) -> dict[str, np.ndarray]:
@@ -54,7 +61,8 @@ class Client:
         """
         for name in [name for name, value in fields.items() if isinstance(value, Mapping)]:
             fields |= {f"{name}_{key}": value for key, value in fields.pop(name).items()}
-        answer = self._post("/v1/solve", {**fields, "rtol": rtol}, bodies.NPZ)
+        given = {k: _array(v, k) for k, v in (fields | {"rtol": rtol}).items() if v is not None}
+        answer = self._post("/v1/solve", given, bodies.NPZ)
         if missed := int((answer["status"] != "converged").sum()):
             warnings.warn(f"{missed} systems did not converge; see status", ConvergenceWarning, 2)
         return answer
@@ -113,3 +121,21 @@ class Client:
         with self._lock:
             self._idle.append(connection)
         return response, content
+
+
+def _array(value: Any, name: str) -> np.ndarray:
+    """Numbers in a type that every format of a body holds."""
+    masked = np.ma.is_masked(value)
+    if masked and name != "fixed":
+        raise InputError(f"{name} has masked entries; fill them first")
+    try:
+        array = np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} is not a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"{name} must hold numbers, not {array.dtype.name} values")
+    if array.size == 0:
+        raise InputError(f"{name} is empty: its shape is {array.shape}")
+    kind = {"g": np.dtype(float), "G": np.dtype(complex)}.get(array.dtype.char, array.dtype)
+    array = array.astype(kind.newbyteorder("="), copy=False)
+    return np.where(value.mask, np.nan, array) if masked else array

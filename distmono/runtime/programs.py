@@ -10,7 +10,6 @@ from functools import partial
 from distmono import files, runtime
 from distmono.core import remote
 from distmono.core.progress import Progress, progress
-from distmono.runtime import resources
 
 
 @contextmanager
@@ -59,6 +58,8 @@ def _shown(display: ExitStack) -> Progress:
 
 @contextmanager
 def _folder(storage: str | os.PathLike[str] | None) -> Iterator[str]:
+    from distmono.runtime import resources  # Importing `cluster` must not import Ray.
+
     parent = tempfile.gettempdir() if storage is None else files.absolute(os.fspath(storage))
     resources.check_shared(parent, "give cluster() a storage")
     folder = files.join(parent, f"distmono-{uuid.uuid4().hex}")

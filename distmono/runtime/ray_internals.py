@@ -90,6 +90,14 @@ def keep_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
 
 
+def proxy_address() -> tuple[str, int] | None:
+    """The host and port on which the cluster's Serve listens, if it has been started."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return (client.http_config.host, client.http_config.port) if client else None
+
+
 def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
     """A Ray Train trainer with no retries and no process group: each team makes its own."""
     from ray.train.v2._internal.execution.controller.controller import TrainController

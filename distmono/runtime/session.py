@@ -7,16 +7,18 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
 import ray
 from ray.exceptions import AuthenticationError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono.core.errors import InputError
 from distmono.runtime import ray_internals
+from distmono.runtime.worker import plain_input_errors
 
 # A socket's path holds about 104 characters, and Ray adds 64 to its folder's.
 _LONGEST_FOLDER = 24
@@ -31,6 +33,21 @@ def attach(address: str | None) -> Iterator[None]:
         address = address or os.environ.get("RAY_ADDRESS")
         with _joined(address) if address else embedded():
             yield
+
+
+def head() -> dict[str, Any]:
+    """The head node's entry in `ray.nodes()`."""
+    return next(n for n in ray.nodes() if n["Alive"] and "node:__internal_head__" in n["Resources"])
+
+
+def on_head(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` on the head node, and wait for its result."""
+    if (node := head()["NodeID"]) == ray.get_runtime_context().get_node_id():
+        return function(*arguments)
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    with plain_input_errors():
+        task = ray.remote(function).options(num_cpus=0, scheduling_strategy=there)
+        return ray.get(task.remote(*arguments))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -77,8 +78,8 @@ class Cluster:
         self.address = f"127.0.0.1:{self.port}"
         self.dashboard = f"http://127.0.0.1:{self.dashboard_port}"
 
-    def start_head(self):
-        flags = "--head --block --num-cpus=2 --num-gpus=1 --object-store-memory=200000000"
+    def start_head(self, flags="--num-cpus=2 --num-gpus=1"):
+        flags += " --head --block --object-store-memory=200000000"
         flags += " --include-log-monitor=false"
         flags += f" --min-worker-port=0 --max-worker-port=0 --port={self.port}"
         flags += f" --dashboard-port={self.dashboard_port} --ray-client-server-port={_free_port()}"
@@ -91,6 +92,16 @@ class Cluster:
 
     def kill_node(self):
         _kill_family(self.nodes.pop())
+
+    def submit(self, folder, entrypoint):
+        """Run a Ray job, and return its log."""
+        command = ["ray", "job", "submit", "--address", self.dashboard, "--working-dir", folder]
+        done = subprocess.run(
+            [*command, "--", *entrypoint], capture_output=True, text=True, timeout=600
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "succeeded" in done.stdout
+        return done.stdout
 
     def _start(self, *command):
         folder = Path(tempfile.mkdtemp(dir=self.folder))
@@ -142,14 +153,17 @@ def environment():
 
 
 @pytest.fixture(scope="module")
-def running_cluster(environment):
+def empty_cluster(environment):
     cluster = Cluster(environment)
-    try:
-        cluster.start_head()
-        yield cluster
-    finally:
-        while cluster.nodes:
-            cluster.kill_node()
+    yield cluster
+    while cluster.nodes:
+        cluster.kill_node()
+
+
+@pytest.fixture(scope="module")
+def running_cluster(empty_cluster):
+    empty_cluster.start_head()
+    return empty_cluster
 
 
 @pytest.fixture

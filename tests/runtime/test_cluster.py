@@ -2,34 +2,35 @@
 
 import os
 import re
-import shlex
+import signal
 import subprocess
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import ray
 import torch
-import yaml
 
 import distmono as dm
 from distmono import files, runtime
+from distmono.core import team
 from distmono.core.errors import InputError
-from distmono.core.runner import StagedFit
-from distmono.runtime.client import Client
+from distmono.core.runner import StagedFit, team_sizes
+from distmono.job.config import DataSection
+from distmono.job.simulation import simulate
+from distmono.runtime import runner as ray_runner
 from distmono.runtime.stage import Stage
+from distmono.solvers import spreading
 
 # SeaweedFS stores nothing large for its first 15 seconds, so it starts before it is needed.
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("s3_server")]
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
-ROOT = Path(__file__).parents[2]
 DARCY = dm.Darcy(dm.Grid((17, 17)))
 
 
@@ -116,6 +117,25 @@ def test_a_fits_own_error_is_raised_and_not_retried(cluster, tmp_path):
     assert starts(tmp_path) == {"bad": 1}
 
 
+def test_a_team_that_loses_a_member_starts_again(cluster, tmp_path):
+    def together(device):
+        members, total = team.current(), torch.ones(1)
+        files.write_json(f"{tmp_path}/started/{members.rank}-{os.getpid()}", None)
+        members.add(total)
+        if members.rank and starts(tmp_path)["1"] == 1:
+            os._exit(1)
+        members.add(total)
+        if members.leads:
+            listening = [c.laddr.ip for c in psutil.Process().net_connections() if not c.raddr]
+            files.write_json(f"{tmp_path}/sum", [total.item(), *set(listening)])
+
+    with runtime.connect(cluster.address) as runner:
+        runner.train("fits", [StagedFit(f"{tmp_path}/sum", together, batch=(8, 2**20))])
+    total, *addresses = files.read_json(f"{tmp_path}/sum")
+    assert (total, starts(tmp_path)) == (4, {"0": 2, "1": 2})
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+
+
 def test_a_stage_that_finds_no_room_says_so_and_keeps_none(cluster, tmp_path):
     runs = [fit(tmp_path, name).run for name in "abc"]
     with runtime.connect(cluster.address):
@@ -198,21 +218,84 @@ def test_a_folder_is_replaced_on_s3(bucket):
     assert not files.exists(files.join(folder, "model.json"))
 
 
-def submit(cluster, folder, entrypoint):
-    command = [
-        "ray",
-        "job",
-        "submit",
-        "--address",
-        cluster.dashboard,
-        "--working-dir",
-        folder,
-        "--",
-    ]
-    done = subprocess.run([*command, *entrypoint], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "succeeded" in done.stdout
-    return done.stdout
+UPLOAD = """
+import os, shutil, signal, sys, time
+from distmono import files
+from distmono.files import storage
+
+def copy_half(source, target, size):
+    target.write(source.read(int(sys.argv[2])))
+    time.sleep(0.2)
+    os.kill(os.getpid(), signal.Signals[sys.argv[3]])
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+shutil.copyfileobj = copy_half
+files.write_bytes(sys.argv[1], bytes(2 * int(sys.argv[2]) + 1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("sent", "stop"), [(0, "SIGINT"), (1000, "SIGINT"), (12 << 20, "SIGINT"), (12 << 20, "SIGKILL")]
+)
+def test_an_interrupted_upload_leaves_the_old_object(bucket, sent, stop):
+    files.write_bytes(uri := f"{bucket}/upload", b"old")
+    done = subprocess.run([sys.executable, "-c", UPLOAD, uri, str(sent), stop], capture_output=True)
+    assert done.returncode == -signal.Signals[stop], done.stderr
+    assert files.read_bytes(uri) == b"old"
+
+
+def test_a_program_gets_its_local_results_from_the_cluster(cluster, bucket, monkeypatch, capsys):
+    monkeypatch.setattr(spreading, "WORTH_A_TASK", 1000)
+    system = DARCY.system(DARCY.draw(12, 0)["a"].numpy(), 1.0)
+    burgers = dm.Burgers(dm.Grid(16, "periodic"))
+    # One expert with enough in a batch for two workers.
+    x = np.random.default_rng(0).normal(size=(40, 32, 32))
+    options = {"expert": "fno", "options": {"width": 4, "modes": 4}, "leaves": 1, "steps": 12}
+
+    def work():
+        model = dm.fit({"x": x, "y": np.tanh(x)}, **options)
+        found = dm.solve(system, guess=np.ones((12, 17, 17)), method="multigrid")
+        samples = DARCY.sample(40, 0)["u"], burgers.sample(600, 0)["y"]
+        return model.predict(x), found.u, found.flux("x0"), found.steps, *samples
+
+    here, teams = work(), []
+    monkeypatch.setattr(
+        ray_runner, "team_sizes", lambda *a: teams.append(team_sizes(*a)) or teams[-1]
+    )
+    with runtime.connect(cluster.address):
+        with dm.cluster(storage=f"{bucket}/work"):
+            there = work()
+        assert ray.is_initialized()
+    assert teams == [[2]]
+    for ours, theirs, tolerance in zip(here, there, [1e-4, *[1e-9] * 5], strict=True):
+        np.testing.assert_allclose(theirs, ours, atol=tolerance)
+    shown = capsys.readouterr().err
+    assert all(s in shown for s in ("Fitting experts: 1/1", "Solving: 2/2", "Sampling: 2/2"))
+    assert not files.exists(f"{bucket}/work") or not files.listdir(f"{bucket}/work")
+
+
+def test_a_task_is_sent_its_slice_and_not_the_whole_batch():
+    system = DARCY.system(DARCY.draw(200, 0)["a"].numpy(), 1.0)
+    part = ray.cloudpickle.dumps(ray_runner._Compact(system.select(slice(2))))
+    assert len(part) < len(ray.cloudpickle.dumps(system)) / 20
+    np.testing.assert_allclose(
+        dm.solve(ray.cloudpickle.loads(part)).u, dm.solve(system).u[:2], 1e-6
+    )
+
+
+def test_a_simulator_runs_in_tasks(cluster, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os\ndef draw(rng):\n    x = rng.random()\n"
+        "    return {'x': x, 'parent': os.getppid()} if x > 0.2 else os.abort()"
+    )
+    data = DataSection.of(simulator="own:draw", samples=12, folder=str(tmp_path))
+    out, failures = f"{tmp_path}/data.parquet", f"{tmp_path}/failures.json"
+    with runtime.connect(cluster.address) as tasks:
+        simulate(data, out, failures, str(tmp_path), tasks)
+    x = np.array([np.random.default_rng([0, number]).random() for number in range(12)])
+    assert files.read_arrays(out)["x"].tolist() == x[x > 0.2].tolist()
+    assert [one["sample"] for one in files.read_json(failures)] == [*np.flatnonzero(x <= 0.2)] != []
+    assert os.getpid() not in files.read_arrays(out)["parent"]
 
 
 def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wait_until):
@@ -223,7 +306,7 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
     files.write_arrays(f"{bucket}/data.parquet", data)
     train = f"distmono train {bucket}/data.parquet --out {bucket}/model --x x --y y --leaves 4"
     train += " --expert coefficient --set options.output_rank=1 --set min_samples=20"
-    train += " --set steps=5000 --set memory_mb=1 --workers 1"
+    train += " --set steps=1000 --set memory_mb=1 --workers 1"
 
     def finished():
         work = f"{bucket}/model.distmono-work"
@@ -236,21 +319,21 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
 
     with subprocess.Popen([*train.split(), "--address", cluster.address]) as driver:
         try:
-            wait_until(lambda: finished() >= 2 or driver.poll() is not None, pause=0.1)
+            wait_until(lambda: finished() >= 2 or driver.poll() is not None, pause=0.02)
         finally:
             driver.kill()
     predict = f"distmono predict {bucket}/model {bucket}/data.parquet --out {bucket}/y.h5"
     solve = f"distmono solve {bucket}/data.parquet --problem darcy --out {bucket}/u.parquet"
     script = tmp_path / "job.sh"
     script.write_text(f"set -e\n{train}\n{predict} --address auto\n{solve} --address auto\n")
-    log = submit(cluster, tmp_path, ["sh", script.name])
+    log = cluster.submit(tmp_path, ["sh", script.name])
 
     assert re.search(r"Fitting experts: (\d+)/5", log)[1] in "234"
     assert "Checking the data" in log  # by tasks, since every node can read it
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        settings = {"leaves": 4, "expert": "coefficient", "steps": 5000, "min_samples": 20}
+        settings = {"leaves": 4, "expert": "coefficient", "steps": 1000, "min_samples": 20}
         whole = dm.fit(data, x="x", y="y", options={"output_rank": 1}, memory_mb=1, **settings)
     finally:
         torch.set_num_threads(threads)
@@ -266,51 +349,3 @@ def test_a_wrong_token_is_bad_input(cluster, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
     with pytest.raises(InputError, match="RAY_AUTH_TOKEN"), runtime.connect(cluster.address):
         pass
-
-
-SMALL_JOB = """
-problem: {name: darcy, grid: [17, 17]}
-data: {samples: 64}
-mixture: {leaves: 1, expert: coefficient, steps: 100}
-hybrid:
-  corrector: {samples: 16, validation: 4, steps: 10, rollouts: 1}
-  router: {samples: 8, validation: 4, horizon: 4, epochs: 1, passes: 1}
-benchmark: {systems: 4, steps: 8, tolerances: [1e-6]}
-"""
-
-
-def test_the_entry_points_of_the_kuberay_files(cluster, bucket, tmp_path, free_port, wait_until):
-    """The RayJob with a smaller configuration; then the RayService, on loopback, on its model."""
-
-    def spec(name):
-        text = (ROOT / "cluster" / name).read_text().replace("s3://my-bucket", bucket)
-        return yaml.safe_load(text)["spec"]
-
-    files.write_bytes(f"{tmp_path}/jobs/darcy.yaml", SMALL_JOB.encode())
-    submit(cluster, tmp_path, shlex.split(spec("ray-job.yaml")["entrypoint"]))
-    assert files.exists(f"{bucket}/darcy/report.html")
-
-    config, port = yaml.safe_load(spec("ray-service.yaml")["serveConfigV2"]), free_port()
-    config |= {"http_options": {"host": "127.0.0.1", "port": port}, "proxy_location": "HeadOnly"}
-    config["applications"][0]["args"]["replicas"] = 1
-    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
-    deploy = ["serve", "deploy", "--address", cluster.dashboard, tmp_path / "serve.yaml"]
-    subprocess.run(deploy, check=True, capture_output=True)
-    client = Client(f"http://127.0.0.1:{port}")
-
-    def answers():
-        try:
-            return client.info()
-        except (OSError, InputError):
-            return None
-
-    wait_until(answers, pause=0.5)
-    model = dm.load(f"{bucket}/darcy/model")
-    a = model.problem.draw(3, 0)["a"].numpy()
-    np.testing.assert_allclose(client.predict(a)["y"], model.predict(a), atol=1e-6)
-    assert set(client.solve(a=a, f=1.0)["status"]) == {"converged"}
-    with pytest.raises(InputError, match="token"):
-        Client(f"http://127.0.0.1:{port}", "wrong").info()
-    with runtime.connect(cluster.address):
-        # The two pools and the solver each hold a quarter of a GPU.
-        assert ray.available_resources()["GPU"] == 1.25

@@ -2,6 +2,7 @@
 
 import json
 import re
+from fnmatch import fnmatch
 from pathlib import Path
 
 import jsonschema
@@ -10,6 +11,7 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
+from distmono.runtime import autoscaler
 from distmono.runtime.serving.settings import ServiceSettings
 
 ROOT = Path(__file__).parents[2]
@@ -62,9 +64,44 @@ def test_serve_accepts_both_and_they_build_one_application():
 
 def test_the_image_has_the_files_and_the_ray_that_the_resources_name():
     dockerfile = (ROOT / "cluster/Dockerfile").read_text()
-    for sources in re.findall(r"^COPY (.+) \S+$", dockerfile, re.M):
-        assert all((ROOT / source).exists() for source in sources.split())
+    sent = (ROOT / "cluster/Dockerfile.dockerignore").read_text().split()
+    copied = " ".join(re.findall(r"^COPY (.+) /src\S+$", dockerfile, re.M)).split()
+    assert all((ROOT / source).exists() and f"!{source}" in sent for source in copied)
+    links = [path for path in (ROOT / "distmono").rglob("*") if path.is_symlink()]
+    assert {str(link.resolve().relative_to(ROOT.resolve())) for link in links} <= set(copied)
+    assert "--constraint /src/constraints.txt" in dockerfile
     for name in KUBERAY:
         version = re.search(r"rayVersion: (\S+)", (ROOT / "cluster" / name).read_text())[1]
-        assert f'"ray=={version}"' in dockerfile
+        assert f"ray=={version}" in (ROOT / "constraints.txt").read_text().split()
     assert (ROOT / read("ray-job.yaml")["spec"]["entrypoint"].split()[2]).exists()
+
+
+def test_the_launchers_head_may_start_its_workers():
+    config = read("aws.yaml")
+    policy = json.loads((ROOT / "cluster/aws-head-policy.json").read_text())
+    allowed = {rule["Action"]: rule["Resource"] for rule in policy["Statement"]}
+    worker = config["available_node_types"]["gpu"]["node_config"]
+    assert fnmatch(
+        f"arn:aws:iam::1:role/{worker['IamInstanceProfile']['Name']}", allowed["iam:PassRole"]
+    )
+    parameter = worker["ImageId"].replace("resolve:ssm:", "arn:aws:ssm:us-west-2::parameter")
+    assert fnmatch(parameter, allowed["ssm:GetParameters"])
+    assert [node.get("GPU", 0) for node in autoscaler.nodes_of(config)] == [0] + [4] * 8
+    assert len(autoscaler.nodes_of(config | {"max_workers": 3})) == 4
+
+
+@pytest.mark.parametrize("name", KUBERAY)
+def test_the_head_pod_finds_the_limits_of_its_cluster(name, monkeypatch, tmp_path):
+    """Ray's own reading of the resource, which a stand-in for Kubernetes hands over."""
+    spec = read(name)["spec"]
+    spec = spec.get("rayClusterSpec") or spec.get("rayClusterConfig") or spec
+    resources = {"rayclusters/ours": {"metadata": {"name": "ours", "namespace": "n"}, "spec": spec}}
+    client = "ray.autoscaler._private.kuberay.node_provider.KubernetesHttpApiClient"
+    monkeypatch.setattr(client, lambda namespace: {"n": resources}[namespace])
+    (tmp_path / "namespace").write_text("n\n")
+    monkeypatch.setattr(autoscaler, "_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.setenv("RAY_CLUSTER_NAME", "ours")
+    nodes = autoscaler.nodes_of(autoscaler._config("0"))
+    assert [(node["CPU"], node.get("GPU", 0)) for node in nodes] == [(0, 0)] + [(7, 1)] * 8
+    spec["enableInTreeAutoscaling"] = False
+    assert autoscaler._config("0") is None

@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 
+from distmono.core.errors import InputError
 from distmono.runtime.serving.gate import Gate
+from distmono.runtime.serving.lifetime import url_of
 from distmono.runtime.serving.settings import ServiceSettings
 
 
@@ -48,3 +50,11 @@ def test_a_failure_shows_the_client_nothing_of_its_cause():
     start, body = answer("127.0.0.1", fail)
     assert start["status"] == 500
     assert b"secret" not in body["body"]
+
+
+def test_the_url_is_one_that_this_machine_can_reach():
+    head, here = "192.0.2.1", "192.0.2.2"
+    assert url_of("0.0.0.0", 80, head, here) == url_of(head, 80, head, here) == f"http://{head}:80"
+    assert url_of("::1", 80, head, head) == "http://[::1]:80"
+    with pytest.raises(InputError, match=r"--host 0\.0\.0\.0"):
+        url_of("127.0.0.1", 80, head, here)

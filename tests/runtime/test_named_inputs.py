@@ -28,7 +28,7 @@ def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, mo
     async def serve(*requests):
         service = object.__new__(ingress.Ingress)
         await service.__init__(
-            settings, None, [SimpleNamespace(remote=pools.ExpertPool(settings))], None, None
+            settings, None, [SimpleNamespace(remote=pools.ExpertPool(settings))], None, None, None
         )
         fields = [bodies.decode(bodies.encode(one, kind), kind) for one in requests]
         answers = await asyncio.gather(*map(service.predict, fields))
@@ -52,5 +52,36 @@ def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, mo
 
 def test_the_client_sends_a_mapping_by_name(monkeypatch):
     monkeypatch.setattr(Client, "_post", lambda self, path, arrays, kind: arrays)
-    assert Client().predict({"f": 1, "s": 2}) == {"f": 1, "s": 2}
-    assert Client().predict({"a": 1}) == Client().predict(1) == {"x": 1}
+    assert Client().predict({"f": [1], "s": [2]}) == {"f": [1], "s": [2]}
+    assert Client().predict({"a": [1]}) == Client().predict([1]) == {"x": [1]}
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        ([[1, 2], [3]], "not a rectangular array"),
+        ([["a"]], "must hold numbers"),
+        ([None, 1], "must hold numbers"),
+        (np.ones((0, 3)), "is empty"),
+        (np.ma.masked_equal([1, 2], 1), "masked"),
+    ],
+)
+def test_the_client_refuses_a_bad_array_before_it_sends(x, message, monkeypatch):
+    monkeypatch.delattr(Client, "_request")
+    for ask in (
+        Client().predict,
+        lambda a: Client().solve(a=a),
+        lambda a: Client().solve(a={"x": a}),
+    ):
+        with pytest.raises(dm.InputError, match=message):
+            ask(x)
+    for uneven in (1.0, {"f": [1, 2], "s": [1]}, {}):
+        with pytest.raises(dm.InputError, match="counts the same samples"):
+            Client().predict(uneven)
+
+
+def test_the_client_sends_tensors_and_unusual_types(monkeypatch):
+    monkeypatch.setattr(Client, "_request", lambda self, method, path, body, headers: body)
+    x = np.arange(6.0).reshape(2, 3)
+    for given in (torch.tensor(x, requires_grad=True), x.astype(">f4"), x.astype(np.longdouble)):
+        assert Client().predict(given)["x"].tolist() == x.tolist()

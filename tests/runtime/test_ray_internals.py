@@ -33,6 +33,8 @@ PARTS = {
     "ray._raylet:AuthenticationTokenLoader.reset_cache": "",
     "ray.autoscaler._private.kuberay.autoscaling_config:_derive_autoscaling_config_from_ray_cr": "",
     "ray.autoscaler._private.kuberay.node_provider:KubernetesHttpApiClient.get": "",
+    "ray.serve.context:_get_global_client": "raise_if_no_controller_running",
+    "ray.serve._private.client:ServeControllerClient.http_config": "",
     "ray.serve._private.replica": "add_port_to_grpc_server",
     "ray.train.v2._internal.constants": "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S "
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S",

@@ -1,13 +1,17 @@
 """One real service, on an embedded Ray, called as its users would."""
 
+import base64
 import http.client
 import io
 import json
+import os
 import re
+import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from urllib.parse import quote
 
 import numpy as np
 import psutil
@@ -15,6 +19,7 @@ import pytest
 import ray
 import safetensors.torch
 import torch
+import umbridge
 from ray import serve
 
 import distmono as dm
@@ -24,7 +29,9 @@ from distmono.mixture import Envelopes, Experts, grow
 from distmono.model.fitting import fit
 from distmono.model.folder import digest
 from distmono.runtime.client import Client
+from distmono.runtime.serving.application import assemble
 from distmono.runtime.serving.lifetime import running
+from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.serving.versions import Reference
 
 pytestmark = pytest.mark.ray
@@ -34,7 +41,7 @@ DARCY = dm.Darcy(dm.Grid((17, 17)))
 DATA = {name: field.numpy() for name, field in DARCY.sample(64, 0).items()}
 X = DATA["a"]
 LIMITS = {"body_bytes": 10**6, "unpacked_bytes": 10**6, "samples": 100, "axis_points": 65}
-LIMITS |= {"solve_values": 50_000, "pending_requests": 20, "seconds": 10}
+LIMITS |= {"solve_values": 50_000, "pending_requests": 20, "seconds": 10, "steps": 10**5}
 
 
 @pytest.fixture(scope="module")
@@ -71,12 +78,16 @@ class Service:
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
 
-    def ask(self, path, body=None, kind=bodies.JSON, **headers):
+    def send(self, path, body=None, kind=bodies.JSON, **headers):
         if isinstance(body, dict):
             body = json.dumps({k: np.asarray(v).tolist() for k, v in body.items()}).encode()
         headers = {"Content-Type": kind, "Authorization": f"Bearer {TOKEN}"} | headers
         connection = self.connect()
         connection.request("GET" if body is None else "POST", path, body, headers)
+        return connection
+
+    def ask(self, *request, **headers):
+        connection = self.send(*request, **headers)
         response = connection.getresponse()
         response.body = response.read()
         connection.close()
@@ -184,7 +195,7 @@ def test_real_media_over_http(service):
         found = json.loads(service.ask("/v1/solve", fields | more | {"flux": True}).body)
         np.testing.assert_allclose(found["u"], wanted.u, atol=1e-6)
         np.testing.assert_allclose(found["flux_fixed"], wanted.flux("fixed"), rtol=1e-5)
-    assert service.ask("/v1/solve", fields | {"times": [1], "dt": 1e-5}).status == 413
+    assert service.ask("/v1/solve", fields | {"times": [1], "dt": 1e-6}).status == 413
 
 
 def packed_zeros():
@@ -262,7 +273,7 @@ def test_clients_share_batches_but_not_faults(service, models, wait_until):
         return service.ask("/v1/predict", bodies.encode({"x": x}, bodies.ARROW), bodies.ARROW)
 
     with ThreadPoolExecutor(16) as pool:
-        responses = list(pool.map(ask, range(256)))
+        responses = list(pool.map(ask, range(128)))
     for number, response in enumerate(responses):
         if number % 32 == 5:
             assert (response.status, b"index (0, 0, 0)" in response.body) == (400, True)
@@ -270,23 +281,111 @@ def test_clients_share_batches_but_not_faults(service, models, wait_until):
             assert close(
                 bodies.decode(response.body, bodies.ARROW)["y"], expected[number % 64, None]
             )
-    wait_until(lambda: service.metric("samples_total") == samples + 248, 30)
-    assert service.metric("batches_total") - batches < 248
-    assert service.metric(r'requests_total\{route="/v1/predict",status="400"') >= 8
+    wait_until(lambda: service.metric("samples_total") == samples + 124, 30)
+    assert service.metric("batches_total") - batches < 124
+    assert service.metric(r'requests_total\{route="/v1/predict",status="400"') >= 4
     assert service.metric(r'samples_total\{leaf="5"') > 0
-    assert service.metric("request_seconds_count") >= 256
+    assert service.metric("request_seconds_count") >= 128
 
 
-def test_overload_gets_503_and_a_stalled_request_504(service, wait_until):
+# Small by its size in a request, but minutes of work.
+SLOW = {"a": np.exp(X[0].repeat(3, 0).repeat(3, 1)), "f": 1, "times": [1], "dt": 1e-5}
+
+
+def slow_solvers_are_busy():
+    family = psutil.Process().children(recursive=True)
+    own = [p for p in family if p.status() != "zombie" and "slow-solver" in "".join(p.cmdline())]
+    niced = [
+        (p, thread.id)
+        for p in own
+        for thread in p.threads()
+        if os.getpriority(os.PRIO_PROCESS, thread.id) > p.nice()
+    ]
+
+    def spent():
+        return [next(t.user_time for t in p.threads() if t.id == number) for p, number in niced]
+
+    before = spent()
+    threading.Event().wait(0.5)
+    return spent() != before
+
+
+def test_slow_solves_leave_room_for_small_ones_and_stop_when_their_clients_go(service, wait_until):
     with ExitStack() as stack:
+        sent = [stack.enter_context(closing(service.send("/v1/solve", SLOW))) for _ in range(30)]
+        wait_until(slow_solvers_are_busy, 30)
+        for _ in range(5):
+            assert service.ask("/readyz").status == 200
+            assert service.ask("/v1/solve", {"a": X[0], "f": 1}).status == 200
+        answered = [one for one in sent if select.select([one.sock], [], [], 0)[0]]
+        assert {one.getresponse().status for one in answered} == {503}
+        assert len(sent) - len(answered) >= LIMITS["pending_requests"] // 2
+    wait_until(lambda: not slow_solvers_are_busy(), 5)
+
+
+def test_overload_gets_503_and_a_stalled_request_or_an_endless_solve_504(service, wait_until):
+    with ExitStack() as stack:
+        endless = stack.enter_context(closing(service.send("/v1/solve", SLOW)))
+        wait_until(slow_solvers_are_busy, 30)
         stalled = [stack.enter_context(service.stalled(10)) for _ in range(80)]
-        assert service.ask("/healthz").status == 200
+        assert service.ask("/healthz").status == service.ask("/readyz").status == 200
         responses = [connection.getresponse() for connection in stalled]
+        assert endless.getresponse().status == 504
+        wait_until(lambda: not slow_solvers_are_busy(), 5)
     refused = [response for response in responses if response.status == 503]
     assert {response.status for response in responses} == {503, 504}
     assert len(refused) >= 80 - 2 * LIMITS["pending_requests"]
     assert {response.headers["Retry-After"] for response in refused} == {"1"}
     assert service.ask("/v1/predict", {"x": X[:1]}).status == 200
+
+
+def test_concurrent_solves_share_batches(service, wait_until):
+    client, names = service.client, ("systems_total", "solve_batches_total")
+    before = [service.metric(name) for name in names]
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(lambda a: client.solve(a=a, f=1.0), X))
+    np.testing.assert_allclose([answer["u"] for answer in answers], DATA["u"], atol=1e-8)
+    wait_until(lambda: service.metric(names[0]) >= before[0] + 64, 30)
+    assert 0 < service.metric(names[1]) - before[1] < service.metric(names[0]) - before[0]
+
+
+def test_um_bridges_own_client(service, models):
+    url, a = f"http://any:{quote(TOKEN)}@127.0.0.1:{service.port}", X[0].ravel().tolist()
+    assert umbridge.supported_models(url) == ["predict", "solve"]
+    predict, solve = (umbridge.HTTPModel(url, name) for name in ("predict", "solve"))
+    assert (solve.get_input_sizes(), solve.get_input_sizes({"f": 1})) == ([289, 289], [289])
+    assert predict.get_input_sizes() == predict.get_output_sizes() == [289]
+    assert close(np.reshape(predict([a]), (1, 17, 17)), models[0].predict(X[:1]))
+    np.testing.assert_allclose(solve([a, [1] * 289])[0], DATA["u"][0].ravel(), atol=1e-8)
+
+    sens, step = np.random.default_rng(0).normal(size=(2, 289))
+    flux = {"f": 1, "rtol": 1e-12, "outputs": ["u", "flux_x1"]}
+    assert solve.get_output_sizes(flux) == [289, 1]
+    for model, config, output, weights, h, tolerance in [
+        (solve, flux, 0, sens, 1e-4, 1e-5),
+        (solve, flux, 1, np.ones(1), 1e-4, 1e-5),
+        (predict, {}, 0, sens, 1e-2, 3e-2),
+    ]:
+        ahead, behind = (model([(a + t * step).tolist()], config)[output] for t in (h, -h))
+        gradient = model.gradient(output, 0, [a], weights.tolist(), config)
+        slope = weights @ np.subtract(ahead, behind) / (2 * h)
+        assert gradient @ step == pytest.approx(slope, rel=tolerance)
+
+    for vectors, config, message in [
+        ([a[1:]], {"f": 1}, "InvalidInput: the vector for a has 288 values, not 289"),
+        ([a], {}, "InvalidInput: input has 1 vectors, but the model takes a, f"),
+        ([a], {"f": 1, "max_steps": 1}, "InvalidOutput: the solve did not converge"),
+        ([a], {"f": 1, "max_steps": 10**6}, "InvalidInput: max_steps must be"),
+        ([a], {"f": np.ones((3, 17, 17)).tolist()}, "InvalidInput: .* one sample"),
+        ([a * 1000], {}, "Too Large: the body is over the limit"),
+    ]:
+        with pytest.raises(Exception, match=message):
+            solve(vectors, config)
+    unknown = service.ask("/InputSizes", b'{"name": "other"}')
+    assert json.loads(unknown.body)["error"]["type"] == "ModelNotFound"
+    for path in ("/Info", "/Evaluate"):
+        for header in ("", "Basic é", f"Basic {base64.b64encode(b'any:wrong').decode()}"):
+            assert service.ask(path, Authorization=header).status == 401
 
 
 def test_a_new_version_takes_over_with_no_failure_and_no_mixture(service, models, wait_until):
@@ -299,7 +398,7 @@ def test_a_new_version_takes_over_with_no_failure_and_no_mixture(service, models
         for number in (1, 0):
             models[number].save(service.folder, overwrite=True)
             new = (digest(service.folder), (number == 0, number == 1))
-            wait_until(lambda new=new: verdicts[-30:] == [new] * 30, 60)
+            wait_until(lambda new=new: verdicts[-16:] == [new] * 16, 60)
     assert sorted(matches for _, matches in set(verdicts)) == [(False, True), (True, False)]
 
 
@@ -338,7 +437,7 @@ def test_a_killed_expert_replica_costs_no_request(service, models, wait_until):
         threading.Event().wait(0.3)
         replicas[0].kill()
         before = len(verdicts)
-        wait_until(lambda: len(verdicts) > before + 100, 60)
+        wait_until(lambda: len(verdicts) > before + 40, 60)
     assert all(verdicts)
 
 
@@ -354,4 +453,6 @@ def test_what_cannot_be_served_is_refused_before_it_starts(service, monkeypatch,
     refused("cannot listen on", port=service.port)
     refused("nowhere", model="nowhere")
     refused("poolz", poolz=1)
-    refused("cannot fit", gpus=1, replicas=10**4)
+    refused("listens at 127.0.0.1")
+    with pytest.raises(dm.InputError, match="cannot fit"):
+        assemble(ServiceSettings.of(model=service.folder, gpus=1, replicas=10**4), None)

@@ -28,8 +28,8 @@ def test_refused_requests_are_counted_apart():
 
 @pytest.mark.ray
 def test_the_serve_suite_drives_the_real_command(tmp_path):
-    serve.run(str(tmp_path), 0.2, silent, [1])
+    serve.run(str(tmp_path), 0.2, silent, ["leaves-2", "solves", "crowded"])
     with open(tmp_path / "results.csv") as table:
         rows = list(csv.DictReader(table))
-    assert [row["failed"] for row in rows if row["failed"]] == ["0", "0", "0"]
+    assert [row["failed"] for row in rows if row["failed"]] == ["0"] * 8
     assert all(float(row["value"]) > 0 for row in rows)

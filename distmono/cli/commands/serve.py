@@ -43,8 +43,7 @@ def command(
         "gpus": gpus,
         "allow_anonymous": allow_anonymous,
     }
-    with running(settings, host, port, address):
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    with running(settings, host, port, address) as url:
         display.say(f"Serving at {url}; the routes are described at {url}/docs. Ctrl-C stops it.")
         try:
             while True:

@@ -7,7 +7,10 @@ from distmono.cli import display, options
 
 def command(
     out: options.ReportFolder,
-    case: Annotated[str | None, typer.Option(help="One model: leaves-16 or leaves-256.")] = None,
+    case: Annotated[
+        list[str] | None,
+        typer.Option(help="leaves-16, leaves-256, solves or crowded; repeat it for several."),
+    ] = None,
     seconds: Annotated[float, typer.Option(min=0.1, help="How long each load lasts.")] = 15,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -17,13 +20,10 @@ def command(
     Example:
       distmono bench serve --case leaves-16 --out runs/serve
     """
-    from distmono.core.errors import InputError
-    from distmono.runtime.suites import serve
+    from distmono.runtime.suites import chosen, serve
 
-    cases = {f"leaves-{leaves}": leaves for leaves in serve.LEAVES}
-    if case and case not in cases:
-        raise InputError(f"unknown case {case!r}; there are {', '.join(cases)}")
+    cases = chosen(case, serve.CASES)
     options.check_output(out, overwrite)
     with display.progress() as progress:
-        rows = serve.run(out, seconds, progress, [cases[case]] if case else serve.LEAVES)
+        rows = serve.run(out, seconds, progress, cases)
     display.table(rows)

@@ -9,12 +9,15 @@ from ray import serve
 
 from distmono.core.errors import InputError
 from distmono.model.model import load
+from distmono.problems import LinearProblem
 from distmono.runtime import resources
 from distmono.runtime.serving.gate import own_token_digest
 from distmono.runtime.serving.ingress import Ingress
 from distmono.runtime.serving.metrics import Metrics
 from distmono.runtime.serving.pools import ExpertPool, SolverPool
 from distmono.runtime.serving.settings import ServiceSettings
+from distmono.runtime.serving.solves import CALLS_A_REPLICA
+from distmono.runtime.serving.versions import predicts
 
 # By default glibc returns each large array to the system, and a replica then spends a third of
 # its time on faulting the next one's pages in.
@@ -35,7 +38,7 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
     leaves = len(model.mono.leaves) if model.mono else 1
     # A replica takes 300 MB before it loads anything, so many leaves share few deployments.
     pools = settings.pools or (leaves if leaves <= 4 else 2)
-    gpus = _gpu_share(settings, pools + 1)
+    gpus = _gpu_share(settings, pools + 2)
 
     def deployment(
         kind: type, name: str, needed: bool, target: int, gpus: float = 0, **options: Any
@@ -49,7 +52,7 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
             },
             autoscaling_config={
                 "min_replicas": settings.replicas if needed else 0,
-                "max_replicas": max(settings.replicas, settings.max_replicas),
+                "max_replicas": settings.most_replicas,
                 "target_ongoing_requests": target,
             },
             graceful_shutdown_wait_loop_s=0.2,
@@ -58,9 +61,14 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
         )(kind)
 
     # What this model does not need starts no replica, but can if a later version needs it.
-    pool = deployment(ExpertPool, "experts", bool(model.mono), 2, gpus, max_ongoing_requests=8)
+    pool = deployment(ExpertPool, "experts", predicts(model), 2, gpus, max_ongoing_requests=8)
     experts = [pool.options(name=f"experts-{n}").bind(settings) for n in range(pools)]
-    solver = deployment(SolverPool, "solver", bool(model.problem), 1, gpus, max_ongoing_requests=2)
+    solves = isinstance(model.problem, LinearProblem)
+    solver = deployment(SolverPool, "solver", solves, 1, gpus, max_ongoing_requests=CALLS_A_REPLICA)
+    small, slow = (
+        solver.bind(settings, False),
+        solver.options(name="slow-solver").bind(settings, True),
+    )
     metrics = serve.deployment(
         name="metrics", ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0.2
     )(Metrics)
@@ -75,7 +83,7 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
         max_queued_requests=pending + 64,
         backpressure_config={"retry_after_s": 1},
     )
-    return ingress.bind(settings, token_digest, experts, solver.bind(settings), metrics.bind())
+    return ingress.bind(settings, token_digest, experts, small, slow, metrics.bind())
 
 
 def _gpu_share(settings: ServiceSettings, computing: int) -> float:
@@ -85,7 +93,7 @@ def _gpu_share(settings: ServiceSettings, computing: int) -> float:
     nodes, share = resources.possible(), settings.gpus
     gpus, cpus = resources.total(nodes, "GPU"), resources.total(nodes, "CPU")
     if share is None:
-        most = computing * max(settings.replicas, settings.max_replicas)
+        most = computing * settings.most_replicas
         share = math.floor(1000 / math.ceil(most / gpus)) / 1000 if gpus else 0
     least = computing * settings.replicas
     if (

@@ -1,21 +1,24 @@
-"""Dynamic batching: concurrent requests share one call to each expert pool."""
+"""Dynamic batching: concurrent requests of one kind share a call."""
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
+from distmono.runtime.serving.replica import TooSlow
+
+Request = TypeVar("Request")
 
 Answer = tuple[dict[str, np.ndarray], str]
 """Arrays with a row for each sample, and the version of the model that gave them."""
 
-_MOST_VALUES = 1 << 20
 _PATIENCE = 0.025
+# Up to this many bytes, a hand-over to a thread costs more than the work that it moves.
+INLINE_BYTES = 1 << 17
 
 
 def detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -25,35 +28,38 @@ def detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
 @dataclass
 class _Batch:
-    members: list[tuple[Fields, asyncio.Future[Answer]]] = field(default_factory=list)
+    members: list[tuple[Any, asyncio.Future[Answer]]] = field(default_factory=list)
     values: int = 0
 
 
-class Batcher:
-    """Sends a request at once when idle, and otherwise batches until a running batch ends."""
+class Batcher(Generic[Request]):
+    """Sends a request at once when idle, and otherwise batches until a running batch ends.
 
-    def __init__(self, run: Callable[[Fields], Awaitable[Answer]]) -> None:
-        self._run = run
-        self._gathering: dict[tuple[Any, ...], _Batch] = {}
+    `run` answers each of some requests, which hold `most_values` at most between them.
+    """
+
+    def __init__(
+        self, run: Callable[[Sequence[Request]], Awaitable[Sequence[Answer]]], most_values: int
+    ) -> None:
+        self._run, self._most_values = run, most_values
+        self._gathering: dict[Hashable, _Batch] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._running: set[asyncio.Task[Any]] = set()
 
-    async def submit(self, x: Fields, values: int) -> Answer:
-        """Predict for the inputs `x`. `values` counts the elements of the largest array."""
-        kind = tuple((name, x[name].shape[1:], x[name].dtype) for name in sorted(x))
+    async def submit(self, kind: Hashable, request: Request, values: int) -> Answer:
         batch = self._gathering.get(kind)
-        if batch is None or batch.values + values > _MOST_VALUES:
+        if batch is None or batch.values + values > self._most_values:
             batch = self._gathering[kind] = _Batch()
             task = detached(self._send(kind, batch))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         answer = asyncio.get_running_loop().create_future()
-        batch.members.append((x, answer))
+        batch.members.append((request, answer))
         batch.values += values
         return await answer
 
-    async def _send(self, kind: tuple[Any, ...], batch: _Batch) -> None:
-        if self._running and batch.values < _MOST_VALUES:
+    async def _send(self, kind: Hashable, batch: _Batch) -> None:
+        if self._running and batch.values < self._most_values:
             await asyncio.wait(self._running, timeout=_PATIENCE, return_when="FIRST_COMPLETED")
         if self._gathering.get(kind) is batch:
             del self._gathering[kind]
@@ -61,27 +67,37 @@ class Batcher:
         self._running.add(task)
         task.add_done_callback(self._running.discard)
 
-    async def _answer(self, members: list[tuple[Fields, asyncio.Future[Answer]]]) -> None:
-        inputs = [x for x, _ in members]
+    async def _answer(self, members: list[tuple[Request, asyncio.Future[Answer]]]) -> None:
+        # A request whose client has gone, or whose time is up, has been cancelled.
+        if not (members := [member for member in members if not member[1].done()]):
+            return
         try:
-            joined = {
-                k: np.concatenate([x[k] for x in inputs]) if inputs[1:] else v
-                for k, v in inputs[0].items()
-            }
-            arrays, version = await self._run(joined)
+            answers = await self._run([request for request, _ in members])
         except Exception as error:
-            if isinstance(error, InputError) and len(members) > 1:
+            if isinstance(error, InputError | TooSlow) and len(members) > 1:
                 # The fault is one client's, and its message must count that client's samples.
                 half = len(members) // 2
                 await asyncio.gather(self._answer(members[:half]), self._answer(members[half:]))
-            for _, answer in members:
-                if not answer.done():
-                    answer.set_exception(error)
+            for _, waiting in members:
+                if not waiting.done():
+                    waiting.set_exception(error)
             return
-        start = 0
-        for x, answer in members:
-            end = start + len(next(iter(x.values())))
-            if not answer.done():
-                rows = {name: array[start:end] for name, array in arrays.items()}
-                answer.set_result((rows, version))
-            start = end
+        for (_, waiting), answer in zip(members, answers, strict=True):
+            if not waiting.done():
+                waiting.set_result(answer)
+
+
+def split(answer: Answer, counts: Sequence[int]) -> list[Answer]:
+    """The answers of a batch's members, who have these numbers of samples."""
+    (arrays, version), ends = answer, np.cumsum(counts).tolist()
+    return [
+        ({name: array[end - count : end] for name, array in arrays.items()}, version)
+        for end, count in zip(ends, counts, strict=True)
+    ]
+
+
+async def by_size(size: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, which works on `size` bytes: here if they are few, and else on a thread."""
+    if size <= INLINE_BYTES:
+        return function(*arguments)
+    return await asyncio.to_thread(function, *arguments)

@@ -1,12 +1,16 @@
 """ASGI middleware for authentication, admission control, timeouts and error responses."""
 
 import asyncio
+import base64
 import hashlib
 import hmac
 import ipaddress
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -19,12 +23,13 @@ from distmono.runtime.serving.replica import Unavailable, logger
 from distmono.runtime.serving.settings import ServiceSettings
 
 _OPEN = ("/healthz", "/readyz", "/docs", "/openapi.json")
-_COUNTED = ("/v1/predict", "/v1/solve", "/v1/model")
+_COUNTED = ("/v1/predict", "/v1/solve", "/v1/model", "/Evaluate", "/Gradient")
+_SMALL_BYTES = 1 << 20
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class Refusal(Exception):
-    """An HTTP status and the reason for it."""
+    """An HTTP status, the reason for it, and perhaps the type that UM-Bridge gives such errors."""
 
 
 def digest(token: bytes) -> bytes:
@@ -68,9 +73,12 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            status, detail = self._explain(error)
-            answer = JSONResponse({"detail": detail[:1000]}, status, _HEADERS.get(status))
-            await answer(scope, receive, send)
+            status, detail, *kind = self._explain(error)
+            body: dict[str, Any] = {"detail": detail[:1000]}
+            if _is_umbridge(scope):
+                usual = "InvalidInput" if status == 400 else HTTPStatus(status).phrase
+                body = {"error": {"type": [*kind, usual][0], "message": detail[:1000]}}
+            await JSONResponse(body, status, _HEADERS.get(status))(scope, receive, send)
         finally:
             if scope["path"] in _COUNTED:
                 self._observe(scope["path"], status, time.perf_counter() - started)
@@ -78,8 +86,12 @@ class Gate:
     def _authenticate(self, scope: Scope) -> None:
         if self._token_digest is not None:
             scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            right = hmac.compare_digest(digest(token.encode("latin-1")), self._token_digest)
-            if scheme.lower() != "bearer" or not right:
+            given = token.encode("latin-1") if scheme.lower() == "bearer" else b""
+            if scheme.lower() == "basic" and _is_umbridge(scope):
+                # UM-Bridge's Python client can send a token only as the password in its URL.
+                with suppress(ValueError):
+                    given = base64.b64decode(token).partition(b":")[2]
+            if not hmac.compare_digest(digest(given), self._token_digest):
                 raise Refusal(401, "send the service's token as Authorization: Bearer TOKEN")
         elif not self._allow_anonymous and not is_loopback((scope.get("client") or [""])[0]):
             raise Refusal(403, "without DISTMONO_TOKEN the service answers only its own machine")
@@ -87,7 +99,7 @@ class Gate:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits, headers, received = self._limits, Headers(scope=scope), 0
         most = limits.body_bytes
-        if "json" in headers.get("content-type", "").lower():
+        if _is_umbridge(scope) or "json" in headers.get("content-type", "").lower():
             most = min(most, limits.json_bytes)
         too_large = TooLarge(f"the body is over the limit of {most} bytes for its content type")
         if int(headers.get("content-length", 0)) > most:
@@ -102,7 +114,9 @@ class Gate:
             self._bytes += len(message.get("body", b""))
             if received > most:
                 raise too_large
-            if self._bytes > max(limits.pending_bytes, received):
+            # Large bodies leave an eighth of the room to small ones.
+            room = limits.pending_bytes * (1 if received <= _SMALL_BYTES else 7 / 8)
+            if self._bytes > max(room, received):
                 raise Unavailable("the service is at its limit of pending bytes")
             return message
 
@@ -113,7 +127,7 @@ class Gate:
             self._requests -= 1
             self._bytes -= received
 
-    def _explain(self, error: Exception) -> tuple[int, str]:
+    def _explain(self, error: Exception) -> tuple[Any, ...]:
         match error:
             case Refusal():
                 return error.args
@@ -127,6 +141,11 @@ class Gate:
                 return 504, f"no answer within the limit of {self._limits.seconds:g} seconds"
         logger.error("A request failed.", exc_info=error)
         return 500, "the service failed; its log has the cause"
+
+
+def _is_umbridge(scope: Scope) -> bool:
+    """Its routes, such as /Evaluate, are the only ones with a capital."""
+    return scope["path"][1:2].isupper()
 
 
 def is_loopback(host: str) -> bool:

@@ -11,17 +11,23 @@ from ray.serve.handle import DeploymentHandle
 from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
+from distmono.model.model import Model
+from distmono.problems import LinearProblem
 from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving import requests
-from distmono.runtime.serving.batching import Answer, Batcher, detached
+from distmono.runtime.serving.batching import Answer, Batcher, detached, split
 from distmono.runtime.serving.gate import Gate
 from distmono.runtime.serving.metrics import Tally
+from distmono.runtime.serving.readiness import Readiness
 from distmono.runtime.serving.replica import Unavailable, call, logger
+from distmono.runtime.serving.requests import Gradient
 from distmono.runtime.serving.routes import routes
 from distmono.runtime.serving.settings import ServiceSettings
-from distmono.runtime.serving.versions import ModelChanged, Version, open_version
+from distmono.runtime.serving.solves import Solves
+from distmono.runtime.serving.versions import ModelChanged, Version, open_version, predicts, warm_up
 
 _POLL_SECONDS = 2
+_BATCH_VALUES = 1 << 20
 
 
 class Ingress:
@@ -31,14 +37,18 @@ class Ingress:
         token_digest: bytes | None,
         pools: Sequence[DeploymentHandle],
         solver: DeploymentHandle,
+        slow_solver: DeploymentHandle,
         metrics: DeploymentHandle,
     ) -> None:
         keep_on_loopback()
         self._settings, self._token_digest = settings, token_digest
-        self._pools, self._solver, self._metrics = pools, solver, metrics
+        self._pools, self._solvers, self._metrics = pools, [solver, slow_solver], metrics
+        self._solves, self._readiness = Solves(settings, solver, slow_solver), Readiness()
+        self._waking: dict[str, asyncio.Task[None]] = {}
         self._open = partial(open_version, settings.model, settings.memory_mb)
         self.version = self._open()
-        self._batcher, self._tally = Batcher(self._predict_batch), Tally()
+        warm_up(self.version.model, Model.assign)
+        self._batcher, self._tally = Batcher(self._predict_batch, _BATCH_VALUES), Tally()
         self._reloading = asyncio.Lock()
         self._upkeep = detached(self._poll())
 
@@ -50,40 +60,61 @@ class Ingress:
     def _observe(self, route: str, status: int, seconds: float) -> None:
         self._tally.requests.append((route, status, seconds))
 
-    async def predict(self, fields: Fields) -> Answer:
-        size = requests.prediction_size(fields, self.version.model, self._settings.limits)
-        return await self._batcher.submit(fields, size)
+    async def predict(self, fields: Fields, gradient: Gradient | None = None) -> Answer:
+        fields, size = requests.checked_inputs(fields, self.version.model, self._settings.limits)
+        if gradient:
+            return await self._with_one_version(partial(self._differentiate, fields, gradient))
+        kind = tuple((name, fields[name].shape[1:], fields[name].dtype) for name in sorted(fields))
+        return await self._batcher.submit(kind, fields, size)
 
-    async def solve(self, fields: Fields) -> Answer:
-        def ask(version: Version) -> Awaitable[dict[str, np.ndarray]]:
-            arguments = requests.solve_arguments(fields, version.model, self._settings.limits)
-            return call(self._solver, version.reference, *arguments)
+    async def solve(self, fields: Fields, gradient: Gradient | None = None) -> Answer:
+        async def ask(version: Version) -> Fields:
+            solve = requests.checked_solve(fields, version.model, self._settings.limits)
+            if gradient:
+                solve = solve._replace(gradient=gradient, rows=None)
+            return await self._solves.answer(version.reference, solve)
 
         arrays, version = await self._with_one_version(ask)
         self._tally.statuses.update(arrays["status"].tolist())
         return arrays, version
 
     async def check_ready(self) -> None:
-        needed = [*self._pools] if self.version.model.mono else []
-        needed += [self._solver] if self.version.model.problem else []
-        try:
-            async with asyncio.timeout(5):
-                await asyncio.gather(*(call(one.options(method_name="ping")) for one in needed))
-        except TimeoutError as error:
-            raise Unavailable("a deployment has no replica that answers") from error
+        needed = [*self._pools] if predicts(self.version.model) else []
+        needed += self._solvers if isinstance(self.version.model.problem, LinearProblem) else []
+        running = await self._readiness.running()
+        for handle in needed:
+            if handle.deployment_name not in running:
+                # One that the first version did not need starts only when it is called.
+                self._wake(handle)
+                raise Unavailable(f"{handle.deployment_name} has no running replica")
+
+    def _wake(self, handle: DeploymentHandle) -> None:
+        if (name := handle.deployment_name) not in self._waking or self._waking[name].done():
+            self._waking[name] = detached(call(handle.options(method_name="ping")))
 
     async def metrics(self) -> bytes:
         await self._report()
         return await self._metrics.text.remote()
 
-    async def _predict_batch(self, x: Fields) -> Answer:
+    async def _predict_batch(self, inputs: Sequence[Fields]) -> list[Answer]:
+        x = {
+            k: np.concatenate([one[k] for one in inputs]) if inputs[1:] else v
+            for k, v in inputs[0].items()
+        }
         # A batch belongs to no one request, so it needs a time limit of its own.
         async with asyncio.timeout(self._settings.limits.seconds):
             arrays, version = await self._with_one_version(lambda one: self._dispatch(one, x))
         self._tally.batches += 1
         self._tally.leaves.update(arrays["leaf"].tolist())
         self._tally.unfamiliar += int(arrays["unfamiliar"].sum())
-        return arrays, version
+        return split((arrays, version), [len(next(iter(one.values()))) for one in inputs])
+
+    async def _differentiate(self, x: Fields, gradient: Gradient, version: Version) -> Fields:
+        """For one sample, on the pool that holds its leaf."""
+        leaf, _ = await asyncio.to_thread(version.model.assign, x)
+        return await call(
+            self._pools[leaf[0] % len(self._pools)], version.reference, x, leaf, gradient
+        )
 
     async def _dispatch(self, version: Version, x: Fields) -> dict[str, np.ndarray]:
         """Make one call to each pool that holds a leaf of the batch."""
@@ -132,6 +163,7 @@ class Ingress:
 
     async def _report(self) -> None:
         tally, self._tally = self._tally, Tally()
+        tally.solve_batches, self._solves.batches = self._solves.batches, 0
         if tally != Tally():
             await self._metrics.add.remote(tally)
 

@@ -1,6 +1,7 @@
 """Starting and stopping the service. A task builds it, so the calling process loads no torch."""
 
 import logging
+import os
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from ray import serve
 
 from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
-from distmono.runtime import session
+from distmono.runtime import ray_internals, session
 from distmono.runtime.serving.gate import is_loopback, own_token_digest
 from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.worker import plain_input_errors
@@ -21,8 +22,8 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 @contextmanager
-def running(args: Mapping[str, Any], host: str, port: int, address: str | None) -> Iterator[None]:
-    """Serve for the length of the block, which starts when every replica is ready."""
+def running(args: Mapping[str, Any], host: str, port: int, address: str | None) -> Iterator[str]:
+    """Serve for the length of the block, which starts with the URL when all is ready."""
     settings, token_digest = ServiceSettings.of(**args), own_token_digest()
     if not (is_loopback(host) or settings.allow_anonymous or token_digest):
         raise InputError(
@@ -30,27 +31,51 @@ def running(args: Mapping[str, Any], host: str, port: int, address: str | None) 
             "set DISTMONO_TOKEN, or add --allow-anonymous"
         )
     model_folder.read_manifest(settings.model)
-    if not address:
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            socket.create_server((host, port), family=family).close()
-        except OSError as error:
-            raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-    with session.attach(address), listening(host, port):
+    if not (address or os.environ.get("RAY_ADDRESS")):
+        _check_free(host, port)  # Before Ray starts, which takes seconds.
+    with session.attach(address), listening(host, port) as url:
         with plain_input_errors():
             ray.get(_start.remote(settings, token_digest))
-        yield
+        yield url
 
 
 @contextmanager
-def listening(host: str, port: int) -> Iterator[None]:
-    """Start Serve's HTTP proxy, and delete the deployed application after the block."""
+def listening(host: str, port: int) -> Iterator[str]:
+    """Start Serve's HTTP proxy and yield its URL. Delete the application after the block."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
+    # A cluster has one proxy, on its head, and Serve ignores a second choice of address.
+    if (chosen := ray_internals.proxy_address()) and chosen != (host, port):
+        raise InputError(
+            f"this cluster's Serve listens at {chosen[0]}:{chosen[1]} already; give that "
+            "--host and --port, or run `serve shutdown`"
+        )
+    url = url_of(host, port, session.head()["NodeManagerAddress"], ray.util.get_node_ip_address())
+    if chosen is None:
+        session.on_head(_check_free, host, port)
+        serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
     try:
-        yield
+        yield url
     finally:
         serve.delete(_NAME)
+
+
+def url_of(host: str, port: int, head: str, here: str) -> str:
+    """Where the node at the address `here` reaches a proxy that listens on the node at `head`."""
+    if is_loopback(host) and head != here:
+        raise InputError(
+            f"the service would listen at {host} on the cluster's head, {head}, where this machine "
+            "cannot reach it; add --host 0.0.0.0 and set DISTMONO_TOKEN"
+        )
+    host = head if host in ("0.0.0.0", "::") else host
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _check_free(host: str, port: int) -> None:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
 
 
 def deploy(application: serve.Application) -> None:

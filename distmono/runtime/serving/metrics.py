@@ -19,6 +19,7 @@ class Tally:
     statuses: Counter[str] = field(default_factory=Counter)
     unfamiliar: int = 0
     batches: int = 0
+    solve_batches: int = 0
 
 
 class Metrics:
@@ -35,6 +36,7 @@ class Metrics:
         self._samples = counter("samples", "Samples predicted.", "leaf")
         self._unfamiliar = counter("unfamiliar", "Samples unlike their leaf's training data.")
         self._batches = counter("batches", "Batches that predictions were joined into.")
+        self._solve_batches = counter("solve_batches", "Batches that small solves ran in.")
         self._systems = counter("systems", "Systems solved.", "status")
         self._seconds = prometheus.Histogram(
             "distmono_request_seconds",
@@ -54,6 +56,7 @@ class Metrics:
             self._systems.labels(name).inc(count)
         self._unfamiliar.inc(tally.unfamiliar)
         self._batches.inc(tally.batches)
+        self._solve_batches.inc(tally.solve_batches)
 
     async def text(self) -> bytes:
         return prometheus.generate_latest(self._registry)

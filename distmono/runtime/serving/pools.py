@@ -1,23 +1,40 @@
 """The deployments that compute. Each call names a model version, so no answer mixes two."""
 
 import asyncio
+import os
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
+from distmono.core import stopping
 from distmono.core.arrays import Fields, as_fields, as_tensor
+from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.runner import Result
+from distmono.core.timing import CPU, Stopwatch
+from distmono.mixture import Prediction
 from distmono.model.model import Model, load
 from distmono.problems import LinearProblem
-from distmono.problems.question import Question
+from distmono.problems.question import Question, nested
 from distmono.runtime import worker
 from distmono.runtime.ray_internals import keep_on_loopback
+from distmono.runtime.serving.replica import TooSlow
+from distmono.runtime.serving.requests import Gradient, Solve
 from distmono.runtime.serving.settings import ServiceSettings
-from distmono.runtime.serving.versions import ModelChanged, Reference, open_version, reading_model
+from distmono.runtime.serving.versions import (
+    ModelChanged,
+    Reference,
+    open_version,
+    reading_model,
+    warm_up,
+)
 from distmono.solvers import solve
 
 
@@ -53,49 +70,123 @@ class _Backend:
 class ExpertPool(_Backend):
     """Answers for whichever leaves it is sent, loading each expert when it is first needed."""
 
-    async def __call__(self, version: Reference, x: Fields, leaf: np.ndarray) -> Fields:
-        """`y`, and `error` if the model has bounds."""
+    def __init__(self, settings: ServiceSettings) -> None:
+        super().__init__(settings)
+        warm_up(load(settings.model), Model.answer)
+
+    async def __call__(
+        self, version: Reference, x: Fields, leaf: np.ndarray, gradient: Gradient | None = None
+    ) -> Fields:
+        """`y`, and `error` if the model has bounds; or else the `gradient`."""
 
         def work() -> Fields:
-            mono, inputs = self._model(version).mixture(), {}
-            for part, values in zip(mono.source.parts, mono.source.named(x), strict=True):
-                # The ingress has checked x, so any NaN lies outside the model's mask.
-                finite = values if part.mask is None else np.nan_to_num(values, posinf=0, neginf=0)
-                inputs[part.key] = self._on_device(finite, part.key)
-            with reading_model():
-                answer = mono.answer(inputs, self._on_device(leaf, "leaf"), None, bool(mono.bound))
-            return as_fields({k: v for k, v in answer.arrays().items() if k in ("y", "error")})
+            model = self._model(version)
+            inputs, leaves = self._inputs(model, x), self._on_device(leaf, "leaf")
+
+            def ask(inputs: Mapping[str, Any]) -> Prediction:
+                with reading_model():
+                    if mono := model.mono:
+                        return mono.answer(inputs, leaves, None, bool(mono.bound))
+                    return model.answer(inputs)
+
+            if gradient:
+                return _pulled_back(gradient, inputs, lambda inputs: ask(inputs).y)
+            return as_fields({k: v for k, v in ask(inputs).arrays().items() if k in ("y", "error")})
 
         return await self._in_turn(work)
+
+    def _inputs(self, model: Model, x: Fields) -> dict[str, torch.Tensor]:
+        if mono := model.mono:
+            # The ingress has checked x, so any NaN lies outside the model's mask.
+            x = {
+                part.key: own if part.mask is None else np.nan_to_num(own, posinf=0, neginf=0)
+                for part, own in zip(mono.source.parts, mono.source.named(x), strict=True)
+            }
+        return {name: self._on_device(values, name) for name, values in x.items()}
 
 
 class SolverPool(_Backend):
-    """Runs a whole solve, with the experts and the learned corrector in this process."""
+    """Runs a whole solve, with the experts and the learned corrector in this process.
 
-    def __init__(self, settings: ServiceSettings) -> None:
+    One that `yields` computes at a low priority, so that it slows nothing else on its machine.
+    """
+
+    def __init__(self, settings: ServiceSettings, yields: bool) -> None:
         super().__init__(settings)
-        problem = load(settings.model).problem
-        if isinstance(problem, LinearProblem):
+        model = load(settings.model)
+        if isinstance(problem := model.problem, LinearProblem):
             # The kernels compile now, and not within the first request's time limit.
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), suppress(InputError):
                 solve(problem.system(**problem.draw(1, 0)), max_steps=2)
+        if yields and sys.platform == "linux":  # where a priority belongs to one thread
+            self._thread.submit(os.nice, 10)
 
-    async def __call__(
-        self,
-        version: Reference,
-        shape: tuple[int, ...],
-        fields: Mapping[str, np.ndarray],
-        question: Question,
-    ) -> dict[str, np.ndarray]:
-        def work() -> dict[str, np.ndarray]:
-            model = self._model(version)
-            problem = model.problem
-            if shape:
-                problem = replace(problem, grid=problem.grid.with_shape(shape))
-            # Only `fixed` may hold NaN, and it follows the other fields to their device.
-            given = {k: v if k == "fixed" else self._on_device(v, k) for k, v in fields.items()}
-            answer = replace(question, model=model, guard=reading_model).answer(problem, given)
-            del answer["method"]
-            return answer if shape else answer | {"u": np.moveaxis(answer["u"], 0, -1)}
+    async def __call__(self, version: Reference, asked: Solve, allowance: float | None) -> Fields:
+        """Raises `TooSlow` after `allowance` seconds of CPU time, and stops if it is cancelled."""
+        abandoned = threading.Event()
 
-        return await self._in_turn(work)
+        def work() -> Fields:
+            model, watch = self._model(version), Stopwatch(CPU)
+
+            def check() -> None:
+                if abandoned.is_set() or (allowance and watch.elapsed > allowance):
+                    raise TooSlow
+
+            with stopping.checking(check):
+                return self._solve(model, asked)
+
+        try:
+            return await self._in_turn(work)
+        finally:
+            abandoned.set()
+
+    def _solve(self, model: Model, asked: Solve) -> Fields:
+        problem = model.problem
+        if asked.shape:
+            problem = replace(problem, grid=problem.grid.with_shape(asked.shape))
+        # Only `fixed` may hold NaN, and it follows the other fields to their device.
+        given = {k: v if k == "fixed" else self._on_device(v, k) for k, v in asked.fields.items()}
+        question = replace(asked.question, model=model, guard=reading_model)
+        if asked.gradient:
+            return _solve_and_pull_back(problem, given, question, asked.gradient)
+        answer = question.answer(problem, given)
+        del answer["method"]
+        return answer if asked.shape else answer | {"u": np.moveaxis(answer["u"], 0, -1)}
+
+
+def _solve_and_pull_back(
+    problem: LinearProblem, fields: Mapping[str, Any], question: Question, gradient: Gradient
+) -> Fields:
+    """The gradient by one adjoint solve. Its `status` covers that solve too."""
+    status: list[str] = []
+
+    def output(fields: Mapping[str, Any]) -> Any:
+        system = problem.system(**nested(fields))
+        system.check_steady()
+        with reading_model():
+            found = solve(
+                system, rtol=question.rtol, model=question.model, max_steps=question.max_steps
+            )
+        status.extend(found.status)
+        return found.u if gradient.output == "u" else found.flux(gradient.output.partition("_")[2])
+
+    with warnings.catch_warnings(record=True, action="always", category=ConvergenceWarning) as told:
+        answer = _pulled_back(gradient, fields, output)
+    if set(status) == {"converged"} and any(one.category is ConvergenceWarning for one in told):
+        status = ["stalled"]
+    return answer | {"status": np.array(status)}
+
+
+@torch.enable_grad()
+def _pulled_back(
+    gradient: Gradient, inputs: Mapping[str, Any], function: Callable[[Mapping[str, Any]], Any]
+) -> Fields:
+    source = torch.as_tensor(inputs[gradient.source]).clone().requires_grad_()
+    output = function({**inputs, gradient.source: source})
+    weights = torch.tensor(gradient.weights, device=output.device)
+    if output.is_complex() and not weights.is_complex():
+        raise InputError(f'{gradient.output} is complex; add it to "complex" in config')
+    total = (weights.conj().flatten() * output.flatten()).real.sum()
+    return as_fields(
+        {gradient.source: torch.autograd.grad(total, source, materialize_grads=True)[0]}
+    )

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distmono.core.arrays import Fields
+from distmono.core.arrays import Fields, as_numpy
 from distmono.core.errors import InputError
 from distmono.files.bodies import TooLarge
 from distmono.model.model import Model
-from distmono.problems import LinearProblem, grid_of
+from distmono.problems import Family, LinearProblem, grid_of
 from distmono.problems.fields import SIDES
 from distmono.problems.question import DATA, PARTS, Question, defaults_of, whole_names
 from distmono.runtime.serving.settings import Limits
@@ -19,8 +19,44 @@ from distmono.solvers.evolution import intervals
 _OPTIONS = ("rtol", "max_steps", "flux", "error", "effective", "times", "dt")
 
 
-def prediction_size(fields: Fields, model: Model, limits: Limits) -> int:
-    """How many values the largest array on the way from `x` to `y` holds."""
+class Gradient(NamedTuple):
+    """Asks for the gradient of `sum(weights * output)` with respect to the input `source`."""
+
+    source: str
+    output: str
+    weights: np.ndarray
+
+
+class Solve(NamedTuple):
+    """A checked request.
+
+    Attributes:
+        shape: The grid's, or () if the problem has none.
+        values: How many values it solves for, over all samples and steps in time.
+        rows: The fields, each with an axis of samples; None unless it can join a batch.
+        lone: Whether no field came with an axis of samples, so that `u` has none.
+    """
+
+    shape: tuple[int, ...]
+    fields: Fields
+    question: Question
+    samples: int
+    values: int
+    rows: Fields | None = None
+    lone: bool = False
+    gradient: Gradient | None = None
+
+
+def checked_inputs(fields: Fields, model: Model, limits: Limits) -> tuple[Fields, int]:
+    """A prediction's inputs, and how many values the largest array on the way to `y` holds."""
+    if model.reduced:
+        name = "x" if "x" in fields else "weights"
+        _check_names(fields, [name], [])
+        weights = as_numpy(model.problem.checked(fields[name]))
+        _check_at_most(name, "samples", len(weights), limits.samples)
+        values = len(weights) * unknowns_of(model.problem)
+        _check_at_most(name, "values to predict", values, limits.predict_values)
+        return {"weights": weights}, values
     mono = model.mixture()
     names = mono.source.keys
     _check_names(fields, names, [])
@@ -39,13 +75,11 @@ def prediction_size(fields: Fields, model: Model, limits: Limits) -> int:
         growth = max(growth, x[0].size / math.prod(part.shape()))
     values = math.ceil(len(x) * max(mono.source.space.size, mono.target.space.size) * growth)
     _check_at_most(names[0], "values to predict", values, limits.predict_values)
-    return values
+    return fields, values
 
 
-def solve_arguments(
-    fields: Fields, model: Model, limits: Limits
-) -> tuple[tuple[int, ...], Fields, Question]:
-    """The grid's shape, which is that of the largest field; the problem's fields; the question."""
+def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
+    """The grid of a solve is that of its largest field."""
     if not isinstance(model.problem, LinearProblem):
         raise InputError("this model records no equation to solve; one from `distmono run` does")
     grid = grid_of(model.problem)
@@ -62,12 +96,23 @@ def solve_arguments(
     given = {name: field for name, field in fields.items() if name not in _OPTIONS}
     question = _question(fields, limits)
     frames = len(question.times or [0])
+    steps = int(intervals(question.times, question.dt)[1].sum()) if question.times else 1
+    # With `max_steps`, a status would depend on the method, which is chosen for a whole batch.
+    joins = not (question.times or question.effective or "max_steps" in fields)
     if grid is None:
-        for name, field in given.items():
-            _check_at_most(name, "samples", len(np.atleast_2d(field)), limits.samples)
-        most = max(len(np.atleast_2d(field)) for field in given.values())
+        # A family of one term takes a flat list of samples.
+        flat = isinstance(model.problem, Family) and model.problem.count == 1
+        counts = {
+            k: field.size if flat else len(np.atleast_2d(field)) for k, field in given.items()
+        }
+        for name, count in counts.items():
+            _check_at_most(name, "samples", count, limits.samples)
+        most = max(counts.values())
         _check_at_most("times", "samples to return", most * frames, limits.samples)
-        return (), given, question
+        values = most * unknowns_of(model.problem)
+        _check_at_most(own[0], "values to solve for", frames * values, limits.solve_values)
+        solve = Solve((), given, question, most, steps * values)
+        return _joinable(solve, model.problem) if joins and values else solve
     ndim, sides = grid.ndim, {name for name in given if name.partition("_")[2] in SIDES}
     shapes = {
         name: field.shape[-ndim:]
@@ -86,7 +131,37 @@ def solve_arguments(
     _check_at_most(
         name, "values to solve for", frames * samples * math.prod(shape), limits.solve_values
     )
-    return shape, given, question
+    solve = Solve(shape, given, question, samples, steps * samples * math.prod(shape))
+    return _joinable(solve, model.problem) if joins else solve
+
+
+def unknowns_of(problem: Any) -> int:
+    """How many values one sample's `u` has, or 0 if only the problem's own code knows."""
+    if grid := grid_of(problem):
+        return math.prod(grid.shape)
+    return problem.terms.size if isinstance(problem, Family) else 0
+
+
+def sample_shape(problem: Any, name: str, points: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """The shape of one sample of a field, on the problem's grid or one of these `points`."""
+    if (grid := grid_of(problem)) is None:
+        return (problem.count,)
+    points, side = points or grid.shape, SIDES.get(name.partition("_")[2])
+    return points if side is None else points[: side[0]] + points[side[0] + 1 :]
+
+
+def _joinable(solve: Solve, problem: Any) -> Solve:
+    """With its `rows`, unless a field is so shaped that only the solver can say what is wrong."""
+    rows, lone = {}, True
+    for name, field in solve.fields.items():
+        one = sample_shape(problem, name, solve.shape)
+        if field.shape == one or (field.ndim == 0 and solve.shape and name != "fixed"):
+            rows[name] = field.reshape(1, *field.shape or [1] * len(one))
+        elif field.shape in ((1, *one), (solve.samples, *one)) and field.size:
+            rows[name], lone = field, False
+        else:
+            return solve
+    return solve._replace(rows=rows, lone=lone)
 
 
 def _question(fields: Fields, limits: Limits) -> Question:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from fastapi import FastAPI, Request, Response
@@ -10,13 +11,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from distmono.core.arrays import Fields
 from distmono.files import bodies
 from distmono.problems.question import DATA, PARTS
-from distmono.runtime.serving.batching import Answer
+from distmono.runtime.serving import umbridge
+from distmono.runtime.serving.batching import INLINE_BYTES, Answer, by_size
 from distmono.runtime.serving.gate import Refusal
 from distmono.runtime.serving.settings import Limits
-from distmono.runtime.serving.versions import Version
 
-# Up to this many bytes, a hand-over to a thread costs more than the work that it moves.
-_INLINE_BYTES = 1 << 17
 _ARRAY = {"type": "array", "items": {}, "description": "Nested lists; the first axis is samples."}
 _FAULTS = {
     400: "A malformed body or a bad field, which `detail` names.",
@@ -28,11 +27,7 @@ _FAULTS = {
 }
 
 
-class Service(Protocol):
-    version: Version
-
-    async def predict(self, fields: Fields) -> Answer: ...
-    async def solve(self, fields: Fields) -> Answer: ...
+class Service(umbridge.Evaluator, Protocol):
     async def check_ready(self) -> None: ...
     async def metrics(self) -> bytes: ...
 
@@ -45,10 +40,7 @@ def routes(service: Service, limits: Limits) -> FastAPI:
         if kind not in bodies.TYPES or "content-encoding" in request.headers:
             raise Refusal(415, f"send {', '.join(bodies.TYPES)}, with no Content-Encoding")
         body = await request.body()
-        size = len(body) if kind != bodies.NPZ else limits.unpacked_bytes
-        arrays, version = await answer(
-            await _by_size(size, bodies.decode, body, kind, limits.unpacked_bytes)
-        )
+        arrays, version = await answer(await _decoded(body, kind, limits.unpacked_bytes))
         accepted = request.headers.get("accept", "")
         kind = next((other for other in bodies.TYPES if other in accepted), kind)
         if kind == bodies.ARROW:
@@ -56,7 +48,7 @@ def routes(service: Service, limits: Limits) -> FastAPI:
             samples = min(map(len, arrays.values()))
             arrays = {name: a if len(a) == samples else a[None] for name, a in arrays.items()}
         size = sum(array.nbytes for array in arrays.values())
-        body = await _by_size(size, bodies.encode, arrays, kind)
+        body = await by_size(size, bodies.encode, arrays, kind)
         return Response(body, media_type=kind, headers={"X-Model-Version": version})
 
     @app.post("/v1/predict", **_described({"x": _ARRAY}, ["y", "leaf", "unfamiliar", "error"]))
@@ -64,7 +56,7 @@ def routes(service: Service, limits: Limits) -> FastAPI:
         """The mixture's answer to each sample of `x`, or of its named inputs, in order."""
         return await exchange(request, service.predict)
 
-    fields = dict.fromkeys(["a", "c", "k", "v", "f", *DATA, *PARTS, "times"], _ARRAY)
+    fields = dict.fromkeys(["a", "c", "k", "v", "f", "weights", *DATA, *PARTS, "times"], _ARRAY)
     numbers = {name: {"type": "boolean"} for name in ("flux", "error", "effective")} | {
         "rtol": {"type": "number", "default": 1e-8},
         "max_steps": {"type": "integer"},
@@ -89,7 +81,7 @@ def routes(service: Service, limits: Limits) -> FastAPI:
 
     @app.get("/readyz")
     async def readiness() -> dict[str, str]:
-        """Every pool, and the solver, has a replica that answers."""
+        """Every pool, and each solver, has a running replica."""
         await service.check_ready()
         return {"status": "ready"}
 
@@ -98,15 +90,17 @@ def routes(service: Service, limits: Limits) -> FastAPI:
         """Prometheus metrics of the whole service."""
         return Response(await service.metrics(), media_type=CONTENT_TYPE_LATEST)
 
+    app.include_router(umbridge.router(service))
     schemes = {"token": {"type": "http", "scheme": "bearer"}}
     app.openapi().update(components={"securitySchemes": schemes}, security=[{"token": []}])
     return app
 
 
-async def _by_size(size: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    if size <= _INLINE_BYTES:
-        return function(*arguments)
-    return await asyncio.to_thread(function, *arguments)
+async def _decoded(body: bytes, kind: str, most_bytes: int) -> Fields:
+    if len(body) <= INLINE_BYTES < most_bytes:
+        with suppress(bodies.TooLarge):  # A small npz may unpack to much more.
+            return bodies.decode(body, kind, INLINE_BYTES)
+    return await asyncio.to_thread(bodies.decode, body, kind, most_bytes)
 
 
 def _described(fields: dict[str, Any], answers: list[str]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Limits(Strict):
 
 
 class ServiceSettings(Strict):
-    """Replica counts, CPUs and GPU shares hold for each pool and for the solver."""
+    """Replica counts, CPUs and GPU shares hold for each pool and for each solver."""
 
     model: Annotated[str, AfterValidator(files.absolute)]
     pools: PositiveInt | None = None
@@ -36,3 +36,7 @@ class ServiceSettings(Strict):
     memory_mb: PositiveFloat = 1024
     allow_anonymous: bool = False
     limits: Limits = Limits()
+
+    @property
+    def most_replicas(self) -> int:
+        return max(self.replicas, self.max_replicas)

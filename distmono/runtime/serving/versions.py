@@ -1,9 +1,11 @@
 """The versions of a served model, each named by its folder's digest."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from distmono.core.errors import InputError
 from distmono.model.folder import digest
@@ -43,6 +45,19 @@ def open_version(folder: str, memory_mb: float) -> Version:
         source = replace(mono.source, parts=[replace(mono.source.parts[0], key="x")])
         model = replace(model, mono=replace(mono, source=source))
     return Version(Reference(folder, name), model, info)
+
+
+def predicts(model: Model) -> bool:
+    return bool(model.mono or model.reduced)
+
+
+def warm_up(model: Model, ask: Callable[[Model, Any], object]) -> None:
+    """Ask about one input, so that kernels compile now and not within a request's time limit."""
+    with suppress(InputError):
+        if model.mono:
+            ask(model, {part.key: np.ones((1, *part.shape())) for part in model.mono.source.parts})
+        elif model.reduced:
+            ask(model, np.ones((1, model.problem.count)))
 
 
 @contextmanager

@@ -1,17 +1,21 @@
 """`distmono serve` under load, beside a Serve application that does nothing and the library."""
 
 import contextlib
+import http.client
 import os
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import psutil
+import safetensors.torch
 import torch
 from ray import serve
 
@@ -22,63 +26,135 @@ from distmono.core.grid import Grid
 from distmono.core.runner import Progress
 from distmono.core.timing import timed
 from distmono.files import bodies
-from distmono.mixture import Envelopes, Experts, grow
+from distmono.mixture import Envelopes, Experts, MoNO, grow
 from distmono.model.fitting import fit
 from distmono.model.model import Model
 from distmono.model.model import load as load_model
+from distmono.problems import Darcy
 from distmono.problems.random_fields import gaussian_field
 from distmono.runtime import session
 from distmono.runtime.client import Client
 from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving.lifetime import deploy, listening
+from distmono.solvers import solve
 
-LEAVES = (16, 256)
-_GRID = Grid((64, 64))
+CASES = ("leaves-16", "leaves-256", "solves", "crowded")
+
+_GRID, _SMALL, _LARGE = Grid((64, 64)), Darcy(Grid((65, 65))), Darcy(Grid((513, 513)))
 _CLIENTS, _BATCH, _BATCH_CLIENTS = 16, 1024, 2
+_PREDICT, _SOLVE = ("/v1/predict", bodies.ARROW), ("/v1/solve", bodies.NPZ)
 
 
-def run(out: str, seconds: float, progress: Progress, sizes: Sequence[int] = LEAVES) -> list[Row]:
+def run(out: str, seconds: float, progress: Progress, cases: Sequence[str] = CASES) -> list[Row]:
     """Measure each figure for `seconds`, after a warm-up."""
+    sizes = [int(case.removeprefix("leaves-")) for case in cases if case.startswith("leaves-")]
     x = gaussian_field(_GRID, _BATCH, np.random.default_rng(0)).float().numpy()
-    label, steps = "Serving under load", len(sizes) + 1
+    label, steps = "Serving under load", max(1, len(sizes)) + 1
     progress(label, 0, steps)
-    idle = _idle_application(seconds)
-    rows = [_row("Serve doing nothing, 16 clients", None, "requests/s", idle)]
-    for done, leaves in enumerate(sizes, 1):
+    rows: list[Row] = []
+    if sizes or "solves" in cases:
+        idle = _idle_application(seconds)
+        rows.append(_row("Serve doing nothing, 16 clients", None, "requests/s", idle))
+    # The first model also has a problem to solve, which saves starting another service.
+    solves = {"solves", "crowded"} & set(cases)
+    for done, leaves in enumerate(sizes or [0], 1):
         progress(label, done, steps)
         with tempfile.TemporaryDirectory() as folder:
             path = files.join(folder, "model")
-            _model(x, leaves).save(path)
-            rows += _measure(path, x, idle, seconds)
+            Model(_mixture(x, leaves) if leaves else None, _SMALL if solves else None).save(path)
+            with _service(path) as (port, service):
+                rows += _predictions(path, port, service, x, idle, seconds) if leaves else []
+                rows += _solves(port, idle, seconds) if "solves" in solves else []
+                rows += _crowded(port, seconds) if "crowded" in solves else []
+        solves = set()
     progress(label, steps, steps)
 
     report = Report("Serving")
     report.text(
-        "Inputs and outputs are 64 x 64 in single precision, sent as Arrow. The clients share the "
-        "machine with the service, and the library uses all its cores. Every leaf has its own copy "
-        "of one briefly fitted coefficient expert, since speed does not depend on the weights. "
-        "Replicas do not autoscale here. "
+        "The clients share the machine with the service, and replicas do not autoscale here. "
+        "Predictions are 64 x 64 in single precision, sent as Arrow, and the library uses all the "
+        "cores. Each leaf has its own perturbation of one briefly fitted coefficient expert. "
         "Memory is summed over all the processes of the service after the load; PSS counts a "
         "shared page once and RSS once for each process. The replicas set glibc to keep freed "
         "memory; the library runs with its defaults."
+    )
+    report.text(
+        "Solves are Darcy systems with different random coefficients, to 1e-8, sent as npz. A "
+        "small one is 65 x 65. In the crowded case 16 clients keep the service full of 513 x 513 "
+        "ones, and the ratio is the small solves' 99th percentile over their median when idle."
     )
     report.table(rows)
     report.write(out, rows)
     return rows
 
 
-def _measure(path: str, x: np.ndarray, idle: Load, seconds: float) -> list[Row]:
+def _solve_bodies(problem: Darcy, count: int) -> list[bytes]:
+    return [
+        bodies.encode({"a": a, "f": 1.0}, bodies.NPZ) for a in problem.draw(count, 0)["a"].numpy()
+    ]
+
+
+def _solves(port: int, idle: Load, seconds: float) -> list[Row]:
+    a, client = _SMALL.draw(_CLIENTS, 0)["a"].numpy(), Client(f"http://127.0.0.1:{port}")
+    with ThreadPoolExecutor(_CLIENTS) as pool:
+        u = np.stack(list(pool.map(lambda one: client.solve(a=one, f=1.0)["u"], a)))
+    if np.abs(u - solve(_SMALL.system(a, 1.0)).u).max() > 1e-6 * np.abs(u).max():
+        raise RuntimeError("the service's solutions differ from the library's")
+    found = _warm_load(port, _solve_bodies(_SMALL, 256), _CLIENTS, seconds, _SOLVE)
+    return [_row("one small solve, 16 clients", None, "requests/s", found, idle.per_second)]
+
+
+def _crowded(port: int, seconds: float) -> list[Row]:
+    small, large = _solve_bodies(_SMALL, 256), _solve_bodies(_LARGE, 4)
+    alone, lead = _warm_load(port, small, 1, seconds, _SOLVE), min(seconds, 2)
+    with ThreadPoolExecutor(2) as pool:
+        crowd = pool.submit(load, port, _SOLVE[0], large, _SOLVE[1], _CLIENTS, seconds + lead)
+        probes = pool.submit(_probe, port, crowd.done)
+        time.sleep(lead)
+        beside = load(port, _SOLVE[0], small, _SOLVE[1], 1, seconds)
+    statuses = probes.result()
+    return [
+        _row("one small solve, idle", None, "requests/s", alone),
+        _row("one small solve, crowded", None, "requests/s", beside)
+        | {"ratio": beside.p99_ms / alone.median_ms},
+        _row("the crowd's large solves", None, "requests/s", crowd.result()),
+        {
+            "case": "/readyz, crowded",
+            "value": len(statuses),
+            "unit": "probes",
+            "failed": len(statuses) - statuses.count(200),
+        },
+    ]
+
+
+def _probe(port: int, done: Callable[[], bool]) -> list[int]:
+    """The status of /readyz, five times a second."""
+    statuses = []
+    with contextlib.closing(
+        http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    ) as connection:
+        while not done():
+            connection.request("GET", "/readyz")
+            with connection.getresponse() as response:
+                response.read()
+            statuses.append(response.status)
+            time.sleep(0.2)
+    return statuses
+
+
+def _predictions(
+    path: str, port: int, service: psutil.Process, x: np.ndarray, idle: Load, seconds: float
+) -> list[Row]:
     model = load_model(path)
     leaves, expected = len(model.mixture().leaves), model.predict(x)
     own = len(x) / timed(lambda: model.answer(x), seconds=seconds / 2).seconds
-    with _service(path) as (port, service):
-        answer = Client(f"http://127.0.0.1:{port}").predict(x)["y"]
-        if np.abs(answer - expected).max() > 1e-4 * np.abs(expected).max():
-            raise RuntimeError("the service's answers differ from the library's")
-        singles = [bodies.encode({"x": sample[None]}, bodies.ARROW) for sample in x]
-        single = _warm_load(port, singles, _CLIENTS, seconds)
-        batch = _warm_load(port, [bodies.encode({"x": x}, bodies.ARROW)], _BATCH_CLIENTS, seconds)
-        memory = _memory(service)
+    answer = Client(f"http://127.0.0.1:{port}").predict(x)["y"]
+    if np.abs(answer - expected).max() > 1e-4 * np.abs(expected).max():
+        raise RuntimeError("the service's answers differ from the library's")
+    singles = [bodies.encode({"x": sample[None]}, bodies.ARROW) for sample in x]
+    single = _warm_load(port, singles, _CLIENTS, seconds)
+    batch = _warm_load(port, [bodies.encode({"x": x}, bodies.ARROW)], _BATCH_CLIENTS, seconds)
+    memory = _memory(service)
     batch = batch._replace(per_second=batch.per_second * len(x))
     return [
         _row("one sample, 16 clients", leaves, "requests/s", single, idle.per_second),
@@ -96,7 +172,9 @@ def _measure(path: str, x: np.ndarray, idle: Load, seconds: float) -> list[Row]:
     ]
 
 
-def _row(case: str, leaves: int | None, unit: str, found: Load, peer: float | None = None) -> Row:
+def _row(
+    case: str, leaves: int | None, unit: str, found: Load, peer: float | None = None
+) -> dict[str, Any]:
     return {
         "case": case,
         "leaves": leaves,
@@ -109,22 +187,36 @@ def _row(case: str, leaves: int | None, unit: str, found: Load, peer: float | No
     }
 
 
-def _warm_load(port: int, requests: Sequence[bytes], clients: int, seconds: float) -> Load:
-    load(port, "/v1/predict", requests, bodies.ARROW, clients, seconds / 5)
-    return load(port, "/v1/predict", requests, bodies.ARROW, clients, seconds)
+def _warm_load(
+    port: int,
+    requests: Sequence[bytes],
+    clients: int,
+    seconds: float,
+    route: tuple[str, str] = _PREDICT,
+) -> Load:
+    load(port, route[0], requests, route[1], clients, seconds / 5)
+    return load(port, route[0], requests, route[1], clients, seconds)
 
 
-def _model(x: np.ndarray, leaves: int) -> Model:
+def _mixture(x: np.ndarray, leaves: int) -> MoNO:
     """Training would prune splits that do not help, so the tree is grown here."""
     mono = fit(
         {"x": x[:256], "y": np.tanh(x[:256])}, leaves=1, expert="coefficient", steps=20
     ).mixture()
     tree = grow(mono.source.space, mono.source.encode(mono.source.arrange(x)), leaves)
-    count, content = len(tree.leaves), mono.experts.read(0)
-    experts = Experts(mono.experts.blueprint, lambda leaf: content)
+    count, weights = len(tree.leaves), safetensors.torch.load(mono.experts.read(0))
+
+    def perturbed(leaf: int) -> bytes:
+        generator = torch.Generator().manual_seed(leaf)
+        noise = {
+            k: 1 + 0.05 * torch.randn(w.shape, generator=generator) for k, w in weights.items()
+        }
+        return safetensors.torch.save({name: w * noise[name] for name, w in weights.items()})
+
+    experts = Experts(mono.experts.blueprint, perturbed)
     envelopes = Envelopes(torch.cat([mono.envelopes.rows] * count))
     records = [*mono.leaves] * count
-    return Model(replace(mono, tree=tree, experts=experts, leaves=records, envelopes=envelopes))
+    return replace(mono, tree=tree, experts=experts, leaves=records, envelopes=envelopes)
 
 
 def _free_port() -> int:

@@ -1,0 +1,107 @@
+"""How solves wait their turn. Small ones are batched for one deployment; slow ones have another.
+
+A solve counts as small by its size, and then only for as long as it keeps to its allowance of time.
+"""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from ray.serve.handle import DeploymentHandle
+
+from distmono.core.arrays import Fields
+from distmono.runtime.serving.batching import Answer, Batcher, split
+from distmono.runtime.serving.replica import TooSlow, Unavailable, call
+from distmono.runtime.serving.requests import Solve
+from distmono.runtime.serving.settings import ServiceSettings
+from distmono.runtime.serving.versions import Reference
+
+SMALL_VALUES = 1 << 17
+CALLS_A_REPLICA = 2
+
+_SECONDS, _SECONDS_A_VALUE = 0.1, 1e-6  # a small solve's allowance; multigrid needs a tenth
+
+
+class _Member(NamedTuple):
+    version: Reference
+    solve: Solve
+
+
+class Solves:
+    """An ingress replica's queues of solves."""
+
+    def __init__(
+        self, settings: ServiceSettings, small: DeploymentHandle, slow: DeploymentHandle
+    ) -> None:
+        self._small, self._slow, self._limits = small, slow, settings.limits
+        self._batcher = Batcher(self._run_batch, 2 * SMALL_VALUES)
+        # Serve would poll the replicas for each waiting call, so all but enough wait here.
+        self._turns = asyncio.Semaphore(CALLS_A_REPLICA * settings.most_replicas)
+        self._slow_requests = self.batches = 0
+
+    async def answer(self, version: Reference, solve: Solve) -> Fields:
+        if solve.values <= SMALL_VALUES:
+            with suppress(TooSlow):
+                member = _Member(version, solve)
+                if solve.rows is not None:
+                    arrays, _ = await self._batcher.submit(_kind(member), member, solve.values)
+                    # A method is chosen for a whole batch, so only a lone solve may say "failed".
+                    if (arrays["status"] == "converged").all():
+                        return arrays
+                return (await self._run_batch([member]))[0][0]
+        return await self._slowly(version, solve)
+
+    async def _slowly(self, version: Reference, solve: Solve) -> Fields:
+        if self._slow_requests >= max(1, self._limits.pending_requests // 2):
+            raise Unavailable("the service is at its limit of pending slow solves")
+        self._slow_requests += 1
+        try:
+            async with self._turns:
+                return await call(self._slow, version, solve._replace(rows=None), None)
+        finally:
+            self._slow_requests -= 1
+
+    async def _run_batch(self, members: Sequence[_Member]) -> list[Answer]:
+        version, solves = members[0].version, [member.solve for member in members]
+        allowance = _SECONDS + _SECONDS_A_VALUE * sum(solve.values for solve in solves)
+        whole = solves[0]._replace(fields=_joined(solves) if solves[1:] else solves[0].fields)
+        # A batch belongs to no one request, so it needs a time limit of its own.
+        async with asyncio.timeout(self._limits.seconds):
+            arrays = await call(self._small, version, whole._replace(rows=None), allowance)
+        self.batches += 1
+        if not solves[1:]:
+            return [(arrays, version.name)]
+        answers = split((arrays, version.name), [solve.samples for solve in solves])
+        for (own, _), solve in zip(answers, solves, strict=True):
+            own["u"] = own["u"][0] if solve.lone else own["u"]
+        return answers
+
+
+def _kind(member: _Member) -> Hashable:
+    solve = member.solve
+    layout = sorted((name, a.shape[1:], a.dtype.str) for name, a in (solve.rows or {}).items())
+    return member.version, solve.shape, solve.question, tuple(layout)
+
+
+def _joined(solves: Sequence[Solve]) -> Fields:
+    """One batch's fields. One that all share stays one, since a shared matrix is set up once."""
+    rows = [solve.rows or {} for solve in solves]
+    shared = {
+        name: first
+        for name, first in rows[0].items()
+        if len(first) == 1 and all(np.array_equal(own[name], first) for own in rows[1:])
+    }
+    if len(shared) == len(rows[0]):
+        shared.popitem()  # Some field has to count the samples.
+    return shared | {
+        name: np.concatenate(
+            [
+                np.broadcast_to(own[name], (solve.samples, *own[name].shape[1:]))
+                for own, solve in zip(rows, solves, strict=True)
+            ]
+        )
+        for name in rows[0]
+        if name not in shared
+    }

@@ -1,0 +1,167 @@
+"""The service's queues of solves, with its own solver deployments called in this process."""
+
+import asyncio
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import distmono as dm
+from distmono.runtime.serving import ingress, pools, solves
+from distmono.runtime.serving.settings import ServiceSettings
+
+DARCY = dm.Darcy(dm.Grid((9, 9)))
+
+
+def serving(model, folder, **limits):
+    """A function that sends requests at once, and returns their answers and the solvers' calls."""
+    model.save(folder)
+    chosen, calls = ServiceSettings.of(model=str(folder), limits=limits), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pools, "keep_on_loopback", lambda: None)
+        patch.setattr(pools.worker, "device", lambda: torch.device("cpu"))
+        pool, experts = pools.SolverPool(chosen, False), pools.ExpertPool(chosen)
+
+    def handle(name):
+        def remote(version, solve, allowance):
+            calls.append(name)
+            return asyncio.ensure_future(pool(version, solve, allowance))
+
+        return SimpleNamespace(remote=remote)
+
+    async def together(requests):
+        service = object.__new__(ingress.Ingress)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ingress, "keep_on_loopback", lambda: None)
+            await service.__init__(
+                chosen,
+                None,
+                [SimpleNamespace(remote=experts)],
+                handle("small"),
+                handle("slow"),
+                None,
+            )
+        asked = (
+            one(service)
+            if callable(one)
+            else service.solve({k: np.array(v) for k, v in one.items()})
+            for one in requests
+        )
+        return await asyncio.gather(*asked, return_exceptions=True)
+
+    def ask(*requests):
+        calls.clear()
+        answers = asyncio.run(together(requests))
+        return [one[0] if isinstance(one, tuple) else one for one in answers], list(calls)
+
+    return ask
+
+
+@pytest.fixture(scope="module")
+def ask(tmp_path_factory):
+    return serving(dm.Model(None, DARCY), tmp_path_factory.mktemp("darcy") / "model")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def patient():
+    """A first solve compiles, and would be taken for a slow one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(solves, "_SECONDS", 1e6)
+        yield
+
+
+def same(answer, alone):
+    if isinstance(alone, Exception):
+        assert (type(answer), str(answer)) == (dm.InputError, str(alone))
+        return
+    assert {k: v.shape for k, v in answer.items()} == {k: v.shape for k, v in alone.items()}
+    assert answer["status"].tolist() == alone["status"].tolist()
+    for name in answer.keys() - {"status", "steps", "residual", "error"}:
+        np.testing.assert_allclose(answer[name], alone[name], atol=1e-6 * abs(alone["u"]).max())
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 2**32), st.sampled_from(["plain", "flux", "side", "fixed", "tight"]))
+def test_a_batch_changes_nobodys_answer_or_error(ask, seed, extra):
+    rng = np.random.default_rng(seed)
+
+    def request():
+        samples = [(), (), (1,), (3,)][rng.integers(4)]
+        a = np.exp(rng.normal(size=(*samples, 9, 9)) * rng.choice([0, 1, 6]))
+        a[..., 4, :] *= rng.choice([1, 1, 1, 0, -1])
+        return {"a": a, "f": rng.choice([1.0, 1.0, 2.0])} | {
+            "plain": {},
+            "flux": {"flux": True, "error": True},
+            "side": {"boundary_x0": rng.random((*samples, 9)), "a": 2.0},
+            "fixed": {"fixed": np.where(rng.random((9, 9)) < 0.1, 1.0, np.nan)},
+            "tight": {"rtol": 1e-30},
+        }[extra]
+
+    requests = [request() for _ in range(5)]
+    for answer, one in zip(ask(*requests)[0], requests, strict=True):
+        same(answer, ask(one)[0][0])
+
+
+def test_only_solves_that_can_share_a_method_are_joined(ask):
+    requests = [{"a": a, "f": 1} for a in DARCY.draw(8, 0)["a"].numpy()]
+    assert ask(*requests)[1] == ask(*[requests[0]] * 8)[1] == ["small"]
+    assert ask(*[one | {"max_steps": 50} for one in requests])[1] == ["small"] * 8
+    assert ask(requests[0], requests[1] | {"rtol": 1e-3})[1] == ["small"] * 2
+
+
+def test_a_solve_that_is_large_or_turns_out_slow_goes_to_the_slow_solver(ask, monkeypatch):
+    assert ask({"a": np.ones((2000, 9, 9)), "f": 1})[1] == ["slow"]
+    monkeypatch.setattr(solves, "_SECONDS", 1e-9)
+    monkeypatch.setattr(solves, "_SECONDS_A_VALUE", 0)
+    answers, calls = ask({"a": 1, "f": 1}, {"a": 2, "f": 1})
+    assert calls == ["small"] * 3 + ["slow"] * 2
+    np.testing.assert_allclose(answers[0]["u"], 2 * answers[1]["u"])
+
+
+def test_a_family_is_served_by_its_weights(tmp_path):
+    """A damped rod, whose weights and solutions are complex, against dense solves."""
+    n, rng = 40, np.random.default_rng(0)
+    stiffness = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(n, n))
+    weights = np.stack([1 + rng.random(200), (0.1 + rng.random(200)) * (1 + 1j)], 1)
+    family = dm.Family([stiffness, scipy.sparse.eye_array(n)], np.ones(n), weights=weights)
+    model = dm.fit_coarse(family, leaves=1, samples=128, rtol=1e-6)
+    ask = serving(model, tmp_path / "model", solve_values=10 * n, predict_values=10 * n)
+
+    def exact(w):
+        return np.linalg.solve(w[0] * stiffness.toarray() + w[1] * np.eye(n), np.ones(n))
+
+    u = np.array([exact(w) for w in weights[:4]])
+    (one, three, refused), calls = ask(
+        *({"weights": w} for w in (weights[0], weights[1:4], weights))
+    )
+    assert calls == ["small"]
+    np.testing.assert_allclose([one["u"], *three["u"]], u, rtol=1e-6)
+    assert f"{200 * n} values to solve for" in str(refused)
+    inputs = {"x": weights[0]}, {"weights": weights[1:4]}, {"x": weights}
+    (one, three, refused), _ = ask(*(lambda service, x=x: service.predict(x) for x in inputs))
+    np.testing.assert_allclose([*one["y"], *three["y"]], model.predict(weights[:4]), rtol=1e-9)
+    assert f"{200 * n} values to predict" in str(refused)
+
+    def post(route, **body):
+        async def send(service):
+            transport = httpx.ASGITransport(service.__serve_build_asgi_app__())
+            async with httpx.AsyncClient(transport=transport, base_url="http://ours") as client:
+                return (await client.post(route, json=body)).json()
+
+        return ask(send)[0][0]
+
+    w, sens, step = weights[0].view(float), rng.normal(size=2 * n), 1e-6 * np.eye(4)
+    slopes = [(exact((w + h).view(complex)) - exact((w - h).view(complex))) / 2e-6 for h in step]
+    for name, output in [("solve", "u"), ("predict", "y")]:
+        call = {"name": name, "input": [w.tolist()], "config": {"complex": ["weights", output]}}
+        assert post("/OutputSizes", **call) == {"outputSizes": [2 * n]}
+        np.testing.assert_allclose(post("/Evaluate", **call)["output"][0], u[0].view(float), 1e-3)
+        gradient = post("/Gradient", **call, sens=sens.tolist())["output"]
+        np.testing.assert_allclose(gradient, np.array(slopes).view(float) @ sens, 1e-2, 1e-3)
+        real = post("/Evaluate", **call | {"config": {"complex": ["weights"]}})
+        assert f'add "complex": ["{output}"]' in real["error"]["message"]
