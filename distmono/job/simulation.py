@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing
 from functools import lru_cache, partial
+from urllib.parse import quote, unquote
 
 import numpy as np
 
@@ -88,19 +89,19 @@ def _simulator(name: str, folder: str, run: str) -> Isolated:
 
 
 def _run_piece(data: DataSection, folder: str, run: str, piece: range) -> None:
-    """Store sample 7's array `u` as `7/u`, or the reason for its failure as `7/`."""
+    """Store sample 7's array `u` as `7:u`, or the reason for its failure as `7:`."""
     simulator, arrays = _simulator(str(data.simulator), data.folder, run), Sample()
     for number in piece:
         sample = simulator.sample((data.seed, number), data.options, data.timeout)
         named = {"": np.array(sample)} if isinstance(sample, str) else sample
-        arrays |= {f"{number}/{key}": array[None] for key, array in named.items()}
+        arrays |= {f"{number}:{quote(key, safe='')}": array[None] for key, array in named.items()}
     files.write_arrays(_file(folder, piece), arrays)
 
 
 def _read_piece(folder: str, piece: range) -> Iterator[tuple[int, Sample | str]]:
     samples: dict[int, Sample] = {number: {} for number in piece}
     for name, array in files.read_arrays(_file(folder, piece)).items():
-        owner, _, key = name.partition("/")
-        samples[int(owner)][key] = array[0, ...]
+        owner, _, key = name.partition(":")
+        samples[int(owner)][unquote(key)] = array[0, ...]
     for number, sample in samples.items():
         yield number, str(sample[""]) if "" in sample else sample

@@ -17,7 +17,7 @@ from distmono.core.errors import InputError
 from distmono.core.runner import Item, Progress, Result, StagedFit, stacked, team_sizes
 from distmono.files.storage import shown
 from distmono.runtime import resources, worker
-from distmono.runtime.stage import Outcome, Stage
+from distmono.runtime.stage import Outcome, StageActor
 
 _ATTEMPTS = 4
 """How many worker deaths a task or fit may cause before it counts as failed."""
@@ -108,7 +108,7 @@ class RayRunner:
     ) -> Outcome:
         if self._stage is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-            stage = ray.remote(Stage).options(
+            stage = ray.remote(StageActor).options(
                 num_cpus=0, max_concurrency=4, scheduling_strategy=here
             )
             self._stage = stage.remote()

@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
-class Stage:
+class StageActor:
     """An actor that runs the trainer and hands out its fits.
 
     Each worker starts with one fit and then takes the next that is free. The costliest go first

@@ -1,8 +1,9 @@
 """The entry points of the KubeRay files, on Ray's real autoscaler, which starts from no workers.
 
-Its provider is Ray's fake one, whose nodes are processes on this machine. The head is started as
-`ray.cluster_utils.AutoscalingCluster` would start it. That class itself needs a file that Ray's
-wheel lacks, and runs `ray stop`, which would end every other Ray on the machine.
+Its provider is Ray's fake one, whose nodes are processes on this machine. Ray's wheel lacks that
+provider's file of defaults, so it is named as an external one. The head is
+started as `ray.cluster_utils.AutoscalingCluster` would start it; that class needs the same file,
+and runs `ray stop`, which would end every other Ray on the machine.
 """
 
 import json
@@ -17,7 +18,10 @@ import numpy as np
 import pytest
 import ray
 import yaml
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import (
+    FAKE_HEAD_NODE_ID,
+    FakeMultiNodeProvider,
+)
 
 import distmono as dm
 from distmono import files, runtime
@@ -42,7 +46,8 @@ benchmark: {systems: 4, steps: 8, tolerances: [1e-6]}
 @pytest.fixture(scope="module")
 def scaling(empty_cluster, environment):
     worker = {"CPU": 5, "GPU": 1, "object_store_memory": 200_000_000}
-    provider = {"type": "fake_multinode", "gcs_address": empty_cluster.address}
+    provider = {"type": "external", "gcs_address": empty_cluster.address}
+    provider["module"] = f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"
     provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
     provider |= {"disable_launch_config_check": True, "launch_multiple": True}
     config = {
@@ -57,6 +62,16 @@ def scaling(empty_cluster, environment):
             "gpu": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": 2},
         },
     }
+    for when in (
+        "initialization",
+        "setup",
+        "head_setup",
+        "worker_setup",
+        "head_start_ray",
+        "worker_start_ray",
+    ):
+        config[f"{when}_commands"] = []
+    config |= {"file_mounts": {}, "cluster_synced_files": [], "upscaling_speed": 1.0}
     (path := environment / "autoscaler.json").write_text(json.dumps(config))
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {

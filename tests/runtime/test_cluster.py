@@ -24,7 +24,7 @@ from distmono.core.runner import StagedFit, team_sizes
 from distmono.job.config import DataSection
 from distmono.job.simulation import simulate
 from distmono.runtime import runner as ray_runner
-from distmono.runtime.stage import Stage
+from distmono.runtime.stage import StageActor
 from distmono.solvers import spreading
 
 # SeaweedFS stores nothing large for its first 15 seconds, so it starts before it is needed.
@@ -139,7 +139,7 @@ def test_a_team_that_loses_a_member_starts_again(cluster, tmp_path):
 def test_a_stage_that_finds_no_room_says_so_and_keeps_none(cluster, tmp_path):
     runs = [fit(tmp_path, name).run for name in "abc"]
     with runtime.connect(cluster.address):
-        stage = ray.remote(Stage).options(num_cpus=0).remote()
+        stage = ray.remote(StageActor).options(num_cpus=0).remote()
         ray.get(stage.load.remote([ray.put(run) for run in runs], [1] * len(runs)))
         assert ray.get(stage.run.remote(gpus=1, patience=0.5)).kind == "no room"
         assert {group["state"] for group in ray.util.placement_group_table().values()} == {
@@ -263,7 +263,7 @@ def test_a_program_gets_its_local_results_from_the_cluster(cluster, bucket, monk
         ray_runner, "team_sizes", lambda *a: teams.append(team_sizes(*a)) or teams[-1]
     )
     with runtime.connect(cluster.address):
-        with dm.cluster(storage=f"{bucket}/work"):
+        with dm.cluster(workers=2, gpus=0, storage=f"{bucket}/work"):
             there = work()
         assert ray.is_initialized()
     assert teams == [[2]]

@@ -7,7 +7,13 @@ from distmono.cli import display, options
 
 def command(
     out: options.ReportFolder,
-    steps: Annotated[int, typer.Option(min=1, help="The job's size: steps for an expert.")] = 11000,
+    case: Annotated[
+        list[str] | None,
+        typer.Option(help="tree, expert, family or overheads; repeat it for several."),
+    ] = None,
+    steps: Annotated[
+        int, typer.Option(min=1, help="Steps for a small expert. The large one takes a tenth.")
+    ] = 11000,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Time training on one worker and on two. Run it on an idle machine.
@@ -16,9 +22,10 @@ def command(
     Example:
       distmono bench scale --out runs/scale
     """
-    from distmono.runtime.suites import scale
+    from distmono.runtime.suites import chosen, scale
 
+    cases = chosen(case, scale.CASES)
     options.check_output(out, overwrite)
     with display.progress() as progress:
-        rows = scale.run(out, steps, progress)
+        rows = scale.run(out, steps, progress, cases)
     display.table(rows)

@@ -2,57 +2,114 @@
 
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from distmono import files, runtime
+from distmono import files, job, runtime
 from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
-from distmono.core.runner import Progress, StagedFit
+from distmono.core.runner import Progress, Runner, StagedFit
 from distmono.core.timing import Stopwatch
+from distmono.mixture import Experts
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
+from distmono.model.model import Model
+from distmono.model.prediction import evaluate
+from distmono.problems import Darcy, grids_of
 from distmono.problems.random_fields import gaussian_field
+
+CASES = ("tree", "expert", "family", "overheads")
 
 _SAMPLES, _EMPTY_FITS = 4096, 512
 
+Work = Callable[[Runner, str], Any]
+"""Given a runner and an empty folder."""
 
-def run(out: str, steps: int, progress: Progress) -> list[Row]:
-    """`steps` sets the size of the job: those of an expert with 1,000 samples."""
-    x = gaussian_field(Grid((32, 32)), _SAMPLES, np.random.default_rng(0)).float().numpy()
-    data = {"x": x, "y": np.tanh(x / x.std())}
-    settings = MixtureSettings.of(leaves=16, expert="coefficient", steps=steps)
-    seconds, weights = {}, {}
-    # Two workers go first, so that whatever a first run loses to cold caches counts against them.
-    for workers in (2, 1):
-        with tempfile.TemporaryDirectory() as work:
-            with (
-                Stopwatch() as watch,
-                runtime.connect(progress=progress, workers=workers) as runner,
-            ):
-                mono = train(data, settings, runner, work)
-            seconds[workers] = watch.seconds
-            weights[workers] = dict(mono.contents())
-    rows: list[Row] = [
-        {"case": "training, 1 worker", "seconds": seconds[1]},
-        {
-            "case": "training, 2 workers",
-            "seconds": seconds[2],
-            "speed-up": seconds[1] / seconds[2],
-            "same model": "yes" if weights[1] == weights[2] else "no",
-        },
-        *_overheads(),
-    ]
+
+def run(out: str, steps: int, progress: Progress, cases: Sequence[str] = CASES) -> list[Row]:
+    """`steps` are those of a small expert with 1,000 samples. The large one takes a tenth."""
+    measures: dict[str, Callable[[], list[Row]]] = {
+        "tree": partial(_tree, steps, progress),
+        "expert": partial(_expert, -(-steps // 10), progress),
+        "family": partial(_family, progress),
+        "overheads": _overheads,
+    }
+    rows = [row for case in CASES if case in cases for row in measures[case]()]
     report = Report("Scaling")
     report.text(
-        f"The job fits a coefficient expert at every node of a tree of 16 leaves, on {_SAMPLES} "
-        "samples of 32 x 32. Its time includes starting and stopping Ray, growing the tree and "
-        "writing the shards. The overheads are those of two workers with nothing to compute."
+        f"The tree has 16 leaves and a coefficient expert at every node, on {_SAMPLES} samples of "
+        "32 x 32. The large expert is one cycle network on 1,000 Darcy solutions of 65 x 65, and "
+        "its error is the mean on 128 others. The family's job is the example `family`, whole, "
+        "with its verdict and report. Each time includes starting and stopping Ray, and what the "
+        "driver does alone. The overheads are those of two workers with nothing to compute."
     )
     report.table(rows)
     report.write(out, rows)
     return rows
+
+
+def _compared(case: str, work: Work, progress: Progress) -> list[tuple[dict[str, Any], Any]]:
+    """The row and the result of one worker, and then of two."""
+    seconds, staged, results = {}, {}, {}
+    # Two workers go first, so that whatever a first run loses to cold caches counts against them.
+    for workers in (2, 1):
+        watch, stamps = Stopwatch(), list[float]()
+
+        def noted(*told: Any, watch: Stopwatch = watch, stamps: list[float] = stamps) -> None:
+            stamps.append(watch.elapsed)
+            progress(*told)
+
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            watch,
+            runtime.connect(progress=noted, workers=workers) as runner,
+        ):
+            results[workers] = work(runner, folder)
+        seconds[workers], staged[workers] = watch.seconds, stamps[-1] - stamps[0]
+    rows = [
+        {"case": f"{case}, {name}", "seconds": seconds[n], "of which in stages": staged[n]}
+        for n, name in ((1, "1 worker"), (2, "2 workers"))
+    ]
+    rows[1]["speed-up"] = seconds[1] / seconds[2]
+    return [(rows[0], results[1]), (rows[1], results[2])]
+
+
+def _tree(steps: int, progress: Progress) -> list[Row]:
+    x = gaussian_field(Grid((32, 32)), _SAMPLES, np.random.default_rng(0)).float().numpy()
+    data = {"x": x, "y": np.tanh(x / x.std())}
+    settings = MixtureSettings.of(leaves=16, expert="coefficient", steps=steps)
+
+    def work(runner: Runner, folder: str) -> dict[str, bytes]:
+        return dict(train(data, settings, runner, folder).contents())
+
+    (one, first), (two, second) = _compared("a tree", work, progress)
+    return [one, two | {"same model": "yes" if first == second else "no"}]
+
+
+def _expert(steps: int, progress: Progress) -> list[Row]:
+    problem = Darcy(Grid((65, 65)))
+    data, unseen = problem.sample(1000, 0), problem.sample(128, 1)
+    settings = MixtureSettings.of(x="a", y="u", leaves=1, expert="cycle", steps=steps)
+
+    def work(runner: Runner, folder: str) -> Model:
+        mono = train(data, settings, runner, folder, grids_of(problem))
+        content = mono.experts.read(0)
+        return Model(replace(mono, experts=Experts(mono.experts.blueprint, lambda _: content)))
+
+    return [
+        row | {"error": evaluate(model, unseen)["mean_error"]}
+        for row, model in _compared("one large expert", work, progress)
+    ]
+
+
+def _family(progress: Progress) -> list[Row]:
+    config = job.read_config("family")
+    found = _compared("a family's job", lambda runner, out: job.run(config, out, runner), progress)
+    return [row for row, _ in found]
 
 
 def _overheads() -> list[Row]:
