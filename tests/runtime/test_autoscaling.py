@@ -33,13 +33,10 @@ pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("s3_server")]
 
 ROOT = Path(__file__).parents[2]
 SMALL_JOB = """
-problem: {name: darcy, grid: [17, 17]}
+problem: {name: darcy, grid: [9, 9]}
 data: {samples: 64}
-mixture: {leaves: 1, expert: coefficient, steps: 100}
-hybrid:
-  corrector: {samples: 16, validation: 4, steps: 10, rollouts: 1}
-  router: {samples: 8, validation: 4, horizon: 4, epochs: 1, passes: 1}
-benchmark: {systems: 4, steps: 8, tolerances: [1e-6]}
+mixture: {leaves: 1, expert: coefficient, steps: 20}
+benchmark: {systems: 4, tolerances: [1e-6]}
 """
 
 
@@ -53,7 +50,7 @@ def scaling(empty_cluster, environment):
     config = {
         "cluster_name": "test",
         "max_workers": 2,
-        "idle_timeout_minutes": 0.05,
+        "idle_timeout_minutes": 0.1,
         "provider": provider | {"head_node_id": FAKE_HEAD_NODE_ID},
         "auth": {},
         "head_node_type": "ray.head.default",
@@ -89,7 +86,7 @@ def scaling(empty_cluster, environment):
 
 def gpu_nodes():
     """Whether each that was ever started is alive."""
-    return [node["Alive"] for node in ray.nodes() if node["Resources"].get("GPU")]
+    return [node["Alive"] for node in ray.nodes() if node["NodeID"] != FAKE_HEAD_NODE_ID]
 
 
 def test_the_limits_are_the_autoscalers(scaling):

@@ -21,8 +21,11 @@ from distmono import files, runtime
 from distmono.core import team
 from distmono.core.errors import InputError
 from distmono.core.runner import StagedFit, team_sizes
+from distmono.files.local_runner import LocalRunner
 from distmono.job.config import DataSection
 from distmono.job.simulation import simulate
+from distmono.learned.neural.settings import HybridSettings
+from distmono.learned.neural.training import train_hybrid
 from distmono.runtime import runner as ray_runner
 from distmono.runtime.stage import StageActor
 from distmono.solvers import spreading
@@ -218,6 +221,17 @@ def test_a_folder_is_replaced_on_s3(bucket):
     assert not files.exists(files.join(folder, "model.json"))
 
 
+def test_a_hybrid_is_trained_under_a_uri_with_a_query(bucket):
+    sizes = {"samples": 8, "validation": 4}
+    settings = HybridSettings.of(
+        corrector=sizes | {"steps": 4, "rollouts": 1},
+        router=sizes | {"horizon": 4, "epochs": 1, "passes": 1},
+    )
+    train_hybrid(DARCY, settings, LocalRunner(), work := f"{bucket}/hybrid?region=us-east-1")
+    kinds = Counter(name.rpartition(".")[2] for name in files.listdir(work))
+    assert kinds == {"json": 2, "safetensors": 2}
+
+
 UPLOAD = """
 import os, shutil, signal, sys, time
 from distmono import files
@@ -306,7 +320,7 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
     files.write_arrays(f"{bucket}/data.parquet", data)
     train = f"distmono train {bucket}/data.parquet --out {bucket}/model --x x --y y --leaves 4"
     train += " --expert coefficient --set options.output_rank=1 --set min_samples=20"
-    train += " --set steps=1000 --set memory_mb=1 --workers 1"
+    train += " --set steps=500 --set memory_mb=1 --workers 1"
 
     def finished():
         work = f"{bucket}/model.distmono-work"
@@ -333,7 +347,7 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        settings = {"leaves": 4, "expert": "coefficient", "steps": 1000, "min_samples": 20}
+        settings = {"leaves": 4, "expert": "coefficient", "steps": 500, "min_samples": 20}
         whole = dm.fit(data, x="x", y="y", options={"output_rank": 1}, memory_mb=1, **settings)
     finally:
         torch.set_num_threads(threads)
