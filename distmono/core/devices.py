@@ -22,6 +22,9 @@ CPU = torch.device("cpu")
 WORTH_A_GPU = 2**17
 """Values in a batch. With fewer, "auto" keeps NumPy's arrays on the CPU."""
 
+MOST_TO_INVERT = 2**13
+"""Unknowns of a matrix whose dense inverse a GPU keeps, in place of sparse factors on the host."""
+
 _MOST_PINNED = 2**28  # bytes of one copy; torch never gives pinned memory back
 
 Weights = TypeVar("Weights")

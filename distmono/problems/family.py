@@ -12,7 +12,7 @@ from torch import Tensor
 from distmono import backends
 from distmono.core import memory
 from distmono.core.arrays import Array, as_double, as_numpy
-from distmono.core.devices import CPU
+from distmono.core.devices import CPU, resident
 from distmono.core.errors import InputError
 from distmono.files import tensors
 from distmono.linalg import Affine, Sparse, Terms
@@ -150,7 +150,7 @@ class Family:
         """
         rows = self.checked(weights)
         kind = torch.promote_types(rows.dtype, self.loads.dtype)
-        shares, loads = self.load_weights(rows).to(kind), self.loads.to(rows.device, kind)
+        shares, loads = self.load_weights(rows).to(kind), resident(self.loads, rows.device).to(kind)
         memory.require(len(shares) * loads[0].nbytes, "the right-hand sides")
         # Term by term, since a product of matrices would round a sample by its place in the batch.
         f = shares[:, :1] * loads[0]

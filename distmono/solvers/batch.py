@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from distmono.core.arrays import as_numpy, per_sample
+from distmono.core.devices import moved
 from distmono.core.memory import OutOfMemory
 from distmono.linalg import Rows, take
 from distmono.solvers import blocks
 from distmono.solvers.attempts import Attempts
+from distmono.solvers.correctors.one_factorisation import OneFactorisation
 from distmono.solvers.greedy import STRANGER, Experience, GreedyRouter, Leaves
 from distmono.solvers.method import Method, Run
 from distmono.solvers.offers import DIRECT, LEAST_SQUARES, Offer
@@ -88,6 +90,8 @@ class Batch:
     def _route(self, router: GreedyRouter) -> None:
         """A doubtful method gets a few samples first, and more only while it keeps its promise."""
         self._router, wave, choices = router, _FIRST_WAVE, np.zeros(len(self.system), int)
+        if self.system.f.is_cuda:  # There a few samples would take as long as all.
+            wave = len(self.system)
         for leaf, samples in _grouped(np.flatnonzero(self._open), self._leaves):
             router.meet(leaf, len(samples))
         while (waiting := np.flatnonzero(self._open)).size:
@@ -130,12 +134,15 @@ class Batch:
         system, count = self.system, len(group.samples)
         if group.leaf != STRANGER and system.f.is_cpu:
             return blocks.split_evenly(count, system.matrix.size)
-        together = 1
+        together, gmres = 1, False
         if work == self._improve:
             method = self._router.offers(group.leaf)[group.choice].method
             together = getattr(method.correctors[0], "together", 1)
+            gmres = method.update == "gmres" or (method.update == "auto" and not system.matrix.sign)
+            if system.f.is_cuda and isinstance(method.correctors[0], OneFactorisation):
+                together = 1  # It keeps nothing for each sample.
         # While GMRES's two bases grow, the old and the new are held at once.
-        vectors = 32 if system.f.is_cpu or system.matrix.sign else 4 * FlexibleGMRES.RESTART
+        vectors = 4 * FlexibleGMRES.RESTART if gmres else 32
         return blocks.split(system, count, together, vectors)
 
     def _guess(self, guesser: Callable[[int, System], Tensor], block: Block) -> None:
@@ -204,7 +211,7 @@ class Batch:
         """A slice where that is possible, since it selects without copying."""
         if samples[-1] - samples[0] == len(samples) - 1 and (np.diff(samples) == 1).all():
             return slice(int(samples[0]), int(samples[-1]) + 1)
-        return torch.from_numpy(samples).to(self.u.device)
+        return moved(torch.from_numpy(samples), self.u.device)
 
     def _record(self, samples: np.ndarray, attempts: Attempts, ended: np.ndarray) -> Tensor:
         u, residual, status, methods = attempts.result(bool(ended.all()))

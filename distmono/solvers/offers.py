@@ -2,6 +2,7 @@
 
 Costs are nanoseconds a sample on one core of a recent CPU. They are worked out from the matrix and
 never read from a clock, so a solve makes the same choices every time. Only their ratios matter.
+On a GPU they pass through `gpu_costs`.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from distmono.core.errors import InputError
 from distmono.linalg import Affine, Matrix
+from distmono.solvers import gpu_costs
 from distmono.solvers.correctors.algebraic import Aggregates, AlgebraicMultigrid, is_network
 from distmono.solvers.correctors.direct import Direct, LeastSquares, fill
 from distmono.solvers.correctors.incomplete import ILU
@@ -18,6 +20,7 @@ from distmono.solvers.correctors.one_factorisation import (
     OneFactorisation,
     digits_a_step,
     is_fused,
+    is_inverted,
     middle,
 )
 from distmono.solvers.correctors.shared_factors import LANES, SharedFactors
@@ -91,8 +94,14 @@ def factorisation_cost(matrix: Matrix) -> float:
 def one_factorisation_step(matrix: Matrix, samples: int) -> float:
     """The cost of a Krylov step around one factorisation that so many samples share."""
     n, stored, empty = matrix.size, _stored(matrix), LANES * math.ceil(samples / LANES) / samples
+    if is_inverted(matrix):
+        passes = gpu_costs.streaming(55 * n + 2 * stored, gpu_costs.STEP_LAUNCHES, samples)
+        reading = gpu_costs.streaming(0.1 * matrix.dtype.itemsize * n**2, 0, 1) / samples
+        return _slowness(matrix) * passes + reading + gpu_costs.products(matrix, n**2)
     solve = empty * (0.19 * fill(matrix)[0] + 3 * n)
     rest = empty * 0.1 * stored if is_fused(matrix) else 55 * n + 2 * stored + 1e5 / samples
+    if gpu_costs.applies(matrix):
+        rest = gpu_costs.through_the_host(matrix, samples)
     return (4 if matrix.dtype.is_complex else 1) * solve + _slowness(matrix) * rest
 
 
@@ -115,6 +124,28 @@ def iteration(system: System) -> Method:
 def offers(system: System, solves: int = 1, samples: int | None = None) -> list[Offer]:
     """What suits the batch, if its set-up will serve so many `solves` of so many `samples`."""
     samples = samples or len(system)
+    found = _offers(system, solves, samples)
+    return (
+        [_on_a_gpu(o, system, samples) for o in found]
+        if gpu_costs.applies(system.matrix)
+        else found
+    )
+
+
+def _on_a_gpu(offer: Offer, system: System, samples: int) -> Offer:
+    if offer.method.name == "mean":  # `one_factorisation_step` knows its device.
+        return offer
+    if offer.method not in (MULTIGRID, TRANSFORM):
+        return offer._replace(step=offer.step + gpu_costs.through_the_host(system.matrix, samples))
+    launches = (
+        system.backend.cycle_launches if offer.method is MULTIGRID else gpu_costs.STEP_LAUNCHES
+    )
+    setup, step = (gpu_costs.streaming(cost, launches, samples) for cost in offer[1:3])
+    return offer._replace(setup=setup, step=step)
+
+
+def _offers(system: System, solves: int, samples: int) -> list[Offer]:
+    """With the costs of a core."""
     matrix, first = system.matrix, system.matrix.select(slice(1))
     n, shared = matrix.size, matrix.samples == 1
     reuse = solves * (samples if shared else 1)

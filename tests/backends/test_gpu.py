@@ -17,7 +17,8 @@ from distmono.core.runner import silent
 from distmono.networks import CoefficientNetwork, RelativeLoss, Schedule, Space, optimise
 from distmono.networks.precision import tf32
 from distmono.networks.stacking import Member, optimise_stack
-from distmono.solvers import placement
+from distmono.problems.membrane import Membrane
+from distmono.solvers import offers, placement
 
 pytestmark = pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 
@@ -86,7 +87,7 @@ def test_a_solver_follows_an_f_that_is_on_the_gpu(gpu):
 # Solving
 
 
-@pytest.mark.parametrize("count", [16, 24])
+@pytest.mark.parametrize("count", [4, 24])
 def test_a_batch_is_assembled_solved_and_verified_on_the_device(gpu, count):
     wanted = dm.solve(DARCY.system(a=A[:count], f=1.0), device="cpu")
     found = dm.solve(DARCY.system(a=A[:count], f=1.0), device="cuda")
@@ -152,6 +153,9 @@ def test_blocks_follow_the_free_memory_and_halve_when_it_runs_out(gpu, monkeypat
     sizes, most = [], 5
     close(dm.solve(system, method=dm.Method(Hungry())).u, wanted)
     assert sizes == [3] * 8
+    sizes, most, gpu.free = [], 24, 12 * gpu.free
+    dm.solve(system, method=dm.Method(Hungry(), update="gmres"))
+    assert max(sizes) <= 12, "GMRES's bases take many times the memory"
     most = 0
     with pytest.raises(dm.InputError, match="one system needs more memory than the GPU has"):
         dm.solve(system, method=dm.Method(Hungry()))
@@ -187,9 +191,9 @@ def test_every_method_gives_the_cpu_s_answer(gpu, name):
 
 def test_a_transform_solve_stays_on_the_device_and_stops_at_once(gpu):
     system = dm.Poisson(GRID).system(f=cuda(A))
-    dm.solve(system)
+    dm.solve(system, method="transform")
     gpu.reset()
-    assert dm.solve(system).steps.tolist() == [1] * 24
+    assert dm.solve(system, method="transform").steps.tolist() == [1] * 24
     assert not gpu.uploads
     assert gpu.fetched.total() < A[0].nbytes
 
@@ -212,6 +216,40 @@ def test_gradients_fluxes_time_and_effective_tensors(gpu, monkeypatch, triton):
     for found, wanted in zip(results(cuda(A[:2])), results(torch.tensor(A[:2])), strict=True):
         assert found.is_cuda
         close(found, wanted)
+
+
+def test_the_router_prices_methods_for_the_device(gpu):
+    here = DARCY.system(a=torch.tensor(A), f=1.0)
+    cpu, device = (
+        {one.method.name: one.cost(8) for one in offers.offers(system, samples=4096)}
+        for system in (here, here.to(devices.resolve("cuda")))
+    )
+    assert device["multigrid"] < cpu["multigrid"] / 50
+    assert all(device[name] > cpu[name] for name in ("direct", "factors", "amg"))
+
+
+def test_a_family_is_fitted_solved_and_predicted_there(gpu, monkeypatch):
+    monkeypatch.setattr(dm.Model, "judged", lambda model, *given: model)
+    family = Membrane(16, frequencies=(1, 6)).family()
+    model = dm.fit_coarse(family, leaves=2, samples=100, rank=8, device="cuda")
+    assert gpu.uploads
+    weights = family.draw(600, 1)["weights"]
+    there, wanted = cuda(weights), dm.solve(family.system(weights), rtol=1e-10).u
+
+    def solved(**options):
+        dm.solve(family.system(there), **options)
+        gpu.reset()
+        solution = dm.solve(family.system(there), **options)
+        # Weights and norms pass, but no vector of unknowns, basis or inverse.
+        assert gpu.fetched.total() + gpu.sent.total() < wanted.nbytes / 2, gpu.fetched + gpu.sent
+        close(solution.u, wanted)
+        return set(solution.method)
+
+    assert solved(method="mean") == {"mean"}
+    assert all(name.startswith("coarse") for name in solved(model=model, method="learned"))
+    answer = model.answer(there)
+    assert answer.y.is_cuda
+    close(answer.y, replace(model, device="cpu").predict(weights))
 
 
 # Training and prediction

@@ -9,10 +9,12 @@ class Backend:
     Attributes:
         asynchronous: Whether reading a value makes the host wait, so that loops seldom should.
         block_unknowns: How many unknowns of a batch are solved for at a time.
+        cycle_launches: About how many launches on a GPU take as long as a small multigrid cycle.
     """
 
     asynchronous = True
     block_unknowns = 2**23
+    cycle_launches = 500
 
     stencil_product = staticmethod(products.stencil_product)
     stencil_measure = staticmethod(products.stencil_measure)

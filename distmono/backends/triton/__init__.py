@@ -30,6 +30,7 @@ def _kernel(module: str, name: str) -> Any:
 
 class TritonBackend(Backend):
     block_unknowns = 2**26
+    cycle_launches = 4
 
     stencil_product = _kernel("products", "stencil_product")
     stencil_measure = _kernel("products", "stencil_measure")

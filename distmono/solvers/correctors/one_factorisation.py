@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distmono.backends import FusedSolve, Host
+from distmono.core import devices
 from distmono.core.arrays import as_numpy
 from distmono.linalg import Affine, Matrix, Rows
 from distmono.solvers.correctors.direct import Direct, superlu
@@ -21,18 +22,28 @@ from distmono.solvers.system import System
 
 
 class OneFactorisation:
-    """Factorises `matrix()` when it is first needed, and keeps the factors."""
+    """Factorises `matrix()` when it is first needed, and keeps the factors.
+
+    A GPU keeps a small matrix's dense inverse instead, which makes a correction one product.
+    """
 
     together = LANES
 
     def __init__(self, matrix: Callable[[], Matrix]) -> None:
         self._matrix, self._lock, self._kept = matrix, threading.Lock(), list[Any]()
+        self._inverses: dict[torch.device, Tensor | None] = {}
 
     def method(self, name: str) -> Method:
         """Conjugate gradients as one kernel for a symmetric family, and otherwise GMRES."""
         return Fused([self], update="gmres", max_steps=300, name=name, kernel=self._kernel)
 
     def prepare(self, system: System) -> Correct:
+        if is_inverted(system.matrix) and (inverse := self._inverse(system.device)) is not None:
+
+            def multiply(residual: Tensor, rows: Rows) -> Tensor:
+                return (residual.flatten(1).to(inverse.dtype) @ inverse.T).view(residual.shape)
+
+            return multiply if inverse.is_complex() else by_parts(multiply)
         triangles, dtype = self._factors()
 
         def correct(residual: Tensor, rows: Rows) -> Tensor:
@@ -43,9 +54,29 @@ class OneFactorisation:
         return correct if dtype.is_complex else by_parts(correct)
 
     def _kernel(self, system: System) -> FusedSolve | None:
+        if not system.f.is_cpu:
+            return None
         matrix, (triangles, dtype) = system.matrix, self._factors()
-        fits = triangles and system.f.is_cpu and dtype == matrix.dtype and is_fused(matrix)
+        fits = triangles and dtype == matrix.dtype and is_fused(matrix)
         return triangles.conjugate_gradients if fits else None
+
+    def _inverse(self, device: torch.device) -> Tensor | None:
+        """None if the matrix is singular, or would take a sixteenth of the free memory."""
+        with self._lock:
+            if device not in self._inverses:
+                matrix, found = self._matrix(), None
+                if 16 * matrix.size**2 * matrix.dtype.itemsize <= devices.free_bytes(device):
+                    entries = regular(matrix, 0).tocoo()
+                    rows, columns, values = (
+                        torch.from_numpy(part).to(device)
+                        for part in (*entries.coords, entries.data)
+                    )
+                    dense = values.new_zeros(entries.shape)
+                    dense[rows, columns] = values
+                    inverse = torch.linalg.inv_ex(dense).inverse
+                    found = inverse if inverse.isfinite().all() else None
+                self._inverses[device] = found
+            return self._inverses[device]
 
     def _factors(self) -> tuple[Any, torch.dtype]:
         with self._lock:
@@ -54,6 +85,10 @@ class OneFactorisation:
                 factors = superlu(regular(matrix, 0))
                 self._kept += [factors and Host.triangles(factors), matrix.dtype]
             return self._kept[0], self._kept[1]
+
+
+def is_inverted(matrix: Matrix) -> bool:
+    return matrix.device.type == "cuda" and matrix.size <= devices.MOST_TO_INVERT
 
 
 def is_fused(matrix: Matrix) -> bool:
