@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -151,9 +152,15 @@ def _kept(original: Any, device: torch.device, versions: list[int]) -> Any:
 
 
 @contextmanager
-def own_stream(device: torch.device) -> Iterator[None]:
+def own_stream(device: torch.device, number: int) -> Iterator[None]:
     """Queue this thread's work apart from other threads', so that their copies overlap it."""
-    stream = torch.cuda.Stream(device)
+    stream = _stream(device, number)
     with torch.cuda.stream(stream):
         yield
     stream.synchronize()
+
+
+@cache
+def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    """The same one each time, since torch keeps freed memory for the stream that used it."""
+    return torch.cuda.Stream(device)

@@ -62,9 +62,13 @@ def streamed(
             name: part.cpu() if isinstance(part, Tensor) else part for name, part in record.items()
         }
 
-    def drain(device: torch.device) -> None:
+    def drain(number: int, device: torch.device) -> None:
         try:
-            with torch.inference_mode(inference), torch.no_grad(), devices.own_stream(device):
+            with (
+                torch.inference_mode(inference),
+                torch.no_grad(),
+                devices.own_stream(device, number),
+            ):
                 for start in starts:
                     rows = slice(start, min(start + count, len(system)))
                     blocks.halving(lambda some: piece(device, some), rows)
@@ -74,7 +78,7 @@ def streamed(
     inference = torch.is_inference_mode_enabled()
     with ThreadPoolExecutor(_STREAMS * len(places), "distmono") as pool:
         try:
-            list(pool.map(drain, places * _STREAMS))
+            list(pool.map(drain, range(_STREAMS * len(places)), places * _STREAMS))
         finally:
             list(starts)
     return whole[0], joined([records[start] for start in sorted(records)])
