@@ -2,6 +2,7 @@
 
 import csv
 import importlib.util
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -390,6 +391,16 @@ def test_a_worker_that_cannot_use_its_gpu_stops(monkeypatch):
     monkeypatch.setattr("ray.get_gpu_ids", lambda: [0])
     with pytest.raises(dm.InputError, match="was given a GPU, but cannot use it: torch"):
         worker.call(abs, 1)
+
+
+def test_the_embedded_ray_is_told_of_no_gpu_that_torch_cannot_use(monkeypatch):
+    from distmono.runtime import session
+
+    told = {}
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(session, "_initialised", lambda _, **given: nullcontext(told.update(given)))
+    with session.embedded():
+        assert told["num_gpus"] == 0
 
 
 def test_the_gpu_s_table(gpu, tmp_path, monkeypatch):

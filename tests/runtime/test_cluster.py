@@ -18,7 +18,7 @@ import torch
 
 import distmono as dm
 from distmono import files, runtime
-from distmono.core import team
+from distmono.core import devices, team
 from distmono.core.errors import InputError
 from distmono.core.runner import StagedFit, team_sizes
 from distmono.files.local_runner import LocalRunner
@@ -105,6 +105,17 @@ def test_each_fit_gets_its_own_actor_and_its_share_of_a_gpu(cluster, tmp_path):
     assert len({place["pid"] for place in places}) == 4
     assert list(Counter(place["node"] for place in places).values()) == [2, 2]
     assert all(place["gpus"] != "[]" for place in places)
+
+
+def test_tasks_that_suit_a_gpu_take_one_unless_the_cpu_is_asked_for(cluster):
+    def held(runner, gpu):
+        return {one["gpus"] for one in runner.map("", lambda _: whereabouts(), range(2), gpu=gpu)}
+
+    with runtime.connect(cluster.address) as runner:
+        assert "[]" not in held(runner, True)
+        assert held(runner, False) == {"[]"}
+        with devices.using("cpu"):
+            assert held(runner, True) == {"[]"}
 
 
 def test_a_fits_own_error_is_raised_and_not_retried(cluster, tmp_path):
