@@ -25,6 +25,8 @@ def blocks(page):
     ("name", "with_commands"),
     [
         ("README.md", False),
+        ("docs/formats.md", True),
+        ("docs/api.md", False),
         ("docs/payoff.md", False),
         ("docs/routing.md", False),
         ("docs/solving.md", True),
