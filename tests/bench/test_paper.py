@@ -98,6 +98,7 @@ def test_a_case_writes_its_tables_and_resumes_where_it_stopped(small, tmp_path):
     assert float(alone["paper_auc"]) == 0.12866
     assert float(alone["independent_auc"]) == pytest.approx(float(alone["auc"]))
     page = (tmp_path / "report.html").read_text()
+    assert page.index("gain with deeponet") < page.index("gain with green") < page.index("Targets")
     assert all(f"{part}:" in page for part in ("Table 1", "Table 5", "Table 7", "Figure 2"))
 
 

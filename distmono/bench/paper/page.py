@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from distmono.bench.paper.cases import FAMILIES
-from distmono.bench.paper.published import MEASURES, paper_gain
+from distmono.bench.paper.published import MEASURES
 from distmono.bench.paper.results import Results
 from distmono.bench.paper.trials import DECAYS, INSTANCES, TOLERANCE, Record
 from distmono.bench.report import Report, display
@@ -30,6 +30,16 @@ def page(results: Results, preset: str) -> Report:
         f"{', '.join(networks)}. The paper's figures are for its own DeepONet, and its "
         '"Helmholtz" and "MG" are screened and two-grid here.'
     )
+    if headline := results.headline():
+        report.heading("With the paper's DeepONet")
+        report.text(
+            "The learned router's gain with a network of Table 3's size, and that of the other "
+            "routers with the same network. The far larger gains with green, in the last column "
+            "and the tables below, come from a linear network that is nearly the exact solve."
+            if results.cells(control=True)
+            else "The learned router's gain, and that of the other routers with the same network."
+        )
+        report.table(headline)
     report.heading("Targets")
     report.table(results.targets())
     single = [r for r in results.where() if r["case"] != "ensemble" and r["family"] != "fast"]
@@ -50,13 +60,6 @@ def page(results: Results, preset: str) -> Report:
     if single:
         _peers(report, results)
         _rougher(report, results)
-    if results.cells(control=True):
-        report.heading("With the paper's network")
-        report.text(
-            "Table 3's DeepONet in place of the default network, fitted briefly to roll-out "
-            "residuals, with routers of its own. The difference from Table 1 is the network's."
-        )
-        report.table([_gains(cell, paper=True) for cell in results.cells(control=True)])
     return report
 
 
@@ -113,11 +116,9 @@ def _rougher(report: Report, results: Results) -> None:
     report.table([{"forcing": cell["learned"]["forcing"]} | _gains(cell) for cell in cells])
 
 
-def _gains(cell: dict[str, Record], paper: bool = False) -> Record:
+def _gains(cell: dict[str, Record]) -> Record:
     learned = cell["learned"]
     row = {"problem": learned["problem"], "family": learned["family"]}
-    if paper:
-        row["paper's gain"] = paper_gain(learned["problem"], learned["family"])
     row |= {f"{name} gain": record["gain"] for name, record in cell.items() if name != "only"}
     return row | {"learned AUC / oracle AUC": learned["auc"] / cell["oracle"]["auc"]}
 

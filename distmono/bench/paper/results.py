@@ -55,6 +55,22 @@ class Results:
             rows.append(first | rest)
         return rows
 
+    def headline(self) -> list[Record]:
+        """Gains with the paper's own kind of network, and last those of any other in the preset."""
+        control = self.cells(control=True)
+        others = {(r["case"], r["family"]): r for r in self.where(method="learned") if control}
+        rows = []
+        for cell in control or self.cells():
+            learned = cell["learned"]
+            row = {"problem": learned["problem"], "family": learned["family"]}
+            row["paper's gain"] = paper_gain(learned["problem"], learned["family"])
+            row |= {f"gain with {learned['network']}": learned["gain"]}
+            row |= {f"{name}'s": cell[name]["gain"] for name in ("hints", "once", "oracle")}
+            if other := others.get((learned["case"], learned["family"])):
+                row[f"gain with {other['network']}"] = other["gain"]
+            rows.append(row)
+        return rows
+
     def targets(self) -> list[Record]:
         rows = []
 

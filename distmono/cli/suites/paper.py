@@ -38,7 +38,8 @@ def command(
         files.remove(work)
         files.remove(report)  # its absence is what lets this run be resumed
     with options.connect(address, work, gpus, workers) as runner:
-        targets = paper.run(case, preset, seed, out, runner).targets()
-    display.table(targets)
+        results = paper.run(case, preset, seed, out, runner)
+    for table in filter(None, [results.headline(), targets := results.targets()]):
+        display.table(table)
     met = sum(row["met"] == "yes" for row in targets)
     display.say(f"\n{met} of {len(targets)} targets met. Report: {files.storage.shown(report)}")
