@@ -3,7 +3,12 @@
 problem:
   name: membrane
 
-# `leaves` is an upper limit: a split stays only where it makes solves to `rtol` cheaper.
+# `leaves` and `rank` are upper limits: more stays only where it makes solves to `rtol` cheaper.
 coarse:
   leaves: 16
+  rank: 85
   rtol: 1.0e-6
+
+benchmark:
+  systems: 512
+  tolerances: [1.0e-3, 1.0e-6]

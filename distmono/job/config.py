@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -125,6 +126,8 @@ class Config(Strict):
             raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
         if self.data.hard and not (hasattr(problem, "propose") and hasattr(problem, "label")):
             raise InputError(f"hard needs a problem with propose and label, unlike {problem.name}")
+        if isinstance(problem, problems.Family):
+            problem.parts()[0].draw(1, 0)  # It needs ranges, or enough typical weights.
         keyed = self.data.is_own or hasattr(problem, "pair")
         if self.mixture and not (keyed or (self.mixture.x and self.mixture.y)):
             raise InputError(f"{problem.name} has no pair, so the mixture must name its x and y")
@@ -140,13 +143,33 @@ def read_config(path: str) -> Config:
     """Read a file or, given only its name, one of the examples that come with distmono."""
     examples = {example.stem: example for example in _EXAMPLES.glob("*.yaml")}
     if files.exists(path) and not files.is_folder(path):
-        return _beside(files.read_config(path, Config), path)
+        return _beside(files.read_config(path, Config, partial(_with_family_beside, path)), path)
     if path not in examples:
         raise InputError(
             f"there is no file {files.storage.shown(path)}; "
             f"give a YAML file, or one of the examples {', '.join(sorted(examples))}"
         )
     return files.read_config(str(examples[path]), Config)
+
+
+def _with_family_beside(path: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings with the names of a family's files made to start beside the job's own file."""
+    problem = settings.get("problem")
+    if not isinstance(problem, dict) or problem.get("name") != problems.Family.name:
+        return settings
+    home = files.absolute(path).rpartition("/")[0]
+
+    def found(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: found(one) for key, one in value.items()}
+        if isinstance(value, list):
+            return [found(one) for one in value]
+        # YAML takes a number such as 1e6 for text.
+        if not isinstance(value, str) or re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", value):
+            return float(value) if isinstance(value, str) else value
+        return value if "://" in value else os.path.join(home, os.path.expanduser(value))
+
+    return settings | {"problem": problem | {"options": found(problem.get("options", {}))}}
 
 
 def _beside(config: Config, path: str) -> Config:

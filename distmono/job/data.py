@@ -46,8 +46,10 @@ def check(config: Config, out: str) -> None:
             pass
 
 
-def gather(config: Config, problem: Any, out: str, work: str, runner: Runner) -> Gathered:
-    """Make the data in the folder `out`, unless an earlier attempt has."""
+def gather(
+    config: Config, problem: Any, unseen: Any, out: str, work: str, runner: Runner
+) -> Gathered:
+    """Make the data in `out`, unless an earlier attempt has. `unseen` draws the test samples."""
     data, mixture, count = config.data, config.mixture, config.benchmark.systems
     assert mixture
     pairs, failures = files.join(out, PAIRS), files.join(out, FAILURES)
@@ -58,7 +60,7 @@ def gather(config: Config, problem: Any, out: str, work: str, runner: Runner) ->
         elif not files.exists(pairs):
             generation.generate(problem, data.samples, data.seed, pairs, runner)
         keys |= {"picked": hard.KEY} if data.hard else {}
-        return Gathered(problem.name, pairs, keys, partial(problem.sample, count, TEST_SEED), [])
+        return Gathered(problem.name, pairs, keys, partial(unseen.sample, count, TEST_SEED), [])
 
     excerpts = _excerpts(data)
     whole = excerpts[0] if len(excerpts) == 1 else files.Excerpt(pairs)

@@ -47,7 +47,7 @@ def section(
     gain = evidence["one leaf"]["cost"] / evidence["tree"]["cost"]
     summary = [
         f"tree: {len(ranks)} leaves of rank {min(ranks)} to {max(ranks)}; by modelled cost, "
-        f"{gain:.1f} times as fast as one leaf of rank {evidence['one leaf']['rank']}"
+        f"{gain:.1f} times as fast as one leaf at its best rank"
         if ranks[1:]
         else f"tree: one leaf of rank {ranks[0]}, since no split made solves cheaper"
     ]

@@ -81,7 +81,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     mono = hybrid = coarse = None
     if config.mixture:
         with stage("data"):
-            source = data.gather(config, trained, out, work, runner)
+            source = data.gather(config, trained, tested, out, work, runner)
         with stage("mixture"):
             known = grids_of(problem), getattr(problem, "symmetries", ())
             mono = train(

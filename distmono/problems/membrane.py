@@ -18,12 +18,12 @@ _TYPICAL = 16384
 class Membrane:
     """-div(a grad u) - (1 - i damping) w^2 u = f on the clamped unit square, by bilinear elements.
 
-    `a` is 1 outside the inclusions, and in each it lies in the range `stiffness`. The weights are
-    those three values and then the factor of the mass. Each range is sampled in its logarithm.
+    `a` is 1 outside the inclusions, and inside it lies in the range `stiffness`. The weights are
+    those two values and then the factor of the mass. Each range is sampled in its logarithm.
     """
 
-    cells: int = 64
-    frequencies: tuple[float, float] = (1, 20)
+    cells: int = 80
+    frequencies: tuple[float, float] = (0.1, 36)
     stiffness: tuple[float, float] = (1, 3)
     damping: float = 0.02
 
@@ -55,11 +55,12 @@ class Membrane:
 
         slope, line = np.array([[1, -1], [-1, 1]]) / h, np.array([[2, 1], [1, 2]]) * h / 6
         inside = [np.hypot(*(centres - (x, y)).T) < radius for x, y, radius in _INCLUSIONS]
-        regions = [~np.any(inside, 0), *inside]
+        regions = [~np.any(inside, 0), np.any(inside, 0)]
         springs = [assembled(np.kron(slope, line) + np.kron(line, slope), one) for one in regions]
         mass = assembled(np.kron(line, line), np.ones(len(corners), bool))
         load = mass @ np.exp(-200 * ((points[free] - (0.72, 0.25)) ** 2).sum(1))
-        low, high = np.log([self.stiffness, self.stiffness, self.frequencies]).T
-        *moduli, frequency = np.exp(np.random.default_rng(0).uniform(low, high, (_TYPICAL, 3))).T
-        weights = np.c_[np.ones(_TYPICAL), *moduli, (1j * self.damping - 1) * frequency**2]
+        low, high = np.log([self.stiffness, self.frequencies]).T
+        modulus, frequency = np.exp(np.random.default_rng(0).uniform(low, high, (_TYPICAL, 2))).T
+        inertia = (1j * self.damping - 1 if self.damping else -1) * frequency**2
+        weights = np.c_[np.ones(_TYPICAL), modulus, inertia]
         return Family([*springs, mass], load, weights=weights, points=points[free])

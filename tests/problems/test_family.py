@@ -13,9 +13,9 @@ import distmono as dm
 from distmono.backends import BACKENDS, Backend
 from distmono.problems.membrane import Membrane
 
-MEMBRANE = Membrane(12).family()
-SPRINGS, LOAD = MEMBRANE.matrices[:3], MEMBRANE.f
-STEADY = dm.Family(SPRINGS, LOAD, ranges=[(1, 10)] * 3)
+MEMBRANE = Membrane(12, frequencies=(1, 12)).family()
+TERMS, LOAD = MEMBRANE.matrices, MEMBRANE.f
+STEADY = dm.Family(TERMS, LOAD, ranges=[(1, 10)] * 3)
 
 
 def summed(matrices, weights):
@@ -109,22 +109,22 @@ def test_a_singular_family_and_a_run_in_time():
 
 def test_terms_are_found_from_samples():
     w = STEADY.draw(9, 0)["weights"].numpy()
-    found = dm.Family.from_samples([summed(SPRINGS, v) for v in w], LOAD)
-    new = summed(SPRINGS, [20, 0.1, 3])
+    found = dm.Family.from_samples([summed(TERMS, v) for v in w], LOAD)
+    new = summed(TERMS, [20, 0.1, 3])
     assert (found.count, len(found.weights)) == (3, 9)
     u = dm.solve(found.system(found.weights_of([new])[0])).u
     np.testing.assert_allclose(u, spsolve(new, LOAD), atol=1e-10)
     with pytest.raises(dm.InputError, match="not a weighted sum"):
         found.weights_of([new + 1e-6 * scipy.sparse.eye_array(121, k=40)])
     with pytest.raises(dm.InputError, match="not sums of fewer terms"):
-        dm.Family.from_samples([summed(SPRINGS, v) for v in w[:3]], LOAD)
+        dm.Family.from_samples([summed(TERMS, v) for v in w[:3]], LOAD)
 
 
 def test_a_family_comes_from_files_and_survives_storage(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    scipy.io.mmwrite("a.mtx", SPRINGS[0], precision=17)
-    scipy.sparse.save_npz("b.npz", SPRINGS[1])
-    scipy.io.savemat("c.mat", {"K": SPRINGS[2], "M": SPRINGS[0], "f": LOAD})
+    scipy.io.mmwrite("a.mtx", TERMS[0], precision=17)
+    scipy.sparse.save_npz("b.npz", TERMS[1])
+    scipy.io.savemat("c.mat", {"K": TERMS[2], "M": TERMS[0], "f": LOAD})
     (tmp_path / "w.csv").write_text("steel;glass;wood\n1,5;2;3\n4;5;6\n")
     family = dm.Family(["a.mtx", tmp_path / "b.npz", "c.mat:K"], "c.mat", weights="w.csv")
     for again in (family, dm.Family.decoded(family.encoded()), pickle.loads(pickle.dumps(family))):
@@ -134,7 +134,7 @@ def test_a_family_comes_from_files_and_survives_storage(tmp_path, monkeypatch):
 
 
 def test_the_parts_of_typical_weights_share_none():
-    twice = dm.Family(SPRINGS, LOAD, weights=np.tile(STEADY.draw(50, 0)["weights"], (2, 1)))
+    twice = dm.Family(TERMS, LOAD, weights=np.tile(STEADY.draw(50, 0)["weights"], (2, 1)))
     parts = [{tuple(row) for row in part.weights} for part in twice.parts()]
     assert list(map(len, parts)) == [40, 5, 5]
     assert len(set.union(*parts)) == 50
@@ -144,15 +144,15 @@ def test_the_parts_of_typical_weights_share_none():
     ("make", "message"),
     [
         (lambda: dm.Family([], LOAD), "1 to 1024"),
-        (lambda: dm.Family([SPRINGS[0], np.eye(3)], LOAD), "one size"),
-        (lambda: dm.Family([SPRINGS[0], np.nan * SPRINGS[1]], LOAD), "matrix 1.*NaN"),
-        (lambda: dm.Family(SPRINGS, LOAD[1:]), r"need \(121,\)"),
-        (lambda: dm.Family(SPRINGS, LOAD, ranges=[(1, 2)]), "each of the 3"),
-        (lambda: dm.Family(SPRINGS, LOAD, ranges=[(2, 1)] * 3), "ends before"),
-        (lambda: dm.Family(SPRINGS, LOAD).draw(1, 0), "ranges or typical"),
+        (lambda: dm.Family([TERMS[0], np.eye(3)], LOAD), "one size"),
+        (lambda: dm.Family([TERMS[0], np.nan * TERMS[1]], LOAD), "matrix 1.*NaN"),
+        (lambda: dm.Family(TERMS, LOAD[1:]), r"need \(121,\)"),
+        (lambda: dm.Family(TERMS, LOAD, ranges=[(1, 2)]), "each of the 3"),
+        (lambda: dm.Family(TERMS, LOAD, ranges=[(2, 1)] * 3), "ends before"),
+        (lambda: dm.Family(TERMS, LOAD).draw(1, 0), "ranges or typical"),
         (lambda: STEADY.system(np.ones((3, 5))), r"must be \(samples, 3\)"),
         (lambda: STEADY.system([1, np.inf, 1]), "finite"),
-        (lambda: dm.solve(dm.System(SPRINGS[0], LOAD), method="mean"), "a Family"),
+        (lambda: dm.solve(dm.System(TERMS[0], LOAD), method="mean"), "a Family"),
     ],
 )
 def test_bad_input_is_named(make, message):

@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -27,16 +28,24 @@ from distmono.solvers.solver import Solver
 
 _LOOKED_AT = 192  # training systems a round, of which the worst are solved
 _ERROR_RTOL = 1e-4  # An error needs few digits to show which way the basis must grow.
+_FAIR = 0.03  # the most median residual of a basis that predicts
+_COST = attrgetter("cost")
 _PATIENCE = 3  # rounds without a cheaper solve
 _SOLVES_TO_REPAY = 4096  # the most classical solves that a centre's factorisation may cost
 
 
 class Merit(NamedTuple):
-    """A node's facts, the modelled cost of a validation system, and the least that it could be."""
+    """A node's facts, and the modelled cost of a validation system.
+
+    Attributes:
+        floor: What its children would cost at best: with half its rank, and every guess right.
+        least: The cost at the cheapest rank, however poor its predictions.
+    """
 
     facts: LeafFacts
     cost: float
     floor: float
+    least: float = math.inf
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +73,9 @@ class BasisFit:
 
     def run(self, device: torch.device) -> None:
         with torch.no_grad(), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            basis, (facts, cost, floor) = _Growth(self, device).best()
+            basis, merit = _Growth(self, device).best()
         files.write_bytes(self.basis_file, basis.encoded())
-        files.write_json(
-            f"{self.stem}.json", {"facts": asdict(facts), "cost": cost, "floor": floor}
-        )
+        files.write_json(f"{self.stem}.json", merit._asdict() | {"facts": asdict(merit.facts)})
 
 
 class _Growth:
@@ -79,7 +86,7 @@ class _Growth:
         self.validation, terms = fit.validation.system(device), fit.training.terms
         matrix, self.batch = self.validation.matrix, max(1.0, fit.share * costs.USUAL_BATCH)
         digits = -math.log10(fit.rtol)
-        general = offers.offers(self.validation)
+        general = offers.offers(self.validation, samples=64)
         self.classical = min(one.cost(digits) for one in general if one.method.name != "mean")
         self.step = offers.one_factorisation_step(matrix, math.ceil(self.batch))
         useful = (
@@ -105,8 +112,15 @@ class _Growth:
             tried.append(self._judged(measure=not tried))
             if self.finished or self._is_hopeless(tried):
                 break
-        self.basis = self.basis.truncated(min(tried, key=lambda one: one.cost).facts.rank)
-        return self.basis, self._judged(measure=True)
+        fair = self._predicting(tried) or [min(tried, key=lambda one: one.facts.residual)]
+        self.basis = self.basis.truncated((chosen := min(fair, key=_COST)).facts.rank)
+        merit = self._judged(measure=True)
+        return self.basis, merit._replace(least=merit.cost * min(map(_COST, tried)) / chosen.cost)
+
+    def _predicting(self, tried: list[Merit]) -> list[Merit]:
+        """The ranks that may be kept. A `Family`'s guesses are also its predictions."""
+        predicts = isinstance(self.fit.training.source, str)
+        return [one for one in tried if not predicts or one.facts.residual <= _FAIR]
 
     def _is_hopeless(self, tried: list[Merit]) -> bool:
         """Whether no larger basis could be cheaper, or none is likely to be.
@@ -115,15 +129,18 @@ class _Growth:
         that were found from samples, and may be no more than a sketch, are given up for slowness.
         """
         last, cheapest = tried[-1], min(range(len(tried)), key=lambda place: tried[place].cost)
-        if last.floor + self._guess_cost() >= tried[cheapest].cost:
+        kept = min(map(_COST, self._predicting(tried)), default=math.inf)
+        if self._guess_cost() >= kept:
             return True
         falling = last.facts.residual < tried[max(0, len(tried) - 4)].facts.residual / 4
         found = not isinstance(self.fit.training.source, str)
         return found and not falling and len(tried) - cheapest > _PATIENCE
 
-    def _guess_cost(self) -> float:
-        terms, rank = self.basis.matrices.shape[:2]
-        return costs.projection(self.validation.matrix, terms, rank, self.batch)
+    def _guess_cost(self, ranks: float = 1, samples: float = 1) -> float:
+        """With its verification; or for these shares of the rank and of the samples."""
+        (terms, rank, _), matrix = self.basis.matrices.shape, self.validation.matrix
+        guess = costs.projection(matrix, terms, int(ranks * rank), max(1, samples * self.batch))
+        return guess + costs.verification(matrix)
 
     def _residuals(self, samples: Samples, system: System) -> tuple[Tensor, Tensor]:
         """What the guesses leave of each `f` at unit size, and how much that is, by both norms."""
@@ -189,9 +206,12 @@ class _Growth:
             steps = self._errors(system.select(slice(16)), residual[:16])[1].double().mean()
             self.digits = -math.log10(_ERROR_RTOL) / max(1.0, float(steps))
         if self.digits is not None:
-            rest = rest.minimum(self.step * (digits / self.digits).ceil())
+            open_ = max(1, round(self.batch * float((digits > 0).double().mean())))
+            step = offers.one_factorisation_step(system.matrix, open_)
+            rest = rest.minimum(step * (digits / self.digits).ceil())
         else:
             rest *= (digits / -math.log10(self.fit.rtol)).clamp(0.3, 1)
-        floor = costs.verification(system.matrix)
-        cost = floor + self._guess_cost() + float(((rest + 3 * floor) * (digits > 0)).mean())
-        return Merit(LeafFacts(rank, self.digits, float(left[:, 0].median())), cost, floor)
+        checks = 3 * costs.verification(system.matrix)
+        cost = self._guess_cost() + float(((rest + checks) * (digits > 0)).mean())
+        facts = LeafFacts(rank, self.digits, float(left[:, 0].median()))
+        return Merit(facts, cost, self._guess_cost(1 / 2, 1 / 4))

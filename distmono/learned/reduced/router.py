@@ -9,8 +9,9 @@ from torch import Tensor
 
 from distmono.learned.neural.loss import routing_loss, surrogate_loss
 
-_WIDTH, _STEPS, _RATE, _DECAY = 32, 600, 1e-2, 1e-2
+_WIDTH, _STEPS, _RATE, _DECAY = 32, 400, 1e-2, 0.3
 _SHARPNESS = 4.0  # of the scores in the untrained router's costs
+_DEAREST = 3.0  # in the logarithm of a cost over the best; beyond it one offer is like another
 
 
 class RollOuts(NamedTuple):
@@ -45,9 +46,12 @@ class CostAwareRouter:
         known = [(place, self.names.index(n)) for place, n in enumerate(names) if n in self.names]
         given, own = (list(places) for places in zip(*known, strict=True))
         context = seen.new_zeros(len(seen), len(self.names))
-        context[:, own] = (scores[:, given] / _SHARPNESS).clamp_min(-2)
-        hidden = (torch.cat([seen, context], 1) @ w["inner"] + w["bias"]).tanh()
-        trained = scores[:, given] + (hidden @ w["outer"] + w["offset"])[:, own]
+        prior = scores[:, given].clamp_min(-_SHARPNESS * _DEAREST)
+        context[:, own] = prior / _SHARPNESS
+        hidden = (
+            torch.cat([(seen - w["mean"]) / w["spread"], context], 1) @ w["inner"] + w["bias"]
+        ).tanh()
+        trained = prior + (hidden @ w["outer"] + w["offset"])[:, own]
         # Against an offer that it has not met, its choice stands as the cheapest known one would.
         trained = trained + (scores[:, given].amax(1) - trained.amax(1))[:, None]
         return scores.index_copy(1, torch.tensor(given), trained)
@@ -71,13 +75,17 @@ def fit_cost_aware(names: Sequence[str], states: RollOuts, seed: int) -> CostAwa
         "outer": torch.zeros(_WIDTH, len(names)),
         "offset": torch.zeros(len(names)),
     }
-    router = CostAwareRouter(names, {k: x.double().requires_grad_() for k, x in layers.items()})
+    fitted = {name: x.double().requires_grad_() for name, x in layers.items()}
+    spread, mean = torch.std_mean(states.features, 0, correction=0)
+    router = CostAwareRouter(
+        names, fitted | {"mean": mean, "spread": spread.where(spread > 1e-6, 1)}
+    )
     # Shifting a state's costs keeps its best choice, and makes (10) weigh each offer by its saving
     # over the runner-up, so that the many hopeless offers do not drown the one real choice.
     saving = (states.met.kthvalue(2, 1, keepdim=True).values - states.met).clamp_min(0)
     saving = saving / saving.sum(1).mean().clamp_min(1e-300)
     costs = saving.sum(1, keepdim=True) / (len(names) - 1) - saving
-    optimiser = torch.optim.AdamW(router.layers.values(), _RATE, weight_decay=_DECAY)
+    optimiser = torch.optim.AdamW(fitted.values(), _RATE, weight_decay=_DECAY)
     for _ in range(_STEPS):
         optimiser.zero_grad()
         surrogate_loss(

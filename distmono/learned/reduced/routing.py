@@ -27,7 +27,7 @@ from distmono.learned.reduced.samples import Samples
 from distmono.problems.family import Family
 from distmono.solvers import offers
 
-_MOST = 1024, 512, 512  # samples of each set
+_MOST = 2048, 1024, 512  # samples of each set
 _MOST_VALUES = 2**24  # in the solutions of a set
 _AT_ONCE = 128
 _TIGHTER = 1e-2  # Half the roll-outs ask for this much less, so that the router meets more digits.
@@ -35,7 +35,7 @@ _GAIN = 0.99  # The trained router must leave less than this share of the untrai
 
 
 class Sets(NamedTuple):
-    """The calibration samples choose nothing, so that the bounds that they give are honest."""
+    """Samples that no basis was fitted to. Those for calibration choose nothing else either."""
 
     training: Samples
     validation: Samples

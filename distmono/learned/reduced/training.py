@@ -53,14 +53,15 @@ def train_coarse(
 ) -> CoarseSpaces:
     """Train for a problem's random systems or a user's own batch, with each node's files in `work`.
 
-    An eighth of the samples validates, and as many again calibrate the bounds on predictions.
+    The bases see five eighths of the samples. The rest train the router, validate, and calibrate the
+    bounds on predictions.
     """
     count = settings.samples or (16384 if isinstance(source, Family) else 1536)
     samples = Samples.of(source, max(16, count), (settings.seed, SEED_STREAM))
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(settings.seed))
     held = max(2, len(samples) // 8)
-    validation, calibration, training = (
-        samples.select(rows) for rows in order.split([held, held, len(order) - 2 * held])
+    unseen, validation, calibration, training = (
+        samples.select(rows) for rows in order.split([held, held, held, len(order) - 3 * held])
     )
     (chart,) = runner.map("Charting the family", _chart, [training])
     points = chart.points(training.matrix_weights)
@@ -75,11 +76,11 @@ def train_coarse(
     facts = [outcomes[node].facts for node in kept]
     evidence = {
         "rtol": settings.rtol,
-        "one leaf": {"rank": outcomes[0].facts.rank, "cost": outcomes[0].cost},
+        "one leaf": {"cost": outcomes[0].least},
         "tree": {"cost": sum(outcomes[node].cost * fits[node].share for node in kept)},
     }
     spaces = CoarseSpaces(signature, samples.source, chart, tree, bases, facts, evidence=evidence)
-    sets = routing.Sets(training, validation, calibration)
+    sets = routing.Sets(unseen, validation, calibration)
     spaces = routing.finish(spaces, sets, settings.rtol, settings.seed, runner, folder)
     contents = [bases.read(leaf) for leaf in range(len(kept))]
     return replace(spaces, bases=LeafCache(contents.__getitem__, Basis.decoded))
@@ -148,7 +149,7 @@ def _fit_levels(
         )
         runner.train(label, [fits[node].staged() for node in level])
         outcomes |= {node: fits[node].outcome() for node in level}
-        hopeful = [node for node in level if outcomes[node].cost > 1.5 * outcomes[node].floor]
+        hopeful = [node for node in level if outcomes[node].floor < _GAIN * outcomes[node].cost]
         level, depth = [child for node in hopeful for child in tree.children[node]], depth + 1
     splits, best = set(), {node: one.cost * fits[node].share for node, one in outcomes.items()}
     for node in sorted(outcomes, reverse=True):
