@@ -12,6 +12,7 @@ from distmono.solvers import Solution, System, offers, solve
 
 TARGET = 1.3
 
+_SECONDS = 3.0
 _HOPELESS = 3.0  # times the router's time, on a few systems
 _UNTHINKABLE = 30.0  # times the least modelled cost; such a method could run for hours
 
@@ -52,7 +53,7 @@ def compare(
         ]
         options |= {name: {"method": name} for name in names}
         works = {name: partial(run, None, **chosen) for name, chosen in options.items()}
-        timings = take_turns(works, 7, 3.0, _HOPELESS)
+        timings = take_turns(works, 7, _SECONDS, _HOPELESS)
     return {
         name: 1e3 * seconds / len(system)
         for name, (seconds, solution) in timings.items()

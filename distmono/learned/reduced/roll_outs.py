@@ -67,7 +67,7 @@ def _finish(
     first: int,
     known: list[bool],
 ) -> np.ndarray:
-    """Each system's cost from a `first` choice on. An offer whose cost is `known` ends a roll-out."""
+    """Each system's cost from a `first` choice on. An offer of `known` cost ends it."""
     offers, count = router.offers(leaf), len(system)
     spent, going = np.zeros(count), attempts.unfinished()
     choices, tried = np.full(count, first), np.zeros((count, len(offers)), bool)

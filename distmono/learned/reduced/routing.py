@@ -60,7 +60,9 @@ def finish(
     names = [one.method.name for one in offers.offers(usual) if one.method.name != "mean"]
     names += ["basis", *["centre"] * any(facts.digits for facts in spaces.facts)]
     work = partial(_examine, spaces, names, rtol)
-    found = list(zip(pieces, runner.map("Rolling out the correctors", work, pieces), strict=True))
+    found = list(
+        zip(pieces, runner.map("Rolling out the correctors", work, pieces, gpu=True), strict=True)
+    )
     if isinstance(sets.training.origin, Family):
         validation, calibration = (
             _joined([e for p, (_, e) in found if p.which == k]) for k in (1, 2)

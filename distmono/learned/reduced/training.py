@@ -53,8 +53,8 @@ def train_coarse(
 ) -> CoarseSpaces:
     """Train for a problem's random systems or a user's own batch, with each node's files in `work`.
 
-    The bases see five eighths of the samples. The rest train the router, validate, and calibrate the
-    bounds on predictions.
+    The bases see five eighths of the samples. The rest train the router, validate, and calibrate
+    the bounds on predictions.
     """
     count = settings.samples or (16384 if isinstance(source, Family) else 1536)
     samples = Samples.of(source, max(16, count), (settings.seed, SEED_STREAM))
