@@ -11,7 +11,7 @@ from skfem.models.poisson import laplace, mass
 
 import distmono as dm
 
-basis = skfem.Basis(skfem.MeshTri.init_circle(4), skfem.ElementTriP2())
+basis = skfem.Basis(skfem.MeshTri.init_circle(3), skfem.ElementTriP2())
 free = basis.complement_dofs(basis.get_dofs())  # The rim is clamped.
 left, right = (basis.with_elements(lambda x, s=s: s * x[0] > 0) for s in (-1, 1))
 parts = laplace.assemble(left), laplace.assemble(right), mass.assemble(basis)
@@ -26,9 +26,9 @@ def weights(frequency, stiffness):
 
 
 # Fit once, on weights like those to come.
-typical = np.random.default_rng(0).uniform([1, 1], [8, 2], (1024, 2))
+typical = np.random.default_rng(0).uniform([1, 1], [8, 2], (512, 2))
 family = dm.Family(matrices, f, weights=weights(*typical.T))
-model = dm.fit_coarse(family, rtol=1e-6, leaves=4, samples=1024)
+model = dm.fit_coarse(family, rtol=1e-6, leaves=4, samples=512)
 
 # The model only helps: each answer's residual is still checked against the whole matrix.
 frequency, stiffness = np.meshgrid(np.linspace(1, 8, 150), np.linspace(1, 2, 20))

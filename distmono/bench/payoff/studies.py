@@ -63,7 +63,7 @@ class FamilyStudy:
         parts, count = family.parts(), batch_size(family)
         fields, folder = as_fields(parts[2].draw(count, TEST_SEED)), files.join(work, "model")
         validation = family.system(**parts[1].draw(count, VALIDATION_SEED))
-        solve(validation.select(slice(8)), method="mean", max_steps=2)  # loads the kernels
+        solve(validation.select(slice(8)), method="mean")  # loads the kernels
         with Stopwatch(CPU) as training:
             spaces = train_coarse(parts[0], CoarseSettings(rtol=RTOL), LocalRunner(), work)
             Model(None, family, [spaces]).judged(validation, [RTOL]).save(folder, overwrite=True)
