@@ -136,7 +136,8 @@ def test_a_backend_runs_every_kernel_of_its_device(monkeypatch, tmp_path):
     ).predict(waves["x"])
     family = dm.Family([np.eye(3), np.ones((3, 3))], [1, 2, 3], ranges=[(1, 2)] * 2)
     train_coarse(family, CoarseSettings(leaves=1, samples=16), LocalRunner(), str(tmp_path))
-    assert {name for name in dir(Backend) if not name.startswith("_")} <= set(calls)
+    kernels = {name for name, part in vars(Backend).items() if callable(part) and name[0] != "_"}
+    assert kernels <= set(calls)
 
 
 @dataclass(frozen=True)

@@ -91,18 +91,23 @@ def parsing(path: str, kind: str) -> Iterator[None]:
         raise InputError(f"{shown(path)} is damaged or is not {kind}: {reason}") from error
 
 
+# A client reads these when it is made, and a program may change them later.
+_ACCOUNT = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+
+
 def _remote(uri: str) -> tuple[Any, str]:
     parts = urlsplit(uri)
+    bucket = f"{parts.scheme}://{parts.netloc}/?{parts.query}".rstrip("?")
     try:
-        system, root = _file_system(f"{parts.scheme}://{parts.netloc}/?{parts.query}".rstrip("?"))
+        system, root = _file_system(bucket, *map(os.environ.get, _ACCOUNT))
     except ValueError as error:
         raise InputError(f"cannot use {shown(uri)}: {shown(str(error))}") from error
     return system, root.rstrip("/") + unquote(parts.path).rstrip("/")
 
 
 @cache
-def _file_system(root: str) -> tuple[Any, str]:
-    """One client a bucket, since making one can take several requests."""
+def _file_system(root: str, *account: str | None) -> tuple[Any, str]:
+    """One client for each bucket and account, since making one can take several requests."""
     from pyarrow import fs
 
     return fs.FileSystem.from_uri(root)

@@ -92,8 +92,9 @@ def keep_on_loopback() -> None:
 
 def proxy_address() -> tuple[str, int] | None:
     """The host and port on which the cluster's Serve listens, if it has been started."""
-    from ray.serve.context import _get_global_client
+    from ray.serve.context import _disconnect, _get_global_client
 
+    _disconnect()  # Serve tells clusters apart by the job's number, which two of them can share.
     client = _get_global_client(raise_if_no_controller_running=False)
     return (client.http_config.host, client.http_config.port) if client else None
 

@@ -16,7 +16,7 @@ JOB = {"problem": {"name": "burgers", "grid": 32}, "mixture": MIXTURE}
 def test_a_job_adds_hard_samples_and_never_holds_them_out(tmp_path):
     config, out = job.Config(**JOB, data={"samples": 600, "hard": 100}), str(tmp_path)
     problem = config.problem.build()
-    gathered = data.gather(config, problem, out, out, LocalRunner())
+    gathered = data.gather(config, problem, problem, out, out, LocalRunner())
     stored = files.read_arrays(gathered.training)
     assert stored["picked"].tolist() == [False] * 600 + [True] * 100
     hard = {key: stored[key][600:] for key in "xy"}

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import ray
 import torch
+from pyarrow import fs
 
 import distmono as dm
 from distmono import files, runtime
@@ -296,7 +297,10 @@ def test_a_program_gets_its_local_results_from_the_cluster(cluster, bucket, monk
         np.testing.assert_allclose(theirs, ours, atol=tolerance)
     shown = capsys.readouterr().err
     assert all(s in shown for s in ("Fitting experts: 1/1", "Solving: 2/2", "Sampling: 2/2"))
-    assert not files.exists(f"{bucket}/work") or not files.listdir(f"{bucket}/work")
+    # SeaweedFS keeps emptied folders for a while, so only objects count.
+    store, inner = fs.FileSystem.from_uri(f"{bucket}/work")
+    left = store.get_file_info(fs.FileSelector(inner, allow_not_found=True, recursive=True))
+    assert not [one.path for one in left if one.is_file]
 
 
 def test_a_task_is_sent_its_slice_and_not_the_whole_batch():

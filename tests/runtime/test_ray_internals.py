@@ -33,6 +33,7 @@ PARTS = {
     "ray._raylet:AuthenticationTokenLoader.reset_cache": "",
     "ray.autoscaler._private.kuberay.autoscaling_config:_derive_autoscaling_config_from_ray_cr": "",
     "ray.autoscaler._private.kuberay.node_provider:KubernetesHttpApiClient.get": "",
+    "ray.serve.context:_disconnect": "",
     "ray.serve.context:_get_global_client": "raise_if_no_controller_running",
     "ray.serve._private.client:ServeControllerClient.http_config": "",
     "ray.serve._private.replica": "add_port_to_grpc_server",
