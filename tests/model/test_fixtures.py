@@ -66,3 +66,23 @@ def test_a_version_1_solver_for_a_users_own_matrix_keeps_its_verdict(numbers):
     new = migrated(old)
     assert Signature.restore(new["accelerators"][0]["signature"]) == Signature.of(system)
     assert Verdict.restore(new["verdicts"]["cpu"]).path(system, 1e-6).name == "hybrid"
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_released_model_of_a_family_opens_whole(saved_again, tmp_path):
+    folder = FIXTURES / "version-3"
+    model, then = dm.load(folder / "model"), np.load(folder / "answers.npz")
+    if saved_again:
+        model.save(tmp_path / "model")
+        model = dm.load(tmp_path / "model")
+    answer = model.answer(then["weights"])
+    np.testing.assert_allclose(answer.y, then["y"], atol=1e-9 * abs(then["y"]).max())
+    np.testing.assert_allclose(answer.error, then["error"], rtol=1e-3)
+    assert answer.leaf.tolist() == then["leaf"].tolist()
+    assert model.accelerators[0].router is not None
+
+    system = model.problem.system(weights=then["weights"])
+    solution = dm.solve(system, rtol=1e-6, model=model, method="learned", history=True)
+    np.testing.assert_allclose(solution.history[:, 0], then["guessed"], rtol=1e-3)
+    assert solution.converged.all()
+    assert all(method.startswith("coarse") for method in solution.method)
