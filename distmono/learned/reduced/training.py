@@ -141,16 +141,17 @@ def _node_fits(
 def _fit_levels(
     tree: Tree, fits: Sequence[BasisFit], runner: Runner
 ) -> tuple[set[int], dict[int, Merit]]:
-    """Fit the tree a level at a time, below the nodes that could gain; give the splits that did."""
-    level, outcomes, depth = [0], dict[int, Merit](), 0
+    """Fit the tree a level at a time, below the nodes that could gain; give the splits that did.
+
+    The root goes with its children, since alone it would leave every other worker idle.
+    """
+    level, outcomes, depths = [0, *tree.children[0]], dict[int, Merit](), tree.depths()
     while level:
-        label = (
-            f"Fitting {len(level)} bases at depth {depth}" if depth else "Fitting the root's basis"
-        )
+        label = f"Fitting bases to depth {depths[level[-1]]}"
         runner.train(label, [fits[node].staged() for node in level])
         outcomes |= {node: fits[node].outcome() for node in level}
         hopeful = [node for node in level if outcomes[node].floor < _GAIN * outcomes[node].cost]
-        level, depth = [child for node in hopeful for child in tree.children[node]], depth + 1
+        level = [child for node in hopeful if node for child in tree.children[node]]
     splits, best = set(), {node: one.cost * fits[node].share for node, one in outcomes.items()}
     for node in sorted(outcomes, reverse=True):
         children = [child for child in tree.children[node] if child in outcomes]
