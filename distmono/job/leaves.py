@@ -134,6 +134,10 @@ def _over_the_weights(spaces: CoarseSpaces, system: System, last: np.ndarray) ->
         )
     by_leaf.set(title="leaf", xlabel=labels[0], ylabel=labels[1])
     by_method.set(title="finished by", xlabel=labels[0])
+    for values, scale in ((x, by_leaf.set_xscale), (y, by_leaf.set_yscale)):
+        low, usual, high = values.abs().quantile(values.new_tensor([0, 0.5, 1])).tolist()
+        if low > 0 and high > 4 * usual:  # Most points would crowd at one side.
+            scale("symlog", linthresh=low, linscale=0.1)
     figure.legend(loc="outside right center", markerscale=2)
     return figure
 
