@@ -15,7 +15,8 @@ from distmono.bench.speed.contest import threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.runner import Runner
-from distmono.core.timing import Stopwatch
+from distmono.core.timing import CPU, WALL, Stopwatch
+from distmono.files.local_runner import LocalRunner
 from distmono.learned.accelerator import Accelerator
 from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.neural.training import train_hybrid
@@ -90,13 +91,13 @@ def run(case: str | None, out: str, runner: Runner, data: str | None = None) -> 
     for name in chosen(case):
         # Training that an earlier attempt finished would be skipped, and so go uncounted.
         files.remove(work)
-        if name in FAMILIES:
-            tables = _on_a_grid(FAMILIES[name], work, runner)
-            show(report, title(name, FAMILIES[name].problem.grid), tables["verdict"])
-        else:
-            with threads(1):
+        with threads(1):
+            if name in FAMILIES:
+                tables = _on_a_grid(FAMILIES[name], work, runner)
+                show(report, title(name, FAMILIES[name].problem.grid), tables["verdict"])
+            else:
                 tables = STUDIES[name].run(work) if name in STUDIES else _in_hindsight(data)
-            report.heading(name)
+                report.heading(name)
         for section, table in tables.items():
             rows += [{"case": name, "section": section, **row} for row in table]
             if section != "verdict":
@@ -124,21 +125,20 @@ def _on_a_grid(family: PayoffCase, work: str, runner: Runner) -> dict[str, Table
     problem = family.problem
     trained, spaces, seconds = _train(family, work, runner)
     one_leaf = train_coarse(problem, family.coarse.model_copy(update={"leaves": 1}), runner, work)
-    with threads(1):
-        model = trained.judged(problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
-        make = partial(problem.system, **problem.draw(_SYSTEMS, TEST_SEED))
-        times = hindsight.compare(make, RTOL, {"model": {"model": model}})
-        alone = [name for name in times if name not in ("auto", "model")]
-        tables = {
-            "verdict": verdict(model, problem, _SYSTEMS, seconds),
-            "ablations": ablations.ablations(trained, spaces, one_leaf),
-            "hindsight": [
-                {"model": "no"} | hindsight.row(times, "auto", alone),
-                {"model": "yes"} | hindsight.row(times, "model", alone),
-            ],
-        }
-        if family.strangers:
-            tables["guard"] = [ablations.guard(model, family.strangers)]
+    model = trained.judged(problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
+    make = partial(problem.system, **problem.draw(_SYSTEMS, TEST_SEED))
+    times = hindsight.compare(make, RTOL, {"model": {"model": model}})
+    alone = [name for name in times if name not in ("auto", "model")]
+    tables = {
+        "verdict": verdict(model, problem, _SYSTEMS, seconds),
+        "ablations": ablations.ablations(trained, spaces, one_leaf),
+        "hindsight": [
+            {"model": "no"} | hindsight.row(times, "auto", alone),
+            {"model": "yes"} | hindsight.row(times, "model", alone),
+        ],
+    }
+    if family.strangers:
+        tables["guard"] = [ablations.guard(model, family.strangers)]
     return tables
 
 
@@ -146,7 +146,8 @@ def _train(
     family: PayoffCase, work: str, runner: Runner
 ) -> tuple[Model, CoarseSpaces, dict[str, float]]:
     problem, mono, accelerators = family.problem, None, list[Accelerator]()
-    with (watch := Stopwatch()):
+    # Other processes' CPU time cannot be read from here.
+    with (watch := Stopwatch(CPU if isinstance(runner, LocalRunner) else WALL)):
         if family.mixture_samples:
             pairs, grids = files.join(work, "data.parquet"), (problem.grid, problem.grid)
             generation.generate(problem, family.mixture_samples, 0, pairs, runner)

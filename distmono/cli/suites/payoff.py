@@ -22,6 +22,9 @@ def command(
 ) -> None:
     """Time solves with and without a model, on several families.
 
+    Break-even counts the training's CPU time. With --address the grids' models train on that
+    cluster, and their wall time counts.
+
     \b
     Example:
       distmono bench payoff --case three-materials --out runs/payoff
@@ -30,13 +33,11 @@ def command(
     from distmono.bench.payoff import suite
     from distmono.files.local_runner import LocalRunner
 
-    on_ray = set(suite.chosen(case)) & set(suite.FAMILIES)
+    suite.chosen(case)
     options.check_output(out, overwrite)
     with (
-        options.connect(address, files.absolute(out))
-        if on_ray
-        else nullcontext(LocalRunner()) as runner
-    ):
+        options.connect(address, files.absolute(out)) if address else nullcontext(LocalRunner())
+    ) as runner:
         tables = suite.run(case, out, runner, data)
     for table in tables:
         display.table(table)
