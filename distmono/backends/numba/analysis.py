@@ -60,6 +60,12 @@ class Elimination:
         return Supernodes(*_supernodes(*self._graph, *columns))
 
 
+def by_subtrees(lower: scipy.sparse.csr_array) -> np.ndarray:
+    """An order that keeps a lower triangle triangular, and puts rows that need each other close."""
+    graph = lower.indptr.astype(np.int32), lower.indices.astype(np.int32)
+    return _postorder(_parents(*graph, np.arange(len(lower.indptr) - 1, dtype=np.int32)))
+
+
 def _minimum_degree(starts: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """SciPy offers SuperLU's ordering only with a factorisation, so this one drops every entry."""
     n = len(starts) - 1

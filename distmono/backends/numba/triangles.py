@@ -3,10 +3,9 @@
 Reading the factors is most of a solve's cost, and the eight lanes share it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from distmono.backends.numba.affine import (
     rows_of,
     take_group,
 )
-from distmono.backends.numba.compiler import gives_up, index, kernel
+from distmono.backends.numba.compiler import gives_up, kernel
 from distmono.backends.numba.lanes import (
     LANES,
     gather,
@@ -28,30 +27,20 @@ from distmono.backends.numba.lanes import (
     plus,
     plus_square,
     scatter,
-    spread,
     store,
     times,
     zero,
 )
+from distmono.backends.numba.strips import Factors, in_strips, invert
 from distmono.backends.outcome import Goal, Iterates
 from distmono.linalg.affine import Affine, Segments
-
-
-class StrictTriangle(NamedTuple):
-    """A triangle without its diagonal, in compressed rows."""
-
-    starts: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray
 
 
 class Triangles:
     """SuperLU's factors of a matrix."""
 
-    def __init__(self, factors: Any) -> None:
-        upper = factors.U
-        orders = (np.argsort(p).astype(np.uint32) for p in (factors.perm_r, factors.perm_c))
-        self._factors = _strict(factors.L), _strict(upper), 1 / upper.diagonal(), *orders
+    def __init__(self, factors: Any, symmetric: bool) -> None:
+        self._factors = in_strips(factors, symmetric)
 
     def solve(self, f: Tensor) -> Tensor:
         """For right-hand sides of (samples, unknowns), which are complex if the matrix is."""
@@ -70,51 +59,12 @@ class Triangles:
         return Iterates(u, steps, given_up)
 
 
-def _strict(triangle: Any) -> StrictTriangle:
-    rows = scipy.sparse.csr_array(triangle.tocsr())
-    rows.setdiag(0)
-    rows.eliminate_zeros()
-    return StrictTriangle(rows.indptr.astype(np.uint32), rows.indices.astype(np.uint32), rows.data)
-
-
 @kernel
-def _eliminate(x: np.ndarray, triangle: StrictTriangle, pivots: np.ndarray, upwards: bool) -> None:
-    starts, columns, values = triangle
-    one, two, three, four = index(1), index(2), index(3), index(4)
-    for count in range(len(x)):
-        i = len(x) - 1 - count if upwards else count
-        at, stop = index(starts[i]), index(starts[i + 1])
-        a, b, c, d = load(x, i), zero(x), zero(x), zero(x)  # sums that need not wait for each other
-        while at + four <= stop:
-            a = less_product(a, spread(values[at]), load(x, columns[at]))
-            b = less_product(b, spread(values[at + one]), load(x, columns[at + one]))
-            c = less_product(c, spread(values[at + two]), load(x, columns[at + two]))
-            d = less_product(d, spread(values[at + three]), load(x, columns[at + three]))
-            at += four
-        while at < stop:
-            a = less_product(a, spread(values[at]), load(x, columns[at]))
-            at += one
-        total = plus(plus(a, b), plus(c, d))
-        store(x, i, times(spread(pivots[i]), total) if upwards else total)
-
-
-@kernel
-def _invert(z: np.ndarray, r: np.ndarray, work: np.ndarray, factors: Any) -> None:
-    lower, upper, pivots, rows, columns = factors
-    for i in range(len(r)):
-        store(work, i, load(r, rows[i]))
-    for upwards in (False, True):
-        _eliminate(work, upper if upwards else lower, pivots, upwards)
-    for i in range(len(r)):
-        store(z, columns[i], load(work, i))
-
-
-@kernel
-def _solve(out: np.ndarray, f: np.ndarray, factors: Any) -> None:
-    x, work = blank(f.shape[1], f), blank(f.shape[1], f)
+def _solve(out: np.ndarray, f: np.ndarray, factors: Factors) -> None:
+    x, work = blank(f.shape[1], f), blank(len(factors.pivots), f)
     for first in range(0, len(out), LANES):
         take_group(x, f, first)
-        _invert(x, x, work, factors)
+        invert(x, x, work, factors)
         give_group(out, first, x)
 
 
@@ -135,7 +85,7 @@ def _iterate(
     f: np.ndarray,
     weights: np.ndarray,
     terms: Segments,
-    factors: Any,
+    factors: Factors,
     goal: np.ndarray,
     max_steps: np.ndarray,
     patience: float,
@@ -143,7 +93,7 @@ def _iterate(
     """A lane that has finished takes steps of length zero, so no sample depends on the others."""
     n = f.shape[1]
     u, r, z, p, w = blank(n, f), blank(n, f), blank(n, f), blank(n, f), blank(weights.shape[1], f)
-    work, scales = blank(n, f), blank(n, terms.values)
+    work, scales = blank(len(factors.pivots), f), blank(n, terms.values)
     now, before, curvature, turn, length = 0, 1, 2, 3, 4  # the columns of `numbers`
     numbers, squares, earlier = np.empty((LANES, 5), f.dtype), np.empty((LANES, 2)), np.empty(LANES)
     going = np.empty(LANES, np.bool_)
@@ -174,7 +124,7 @@ def _iterate(
                         going[lane], earlier[lane] = not given_up[k], excess
             if not going.any():
                 break
-            _invert(z, r, work, factors)
+            invert(z, r, work, factors)
             _dots(numbers, now, r, z)
             _divide(numbers, turn, now, before, going)
             share = gather(numbers, EACH, turn)

@@ -83,7 +83,7 @@ class OneFactorisation:
             if not self._kept:
                 Direct().check(matrix := self._matrix())
                 factors = superlu(regular(matrix, 0))
-                self._kept += [factors and Host.triangles(factors), matrix.dtype]
+                self._kept += [factors and Host.triangles(factors, matrix.symmetric), matrix.dtype]
             return self._kept[0], self._kept[1]
 
 
