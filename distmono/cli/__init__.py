@@ -23,7 +23,7 @@ _DESCRIPTION = """Solve one PDE thousands of times.
 
 \b
 Examples:
-  distmono run darcy --out runs/darcy
+  distmono run family --out runs/family
   distmono train pairs.npz --out model
   distmono solve fields.npz --problem darcy --out u.npz
 """

@@ -9,6 +9,7 @@ import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from torch import Tensor
 
 from distmono.bench.payoff import TEST_SEED
 from distmono.bench.report import Report, Table
@@ -120,10 +121,12 @@ def _over_the_weights(spaces: CoarseSpaces, system: System, last: np.ndarray) ->
     effects = ((chart.high - chart.low) * chart.metric.norm(dim=1)).view(-1, 2)
     terms = effects.amax(1).argsort(descending=True)[[0, min(1, len(effects) - 1)]].tolist()
     parts = [int(effects[term].argmax()) for term in terms]
-    x, y = (
-        weights[:, t].imag if p else weights[:, t].real for t, p in zip(terms, parts, strict=True)
+    (x, x_label, x_scale), (y, y_label, y_scale) = (
+        _axis(weights[:, t].imag, f"the imaginary part of weight {t}")
+        if p
+        else _axis(weights[:, t].real, f"weight {t}")
+        for t, p in zip(terms, parts, strict=True)
     )
-    labels = [f"weight {t}{', imaginary part' * p}" for t, p in zip(terms, parts, strict=True)]
     figure = Figure((11, 4.4), layout="constrained")
     by_leaf, by_method = figure.subplots(1, 2, sharex=True, sharey=True)
     leaves = spaces.tree.assign(chart.points(weights)).numpy()
@@ -132,14 +135,18 @@ def _over_the_weights(spaces: CoarseSpaces, system: System, last: np.ndarray) ->
         by_method.scatter(
             x[last == name], y[last == name], 10, _COLOURS.get(name, _OTHER), label=name
         )
-    by_leaf.set(title="leaf", xlabel=labels[0], ylabel=labels[1])
-    by_method.set(title="finished by", xlabel=labels[0])
-    for values, scale in ((x, by_leaf.set_xscale), (y, by_leaf.set_yscale)):
-        low, usual, high = values.abs().quantile(values.new_tensor([0, 0.5, 1])).tolist()
-        if low > 0 and high > 4 * usual:  # Most points would crowd at one side.
-            scale("symlog", linthresh=low, linscale=0.1)
+    by_leaf.set(title="leaf", xlabel=x_label, ylabel=y_label, xscale=x_scale, yscale=y_scale)
+    by_method.set(title="finished by", xlabel=x_label)
     figure.legend(loc="outside right center", markerscale=2)
     return figure
+
+
+def _axis(values: Tensor, name: str) -> tuple[Tensor, str, str]:
+    """The values, label and scale of an axis. It is logarithmic where points would crowd."""
+    if (values < 0).all():
+        values, name = -values, f"minus {name}"
+    crowded = values.min() > 0 and values.max() > 4 * values.median()
+    return values, name, "log" if crowded else "linear"
 
 
 def _fields(problem: Any, system: System, solution: Solution, last: np.ndarray) -> Figure:
