@@ -109,11 +109,11 @@ class Method:
 def gives_up(steps: int, excess: Tensor, earlier: Tensor, patience: float) -> Tensor:
     """Whether, at the rate of the last half of the steps, more than `patience` are still needed.
 
-    `excess` is a residual over its goal, and `earlier` the same after half the steps. The first
-    steps of a Krylov method say little, so a fifth of the patience is spent before any judgement.
+    `excess` is a residual over its goal, and `earlier` the same after half the steps. A Krylov
+    method often stagnates and then speeds up, so half the patience is spent before any judgement.
     """
     left = steps / 2 * excess.log() / (earlier / excess).log()
-    return ~((left >= 0) & (left <= patience)) & (steps >= max(4, patience / 5))
+    return ~((left >= 0) & (left <= patience)) & (steps >= max(4, patience / 2))
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,13 @@ def test_later_samples_are_spared_a_method_that_failed_the_first():
     assert set(solution.choices[8]) - {-1} == {0}
 
 
+def test_a_short_stagnation_does_not_lose_a_sample_to_a_dearer_method():
+    problem = dm.Darcy(dm.Grid((129, 129)), (1, 1e4))
+    solution = dm.solve(problem.system(**problem.draw(16, 3)))
+    assert set(solution.method) == {"multigrid"}
+    assert solution.converged.all()
+
+
 def test_any_number_of_threads_gives_the_same_bits():
     a = np.where(np.arange(40)[:, None, None] % 5 == 3, ISLANDS, DARCY.draw(40, 0)["a"].numpy())
     found = []

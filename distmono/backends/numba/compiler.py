@@ -84,4 +84,4 @@ def as_boxes(batch: Tensor) -> np.ndarray:
 def gives_up(steps: int, excess: float, earlier: float, patience: float) -> bool:
     """`solvers.method.gives_up` for one sample, when `steps` is a power of two."""
     left = steps / 2 * np.log(excess) / np.log(earlier / excess)
-    return steps >= max(4, patience / 5) and not 0 <= left <= patience
+    return steps >= max(4, patience / 2) and not 0 <= left <= patience

@@ -141,7 +141,7 @@ def check(state, goal, most, patience, gauge, tiles, TILES: tl.constexpr):
     unfinished = sound & (excess > 1)
     judged = unfinished & (count & (count - 1) == 0)
     left = steps / 2 * tl.log(excess) / tl.log(earlier / excess)
-    hopeful = ((left >= 0) & (left <= patience)) | (steps < 4) | (steps < patience / 5)
+    hopeful = ((left >= 0) & (left <= patience)) | (steps < 4) | (steps < patience / 2)
     given_up = judged & ~hopeful
     tl.debug_barrier()  # Every thread has read the scalars before one of them writes.
     tl.store(state + STEPS, steps)
