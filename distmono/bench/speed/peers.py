@@ -11,6 +11,8 @@ import pyamg
 import scipy.sparse
 from scipy.sparse.linalg import bicgstab, splu
 
+from distmono.linalg.sparse import same_pattern
+
 Solve = Callable[[scipy.sparse.csr_array, np.ndarray], np.ndarray]
 
 
@@ -79,16 +81,19 @@ def _superlu(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> n
 
 
 class _Cholmod:
-    """Cholesky factors. The pattern is analysed once, while tuning, and so is never charged."""
+    """Cholesky factors. A pattern is analysed when it is new: if all share one, while tuning."""
 
     def __init__(self, mode: str, order: str) -> None:
-        self._options, self._factor = {"mode": mode, "ordering_method": order}, None
+        self._options = {"mode": mode, "ordering_method": order}
+        self._analysed: tuple[scipy.sparse.csr_array, Any] | None = None
 
     def __call__(self, matrix: scipy.sparse.csr_array, f: np.ndarray) -> np.ndarray:
         from sksparse.cholmod import analyze
 
         columns = scipy.sparse.csc_matrix(matrix.T)
-        factor = self._factor = self._factor or analyze(columns, **self._options)
+        if self._analysed is None or not same_pattern(self._analysed[0], matrix):
+            self._analysed = matrix, analyze(columns, **self._options)
+        factor = self._analysed[1]
         factor.cholesky_inplace(columns)
         return factor(f)
 
