@@ -4,7 +4,7 @@ from scipy.sparse.linalg import spsolve
 
 import distmono as dm
 from distmono.bench import speed
-from distmono.bench.speed import peers
+from distmono.bench.speed import peers, scaling
 from distmono.bench.speed.contest import Contest
 from distmono.core.runner import silent
 
@@ -35,3 +35,8 @@ def test_a_peer_that_does_not_converge_is_no_rival(monkeypatch):
     _, able, unable = race.run()
     assert (able["settings"], able["strongest"]) == ("solves", "yes")
     assert unable == {"solver": "unable", "settings": "none converges"}
+
+
+def test_the_main_kernel_can_be_timed():
+    rates = {row["measure"]: row["value"] for row in scaling.main_kernel(sides=(33,))}
+    assert rates["GB/s of a sweep at 33"] > 0

@@ -67,17 +67,16 @@ def first_call() -> Table:
     return [{"measure": "seconds of the first call, after imports", "value": seconds, "at most": 1}]
 
 
-def main_kernel() -> Table:
+def main_kernel(sides: tuple[int, ...] = (129, 513, 4097)) -> Table:
     """The smoothing sweep, against the machine's rates for plain streaming and for arithmetic."""
     matrix = torch.ones(1024, 1024)
     peak = 2 * 1024**3 / timed(lambda: matrix @ matrix).seconds
     rows: Table = [{"measure": "GFLOP/s of a single-precision matrix product", "value": peak / 1e9}]
     rng = np.random.default_rng(0)
-    for n in (129, 513, 4097):
+    for n in sides:
         views, points = flat_levels(Grid((n, n)), 1).views[0], n * n
         table, (out, x, f) = rng.random((5, points), "f4"), rng.random((3, points), "f4")
-        arguments = (out, x, f, table, np.float32(0.5), views, (False, False), False)
-        sweep = timed(partial(cycle.sweep, *arguments)).seconds
+        sweep = timed(partial(_sweep, out, x, f, table, views)).seconds
         stream = timed(partial(_stream, out, x, f, table)).seconds
         # A point of a sweep moves six values and takes 15 operations.
         rows += [
@@ -89,6 +88,14 @@ def main_kernel() -> Table:
             },
         ]
     return rows
+
+
+@kernel
+def _sweep(
+    out: np.ndarray, x: np.ndarray, f: np.ndarray, table: np.ndarray, views: np.ndarray
+) -> None:
+    """Python cannot call a `routine` itself."""
+    cycle.sweep(out, x, f, table, np.float32(0.5), views, (False, False), False)
 
 
 @kernel
