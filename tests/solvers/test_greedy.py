@@ -3,8 +3,10 @@ import pytest
 import torch
 
 import distmono as dm
+from distmono.backends import Host
 from distmono.bench.speed.contest import threads
 from distmono.solvers import offers
+from distmono.solvers.correctors.direct import fill
 from distmono.solvers.greedy import STRANGER, Experience, GreedyRouter
 from distmono.solvers.offers import Offer
 
@@ -45,6 +47,13 @@ def test_a_short_stagnation_does_not_lose_a_sample_to_a_dearer_method():
     solution = dm.solve(problem.system(**problem.draw(16, 3)))
     assert set(solution.method) == {"multigrid"}
     assert solution.converged.all()
+
+
+@pytest.mark.parametrize("shape", [(129, 129), (19, 19, 19), (27, 27, 27), (60, 40, 10)])
+def test_the_modelled_work_of_factors_is_near_its_count(shape):
+    matrix = dm.Poisson(dm.Grid(shape)).system(f=1.0).matrix
+    counted = Host.analyse(*matrix.compressed()[:2])
+    assert fill(matrix) == pytest.approx((counted.entries, counted.operations), rel=0.5)
 
 
 def test_any_number_of_threads_gives_the_same_bits():

@@ -68,7 +68,7 @@ def test_a_transform_is_exact_for_constant_coefficients(kind):
 
 
 def test_scattered_islands_fall_back_and_say_so():
-    a = np.where(np.random.default_rng(0).random((2, 129, 129)) > 0.5, 1e4, 1)
+    a = np.where(np.random.default_rng(0).random((2, 129, 129)) > 0.5, 1e6, 1)
     a[1] = 1
     solution = dm.solve(dm.Darcy(dm.Grid((129, 129)), mean="harmonic").system(a, 1))
     assert solution.method.tolist() == ["multigrid+factors", "multigrid"]

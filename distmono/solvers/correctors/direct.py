@@ -39,9 +39,9 @@ def fill(matrix: Matrix) -> tuple[float, float]:
     if isinstance(matrix, Affine) and entries < _WORTH_COUNTING:
         analysis = analysis_of(matrix.terms)
         return analysis.entries, analysis.operations
-    return min(entries, n * (width + 1)), min(
-        5 * n * width + 6 * width**3, n * (width + 1) ** 2 / 2
-    )
+    thickness = max(1, width**2 / n)  # 1 in the plane, and growing with the side in space
+    operations = 5 * n * width + 6 * width**3 * thickness**0.75
+    return min(entries, n * (width + 1)), min(operations, n * (width + 1) ** 2 / 2)
 
 
 def analysis_of(terms: Terms) -> Any:
