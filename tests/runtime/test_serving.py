@@ -364,7 +364,7 @@ def test_um_bridges_own_client(service, models):
     for model, config, output, weights, h, tolerance in [
         (solve, flux, 0, sens, 1e-4, 1e-5),
         (solve, flux, 1, np.ones(1), 1e-4, 1e-5),
-        (predict, {}, 0, sens, 1e-2, 3e-2),
+        (predict, {}, 0, sens, 0.3, 1e-2),  # A short step would drown in float32's round-off.
     ]:
         ahead, behind = (model([(a + t * step).tolist()], config)[output] for t in (h, -h))
         gradient = model.gradient(output, 0, [a], weights.tolist(), config)

@@ -29,7 +29,7 @@ class Strips(NamedTuple):
     values: np.ndarray
 
 
-class Factors(NamedTuple):
+class StripFactors(NamedTuple):
     """The matrix's `rows` and `columns`, in those orders, are `lower`.T (1 / `pivots`) `upper`."""
 
     lower: Strips
@@ -39,7 +39,7 @@ class Factors(NamedTuple):
     columns: np.ndarray
 
 
-def in_strips(superlu: Any, symmetric: bool) -> Factors:
+def in_strips(superlu: Any, symmetric: bool) -> StripFactors:
     """A symmetric matrix whose pivots stayed on the diagonal needs only one triangle."""
     lower, upper = superlu.L, superlu.U
     symmetric = symmetric and np.array_equal(superlu.perm_r, superlu.perm_c)
@@ -50,7 +50,9 @@ def in_strips(superlu: Any, symmetric: bool) -> Factors:
     rows, columns = (
         np.argsort(own)[order].astype(np.uint32) for own in (superlu.perm_r, superlu.perm_c)
     )
-    return Factors(first, second, np.pad(pivots[order], (0, -len(order) % _HEIGHT)), rows, columns)
+    return StripFactors(
+        first, second, np.pad(pivots[order], (0, -len(order) % _HEIGHT)), rows, columns
+    )
 
 
 def _strips(triangle: Any, order: np.ndarray) -> Strips:
@@ -72,7 +74,7 @@ def _strips(triangle: Any, order: np.ndarray) -> Strips:
 
 
 @kernel
-def invert(z: np.ndarray, r: np.ndarray, work: np.ndarray, factors: Factors) -> None:
+def invert(z: np.ndarray, r: np.ndarray, work: np.ndarray, factors: StripFactors) -> None:
     """Solve for `z`, which may be `r`. `work` has a row for each of the pivots."""
     for i in range(len(r)):
         store(work, i, load(r, factors.rows[i]))

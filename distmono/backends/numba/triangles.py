@@ -31,7 +31,7 @@ from distmono.backends.numba.lanes import (
     times,
     zero,
 )
-from distmono.backends.numba.strips import Factors, in_strips, invert
+from distmono.backends.numba.strips import StripFactors, in_strips, invert
 from distmono.backends.outcome import Goal, Iterates
 from distmono.linalg.affine import Affine, Segments
 
@@ -60,7 +60,7 @@ class Triangles:
 
 
 @kernel
-def _solve(out: np.ndarray, f: np.ndarray, factors: Factors) -> None:
+def _solve(out: np.ndarray, f: np.ndarray, factors: StripFactors) -> None:
     x, work = blank(f.shape[1], f), blank(len(factors.pivots), f)
     for first in range(0, len(out), LANES):
         take_group(x, f, first)
@@ -85,7 +85,7 @@ def _iterate(
     f: np.ndarray,
     weights: np.ndarray,
     terms: Segments,
-    factors: Factors,
+    factors: StripFactors,
     goal: np.ndarray,
     max_steps: np.ndarray,
     patience: float,
