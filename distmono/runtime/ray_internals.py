@@ -90,6 +90,15 @@ def keep_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
 
 
+def has_replica(handle: Any) -> bool:
+    """Whether a deployment has a running replica, by the controller's last word to this handle.
+
+    The first call subscribes the handle. `serve.status` would hold the GIL for a tenth of a second.
+    """
+    router = handle._init_router()._asyncio_router.request_router
+    return bool(router and router.curr_replicas)
+
+
 def proxy_address() -> tuple[str, int] | None:
     """The host and port on which the cluster's Serve listens, if it has been started."""
     from ray.serve.context import _disconnect, _get_global_client

@@ -13,6 +13,7 @@ import shlex
 import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -133,6 +134,7 @@ def test_a_job_and_then_the_service_add_nodes_and_let_them_go(
     a = model.problem.draw(3, 0)["a"].numpy()
     np.testing.assert_allclose(client.predict(a)["y"], model.predict(a), atol=1e-6)
     assert set(client.solve(a=a, f=1.0)["status"]) == {"converged"}
+    assert urlopen(f"http://127.0.0.1:{port}/readyz").status == 200
     with pytest.raises(InputError, match="token"):
         Client(f"http://127.0.0.1:{port}", "wrong").info()
     assert len(gpu_nodes()) > used

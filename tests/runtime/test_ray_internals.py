@@ -36,7 +36,13 @@ PARTS = {
     "ray.serve.context:_disconnect": "",
     "ray.serve.context:_get_global_client": "raise_if_no_controller_running",
     "ray.serve._private.client:ServeControllerClient.http_config": "",
+    "ray.serve._private.constants": "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD "
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP",
     "ray.serve._private.replica": "add_port_to_grpc_server",
+    "ray.serve._private.request_router.request_router:RequestRouter.curr_replicas": "",
+    "ray.serve._private.router:AsyncioRouter.request_router": "",
+    "ray.serve._private.router:CurrentLoopRouter": "_asyncio_router",
+    "ray.serve.handle:DeploymentHandle._init_router": "",
     "ray.train.v2._internal.constants": "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S "
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S",
     "ray.train.v2._internal.exceptions:WorkerGroupStartupTimeoutError": "",

@@ -122,6 +122,11 @@ def service(models, tmp_path_factory, free_port):
             yield service
 
 
+def processes(name):
+    family = psutil.Process().children(recursive=True)
+    return [p for p in family if p.status() != "zombie" and name in "".join(p.cmdline())]
+
+
 def close(y, expected):
     return y.shape == expected.shape and np.abs(y - expected).max() < 1e-4 * np.abs(expected).max()
 
@@ -262,6 +267,12 @@ def test_every_process_listens_on_loopback_only(service):
     assert addresses == {"127.0.0.1"}
 
 
+def test_each_ingress_replica_listens_itself(service):
+    for replica in (replicas := processes("ingress")):
+        assert service.port in {c.laddr.port for c in replica.net_connections() if not c.raddr}
+    assert (len(replicas), processes("ProxyActor")) == (2, [])
+
+
 def test_clients_share_batches_but_not_faults(service, models, wait_until):
     expected, names = models[0].predict(X), ("samples_total", "batches_total")
     # Each ingress replica reports every two seconds.
@@ -293,11 +304,9 @@ SLOW = {"a": np.exp(X[0].repeat(3, 0).repeat(3, 1)), "f": 1, "times": [1], "dt":
 
 
 def slow_solvers_are_busy():
-    family = psutil.Process().children(recursive=True)
-    own = [p for p in family if p.status() != "zombie" and "slow-solver" in "".join(p.cmdline())]
     niced = [
         (p, thread.id)
-        for p in own
+        for p in processes("slow-solver")
         for thread in p.threads()
         if os.getpriority(os.PRIO_PROCESS, thread.id) > p.nice()
     ]
@@ -427,8 +436,7 @@ def test_a_damaged_manifest_leaves_the_old_version_serving(service, models):
 
 def test_a_killed_expert_replica_costs_no_request(service, models, wait_until):
     expected = models[0].predict(X)
-    family = psutil.Process().children(recursive=True)
-    replicas = [p for p in family if p.status() != "zombie" and "experts-0" in "".join(p.cmdline())]
+    replicas = processes("experts-0")
     assert len(replicas) == 2
     with under_load(service, lambda y, rows, _: close(y, expected[rows])) as verdicts:
         wait_until(lambda: len(verdicts) > 20)
@@ -456,3 +464,13 @@ def test_what_cannot_be_served_is_refused_before_it_starts(service, monkeypatch,
     refused("listens at 127.0.0.1")
     with pytest.raises(dm.InputError, match="cannot fit"):
         assemble(ServiceSettings.of(model=service.folder, gpus=1, replicas=10**4), None)
+
+
+def test_a_lost_ingress_replica_leaves_the_other_and_a_lost_solver_is_reported(service, wait_until):
+    (lost := processes("ingress")[0]).kill()
+    psutil.wait_procs([lost], 10)
+    assert [service.ask("/readyz").status for _ in range(8)] == [200] * 8
+    for replica in processes(":solver"):
+        replica.kill()
+    wait_until(lambda: b"solver has no running replica" in service.ask("/readyz").body, 40)
+    assert service.ask("/healthz").status == 200

@@ -13,6 +13,7 @@ from distmono.problems import LinearProblem
 from distmono.runtime import resources
 from distmono.runtime.serving.gate import own_token_digest
 from distmono.runtime.serving.ingress import Ingress
+from distmono.runtime.serving.listener import Endpoint
 from distmono.runtime.serving.metrics import Metrics
 from distmono.runtime.serving.pools import ExpertPool, SolverPool
 from distmono.runtime.serving.settings import ServiceSettings
@@ -27,13 +28,22 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
 
+# Work runs on threads of our own, so a call need not also pass between three of Serve's.
+ONE_LOOP = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The entry point of Serve's configuration files."""
     return assemble(ServiceSettings.of(**args), own_token_digest())
 
 
-def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.Application:
+def assemble(
+    settings: ServiceSettings, token_digest: bytes | None, endpoint: Endpoint | None = None
+) -> serve.Application:
+    """With an `endpoint`, the ingress listens there itself."""
     model = load(settings.model)
     leaves = len(model.mono.leaves) if model.mono else 1
     # A replica takes 300 MB before it loads anything, so many leaves share few deployments.
@@ -41,19 +51,23 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
     gpus = _gpu_share(settings, pools + 2)
 
     def deployment(
-        kind: type, name: str, needed: bool, target: int, gpus: float = 0, **options: Any
+        kind: type, name: str, needed: bool, target: int | None, gpus: float = 0, **options: Any
     ) -> serve.Deployment:
+        """It scales to `target` requests a replica, or with None not at all."""
+        scaling = {
+            "min_replicas": settings.replicas if needed else 0,
+            "max_replicas": settings.most_replicas,
+            "target_ongoing_requests": target,
+        }
+        options |= (
+            {"autoscaling_config": scaling} if target else {"num_replicas": settings.replicas}
+        )
         return serve.deployment(
             name=name,
             ray_actor_options={
                 "num_cpus": settings.cpus,
                 "num_gpus": gpus,
-                "runtime_env": {"env_vars": _KEEP_FREED_MEMORY},
-            },
-            autoscaling_config={
-                "min_replicas": settings.replicas if needed else 0,
-                "max_replicas": settings.most_replicas,
-                "target_ongoing_requests": target,
+                "runtime_env": {"env_vars": _KEEP_FREED_MEMORY | ONE_LOOP},
             },
             graceful_shutdown_wait_loop_s=0.2,
             graceful_shutdown_timeout_s=settings.limits.seconds,
@@ -77,13 +91,14 @@ def assemble(settings: ServiceSettings, token_digest: bytes | None) -> serve.App
         serve.ingress()(Ingress),
         "ingress",
         needed=True,
-        target=max(1, pending // 4),
+        # Serve cannot count the requests that do not pass through it.
+        target=None if endpoint else max(1, pending // 4),
         # Serve lets more in than the gate does, so that health checks pass under overload.
         max_ongoing_requests=pending + 64,
         max_queued_requests=pending + 64,
         backpressure_config={"retry_after_s": 1},
     )
-    return ingress.bind(settings, token_digest, experts, small, slow, metrics.bind())
+    return ingress.bind(settings, token_digest, experts, small, slow, metrics.bind(), endpoint)
 
 
 def _gpu_share(settings: ServiceSettings, computing: int) -> float:

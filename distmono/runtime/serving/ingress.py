@@ -13,12 +13,12 @@ from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
 from distmono.model.model import Model
 from distmono.problems import LinearProblem
-from distmono.runtime.ray_internals import keep_on_loopback
+from distmono.runtime.ray_internals import has_replica, keep_on_loopback
 from distmono.runtime.serving import requests
 from distmono.runtime.serving.batching import Answer, Batcher, detached, split
 from distmono.runtime.serving.gate import Gate
+from distmono.runtime.serving.listener import Endpoint, Listener
 from distmono.runtime.serving.metrics import Tally
-from distmono.runtime.serving.readiness import Readiness
 from distmono.runtime.serving.replica import Unavailable, call, logger
 from distmono.runtime.serving.requests import Gradient
 from distmono.runtime.serving.routes import routes
@@ -31,6 +31,8 @@ _BATCH_VALUES = 1 << 20
 
 
 class Ingress:
+    _listener: Listener | None = None
+
     async def __init__(  # type: ignore[misc]
         self,
         settings: ServiceSettings,
@@ -39,11 +41,15 @@ class Ingress:
         solver: DeploymentHandle,
         slow_solver: DeploymentHandle,
         metrics: DeploymentHandle,
+        endpoint: Endpoint | None = None,
     ) -> None:
+        """It listens at `endpoint`, if it has one, and else only behind Serve's proxy."""
         keep_on_loopback()
-        self._settings, self._token_digest = settings, token_digest
+        self._settings = settings
         self._pools, self._solvers, self._metrics = pools, [solver, slow_solver], metrics
-        self._solves, self._readiness = Solves(settings, solver, slow_solver), Readiness()
+        for handle in (*pools, solver, slow_solver):
+            has_replica(handle)  # so that the answer is there by the first probe
+        self._solves = Solves(settings, solver, slow_solver)
         self._waking: dict[str, asyncio.Task[None]] = {}
         self._open = partial(open_version, settings.model, settings.memory_mb)
         self.version = self._open()
@@ -51,11 +57,21 @@ class Ingress:
         self._batcher, self._tally = Batcher(self._predict_batch, _BATCH_VALUES), Tally()
         self._reloading = asyncio.Lock()
         self._upkeep = detached(self._poll())
+        self._app = routes(self, settings.limits)
+        self._app.add_middleware(Gate, settings, token_digest, self._observe)
+        self._listener = Listener(self._app, endpoint) if endpoint else None
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = routes(self, self._settings.limits)
-        app.add_middleware(Gate, self._settings, self._token_digest, self._observe)
-        return app
+        return self._app
+
+    async def check_health(self) -> None:
+        if self._listener:
+            self._listener.check()
+
+    async def __del__(self) -> None:
+        """Serve awaits this when it stops the replica, even one that failed to start."""
+        if self._listener:
+            await self._listener.close()
 
     def _observe(self, route: str, status: int, seconds: float) -> None:
         self._tally.requests.append((route, status, seconds))
@@ -81,9 +97,8 @@ class Ingress:
     async def check_ready(self) -> None:
         needed = [*self._pools] if predicts(self.version.model) else []
         needed += self._solvers if isinstance(self.version.model.problem, LinearProblem) else []
-        running = await self._readiness.running()
         for handle in needed:
-            if handle.deployment_name not in running:
+            if not has_replica(handle):
                 # One that the first version did not need starts only when it is called.
                 self._wake(handle)
                 raise Unavailable(f"{handle.deployment_name} has no running replica")

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ from ray import serve
 from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
 from distmono.runtime import ray_internals, session
+from distmono.runtime.serving import listener
 from distmono.runtime.serving.gate import is_loopback, own_token_digest
 from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.worker import plain_input_errors
@@ -31,17 +31,19 @@ def running(args: Mapping[str, Any], host: str, port: int, address: str | None) 
             "set DISTMONO_TOKEN, or add --allow-anonymous"
         )
     model_folder.read_manifest(settings.model)
-    if not (address or os.environ.get("RAY_ADDRESS")):
+    if local := not (address or os.environ.get("RAY_ADDRESS")):
         _check_free(host, port)  # Before Ray starts, which takes seconds.
-    with session.attach(address), listening(host, port) as url:
+    # A Ray that others may use keeps its proxy, which their applications need too.
+    direct = local and listener.SHARES_PORTS and not ray.is_initialized()
+    with session.attach(address), listening(host, port, proxy=not direct) as url:
         with plain_input_errors():
-            ray.get(_start.remote(settings, token_digest))
+            ray.get(_start.remote(settings, token_digest, (host, port) if direct else None))
         yield url
 
 
 @contextmanager
-def listening(host: str, port: int) -> Iterator[str]:
-    """Start Serve's HTTP proxy and yield its URL. Delete the application after the block."""
+def listening(host: str, port: int, proxy: bool = True) -> Iterator[str]:
+    """Start Serve and yield the service's URL. Delete the application after the block."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     # A cluster has one proxy, on its head, and Serve ignores a second choice of address.
     if (chosen := ray_internals.proxy_address()) and chosen != (host, port):
@@ -52,7 +54,9 @@ def listening(host: str, port: int) -> Iterator[str]:
     url = url_of(host, port, session.head()["NodeManagerAddress"], ray.util.get_node_ip_address())
     if chosen is None:
         session.on_head(_check_free, host, port)
-        serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
+        serve.start(
+            "HeadOnly" if proxy else "Disabled", {"host": host, "port": port}, logging_config=_QUIET
+        )
     try:
         yield url
     finally:
@@ -72,8 +76,7 @@ def url_of(host: str, port: int, head: str, here: str) -> str:
 
 def _check_free(host: str, port: int) -> None:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
+        listener.bound(host, port).close()
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
 
@@ -83,7 +86,9 @@ def deploy(application: serve.Application) -> None:
 
 
 @ray.remote(num_cpus=0, max_calls=1, max_retries=0)
-def _start(settings: ServiceSettings, token_digest: bytes | None) -> None:
+def _start(
+    settings: ServiceSettings, token_digest: bytes | None, endpoint: listener.Endpoint | None
+) -> None:
     from distmono.runtime.serving.application import assemble
 
-    deploy(assemble(settings, token_digest))
+    deploy(assemble(settings, token_digest, endpoint))

@@ -35,6 +35,7 @@ from distmono.problems.random_fields import gaussian_field
 from distmono.runtime import session
 from distmono.runtime.client import Client
 from distmono.runtime.ray_internals import keep_on_loopback
+from distmono.runtime.serving.application import ONE_LOOP
 from distmono.runtime.serving.lifetime import deploy, listening
 from distmono.solvers import solve
 
@@ -72,6 +73,7 @@ def run(out: str, seconds: float, progress: Progress, cases: Sequence[str] = CAS
     report = Report("Serving")
     report.text(
         "The clients share the machine with the service, and replicas do not autoscale here. "
+        "The application that does nothing is behind Serve's proxy, which the service bypasses. "
         "Predictions are 64 x 64 in single precision, sent as Arrow, and the library uses all the "
         "cores. Each leaf has its own perturbation of one briefly fitted coefficient expert. "
         "Memory is summed over all the processes of the service after the load; PSS counts a "
@@ -269,7 +271,8 @@ def _idle_application(seconds: float) -> Load:
             return await self._behind.remote() if self._behind else ""
 
     port = _free_port()
-    idle = serve.deployment(Idle, max_ongoing_requests=100, ray_actor_options={"num_cpus": 0})
+    options = {"num_cpus": 0, "runtime_env": {"env_vars": ONE_LOOP}}
+    idle = serve.deployment(Idle, max_ongoing_requests=100, ray_actor_options=options)
     front, back = idle.options(name="front"), idle.options(name="back")
     with session.embedded(), listening("127.0.0.1", port):
         deploy(front.bind(back.bind()))
