@@ -23,6 +23,7 @@ def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, mo
     settings = ServiceSettings(model=str(tmp_path / "model"))
     for module in (ingress, pools):
         monkeypatch.setattr(module, "keep_on_loopback", lambda: None)
+    monkeypatch.setattr(ingress, "has_replica", lambda handle: True)
     monkeypatch.setattr(pools.worker, "device", lambda: torch.device("cpu"))
 
     async def serve(*requests):

@@ -38,6 +38,7 @@ def serving(model, folder, **limits):
         service = object.__new__(ingress.Ingress)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(ingress, "keep_on_loopback", lambda: None)
+            patch.setattr(ingress, "has_replica", lambda handle: True)
             await service.__init__(
                 chosen,
                 None,
