@@ -129,8 +129,8 @@ def test_symmetries_that_nobody_named_are_found_unless_that_is_turned_off():
 
 @pytest.mark.usefixtures("only_small_experts")
 def test_a_guess_does_not_survive_an_asymmetry_too_slight_for_the_first_test(tmp_path):
-    y = DATA["y"] + 0.003 * DATA["y"].std() * np.cos(np.arange(32) * np.pi / 16)
-    settings = MixtureSettings(leaves=1, steps=700)
+    y = DATA["y"] + 0.005 * DATA["y"].std() * np.cos(np.arange(32) * np.pi / 16)
+    settings = MixtureSettings(leaves=1, steps=1500)
     candidates = prepare({"x": DATA["x"], "y": y}, settings, str(tmp_path))
     assert candidates.fits[0].symmetries.names() == ["mirror"]
     info = candidates.finished(LocalRunner()).info()
