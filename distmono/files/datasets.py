@@ -76,8 +76,16 @@ class _Named(dict[str, Value]):
 class Arrays:
     """An open file of arrays, read a slice at a time."""
 
-    def __init__(self, path: str, kind: str, columns: Mapping[str, Column], group: str) -> None:
+    def __init__(
+        self,
+        path: str,
+        kind: str,
+        columns: Mapping[str, Column],
+        group: str,
+        places: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> None:
         self._path, self._kind, self._columns = path, kind, _Named(columns, group)
+        self._places = places or {}
         self.shapes = _Named({key: tuple(column.shape) for key, column in columns.items()}, group)
 
     @property
@@ -104,6 +112,18 @@ class Arrays:
             array = array[:: wanted.step]
         return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
+    def side_by_side(self) -> np.ndarray | None:
+        """All columns of a table of text, in the file's own order. Other formats have none."""
+        if not self._places:
+            return None
+        table = np.column_stack([self.read(key) for key in self._places])
+        places = np.concatenate(list(self._places.values()))
+        if table.shape[1:] != places.shape:
+            raise InputError(
+                f"{storage.shown(self._path)} is a table; leave out --shape and --stride"
+            )
+        return table[:, np.argsort(places)]
+
 
 @contextmanager
 def open_arrays(source: str | Excerpt) -> Iterator[Arrays]:
@@ -125,10 +145,11 @@ def open_arrays(source: str | Excerpt) -> Iterator[Arrays]:
             columns = module.read(path, stack)
         if not columns:
             raise InputError(f"{storage.shown(path)} holds no arrays")
-        group = _common_group(columns) if suffix != ".csv" else ""
+        places = {key: column.places for key, column in columns.items() if column.places}
+        group = "" if places else _common_group(columns)
         with storage.parsing(path, module.KIND), storage.about(path):
             columns = excerpt.cut({k.removeprefix(group): c for k, c in columns.items()})
-        yield Arrays(path, module.KIND, columns, group)
+        yield Arrays(path, module.KIND, columns, group, places)
 
 
 def _common_group(keys: Iterable[str]) -> str:

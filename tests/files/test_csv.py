@@ -116,3 +116,24 @@ def test_any_text_is_read_or_refused_with_a_cause(tmp_path_factory, text):
 
 def test_one_typographic_minus_does_not_change_the_encoding(tmp_path):
     assert read(tmp_path, "1.5,\N{MINUS SIGN}2.25,7.5\n")["t"].tolist() == [[1.5, -2.25, 7.5]]
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["x_0.25;x_0.5;x_1", "x 0,25;x 0,5;x 1", "x(-2);x(-1);x(0)", "x0 [m];x1 (1/s);x2[-]"],
+)
+def test_coordinates_and_units_in_names_leave_the_columns_in_place(tmp_path, header):
+    assert read(tmp_path, f"{header}\n1.5;2.5;3.5\n")["x"].tolist() == [[1.5, 2.5, 3.5]]
+
+
+@pytest.mark.parametrize("header", ["E1,nu,E2", "k2,k1,m", "k,m,K", "a,b,c"])
+def test_columns_side_by_side_keep_the_files_order(tmp_path, header):
+    read(tmp_path, f"{header}\n1.5,2.5,3.5\n4.5,5.5,6.5\n")
+    with files.open_arrays(files.Excerpt(f"{tmp_path}/t.csv", samples=(1, 2))) as data:
+        assert data.side_by_side().tolist() == [[4.5, 5.5, 6.5]]
+
+
+def test_it_is_said_when_columns_move(tmp_path, caplog):
+    caplog.set_level("INFO")
+    assert read(tmp_path, "x-2,y,x-1\n1.5,2.5,3.5\n")["x"].tolist() == [[3.5, 1.5]]
+    assert "the array x is the columns x-1, x-2" in caplog.text

@@ -27,6 +27,8 @@ class Column(NamedTuple):
 
     shape: tuple[int, ...]
     rows: Callable[[int, int], np.ndarray]
+    places: tuple[int, ...] = ()
+    """In a table of text, which of its columns these are."""
 
 
 def in_memory(array: np.ndarray) -> Column:

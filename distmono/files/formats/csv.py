@@ -23,6 +23,8 @@ _NUMERIC = re.compile(r"[+-]?([.,]*+\d[\d.,]*+([ed][+-]?\d++)?|nan|inf(inity)?)"
 _PLAIN = str.maketrans(",dD", ".ee")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _WHOLE = re.compile(r"[+-]?\d{1,18}")
+_UNIT = re.compile(r"(?<=[\d\s\])])[(\[](?:-|%|(?=[^(\[]*[^\W\d_])[^(\[]*)[)\]]$")
+_COORDINATE = re.compile(r"\d\.\d|\d,\d+$|[\W_]-\d|%")
 _MISSING = re.compile(r"<?n[./]?[ad]\.?>?|null|none|nil|missing|err:\d+|\\n|\W*", re.IGNORECASE)
 
 
@@ -58,17 +60,28 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
         raise InputError(f"{shown(path)}, {error}") from error
     for level, remark in remarks:
         log.log(level, f"{shown(path)}: {remark}")
-    groups: dict[str, list[tuple[list[int], int]]] = {}
+    arrays = {}
+    for key, own in _groups(names, stem(path)).items():
+        if own != list(range(own[0], own[0] + len(own))):
+            order = ", ".join(names[column] for column in own[:8]) + ", ..." * (len(own) > 8)
+            log.info(f"{shown(path)}: the array {key} is the columns {order}")
+        values = table[:, own[0] if len(own) == 1 else own]
+        arrays[key] = in_memory(values)._replace(places=tuple(own))
+    return arrays
+
+
+def _groups(names: list[str], unnamed: str) -> dict[str, list[int]]:
+    """Each array's columns in the order of their indices. Coordinates, as in x_0.25, are none."""
+    groups: dict[str, list[tuple[str, int]]] = {}
     spelling: dict[str, str] = {}
-    for column, name in enumerate(names):
+    for column, name in enumerate(_UNIT.sub("", name) for name in names):
         key = re.sub(r"^[\W_\d]*", "", name[::-1])[::-1]
-        numbers = [int(number) for number in re.findall(r"\d+", name[len(key) :])]
-        key = spelling.setdefault(key.casefold(), key) or stem(path)
-        groups.setdefault(key, []).append((numbers, column))
-    ordered = {key: [column for _, column in sorted(own)] for key, own in groups.items()}
-    return {
-        key: in_memory(table[:, own[0] if len(own) == 1 else own]) for key, own in ordered.items()
-    }
+        array = spelling.setdefault(key.casefold(), key) or unnamed
+        groups.setdefault(array, []).append((name[len(key) :], column))
+    for own in groups.values():
+        if not any(_COORDINATE.search(ending) for ending, _ in own):
+            own.sort(key=lambda one: [int(number) for number in re.findall(r"\d+", one[0])])
+    return {key: [column for _, column in own] for key, own in groups.items()}
 
 
 def _parse(text: str) -> _Table:
