@@ -111,8 +111,16 @@ def proxy_address() -> tuple[str, int] | None:
 def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
     """A Ray Train trainer with no retries and no process group: each team makes its own."""
     from ray.train.v2._internal.execution.controller.controller import TrainController
+    from ray.train.v2._internal.execution.scaling_policy.fixed import FixedScalingPolicy
     from ray.train.v2.api.config import FailureConfig, RunConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class Policy(FixedScalingPolicy):
+        # Ray Data's coordinator takes seconds to start. The autoscaler sees the placement group.
+        def _send_resource_request(self) -> None:
+            pass
+
+        _maybe_send_resource_request = _cancel_resource_request = _send_resource_request
 
     class Trainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
@@ -125,6 +133,7 @@ def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
         def _initialize_and_run_controller(self, **arguments: Any) -> Any:
             # The caller is an actor already. A second one would add seconds to every stage.
             async def control() -> Any:
+                arguments["scaling_policy"] = Policy(scaling)
                 controller = TrainController(**arguments)
                 await controller.run()
                 return controller.get_result()

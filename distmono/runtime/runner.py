@@ -4,12 +4,14 @@ import io
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 import torch
 from ray.cloudpickle import CloudPickler
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
@@ -30,6 +32,7 @@ class RayRunner:
     def __init__(self, demand: resources.Demand, progress: Progress) -> None:
         self._demand, self._progress = demand, progress
         self._stage: Any = None
+        self._kept: resources.Demand | None = None  # the last stage's workers, who may still wait
 
     def map(
         self,
@@ -39,6 +42,7 @@ class RayRunner:
         *,
         gpu: bool = False,
     ) -> Iterator[Result]:
+        self._release()
         demand = self._demand.for_device() if gpu else replace(self._demand, gpus=0)
         # Twice the room keeps every worker's next task queued, and lets an autoscaler see demand.
         limit = demand.workers or 2 * max(1, min(demand.room(resources.possible()), 1000))
@@ -68,7 +72,7 @@ class RayRunner:
                     ray.cancel(unfinished)
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
-        """Run the fits in one trainer. If a worker dies, retry the unfinished ones in another."""
+        """Run the fits as one stage. If a worker dies, retry the unfinished ones in another."""
         pending = _unfinished(fits)
         self._progress(label, len(fits) - len(pending), len(fits))
         demand, strikes, may_grow = self._demand.for_device(), 0, True
@@ -79,8 +83,11 @@ class RayRunner:
             if not ceiling:
                 raise RuntimeError("the cluster has lost every node that could train")
             grows = may_grow and ceiling > demand.room(resources.present())
-            room = ceiling if grows else demand.free_room(wanted)
-            demand_now = replace(demand, workers=max(1, min(wanted, room)))
+            demand_now = replace(demand, workers=min(wanted, ceiling))
+            if not self._keeps(demand_now):
+                self._release()
+                room = ceiling if grows else demand.free_room(wanted)
+                demand_now = replace(demand, workers=max(1, min(wanted, room)))
             outcome = self._attempt(label, pending, len(fits), demand_now, grows)
             left = _unfinished(pending)
             if outcome.kind == "finished" and left:
@@ -108,16 +115,18 @@ class RayRunner:
     ) -> Outcome:
         if self._stage is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+            # Every idle worker has a call waiting in it.
             stage = ray.remote(StageActor).options(
-                num_cpus=0, max_concurrency=4, scheduling_strategy=here
+                num_cpus=0, max_concurrency=2**16, scheduling_strategy=here
             )
             self._stage = stage.remote()
         workers = demand.workers or 1
         pieces = stacked(pending, workers, demand.gpus > 0)
         # By reference, so that each worker fetches only its own fits and the trainer none.
         runs = [ray.put(piece.run) for piece in pieces]
-        ray.get(self._stage.load.remote(runs, team_sizes(pieces[:workers], workers, demand.gpus)))
-        running = self._stage.run.remote(demand.gpus, 600 if grows else 30)
+        teams = team_sizes(pieces[:workers], workers, demand.gpus)
+        running = self._stage.run.remote(runs, teams, demand.gpus, 600 if grows else 30)
+        self._kept = None
         shown_done = 0
         while not ray.wait([running], timeout=0.25)[0]:
             done = ray.get(self._stage.done.remote()) * len(pending) // len(runs)
@@ -125,7 +134,19 @@ class RayRunner:
                 self._progress(label, total - len(pending) + done, total)
                 shown_done = done
         with worker.plain_input_errors():
-            return ray.get(running)
+            outcome = ray.get(running)
+        if outcome.kind == "finished":
+            self._kept = replace(demand, workers=outcome.workers)
+        return outcome
+
+    def _keeps(self, demand: resources.Demand) -> bool:
+        """Whether the last stage's workers suit the next, with at most one of them left idle."""
+        return self._kept in [replace(demand, workers=(demand.workers or 1) + n) for n in (0, 1)]
+
+    def _release(self) -> None:
+        if self._kept:
+            self._kept = None
+            ray.get(self._stage.release.remote())
 
     def room(self) -> int:
         """How many tasks with `gpu` can run at once."""
@@ -135,6 +156,8 @@ class RayRunner:
     def close(self) -> None:
         """Kill the stage actor, and with it the training workers that it owns."""
         if self._stage is not None:
+            with suppress(RayError):
+                self._release()
             ray.kill(self._stage)
 
 

@@ -99,13 +99,33 @@ def test_a_prepared_solver_reaches_a_task(cluster):
     np.testing.assert_allclose(there.u, here, rtol=1e-12)
 
 
-def test_each_fit_gets_its_own_actor_and_its_share_of_a_gpu(cluster, tmp_path):
+def holds_workers():
+    return any(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
+
+
+def test_each_fit_gets_its_own_actor_and_later_stages_reuse_them(cluster, tmp_path):
+    def refuse(device):
+        record(tmp_path, "bad", None, device)
+        raise InputError("this shard is refused")
+
+    def stage(names):
+        runner.train("fits", [fit(tmp_path, name) for name in names])
+        return [files.read_json(f"{tmp_path}/{name}") for name in names]
+
     with runtime.connect(cluster.address, gpus=0.5) as runner:
-        runner.train("fits", [fit(tmp_path, name) for name in "abcd"])
-    places = [files.read_json(f"{tmp_path}/{name}") for name in "abcd"]
-    assert len({place["pid"] for place in places}) == 4
-    assert list(Counter(place["node"] for place in places).values()) == [2, 2]
-    assert all(place["gpus"] != "[]" for place in places)
+        places = stage("abcd")
+        assert len({place["pid"] for place in places}) == 4
+        assert list(Counter(place["node"] for place in places).values()) == [2, 2]
+        assert all(place["gpus"] != "[]" for place in places)
+        assert stage("efg") == places[:3]
+        assert stage("hijk") == places
+
+        # A fit's own error is raised, and not retried.
+        bad = StagedFit(f"{tmp_path}/never", refuse)
+        with pytest.raises(InputError, match=r"^this shard is refused$"):
+            runner.train("fits", [bad, fit(tmp_path, "l"), fit(tmp_path, "m")])
+        assert starts(tmp_path)["bad"] == 1
+        assert not holds_workers()
 
 
 def test_tasks_that_suit_a_gpu_take_one_unless_the_cpu_is_asked_for(cluster):
@@ -119,20 +139,7 @@ def test_tasks_that_suit_a_gpu_take_one_unless_the_cpu_is_asked_for(cluster):
             assert held(runner, True) == {"[]"}
 
 
-def test_a_fits_own_error_is_raised_and_not_retried(cluster, tmp_path):
-    def refuse(device):
-        record(tmp_path, "bad", None, device)
-        raise InputError("this shard is refused")
-
-    with (
-        runtime.connect(cluster.address) as runner,
-        pytest.raises(InputError, match=r"^this shard is refused$"),
-    ):
-        runner.train("fits", [StagedFit(f"{tmp_path}/never", refuse)])
-    assert starts(tmp_path) == {"bad": 1}
-
-
-def test_a_team_that_loses_a_member_starts_again(cluster, tmp_path):
+def test_a_team_that_loses_a_member_starts_again(cluster, tmp_path, wait_until):
     def together(device):
         members, total = team.current(), torch.ones(1)
         files.write_json(f"{tmp_path}/started/{members.rank}-{os.getpid()}", None)
@@ -146,6 +153,8 @@ def test_a_team_that_loses_a_member_starts_again(cluster, tmp_path):
 
     with runtime.connect(cluster.address) as runner:
         runner.train("fits", [StagedFit(f"{tmp_path}/sum", together, batch=(8, 2**20))])
+        assert holds_workers()
+        wait_until(lambda: not holds_workers(), 30)  # as no other stage comes
     total, *addresses = files.read_json(f"{tmp_path}/sum")
     assert (total, starts(tmp_path)) == (4, {"0": 2, "1": 2})
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
@@ -155,11 +164,9 @@ def test_a_stage_that_finds_no_room_says_so_and_keeps_none(cluster, tmp_path):
     runs = [fit(tmp_path, name).run for name in "abc"]
     with runtime.connect(cluster.address):
         stage = ray.remote(StageActor).options(num_cpus=0).remote()
-        ray.get(stage.load.remote([ray.put(run) for run in runs], [1] * len(runs)))
-        assert ray.get(stage.run.remote(gpus=1, patience=0.5)).kind == "no room"
-        assert {group["state"] for group in ray.util.placement_group_table().values()} == {
-            "REMOVED"
-        }
+        running = stage.run.remote([ray.put(run) for run in runs], [1] * 3, gpus=1, patience=0.5)
+        assert ray.get(running).kind == "no room"
+        assert not holds_workers()
     assert not starts(tmp_path)
 
 
@@ -292,6 +299,7 @@ def test_a_program_gets_its_local_results_from_the_cluster(cluster, bucket, monk
         with dm.cluster(workers=2, gpus=0, storage=f"{bucket}/work"):
             there = work()
         assert ray.is_initialized()
+        assert not holds_workers()
     assert teams == [[2]]
     for ours, theirs, tolerance in zip(here, there, [1e-4, *[1e-9] * 5], strict=True):
         np.testing.assert_allclose(theirs, ours, atol=tolerance)

@@ -48,6 +48,12 @@ PARTS = {
     "ray.train.v2._internal.exceptions:WorkerGroupStartupTimeoutError": "",
     "ray.train.v2._internal.execution.controller.controller:TrainController.run": "async",
     "ray.train.v2._internal.execution.controller.controller:TrainController.get_result": "",
+    "ray.train.v2._internal.execution.scaling_policy.fixed:FixedScalingPolicy": (
+        "_maybe_send_resource_request"
+    ),
+    "ray.train.v2._internal.execution.scaling_policy:ScalingPolicy": (
+        "_send_resource_request _cancel_resource_request"
+    ),
     "ray.train.v2.api.config:FailureConfig.controller_failure_limit": "",
     "ray.train.v2.api.config:FailureConfig.max_preemption_failures": "",
     "ray.train.v2.api.config:RunConfig": "",
@@ -55,7 +61,7 @@ PARTS = {
         "DatasetsCallback PlacementGroupCleanerCallback"
     ),
     "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer.fit": (
-        "_initialize_and_run_controller _create_default_callbacks"
+        "_initialize_and_run_controller _create_default_callbacks scaling_policy"
     ),
     "ray.train.v2.api.exceptions:ControllerError.__init__": "controller_failure",
 }

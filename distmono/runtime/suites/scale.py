@@ -125,13 +125,18 @@ def _overheads() -> list[Row]:
             runner.train("", fits)
         stamps = [files.read_json(path) for path in paths]
         fitting = max(stamps) - min(stamps)
+        for path in paths[:2]:
+            files.remove(path)
+        with watch:
+            runner.train("", fits[:2])
         list(runner.map("", abs, range(16)))
         with watch:
             list(runner.map("", abs, range(_EMPTY_FITS)))
-    stage, tasks = watch.laps
+    stage, following, tasks = watch.laps
     return [
         {"case": "starting Ray", "seconds": connecting},
-        {"case": "starting and ending a first stage", "seconds": stage - fitting},
+        {"case": "starting a first stage", "seconds": stage - fitting},
+        {"case": "a stage that follows it", "seconds": following},
         {"case": "each fit", "seconds": fitting / _EMPTY_FITS},
         {"case": "each task", "seconds": tasks / _EMPTY_FITS},
     ]
