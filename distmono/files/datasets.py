@@ -33,6 +33,8 @@ _FORMATS = {
     ".tiff": "tiff",
     ".parquet": "parquet",
     ".csv": "csv",
+    ".tsv": "csv",
+    ".txt": "csv",
 }
 _WRITABLE = (".npz", ".h5", ".hdf5", ".mat", ".parquet")
 

@@ -16,7 +16,7 @@ def read(folder, content):
     table=arrays(
         float, st.tuples(st.integers(1, 5), st.integers(2, 5)), elements=st.floats(-1e30, 1e30)
     ),
-    marks=st.sampled_from([",.", " .", ";,", ";.", "\t.", "\t,"]),
+    marks=st.sampled_from([",.", " .", " ,", ";,", ";.", "\t.", "\t,"]),
     ending=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     title=st.sampled_from(["", "Pressures in \N{DEGREE SIGN}C, run 7\n\n", "# made by a script\n"]),
@@ -64,6 +64,11 @@ def test_pandas_labels_are_not_data(tmp_path):
         ("1,2,3\n0.5,1,2\n", "columns' numbers"),
         ("2001;2002;2003\n5;1;2\n", "columns' numbers"),
         ("nothing here\n", "holds no arrays"),
+        ("1+2j,3-1j\n", "line 1: '3-1j' is not a plain real number"),
+        ("1 234,5\n2 345,5\n", "line 1, column 1"),
+        (",x0,x1\n0,1.5,2\nSum,1.5,2\n", "line 3, column 1"),
+        (",x0,x1\n,1.5,2\nSum,1.5,2\n", "line 2, column 1"),
+        ("1.5,2\nThe end\n", "line 2.*start it with #"),
     ],
 )
 def test_nothing_doubtful_is_guessed(tmp_path, content, message):
@@ -137,3 +142,43 @@ def test_it_is_said_when_columns_move(tmp_path, caplog):
     caplog.set_level("INFO")
     assert read(tmp_path, "x-2,y,x-1\n1.5,2.5,3.5\n")["x"].tolist() == [[3.5, 1.5]]
     assert "the array x is the columns x-1, x-2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Pressures, second run\n\nx0,x1\n1.5,2\n3,4\n",
+        "x0,x1\r\r\nm,Pa\r\r\n1.5,2\r\r\n3,4\r\r\n",
+        ",x0,x1\nrun1,1.5,2\n2024-01-02,3,4\n",
+        ";;\n;x0;x1\n;1,5;2\n;3;4\n",
+    ],
+)
+def test_titles_labels_and_margins_are_not_the_table(tmp_path, content):
+    assert {k: v.tolist() for k, v in read(tmp_path, content).items()} == {"x": [[1.5, 2], [3, 4]]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("(1.5)\n2.5\n", "line 1 is read as names"),
+        ("about 1.5\n2.5\n", "line 1 is read as names"),
+        ("1.5 m,2 m\n1.5,2.5\n", "line 1 is read as names"),
+        ("1.200;2.500\n3.100;950\n", "the point in '1.200' is read as decimal"),
+        (",0,1\n0,1.5,2.5\n", ""),
+        ("1.200;2.500\n3.100;0.950\n", ""),
+    ],
+)
+def test_a_doubtful_reading_is_a_warning(tmp_path, caplog, content, message):
+    caplog.set_level("WARNING")
+    read(tmp_path, content)
+    assert message in caplog.text if message else not caplog.text
+
+
+@pytest.mark.parametrize("name", ["t.tsv", "t.TXT"])
+def test_other_names_of_a_table(tmp_path, name):
+    (tmp_path / name).write_text("1.5\t2.5\n")
+    assert files.read_arrays(f"{tmp_path}/{name}")["t"].tolist() == [[1.5, 2.5]]
+
+
+def test_a_title_may_have_as_many_words_as_there_are_columns(tmp_path):
+    assert read(tmp_path, "Second run 7\n\n1.5 2.5 4.5\n")["t"].tolist() == [[1.5, 2.5, 4.5]]

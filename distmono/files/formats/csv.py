@@ -25,6 +25,7 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _WHOLE = re.compile(r"[+-]?\d{1,18}")
 _UNIT = re.compile(r"(?<=[\d\s\])])[(\[](?:-|%|(?=[^(\[]*[^\W\d_])[^(\[]*)[)\]]$")
 _COORDINATE = re.compile(r"\d\.\d|\d,\d+$|[\W_]-\d|%")
+_MISTYPED = re.compile(r"^\W+\d|^\d+[^\d]|\s[+-]?\d+[.,]\d")
 _MISSING = re.compile(r"<?n[./]?[ad]\.?>?|null|none|nil|missing|err:\d+|\\n|\W*", re.IGNORECASE)
 
 
@@ -87,8 +88,15 @@ def _groups(names: list[str], unnamed: str) -> dict[str, list[int]]:
 def _parse(text: str) -> _Table:
     everything, delimiter = _lines(text)
     lines = [line for line in everything if line.cells and not _is_comment(line)]
+    if delimiter == " " and lines[1:] and _is_title(*lines[:2]):
+        del lines[0]
     last = next((line for line in reversed(lines) if _has_number(line)), None)
     if last is None:
+        if lines:
+            raise InputError(
+                f"line {lines[-1].number}: {lines[-1].cells[-1][:60]!r} is not a plain real "
+                "number, nor is any other cell, so the file holds no arrays"
+            )
         return _Table([], np.empty((0, 0)), [])
     first = next(i for i, line in enumerate(lines) if _starts_table(line, len(last.cells)))
     rows, width = lines[first:], len(lines[first].cells)
@@ -96,6 +104,8 @@ def _parse(text: str) -> _Table:
         raise InputError(f"line {rows[0].number}: {width} values, under more names than that")
     # Under the names there may be a line of units.
     full = [line for line in lines[max(0, first - 2) : first] if len(line.cells) == width]
+    if full[1:] and full[1].number - full[0].number > rows[0].number - full[1].number:
+        del full[0]  # An empty line sets a title apart.
     header = full[0 if width > 1 else -1] if full else None
     if header and width > 1 and len(set(header.cells)) == 1 and len(header.cells[0]) > 1:
         raise InputError(
@@ -104,14 +114,21 @@ def _parse(text: str) -> _Table:
         )
     if not header and not rows[0].cells[0] and _counts(rows[0].cells[1:]):  # pandas, with an index
         header, rows = rows[0], rows[1:]
+    index = int(header is not None and not header.cells[0])
+    if index and _has_labels(rows):
+        rows = [row._replace(cells=["0", *row.cells[1:]]) for row in rows]
     values = _numbers(rows, width)
     remarks = _account(everything, header, rows)
+    if delimiter == ";":
+        remarks += _doubts_about_points(rows)
     if not header:
         remarks += _doubts_about_first_row(rows, values)
         if delimiter == "," and width == 2:
             _refuse_decimal_commas(rows)
         return _Table([""] * width, values, remarks)
-    index = int(not header.cells[0])
+    if all(map(_MISTYPED.search, header.cells[index:])):
+        remark = f"line {header.number} is read as names; if it is data, write plain numbers"
+        remarks.append((logging.WARNING, remark))
     return _Table(header.cells[index:], values[:, index:], remarks)
 
 
@@ -121,6 +138,8 @@ def _lines(text: str) -> tuple[list[_Line], str]:
     backwards = (line.strip() for line in reversed(text.splitlines()))
     last = next((line for line in backwards if line[:1] != "#" and re.search(r"\d", line)), "")
     delimiter = next((mark for mark in ";\t|, " if mark in last), ",")
+    if delimiter == "," and re.search(r"\d +[+-]?(?!\d{3}\b)\d", last):  # 1,5 2,5 but not 1 234,5
+        delimiter = " "
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     lines, number = [], 1
     for raw in reader:
@@ -146,6 +165,15 @@ def _is_comment(line: _Line) -> bool:
     return first[:1] == "#" and (first == "#" or ruler or not _is_sample(line))
 
 
+def _is_title(line: _Line, following: _Line) -> bool:
+    """Mostly words, with a number, over an empty line. There may be as many of them as columns."""
+    words = sum(
+        cell[:1].isalpha() and not _NUMERIC.fullmatch(cell) and not _is_missing(cell)
+        for cell in line.cells
+    )
+    return following.number > line.number + 1 and _has_number(line) and 2 * words > len(line.cells)
+
+
 def _is_sample(line: _Line) -> bool:
     return all(_NUMERIC.fullmatch(cell) or _is_missing(cell) for cell in line.cells)
 
@@ -159,6 +187,12 @@ def _starts_table(line: _Line, width: int) -> bool:
     if len(line.cells) == width:
         return _has_number(line) or _is_sample(line)
     return _has_number(line) and (_is_sample(line) or bool(_NUMERIC.fullmatch(line.cells[0])))
+
+
+def _has_labels(rows: list[_Line]) -> bool:
+    """Whether the first column is all text or all empty. A lone word may start a line of sums."""
+    labels = [row.cells[0] for row in rows]
+    return not any(labels) or (all(labels) and not any(map(_NUMERIC.fullmatch, labels)))
 
 
 def _counts(cells: list[str]) -> bool:
@@ -181,9 +215,13 @@ def _numbers(rows: list[_Line], width: int) -> np.ndarray:
     table = np.empty((len(rows), width))
     for values, (number, cells, _) in zip(table, rows, strict=True):
         if len(cells) != width:
-            raise InputError(
-                f"line {number}: {len(cells)} values, after lines of {width}. "
+            remedy = (
                 "With decimal commas, put semicolons between the values"
+                if all(map(_NUMERIC.fullmatch, cells))
+                else "If it is no sample, delete it or start it with #"
+            )
+            raise InputError(
+                f"line {number}: {len(cells)} values, after lines of {width}. {remedy}"
             )
         for column, cell in enumerate(cells, 1):
             if found := fault(cell):
@@ -234,6 +272,16 @@ def _doubts_about_first_row(rows: list[_Line], values: np.ndarray) -> list[tuple
         return [
             (logging.WARNING, f"line {first.number} is read as data; delete it if it is labels")
         ]
+    return []
+
+
+def _doubts_about_points(rows: list[_Line]) -> list[tuple[int, str]]:
+    """Where semicolons part the values, 1.200 beside 950 is often twelve hundred."""
+    cells = [cell for row in rows for cell in row.cells]
+    points = [cell for cell in cells if "." in cell]
+    if 0 < len(points) < len(cells) and all(map(_GROUPED.fullmatch, points)):
+        remark = f"the point in {points[0]!r} is read as decimal; remove it if it marks thousands"
+        return [(logging.WARNING, remark)]
     return []
 
 
