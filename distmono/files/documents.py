@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from distmono.core.errors import InputError
-from distmono.files.storage import about, parsing, read_bytes, shown, write_bytes
+from distmono.files.storage import about, decoded, parsing, read_bytes, shown, write_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,6 +52,19 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 reads 010 as 8, and a range such as 1:30 as 90."""
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        return (
+            int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)
+        )
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 
 # YAML 1.1 reads 1e-8 as text, for want of a decimal point.
 _Loader.add_implicit_resolver(
@@ -65,10 +78,11 @@ def read_config(path: str, model: "type[Checked]", amend: Callable[[Any], Any] =
 
     with parsing(path, "YAML"):
         try:
-            settings = yaml.load(read_bytes(path), _Loader)
+            settings = yaml.load(decoded(read_bytes(path)), _Loader)
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise InputError(f"{shown(path)}{line}: {error.problem}") from error
+            problem = ", ".join(filter(None, (error.context, error.problem)))
+            raise InputError(f"{shown(path)}{line}: {problem}") from error
     if not isinstance(settings, dict | None):
         raise InputError(f"{shown(path)} must hold `key: value` lines")
     with about(path):

@@ -91,6 +91,14 @@ def parsing(path: str, kind: str) -> Iterator[None]:
         raise InputError(f"{shown(path)} is damaged or is not {kind}: {reason}") from error
 
 
+def decoded(content: bytes) -> str:
+    """Text as editors and spreadsheets save it. A byte-order mark goes before these encodings."""
+    from bs4 import UnicodeDammit
+
+    encodings = ["utf-8", "windows-1252", "latin-1"]
+    return UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
+
+
 # A client reads these when it is made, and a program may change them later.
 _ACCOUNT = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 

@@ -69,6 +69,14 @@ def test_yaml_as_people_save_it(tmp_path):
     assert files.read_config(f"{tmp_path}/c.yaml", Config).inner.options == {"rtol": 1e-8}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_yaml_means_what_was_typed(tmp_path, encoding):
+    text = "# Größe\ninner:\n  options: {seed: 010, rows: 1:30, n: 1_000, unit: µm}\n"
+    (tmp_path / "c.yaml").write_text(text, encoding)
+    options = files.read_config(f"{tmp_path}/c.yaml", Config).inner.options
+    assert options == {"seed": 10, "rows": "1:30", "n": 1000, "unit": "µm"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -78,6 +86,7 @@ def test_yaml_as_people_save_it(tmp_path):
         ("more: []\nmore: []", "line 2: more is repeated"),
         ("inner: !!python/name:os.getcwd", "line 1"),
         ("- 1", "key: value"),
+        ("more: []\n---\n", "line 2: expected a single document"),
     ],
 )
 def test_a_bad_configuration_names_its_fault(tmp_path, text, message):

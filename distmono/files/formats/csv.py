@@ -8,16 +8,14 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
-from bs4 import UnicodeDammit
 
 from distmono.core import limits, memory
 from distmono.core.errors import InputError
 from distmono.files.formats import Column, in_memory, log, stem
-from distmono.files.storage import open_input, shown
+from distmono.files.storage import decoded, open_input, shown
 
 KIND = "CSV"
 
-_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]  # A byte-order mark goes before them.
 _BYTES_FOR_A_CELL = 100
 _NUMERIC = re.compile(r"[+-]?([.,]*+\d[\d.,]*+([ed][+-]?\d++)?|nan|inf(inity)?)", re.IGNORECASE)
 _PLAIN = str.maketrans(",dD", ".ee")
@@ -54,9 +52,8 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     memory.require(
         _BYTES_FOR_A_CELL * sum(map(content.count, b",;\t| \n")), f"reading {shown(path)}"
     )
-    text = UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup or ""
     try:
-        names, table, remarks = _parse(text)
+        names, table, remarks = _parse(decoded(content))
     except InputError as error:
         raise InputError(f"{shown(path)}, {error}") from error
     for level, remark in remarks:
