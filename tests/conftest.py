@@ -13,9 +13,15 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    """Quick tests go before Ray's. In a parallel run, the longest file starts before them all."""
+    """Quick tests go before Ray's. In a parallel run they go last, so the workers end together.
+
+    That run starts with the longest file and, beside it, those that compile the kernels.
+    """
+    slow = {item.path for item in items if item.get_closest_marker("ray")}
     items.sort(key=lambda item: item.get_closest_marker("ray") is not None)
     if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: item.path not in slow)
+        items.sort(key=lambda item: item.path.parent.name != "backends")
         items.sort(key=lambda item: item.path.name != "test_cluster.py")
 
 
