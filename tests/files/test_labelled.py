@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distmono import InputError, files
+from distmono.files.coordinates import coordinate_spacing
 
 X = np.random.default_rng(0).uniform(250, 300, (5, 6, 7))
 PHASES = (X > 275).astype("u1") * 255
@@ -62,8 +63,9 @@ def test_axes_are_matched_by_name():
     check()
 
 
-def test_a_field_without_samples_is_one_sample():
-    xr.Dataset({"a": (("lat", "lon"), X[0])}).to_netcdf("a.nc")
+@pytest.mark.parametrize("axes", ["lat lon", "x yc", "x_dim y_dim", "south_north west_east"])
+def test_a_field_without_samples_is_one_sample(axes):
+    xr.Dataset({"a": (axes.split(), X[0])}).to_netcdf("a.nc")
     np.testing.assert_array_equal(files.read_arrays("a.nc")["a"], X[:1])
 
 
@@ -75,6 +77,25 @@ def test_an_axis_whose_name_could_mean_either_is_refused(caplog):
     data.assign(v_x=data["a"]).to_netcdf("v.nc")
     with pytest.raises(InputError, match="v_x could mean either"):
         files.read_arrays("v.nc")
+
+
+def test_coordinates_that_descend_draw_a_warning(caplog):
+    assert coordinate_spacing("y-coordinate", np.linspace(1, 0, 5)) == (0.25, None)
+    assert "side y0 is at its largest value" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stored", "mark", "wanted"),
+    [
+        (np.int16([1, -999]), "-999", [1, np.nan]),
+        (np.float32([1, -999]), np.bytes_("none"), [1, -999]),
+        (np.float32([-1, 9.969209968386869e36]), -1, [np.nan, np.nan]),
+    ],
+)
+def test_marks_as_text_and_values_never_written(stored, mark, wanted):
+    with h5py.File("d.h5", "w") as file:
+        file.create_dataset("a", data=stored).attrs["missing_value"] = mark
+    np.testing.assert_array_equal(files.read_arrays("d.h5")["a"], wanted)
 
 
 def test_links(caplog):

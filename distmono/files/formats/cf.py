@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,11 @@ _UNWRITTEN = 9.969209968386869e36  # NetCDF's fill value for floats, where none 
 _SAMPLES = re.compile(
     r"(n_?)?(sample|reali[sz]ation|member|ensemble|batch|draw|run|case)s?(_\w+)?", re.IGNORECASE
 )
-_SPACE = re.compile(r"n?[xyz]|lat(itude)?|lon(gitude)?|depth|height|lev(el)?", re.IGNORECASE)
+_SPACE = re.compile(
+    r"(n_?|dim_?|grid_?)?[xyz](_?(c|dim|grid|coord(inate)?s?))?|[nr]?(lat|lon)|latitude|longitude"
+    r"|depth|height|lev(el)?|(east|north)ing|south_north|west_east|bottom_top",
+    re.IGNORECASE,
+)
 _TIME = re.compile(r"n?t|times?", re.IGNORECASE)
 _CHANNELS = re.compile(r"(channel|component|variable|parameter|feature)s?", re.IGNORECASE)
 _BY_AXIS = re.compile(r"(.*/)?(k[xyz]|\w+_[xyz][01]?)", re.IGNORECASE)
@@ -116,13 +121,16 @@ def _unpacked(stored: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
         return stored
     if text(attributes.get("dtype")) == "bool":
         return stored.astype(bool)
-    marks = [
-        np.ravel(attributes[key]) for key in ("_FillValue", "missing_value") if key in attributes
-    ]
+    marks = []
+    for key in attributes.keys() & {"_FillValue", "missing_value"}:
+        mark = np.ravel(attributes[key])
+        with suppress(ValueError):  # A mark may be text: "-999", or "none".
+            marks.append(mark if mark.dtype.kind in "iuf" else mark.astype(float))
     if stored.dtype.kind == "f":
         # A mark may be declared in double precision for values in single.
-        wide = stored.dtype.itemsize >= 4
-        marks = [mark.astype(stored.dtype) for mark in marks] or [np.array([_UNWRITTEN])] * wide
+        marks = [mark.astype(stored.dtype) for mark in marks]
+        if "_FillValue" not in attributes and stored.dtype.itemsize >= 4:
+            marks.append(np.array([_UNWRITTEN]))
     missing = np.isin(stored, np.concatenate(marks)) if marks else np.False_
     values = stored
     if stored.dtype.kind == "i" and text(attributes.get("_Unsigned")).lower() == "true":
