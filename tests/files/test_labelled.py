@@ -166,6 +166,13 @@ def test_a_matlab_system_with_a_sparse_right_hand_side(version):
         files.read_matrix("d.mat")
 
 
+@pytest.mark.parametrize("text", ["# Created by Octave 8.4.0\n# name: a\n", "  1.5e+00  -2\n" * 20])
+def test_matlab_text_is_not_called_damage(tmp_path, text):
+    (tmp_path / "d.mat").write_text(text)
+    with pytest.raises(InputError, match="saved as text"):
+        files.read_arrays("d.mat")
+
+
 def appended(path):
     for page in PHASES:
         tifffile.imwrite(path, page, append=True)
@@ -201,3 +208,17 @@ def test_a_tiff_in_colour_or_cut_short_is_refused():
         os.truncate("cut.tif", os.path.getsize("cut.tif") * 2 // 3)
         with pytest.raises(InputError, match="damaged"):
             files.read_arrays("cut.tif")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"photometric": "miniswhite"}, "0 need not be black"),
+        ({"photometric": "palette", "colormap": np.zeros((3, 256), "u2")}, "0 need not be black"),
+        ({"photometric": "rgb", "planarconfig": "separate", "metadata": None}, "planes of colour"),
+    ],
+)
+def test_a_tiff_that_looks_unlike_its_numbers_draws_a_warning(caplog, options, message):
+    tifffile.imwrite("rock.tif", PHASES[:3], **options)
+    np.testing.assert_array_equal(files.read_arrays("rock.tif")["rock"], PHASES[:3])
+    assert message in caplog.text

@@ -98,3 +98,9 @@ def test_lines_are_counted_across_blocks(tmp_path, monkeypatch):
 def test_real_matrices_equal_scipys(real_data):
     for path in (real_data / "matrices").glob("*.mtx"):
         assert (files.read_matrix(str(path)) != scipy.io.mmread(path).tocsr()).nnz == 0
+
+
+def test_a_banner_in_another_encoding_is_shown_as_it_was_read(tmp_path):
+    (tmp_path / "a.mtx").write_text(BANNER + "1 1 1\n1 1 2\n", "utf-16")
+    with pytest.raises(InputError, match=r"in ASCII or UTF-8, but .*\\x00"):
+        files.read_matrix(f"{tmp_path}/a.mtx")

@@ -68,6 +68,7 @@ def _header(text: IO[str]) -> tuple[_Header, int]:
     if not (banner := _BANNER.fullmatch(line.lower())):
         raise InputError(
             f"line {number} is not a banner such as '%%MatrixMarket matrix coordinate real general'"
+            f" in ASCII or UTF-8, but {line[:60]!r}"
         )
     sparse, field, symmetry = banner[1] == "coordinate", banner[2], banner[3]
     number, line = next(((n, line) for n, line in filled if line[0] != "%"), (number + 1, ""))

@@ -45,6 +45,9 @@ def matrices(path: str) -> dict[str, Any]:
 def _variables(path: str, stack: ExitStack) -> dict[str, Any]:
     """A `Column` or a sparse matrix for each variable, and for each field as `struct/field`."""
     file = stack.enter_context(open_input(path))
+    if re.fullmatch(rb"# Created by Octave.*|[-+.,\deE\s]+", file.read(128), re.DOTALL):
+        raise InputError(f"{shown(path)} was saved as text; save it again with `save -v7`")
+    file.seek(0)
     if scipy.io.matlab.matfile_version(file)[0] == 2:
         found = dict(_version_7(stack.enter_context(h5py.File(file, "r")), path))
     else:

@@ -16,6 +16,7 @@ from distmono.files.formats import Column, log, stem
 from distmono.files.storage import name_of, open_input, shown
 
 KIND = "a TIFF file"
+_SHOWN_OTHERWISE = (tifffile.PHOTOMETRIC.MINISWHITE, tifffile.PHOTOMETRIC.PALETTE)
 
 
 def read(path: str, stack: ExitStack) -> dict[str, Column]:
@@ -33,6 +34,14 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     if len(parts) > 1 or axes in ("YX", "ZYX"):
         shape = (len(parts), *shape)
     _explain(path, shape, axes)
+    # tifffile saves any stack of three or four as planes of colour, and records its shape.
+    if "S" in axes and parts[0].kind != "shaped":
+        log.warning(f"{shown(path)}: its planes of colour are read as images; save it in grey")
+    if parts[0].keyframe.photometric in _SHOWN_OTHERWISE:
+        log.warning(
+            f"{shown(path)} is shown inverted or through a palette; the stored numbers are read, "
+            "so 0 need not be black"
+        )
 
     @cache
     def whole() -> np.ndarray:
