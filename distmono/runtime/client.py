@@ -7,8 +7,9 @@ import threading
 import time
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import numpy as np
 
@@ -29,9 +30,7 @@ class Client:
     def __init__(
         self, url: str = "http://127.0.0.1:8000", token: str | None = None, timeout: float = 90
     ) -> None:
-        self._url, self._timeout = urlsplit(url), timeout
-        if self._url.scheme not in ("http", "https") or not self._url.hostname:
-            raise InputError(f"the service's address must be like http://host:8000, not {url!r}")
+        self._url, self._timeout = _address(url), timeout
         token = token or os.environ.get("DISTMONO_TOKEN")
         self._headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
         self._idle: list[http.client.HTTPConnection] = []
@@ -121,6 +120,14 @@ class Client:
         with self._lock:
             self._idle.append(connection)
         return response, content
+
+
+def _address(url: str) -> SplitResult:
+    with suppress(ValueError):  # as for a port that is not a number
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    raise InputError(f"the service's address must be like http://host:8000, not {url!r}")
 
 
 def _array(value: Any, name: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """One real service, on an embedded Ray, called as its users would."""
 
+import asyncio
 import base64
 import http.client
 import io
@@ -11,6 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from urllib.parse import quote
 
 import numpy as np
@@ -21,6 +23,7 @@ import safetensors.torch
 import torch
 import umbridge
 from ray import serve
+from starlette.responses import Response
 
 import distmono as dm
 from distmono import files
@@ -28,7 +31,9 @@ from distmono.files import bodies
 from distmono.mixture import Envelopes, Experts, grow
 from distmono.model.fitting import fit
 from distmono.model.folder import digest
+from distmono.runtime import session
 from distmono.runtime.client import Client
+from distmono.runtime.serving import listener
 from distmono.runtime.serving.application import assemble
 from distmono.runtime.serving.lifetime import running
 from distmono.runtime.serving.settings import ServiceSettings
@@ -474,3 +479,47 @@ def test_a_lost_ingress_replica_leaves_the_other_and_a_lost_solver_is_reported(s
         replica.kill()
     wait_until(lambda: b"solver has no running replica" in service.ask("/readyz").body, 40)
     assert service.ask("/healthz").status == 200
+
+
+def test_a_port_is_taken_while_its_service_is_still_starting(
+    models, tmp_path, monkeypatch, free_port
+):
+    models[0].save(folder := str(tmp_path / "model"))
+    start = partial(running, {"model": folder}, "127.0.0.1", port := free_port(), None)
+
+    def start_another(address):
+        monkeypatch.setattr(session, "attach", lambda address: pytest.fail("both would start"))
+        start().__enter__()
+
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(session, "attach", start_another)
+    with pytest.raises(dm.InputError, match="cannot listen on"):
+        start().__enter__()
+    listener.claim("127.0.0.1", port).close()
+
+
+def test_stopping_finishes_short_requests_and_refuses_endless_ones(monkeypatch, free_port):
+    monkeypatch.setattr(listener, "_GRACE_SECONDS", 1)
+    service = Service(free_port(), "")
+
+    async def stop_under_requests():
+        arrived = asyncio.Barrier(3)
+
+        async def app(scope, receive, send):
+            await arrived.wait()
+            await asyncio.sleep(float(scope["path"][1:]))
+            await Response()(scope, receive, send)
+
+        server = listener.Listener(app, ("127.0.0.1", service.port))
+        asked = asyncio.gather(*(asyncio.to_thread(service.ask, path) for path in ("/0.5", "/30")))
+        await arrived.wait()
+        await server.close()
+        return [response.status for response in await asked]
+
+    assert asyncio.run(stop_under_requests()) == [200, 503]
+
+
+@pytest.mark.parametrize("url", ["host:8000", "http://host:port", "http://[::1"])
+def test_the_client_refuses_a_malformed_address(url):
+    with pytest.raises(dm.InputError, match="must be like"):
+        Client(url)

@@ -73,12 +73,8 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            status, detail, *kind = self._explain(error)
-            body: dict[str, Any] = {"detail": detail[:1000]}
-            if _is_umbridge(scope):
-                usual = "InvalidInput" if status == 400 else HTTPStatus(status).phrase
-                body = {"error": {"type": [*kind, usual][0], "message": detail[:1000]}}
-            await JSONResponse(body, status, _HEADERS.get(status))(scope, receive, send)
+            status, *reason = self._explain(error)
+            await error_response(scope, status, *reason)(scope, receive, send)
         finally:
             if scope["path"] in _COUNTED:
                 self._observe(scope["path"], status, time.perf_counter() - started)
@@ -141,6 +137,14 @@ class Gate:
                 return 504, f"no answer within the limit of {self._limits.seconds:g} seconds"
         logger.error("A request failed.", exc_info=error)
         return 500, "the service failed; its log has the cause"
+
+
+def error_response(scope: Scope, status: int, detail: str, kind: str = "") -> JSONResponse:
+    body: dict[str, Any] = {"detail": detail[:1000]}
+    if _is_umbridge(scope):
+        usual = "InvalidInput" if status == 400 else HTTPStatus(status).phrase
+        body = {"error": {"type": kind or usual, "message": detail[:1000]}}
+    return JSONResponse(body, status, _HEADERS.get(status))
 
 
 def _is_umbridge(scope: Scope) -> bool:

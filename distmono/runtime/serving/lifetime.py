@@ -2,8 +2,9 @@
 
 import logging
 import os
+import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import ray
@@ -31,11 +32,14 @@ def running(args: Mapping[str, Any], host: str, port: int, address: str | None) 
             "set DISTMONO_TOKEN, or add --allow-anonymous"
         )
     model_folder.read_manifest(settings.model)
-    if local := not (address or os.environ.get("RAY_ADDRESS")):
-        _check_free(host, port)  # Before Ray starts, which takes seconds.
+    local = not (address or os.environ.get("RAY_ADDRESS"))
     # A Ray that others may use keeps its proxy, which their applications need too.
     direct = local and listener.SHARES_PORTS and not ray.is_initialized()
-    with session.attach(address), listening(host, port, proxy=not direct) as url:
+    with (
+        _claim(host, port) if local else nullcontext(),  # Before Ray starts, which takes seconds.
+        session.attach(address),
+        listening(host, port, proxy=not direct) as url,
+    ):
         with plain_input_errors():
             ray.get(_start.remote(settings, token_digest, (host, port) if direct else None))
         yield url
@@ -75,8 +79,19 @@ def url_of(host: str, port: int, head: str, here: str) -> str:
 
 
 def _check_free(host: str, port: int) -> None:
-    try:
+    with _refusing(host, port):
         listener.bound(host, port).close()
+
+
+def _claim(host: str, port: int) -> socket.socket:
+    with _refusing(host, port):
+        return listener.claim(host, port)
+
+
+@contextmanager
+def _refusing(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
 

@@ -11,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from distmono.runtime.serving.batching import detached
+from distmono.runtime.serving.gate import error_response
 
 Endpoint = tuple[str, int]
 
@@ -18,11 +19,32 @@ SHARES_PORTS = hasattr(socket, "SO_REUSEPORT")
 """Whether several replicas can listen on one port, as they must while one replaces another."""
 
 _KEEP_ALIVE_SECONDS = 90  # as behind Serve's proxy
+# Serve stops all deployments at once, so a request may be waiting for one that has gone.
+_GRACE_SECONDS = 5
 
 
 def bound(host: str, port: int, shared: bool = False) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, reuse_port=shared)
+    return socket.create_server((host, port), family=_family(host), reuse_port=shared)
+
+
+def claim(host: str, port: int) -> socket.socket:
+    """Keep other services off a port that is free, until the socket is closed.
+
+    Replicas bind long after the check, and would share the port with another service's. The UDP
+    port of the same number is the lock, since holding the TCP one would be in their way.
+    """
+    lock = socket.socket(_family(host), socket.SOCK_DGRAM)
+    try:
+        lock.bind((host, port))
+        bound(host, port).close()
+    except OSError:
+        lock.close()
+        raise
+    return lock
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 class Listener:
@@ -36,6 +58,7 @@ class Listener:
             lifespan="off",
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
             access_log=False,
             log_config=None,
         )
@@ -47,7 +70,7 @@ class Listener:
             raise RuntimeError("the HTTP server has stopped") from self._serving.exception()
 
     async def close(self) -> None:
-        """Take no new request, and wait for those under way."""
+        """Take no new request, give those under way a few seconds, and refuse the rest."""
         self._server.should_exit = True
         await self._serving
 
@@ -72,6 +95,8 @@ class Listener:
         except TimeoutError:
             if not connection.expired():
                 raise
+        except asyncio.CancelledError:  # by uvicorn, when the grace is over
+            await error_response(scope, 503, "the service is stopping")(scope, receive, send)
         finally:
             if watch:
                 watch.cancel()
