@@ -150,6 +150,7 @@ def test_it_is_said_when_columns_move(tmp_path, caplog):
         "Pressures, second run\n\nx0,x1\n1.5,2\n3,4\n",
         "x0,x1\r\r\nm,Pa\r\r\n1.5,2\r\r\n3,4\r\r\n",
         ",x0,x1\nrun1,1.5,2\n2024-01-02,3,4\n",
+        "x0,x1\n\nm,Pa\n1.5,2\n3,4\n",
         ";;\n;x0;x1\n;1,5;2\n;3;4\n",
     ],
 )

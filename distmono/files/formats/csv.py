@@ -101,8 +101,9 @@ def _parse(text: str) -> _Table:
         raise InputError(f"line {rows[0].number}: {width} values, under more names than that")
     # Under the names there may be a line of units.
     full = [line for line in lines[max(0, first - 2) : first] if len(line.cells) == width]
-    if full[1:] and full[1].number - full[0].number > rows[0].number - full[1].number:
-        del full[0]  # An empty line sets a title apart.
+    apart = full[1:] and full[1].number - full[0].number > rows[0].number - full[1].number
+    if apart and any(" " in cell for cell in full[0].cells):  # a title, and not names over units
+        del full[0]
     header = full[0 if width > 1 else -1] if full else None
     if header and width > 1 and len(set(header.cells)) == 1 and len(header.cells[0]) > 1:
         raise InputError(
