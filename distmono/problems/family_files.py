@@ -10,7 +10,6 @@ from distmono import backends, files
 from distmono.core.arrays import as_double, as_numpy
 from distmono.core.devices import CPU
 from distmono.core.errors import InputError
-from distmono.files.datasets import extension
 from distmono.linalg import Sparse
 
 
@@ -41,11 +40,11 @@ def checked_array(given: Any, name: str) -> np.ndarray:
 
 
 def table(data: files.Arrays, path: str, name: str) -> np.ndarray:
-    """The array `name` of an open file, or its only one, or a CSV file's columns side by side."""
+    """The array `name` of an open file, or its only one, or a table's columns in their order."""
     keys = [key for key in data.shapes if len(data.shapes) == 1 or key.lower() == name]
     if len(keys) == 1:
         return data.read(keys[0])
-    if extension(path) == ".csv":
-        return np.column_stack([data.read(key) for key in data.shapes])
+    if (columns := data.side_by_side()) is not None:
+        return columns
     held = ", ".join(data.shapes)
     raise InputError(f"{files.storage.shown(path)} holds {held}; name the array {name}")

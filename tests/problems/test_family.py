@@ -125,7 +125,7 @@ def test_a_family_comes_from_files_and_survives_storage(tmp_path, monkeypatch):
     scipy.io.mmwrite("a.mtx", TERMS[0], precision=17)
     scipy.sparse.save_npz("b.npz", TERMS[1])
     scipy.io.savemat("c.mat", {"K": TERMS[2], "M": TERMS[0], "f": LOAD})
-    (tmp_path / "w.csv").write_text("steel;glass;wood\n1,5;2;3\n4;5;6\n")
+    (tmp_path / "w.csv").write_text("E1;nu;E2\n1,5;2;3\n4;5;6\n")
     family = dm.Family(["a.mtx", tmp_path / "b.npz", "c.mat:K"], "c.mat", weights="w.csv")
     for again in (family, dm.Family.decoded(family.encoded()), pickle.loads(pickle.dumps(family))):
         assert again.terms.digest == STEADY.terms.digest
