@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -38,8 +39,10 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         optional: Sequence[str] = DATA,
     ) -> None:
         self.path, self._data, self._source = shown(source.path), data, source
-        self.keys: dict[str, str] = {}
         self.constants: dict[str, float] = {}
+        for name, text in sources.items():
+            with suppress(ValueError):
+                self.constants[name] = float(text)
         sources = dict(sources)
         for key in data.shapes:
             (name,) = whole_names([key.lower()])
@@ -59,11 +62,7 @@ class FieldFile(Sequence[tuple[int, Fields]]):
                 found := self._find(name, name == kind.fields[0], name in spare)
             ):
                 sources[name] = found
-        for name, text in sources.items():
-            try:
-                self.constants[name] = float(text)
-            except ValueError:
-                self.keys[name] = text
+        self.keys = {name: key for name, key in sources.items() if name not in self.constants}
         for key in self.keys.values():
             data.read(key, slice(0))  # says what the file has, if it lacks this
         if not self.keys:

@@ -33,6 +33,12 @@ def test_generated_data_is_solved_in_blocks(suffix, monkeypatch):
     assert np.array_equal(solved["u"], dm.solve(dm.Darcy(dm.Grid((17, 12))).system(data["a"], 1)).u)
 
 
+def test_a_file_named_by_a_number_is_no_constant():
+    np.save("16.npy", a := 1 + np.random.default_rng(0).random((2, 9, 9)))
+    assert status_of("solve 16.npy --problem darcy --f 1 --out u.npz") == 0
+    assert np.array_equal(np.load("u.npz")["u"], dm.solve(dm.Darcy(dm.Grid((9, 9))).system(a, 1)).u)
+
+
 def test_sides_extent_and_boundary_data():
     np.savez("in.npz", F=np.zeros((2, 1, 9, 4)), boundary=np.ones((9, 4)))
     line = "solve in.npz --problem poisson --boundary dirichlet:neumann,periodic --extent 2x1"
