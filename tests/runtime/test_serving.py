@@ -278,6 +278,12 @@ def test_each_ingress_replica_listens_itself(service):
     assert (len(replicas), processes("ProxyActor")) == (2, [])
 
 
+def test_a_request_that_offers_http_2_keeps_its_body(service, models):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    response = service.ask("/v1/predict", {"x": X[:2]}, **offer)
+    assert close(np.array(json.loads(response.body)["y"]), models[0].predict(X[:2]))
+
+
 def test_clients_share_batches_but_not_faults(service, models, wait_until):
     expected, names = models[0].predict(X), ("samples_total", "batches_total")
     # Each ingress replica reports every two seconds.

@@ -24,7 +24,9 @@ _GRACE_SECONDS = 5
 
 
 def bound(host: str, port: int, shared: bool = False) -> socket.socket:
-    return socket.create_server((host, port), family=_family(host), reuse_port=shared)
+    return socket.create_server(
+        (host, port), family=_family(host), reuse_port=shared, dualstack_ipv6=host == "::"
+    )
 
 
 def claim(host: str, port: int) -> socket.socket:
@@ -55,6 +57,8 @@ class Listener:
         config = uvicorn.Config(
             self._while_connected,
             interface="asgi3",
+            # The other parser drops the body of a request that offers HTTP/2, as Java's do.
+            http="h11",
             lifespan="off",
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
