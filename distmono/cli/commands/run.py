@@ -53,4 +53,7 @@ def command(
 
 def _program() -> str:
     """The command as this user can type it: `make demo` leaves its environment off the PATH."""
-    return "distmono" if shutil.which("distmono") else shlex.quote(sys.argv[0])
+    if shutil.which("distmono"):
+        return "distmono"
+    as_module = sys.argv[0].endswith("__main__.py")
+    return shlex.join([sys.executable, "-m", "distmono"] if as_module else sys.argv[:1])
