@@ -30,7 +30,7 @@ def test_the_command_runs_on_an_embedded_ray(tmp_path):
     command = [sys.executable, "-m", "distmono", "run", "job.yaml", "--out", "out"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "distmono info out/model" in done.stdout.partition("Next:")[2]
+    assert "distmono predict out/model" in done.stdout.partition("Next:")[2]
     assert "pid=" not in done.stdout + done.stderr
 
     page = (tmp_path / "out/report.html").read_text()
