@@ -83,11 +83,13 @@ class RayRunner:
             if not ceiling:
                 raise RuntimeError("the cluster has lost every node that could train")
             grows = may_grow and ceiling > demand.room(resources.present())
-            demand_now = replace(demand, workers=min(wanted, ceiling))
-            if not self._keeps(demand_now):
+            workers = min(wanted, ceiling)
+            # The last stage's workers stay if at most one of them would be idle.
+            if self._kept not in [replace(demand, workers=n) for n in (workers, workers + 1)]:
                 self._release()
-                room = ceiling if grows else demand.free_room(wanted)
-                demand_now = replace(demand, workers=max(1, min(wanted, room)))
+                if not grows:
+                    workers = max(1, min(wanted, demand.free_room(wanted)))
+            demand_now = replace(demand, workers=workers)
             outcome = self._attempt(label, pending, len(fits), demand_now, grows)
             left = _unfinished(pending)
             if outcome.kind == "finished" and left:
@@ -138,10 +140,6 @@ class RayRunner:
         if outcome.kind == "finished":
             self._kept = replace(demand, workers=outcome.workers)
         return outcome
-
-    def _keeps(self, demand: resources.Demand) -> bool:
-        """Whether the last stage's workers suit the next, with at most one of them left idle."""
-        return self._kept in [replace(demand, workers=(demand.workers or 1) + n) for n in (0, 1)]
 
     def _release(self) -> None:
         if self._kept:
