@@ -1,4 +1,7 @@
+import gc
 import io
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -61,3 +64,22 @@ def test_a_small_body_cannot_unpack_to_a_large_one():
 def test_json_that_is_no_array_names_the_field(x):
     with pytest.raises(InputError, match="x is not a rectangular array"):
         bodies.decode(b'{"x": %s}' % x.encode(), bodies.JSON)
+
+
+def test_threads_read_numpys_headers_at_once():
+    """A collection that lets another thread run, as one that closes a socket does."""
+    body = bodies.encode({"x": np.arange(3)}, bodies.NPZ)
+
+    def read(depth):
+        return read(depth - 1) if depth else bodies.decode(body, bodies.NPZ)["x"].tolist()
+
+    threshold = gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.sleep(0))
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(read, range(40)))
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.pop()
+    assert found == [[0, 1, 2]] * 40

@@ -1,6 +1,7 @@
 """NumPy's single arrays."""
 
 import math
+import threading
 from contextlib import ExitStack
 from functools import cache
 from typing import IO
@@ -14,6 +15,9 @@ from distmono.files.storage import open_input, shown
 
 KIND = "a NumPy file"
 
+# NumPy parses a header with `ast`, whose threads share a counter before Python 3.11.8 (gh-106905).
+_PARSING = threading.Lock()
+
 
 def read(path: str, stack: ExitStack) -> dict[str, Column]:
     file = stack.enter_context(open_input(path))
@@ -26,7 +30,8 @@ def column(file: IO[bytes], size: int, name: str) -> Column:
     """The array in an open `.npy` file of `size` bytes."""
     old = npy_format.read_magic(file) == (1, 0)
     read_header = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-    shape, fortran, dtype = read_header(file)
+    with _PARSING:
+        shape, fortran, dtype = read_header(file)
     offset = file.tell()
     if dtype.hasobject:
         raise InputError(
