@@ -1,7 +1,8 @@
+import ast
 import gc
 import io
-import time
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pyarrow as pa
@@ -67,19 +68,24 @@ def test_json_that_is_no_array_names_the_field(x):
 
 
 def test_threads_read_numpys_headers_at_once():
-    """A collection that lets another thread run, as one that closes a socket does."""
-    body = bodies.encode({"x": np.arange(3)}, bodies.NPZ)
+    """A collection in mid-parse lets another thread run, as one that closes a socket does."""
+    body, others = bodies.encode({"x": np.arange(3)}, bodies.NPZ), []
 
-    def read(depth):
-        return read(depth - 1) if depth else bodies.decode(body, bodies.NPZ)["x"].tolist()
+    def read():
+        return bodies.decode(body, bodies.NPZ)["x"].tolist()
+
+    def interrupt(*_):
+        if sys._getframe(1).f_code is ast.parse.__code__ and len(others) < 10:
+            others.append(pool.submit(read))
+            wait(others, timeout=0.02)
 
     threshold = gc.get_threshold()
-    gc.callbacks.append(lambda *_: time.sleep(0))
-    gc.set_threshold(1, 10**6, 10**6)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            found = list(pool.map(read, range(40)))
-    finally:
-        gc.set_threshold(*threshold)
-        gc.callbacks.pop()
-    assert found == [[0, 1, 2]] * 40
+    with ThreadPoolExecutor(1) as pool:
+        gc.callbacks.append(interrupt)
+        gc.set_threshold(1, 10**6, 10**6)
+        try:
+            assert read() == [0, 1, 2]
+        finally:
+            gc.set_threshold(*threshold)
+            gc.callbacks.remove(interrupt)
+    assert all(other.result() == [0, 1, 2] for other in others)
