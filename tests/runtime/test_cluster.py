@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -347,12 +348,10 @@ def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wa
 
     def finished():
         work = f"{bucket}/model.distmono-work"
-        folders = (
-            [f"{work}/{name}/evidence" for name in files.listdir(work)]
-            if files.exists(work)
-            else []
-        )
-        return sum(len(files.listdir(folder)) for folder in folders if files.exists(folder))
+        # Until its first object is whole, a folder on S3 can come and go.
+        with suppress(InputError):
+            return sum(len(files.listdir(f"{work}/{one}/evidence")) for one in files.listdir(work))
+        return 0
 
     with subprocess.Popen([*train.split(), "--address", cluster.address]) as driver:
         try:
