@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/runtime
 	$(BIN)/distmono run jobs/family.yaml --out runs/family --overwrite
 
-# The tests start over a hundred Python processes, which share bytecode and must not spin when idle.
+# The tests start hundreds of Python processes, which share bytecode and must not spin when idle.
 # One thread a worker: on shared cores, threads that wait for each other are ten times slower.
 test: install
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \

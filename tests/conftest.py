@@ -2,11 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
-
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported.
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")

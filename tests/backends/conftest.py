@@ -1,3 +1,4 @@
+import os
 import runpy
 from functools import cache
 from pathlib import Path
@@ -6,6 +7,9 @@ import pytest
 import torch
 
 from distmono.backends import BACKENDS
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported.
 
 _STAND_IN = runpy.run_path(str(Path(__file__).with_name("stand_in.py")))
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from fork_plugin import family
 
 BIN = Path(sys.executable).parent
 
@@ -32,10 +33,9 @@ def _free_port():
 
 
 def _kill_family(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for member in [process, *process.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+    for member in family(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
     process.wait()
 
 
@@ -122,7 +122,7 @@ def environment():
     ):
         # With this file Ray does not ask the cloud metadata service where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        for name in [name for name in os.environ if name.startswith(("RAY_", "AWS_"))]:
+        for name in [name for name in os.environ if re.fullmatch("(RAY|AWS)_[A-Z0-9_]+", name)]:
             patch.delenv(name)
         for name, value in {
             "HOME": folder,

@@ -22,6 +22,7 @@ import ray
 import safetensors.torch
 import torch
 import umbridge
+from fork_plugin import family
 from ray import serve
 from starlette.responses import Response
 
@@ -128,8 +129,7 @@ def service(models, tmp_path_factory, free_port):
 
 
 def processes(name):
-    family = psutil.Process().children(recursive=True)
-    return [p for p in family if p.status() != "zombie" and name in "".join(p.cmdline())]
+    return [p for p in family(psutil.Process())[1:] if name in "".join(p.cmdline())]
 
 
 def close(y, expected):
@@ -264,8 +264,7 @@ def test_the_token_guards_all_but_health_and_documentation(service):
 def test_every_process_listens_on_loopback_only(service):
     addresses = {
         connection.laddr.ip.removeprefix("::ffff:")
-        for process in psutil.Process().children(recursive=True)
-        if process.status() != psutil.STATUS_ZOMBIE
+        for process in processes("")
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
