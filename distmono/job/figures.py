@@ -59,7 +59,7 @@ def choices(routers: Mapping[str, Curves], names: Sequence[str]) -> Figure:
     for axes, (name, curve) in zip(figure.subplots(1, 2), routers.items(), strict=True):
         systems, steps = curve.choices.shape
         axes.imshow(
-            curve.choices,
+            curve.choices.numpy(),
             ListedColormap(colours),
             aspect="auto",
             interpolation="nearest",

@@ -59,8 +59,8 @@ def judge(
     offered = {str(model.path): model for model in models if model.assist(validation)}
     winners: dict[float, Path | None] = {}
     for rtol in tolerances:
-        # A few systems are enough to rule out a path that is many times slower.
-        trial = time_models(offered, validation.select(slice(8)), rtol)
+        # A few systems and turns are enough to rule out a path that is many times slower.
+        trial = time_models(offered, validation.select(slice(8)), rtol, turns=5)
         slowest = _HOPELESS * trial.pop("classical").seconds
         hopeful = {name: offered[name] for name, one in trial.items() if one.seconds < slowest}
         timings = time_models(hopeful, validation, rtol)
@@ -72,9 +72,11 @@ def judge(
     return Verdict(Signature.of(validation), winners)
 
 
-def time_models(models: Mapping[str, Any], system: System, rtol: float) -> dict[str, Timing]:
+def time_models(
+    models: Mapping[str, Any], system: System, rtol: float, turns: int = 25
+) -> dict[str, Timing]:
     """Time a solve with each model and, under the name "classical", with none."""
     every = {"classical": None, **models}
     works = {name: partial(solve, system, rtol=rtol, model=one) for name, one in every.items()}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return take_turns(works, hopeless=_HOPELESS)
+        return take_turns(works, turns, hopeless=_HOPELESS)

@@ -1,5 +1,6 @@
 import os
 import runpy
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -38,6 +39,9 @@ def kernel_device():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter.GridExecutor, "__call__", launch_patching_once)
+        # It also works out whether each integer overflows, and drops the answer unless debugging.
+        builder = interpreter.interpreter_builder
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
         yield torch.device("cpu")
 
 

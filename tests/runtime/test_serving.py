@@ -10,7 +10,7 @@ import re
 import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from urllib.parse import quote
@@ -129,7 +129,11 @@ def service(models, tmp_path_factory, free_port):
 
 
 def processes(name):
-    return [p for p in family(psutil.Process())[1:] if name in "".join(p.cmdline())]
+    found = []
+    for process in family(psutil.Process())[1:]:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * (name in "".join(process.cmdline()))
+    return found
 
 
 def close(y, expected):
@@ -480,9 +484,15 @@ def test_a_lost_ingress_replica_leaves_the_other_and_a_lost_solver_is_reported(s
     (lost := processes("ingress")[0]).kill()
     psutil.wait_procs([lost], 10)
     assert [service.ask("/readyz").status for _ in range(8)] == [200] * 8
-    for replica in processes(":solver"):
-        replica.kill()
-    wait_until(lambda: b"solver has no running replica" in service.ask("/readyz").body, 40)
+
+    def reported():
+        # Serve may replace one replica before it misses the other, so the new ones go too.
+        for replica in processes(":solver"):
+            with suppress(psutil.NoSuchProcess):
+                replica.kill()
+        return b"solver has no running replica" in service.ask("/readyz").body
+
+    wait_until(reported, 40, pause=0.2)
     assert service.ask("/healthz").status == 200
 
 
