@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.backends.numba.compiler import as_boxes, index, kernel
+from distmono.backends.numba.compiler import as_boxes, index, inlined, kernel
 from distmono.linalg import Stencil
 from distmono.linalg.matrix import ROUND_OFF, RowFacts
 from distmono.linalg.nullspace import ANCHORED, EMPTY
@@ -56,51 +56,85 @@ def _measure(
     shift: np.ndarray,
     wraps: tuple[bool, ...],
 ) -> None:
-    """It works on a line of the last axis at a time, so that every loop vectorises."""
+    """It works on a line of the last axis at a time, in one loop that vectorises.
+
+    Arrays are taken flat, since slicing would cost more than a short line does. `deep`, `wide` and
+    `along` are the faces of the three axes.
+    """
     _, layers, lines, n = f.shape
-    left, size, total, nothing = np.zeros((4, n))
-    padded, one = np.zeros(n + 2), index(1)
+    loads, values, shifts = f.ravel(), u.ravel(), shift.ravel()
+    deep, wide, along = faces[0].ravel(), faces[1].ravel(), faces[2].ravel()
+    x, one, count, sheet = np.zeros(n + 2), index(1), index(n), index(lines * n)
+    # It is one at the faces of a line beyond which lies zero.
+    outer = np.zeros(n + 1)
+    outer[0] = outer[n] = not wraps[2]
     for sample in range(len(f)):
+        own = [sample % max(1, len(part)) for part in (*faces, shift)]
         for i in range(layers):
+            below, above, in_below, in_above = _neighbours(i, layers, lines * n, wraps[0])
             for j in range(lines):
-                along, load = faces[2][sample % len(faces[2]), i, j], f[sample, i, j]
-                own = shift[sample % len(shift), i, j] if len(shift) else nothing
-                x = u[sample, i, j] if len(u) else nothing
-                for k in range(index(n)):
-                    padded[k + one] = x[k]
-                if wraps[2]:
-                    padded[0], padded[n + 1] = x[n - 1], x[0]
-                for k in range(index(n)):
-                    flow = along[k] * (x[k] - padded[k]) + along[k + one] * (
-                        x[k] - padded[k + one + one]
-                    )
-                    left[k] = load[k] - own[k] * x[k] - flow
-                    size[k], total[k] = abs(own[k]) + along[k] + along[k + one], own[k]
-                if not wraps[2]:
-                    total[0] += along[0]
-                    total[n - 1] += along[n]
-                for side in range(4):
-                    axis, end = side // 2, side % 2
-                    if not len(faces[axis]):
-                        continue
-                    down, right = (0, 1) if axis else (1, 0)
-                    face = faces[axis][sample % len(faces[axis]), i + down * end, j + right * end]
-                    there, across = i + down * (2 * end - 1), j + right * (2 * end - 1)
-                    inside = wraps[axis] or (0 <= there < layers and 0 <= across < lines)
-                    y = u[sample, there % layers, across % lines] if inside and len(u) else nothing
-                    for k in range(index(n)):
-                        left[k] -= face[k] * (x[k] - y[k])
-                        size[k] += face[k]
-                    for k in range(index(0 if inside else n)):
-                        total[k] += face[k]
+                back, front, in_back, in_front = _neighbours(j, lines, n, wraps[1])
+                at = index(((sample * layers + i) * lines + j) * n)
+                a = index(((own[0] * (layers + 1) + i) * lines + j) * n)
+                b = index(((own[1] * layers + i) * (lines + 1) + j) * n)
+                c = index(((own[2] * layers + i) * lines + j) * (n + 1))
+                d = index(((own[3] * layers + i) * lines + j) * n)
                 plain = scaled = overlap = length = 0.0
-                for k in range(index(n)):
-                    scale = 0.5 / size[k] if size[k] else 0.0
-                    r, s = scale * left[k], scale * total[k]
-                    plain, scaled = plain + left[k] * left[k], scaled + r * r
-                    overlap, length = overlap + r * s, length + s * s
+                if len(u):
+                    for k in range(count):
+                        x[k + one] = values[at + k]
+                    if wraps[2]:
+                        x[0], x[n + 1] = x[n], x[1]
+                    for k in range(count):
+                        here, p, q = x[k + one], along[c + k], along[c + k + one]
+                        left = loads[at + k] - p * (here - x[k]) - q * (here - x[k + one + one])
+                        size = p + q
+                        if len(wide):
+                            p, q = wide[b + k], wide[b + k + count]
+                            left -= p * (here - in_back * values[at + back + k])
+                            left -= q * (here - in_front * values[at + front + k])
+                            size += p + q
+                        if len(deep):
+                            p, q = deep[a + k], deep[a + k + sheet]
+                            left -= p * (here - in_below * values[at + below + k])
+                            left -= q * (here - in_above * values[at + above + k])
+                            size += p + q
+                        if len(shifts):
+                            left, size = left - shifts[d + k] * here, size + abs(shifts[d + k])
+                        plain += left * left
+                        scaled += (left * (0.5 / size if size else 0.0)) ** 2
+                else:
+                    for k in range(count):
+                        p, q = along[c + k], along[c + k + one]
+                        size, total = p + q, outer[k] * p + outer[k + one] * q
+                        if len(wide):
+                            p, q = wide[b + k], wide[b + k + count]
+                            size, total = (
+                                size + p + q,
+                                total + (1 - in_back) * p + (1 - in_front) * q,
+                            )
+                        if len(deep):
+                            p, q = deep[a + k], deep[a + k + sheet]
+                            size, total = (
+                                size + p + q,
+                                total + (1 - in_below) * p + (1 - in_above) * q,
+                            )
+                        if len(shifts):
+                            size, total = size + abs(shifts[d + k]), total + shifts[d + k]
+                        scale, left = 0.5 / size if size else 0.0, loads[at + k]
+                        r, s = scale * left, scale * total
+                        plain, scaled = plain + left * left, scaled + r * r
+                        overlap, length = overlap + r * s, length + s * s
                 for place, value in enumerate((plain, scaled, overlap, length)):
                     sums[sample, place] += value
+
+
+@inlined
+def _neighbours(at: int, count: int, stride: int, wraps: bool) -> tuple[int, int, float, float]:
+    """The steps to the lines on either side along an axis, and for each 0 if zero lies there."""
+    before, after = -1 if at else count - 1, 1 if at < count - 1 else 1 - count
+    inside = np.float64(wraps or at > 0), np.float64(wraps or at < count - 1)
+    return index(before * stride), index(after * stride), inside[0], inside[1]
 
 
 @kernel
