@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distmono.backends.numba.coarsen import build
-from distmono.backends.numba.compiler import gives_up, index, inlined, kernel
+from distmono.backends.numba.compiler import gives_up, inlined, kernel
 from distmono.backends.numba.cycle import Axes, cycle, dot, outflow, reach
 from distmono.backends.numba.levels import INVERSE, FlatLevels, pack, unpack, wrap
 
@@ -42,7 +42,8 @@ def solve(
     """
     table, scratch, work, p, a, vectors = space
     views, shifted, wraps = levels.views[0], len(a) > len(periodic), np.array(periodic)
-    u, r, q, z = vectors[0], vectors[1], vectors[2], work[0][: len(p)]
+    u, r, q, z = vectors[0], vectors[1], vectors[2], work[0]
+    start, stop = reach(views, periodic)[:2]
     shared, built = max([len(part) for part in parts]) == 1, False
     inverse, given_up = table[len(periodic) + INVERSE], np.zeros(len(residuals), np.bool_)
     for sample in range(len(residuals)):
@@ -55,20 +56,23 @@ def solve(
                 pack(a[row], parts[row][sample % len(parts[row])], views, 1.0)
             built = True
         pack(r, residuals[sample], views, 1.0)
-        for i in range(index(len(u))):
+        for i in range(start, stop):
             u[i], p[i] = 0, 0
         length, curvature = np.sqrt(dot(r, r)), 1.0
         pack(work[1], residuals[sample], views, 1 / length if length else 0.0)
         excess = earlier = np.inf if length else 0.0
         while excess > 1 and steps[sample] < max_steps[sample]:
             cycle(work, table, levels, periodic, shifted)
-            overlap = np.float32(dot(z, q) / curvature if steps[sample] else 0)
-            for i in range(index(len(p))):
+            overlap = np.float32(
+                dot(z[start:stop], q[start:stop]) / curvature if steps[sample] else 0
+            )
+            for i in range(start, stop):
                 p[i] = z[i] - overlap * p[i]
             curvature, slope = _apply(q, p, r, a, table, views, periodic)
             if not 0 < curvature < np.inf:
                 break
-            length, scaled = _advance(u, r, work[1], p, q, inverse, slope / curvature, 1 / length)
+            along = slope / curvature
+            length, scaled = _advance(u, r, work[1], p, q, inverse, along, 1 / length, start, stop)
             excess = max(length / goals[sample, 0], scaled * scale / 2 / goals[sample, 1])
             step = steps[sample] = steps[sample] + 1
             if excess > 1 and step & (step - 1) == 0:
@@ -118,10 +122,12 @@ def _advance(
     inverse: np.ndarray,
     length: float,
     scale: float,
+    start: int,
+    stop: int,
 ) -> tuple[float, float]:
     """Step along `p`, hand the residual to the next cycle, and return its two norms."""
     squares = scaled = 0.0
-    for i in range(index(len(u))):
+    for i in range(start, stop):
         u[i] += length * p[i]
         residual = r[i] - length * q[i]
         r[i], single[i] = residual, scale * residual

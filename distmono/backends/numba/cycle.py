@@ -86,6 +86,7 @@ def cycle(
             for i in range(start, stop):
                 x[i] = inverse[i] * f[i]
         elif operation == START:
+            start, stop = reach(views, periodic)[:2]
             for i in range(start, stop):
                 spare[i] = one * inverse[i] * f[i]
             sweep(x, spare, f, table, two, views, periodic, shifted)
@@ -102,7 +103,7 @@ def cycle(
                 for i in range(start, stop):
                     x[i] = 0
             wrap(x, levels.views[level + 1], periodic)
-            add_prolonged(x, weight, views[axis], levels.views[level + 1, 0, 0])
+            add_prolonged(x, x, weight, views[axis], levels.views[level + 1, 0, 0])
 
 
 @kernel

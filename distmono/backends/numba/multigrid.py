@@ -9,9 +9,10 @@ from torch import Tensor
 
 from distmono.backends.numba import coarsen, conjugate, cycle
 from distmono.backends.numba.compiler import as_boxes
-from distmono.backends.numba.levels import flat_levels
+from distmono.backends.numba.levels import FlatLevels, aligned_zeros, flat_levels
 from distmono.backends.outcome import FusedSolve, Goal, Iterates
 from distmono.core.grid import Grid
+from distmono.core.memory import empty
 from distmono.linalg.matrix import Product, Rows, take
 from distmono.linalg.stencil import Stencil
 
@@ -50,9 +51,9 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
         try:
             space = idle.pop()
         except IndexError:
-            space = _allocate(matrix, levels.length)
+            space = _allocate(matrix, levels)
         boxes, parts = as_boxes(f), _parts(matrix)
-        out, steps = np.empty_like(boxes), np.zeros(len(boxes), np.int64)
+        out, steps = empty(boxes.shape, f).numpy(), np.zeros(len(boxes), np.int64)
         limits = goal.sizes.contiguous().numpy(), goal.max_steps.contiguous().numpy(), goal.patience
         given_up = conjugate.solve(
             out, steps, boxes, *limits, parts, space, levels, matrix.periodic
@@ -70,11 +71,14 @@ def _parts(matrix: Stencil) -> tuple[np.ndarray, ...]:
     return (tuple(map(as_boxes, matrix.parts)) * 4)[:4]
 
 
-def _allocate(matrix: Stencil, length: int) -> conjugate.Workspace:
+def _allocate(matrix: Stencil, levels: FlatLevels) -> conjugate.Workspace:
     finest = math.prod(n + 2 for n in matrix.shape)
-    single = (np.zeros((n, length), np.float32) for n in (len(matrix.shape) + 3, 2, 4))
-    double = (np.zeros((n, finest)) for n in (len(matrix.parts), 3))
-    return conjugate.Workspace._make((*single, np.zeros(finest, np.float32), *double))
+    single = (
+        aligned_zeros(n, levels.length, np.float32, levels) for n in (len(matrix.shape) + 3, 2, 4)
+    )
+    double = (aligned_zeros(n, finest, np.float64, levels) for n in (len(matrix.parts), 3))
+    direction = aligned_zeros(1, finest, np.float32, levels)[0]
+    return conjugate.Workspace._make((*single, direction, *double))
 
 
 @lru_cache(maxsize=1)
