@@ -14,15 +14,16 @@ import psutil
 from distmono.core.errors import InputError
 
 if TYPE_CHECKING:  # Reading a file asks how much memory is free, and should not wait for torch.
+    import torch
     from torch import Tensor
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _UNCAPPED = 1 << 60
 _ALWAYS_FITS = 16 << 20  # Less is not worth the time that asking takes.
-_HUGE_PAGE = 2 << 20
-_LARGEST_KEPT = 40 << 20
+_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
+_SMALLEST_KEPT, _LARGEST_KEPT = 128 << 10, 40 << 20  # glibc reuses smaller blocks itself
 # The next batch usually has the shape of the last, so it takes over that one's memory.
-_idle: deque[np.ndarray] = deque(maxlen=8)
+_idle_small, _idle_large = deque[np.ndarray](maxlen=12), deque[np.ndarray](maxlen=8)
 
 
 class OutOfMemory(InputError):
@@ -72,27 +73,36 @@ def require(size: float, what: str) -> None:
 def empty(shape: tuple[int, ...], like: "Tensor") -> "Tensor":
     """Like `like.new_empty`, but in memory that is used already or comes in huge pages."""
     size = math.prod(shape) * like.element_size()
-    if not like.is_cpu or size < 2 * _HUGE_PAGE:
+    if not like.is_cpu or size < _SMALLEST_KEPT:
         return like.new_empty(shape)
     import torch
 
-    room = _room(size)
+    idle = _idle_small if size < 2 * _HUGE_PAGE else _idle_large
+    room = _room(size, idle)
     # Torch keeps this very object for as long as any view of the tensor lives.
-    array = room.view(like.new_empty(0).numpy(force=True).dtype).reshape(shape)
+    array = room.view(_numpy_type(like.dtype)).reshape(shape)
     if size <= _LARGEST_KEPT:
-        weakref.finalize(array, _idle.append, room)
+        weakref.finalize(array, idle.append, room)
     return torch.from_numpy(array)
 
 
-def _room(size: int) -> np.ndarray:
+@cache
+def _numpy_type(dtype: "torch.dtype") -> np.dtype:
+    import torch
+
+    return torch.empty(0, dtype=dtype).numpy().dtype
+
+
+def _room(size: int, idle: deque[np.ndarray]) -> np.ndarray:
     with suppress(IndexError):  # Another thread took the last one.
-        for _ in range(len(_idle)):
-            if len(room := _idle.popleft()) == size:
+        for _ in range(len(idle)):
+            if len(room := idle.pop()) == size:  # The latest is the likeliest to be in the cache.
                 return room
-            _idle.append(room)
+            idle.appendleft(room)
     # NumPy asks for huge pages, but only aligned memory gets them.
-    ragged = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
-    start = -ragged.ctypes.data % _HUGE_PAGE
+    boundary = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _CACHE_LINE
+    ragged = np.empty(size + 2 * boundary, np.uint8)
+    start = -ragged.ctypes.data % boundary
     return ragged[start : start + size]
 
 

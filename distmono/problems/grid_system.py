@@ -128,12 +128,15 @@ class GridSystem(System):
         if self.matrix.holes or self.matrix.drift or any(other is not a[0] for other in a):
             return False
         fields = [field for name, field in self.fields.items() if name != "f"]
-        # The first sample usually settles it, and saves a pass over the batch.
-        parts = (part.flatten(1) for field in fields for part in (field[:1], field))
+        # A few points of the first sample usually settle it, and save a pass over the batch.
+        rows = (field.flatten(1) for field in fields)
+        parts = (part for row in rows for part in (row[:1, :: 1 + row.shape[1] // 101], row))
         return all(bool((part == part[:, :1]).all()) for part in parts)
 
     @cached_property
     def has_varying_anisotropy(self) -> bool:  # type: ignore[override]
+        if all(a is self._equation.a[0] for a in self._equation.a):
+            return False
         first, *others = (
             a[0].detach().flatten()[:: 1 + a[0].numel() // 4001] for a in self._equation.a
         )

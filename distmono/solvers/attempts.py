@@ -8,6 +8,7 @@ from torch import Tensor
 
 from distmono.backends import Goal
 from distmono.core.arrays import as_numpy, norm, per_sample, ratio
+from distmono.core.memory import copied
 from distmono.linalg.matrix import ROUND_OFF
 from distmono.linalg.nullspace import ANCHORED
 from distmono.solvers.method import DIVERGED, Method, Run, Task
@@ -45,7 +46,8 @@ class Attempts:
         guesser: str | None,
     ) -> None:
         self._rtol, self._max_steps, self._alone = rtol, max_steps, alone
-        f, matrix = system.f.contiguous() if system.matrix.grid else system.f, system.matrix
+        f, matrix = system.f, system.matrix
+        f = copied(f) if matrix.grid and not f.is_contiguous() else f
         self._sizes, datum, share = matrix.best_constant(f)
         self._scale = _rescaling(f, self._sizes[:, 0])
         if self._scale is not None:

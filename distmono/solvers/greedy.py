@@ -80,8 +80,8 @@ class GreedyRouter:
 
     def is_doubtful(self, choice: np.ndarray) -> np.ndarray:
         """Whether a choice rests on a rate of convergence that no training has measured."""
-        doubtful = [place for place, offer in enumerate(self._offers) if not offer.exact]
-        return np.isin(choice, doubtful if len(self._offers) > 1 else [])
+        doubtful = [len(self._offers) > 1 and not offer.exact for offer in self._offers]
+        return np.array([*doubtful, False])[np.minimum(choice, len(doubtful))]
 
     def costs(self, leaf: int, digits: np.ndarray) -> np.ndarray:
         """What each offer promises to cost for these digits, (samples, offers)."""
