@@ -3,6 +3,7 @@
 import os
 
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 import scipy.io
@@ -222,3 +223,32 @@ def test_a_tiff_that_looks_unlike_its_numbers_draws_a_warning(caplog, options, m
     tifffile.imwrite("rock.tif", PHASES[:3], **options)
     np.testing.assert_array_equal(files.read_arrays("rock.tif")["rock"], PHASES[:3])
     assert message in caplog.text
+
+
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])
+@pytest.mark.parametrize(
+    ("kind", "attributes", "last", "doubt"),
+    [
+        ("f4", {"valid_range": np.float32([0, 9])}, -5, "outside its valid range, 0 to 9"),
+        ("f8", {"valid_max": 9.0}, 99, "outside its valid range, -inf to 9"),
+        ("f8", {"valid_min": 0.0, "missing_value": -5.0}, -5, None),
+        ("i2", {"scale_factor": 0.5, "valid_range": np.int16([0, 9])}, 99, "outside"),
+        ("i2", {"scale_factor": 0.5, "valid_range": np.int16([0, 9])}, 4, None),
+        ("i2", {"scale_factor": 0.5}, None, "-32767, which NetCDF gives"),
+    ],
+)
+def test_values_that_netcdf4_would_mask_draw_one_warning(
+    format, kind, attributes, last, doubt, caplog
+):
+    with netCDF4.Dataset("f.nc", "w", format=format) as data:
+        data.createDimension("sample", 3)
+        (f := data.createVariable("f", kind, ["sample"])).setncatts(attributes)
+        f.set_auto_maskandscale(False)
+        f[:2] = [1, 2]
+        if last is not None:
+            f[2] = last
+    with files.open_arrays("f.nc") as arrays:
+        found, _ = arrays.read("f"), arrays.read("f")
+    with netCDF4.Dataset("f.nc") as data:
+        assert np.ma.is_masked(data["f"][:]) == bool(doubt or np.isnan(found[2]))
+    assert [doubt in said for said in caplog.messages] == [True] * bool(doubt)

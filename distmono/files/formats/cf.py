@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,20 @@ from distmono.core.errors import InputError
 from distmono.files.formats import Column, log
 from distmono.files.storage import shown
 
-ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "dtype")
+ATTRIBUTES = (
+    "scale_factor",
+    "add_offset",
+    "_FillValue",
+    "missing_value",
+    "_Unsigned",
+    "dtype",
+    "valid_range",
+    "valid_min",
+    "valid_max",
+)
 
 _UNWRITTEN = 9.969209968386869e36  # NetCDF's fill value for floats, where none is declared
+_UNWRITTEN_INTEGERS = {"i2": 1 - 2**15, "u2": 2**16 - 1, "i4": 1 - 2**31, "u4": 2**32 - 1}
 _SAMPLES = re.compile(
     r"(n_?)?(sample|reali[sz]ation|member|ensemble|batch|draw|run|case)s?(_\w+)?", re.IGNORECASE
 )
@@ -47,6 +59,7 @@ def columns(variables: Mapping[str, Variable], path: str) -> dict[str, Column]:
     That order is the largest variable's own, so that results line up with the user's arrays. The
     coordinates of its grid become `x-coordinate` and so on, by position.
     """
+    variables = {key: _watched(v, f"{shown(path)}: {key}") for key, v in variables.items()}
     coordinates = {k: v for k, v in variables.items() if v.dimensions == (k.rpartition("/")[2],)}
     data = {key: v for key, v in variables.items() if key not in coordinates}
     named = [v for v in data.values() if len(set(v.dimensions) - {""}) == len(v.shape) > 1]
@@ -113,6 +126,40 @@ def _column(variable: Variable, order: list[str]) -> Column:
     if order[:1] == [""] and set(dimensions) == set(order[1:]):
         return Column((1, *shape), lambda start, stop: rows(0, shape[0])[None][start:stop])
     return Column(shape, rows)
+
+
+def _watched(variable: Variable, name: str) -> Variable:
+    """The variable, which warns once if it is read at values that may stand for missing ones."""
+    warn = cache(lambda doubt: log.warning(f"{name} {doubt}; they are read as data"))
+
+    def read(index: Any) -> np.ndarray:
+        if doubt := _doubt(stored := variable.read(index), variable.attributes):
+            warn(doubt)
+        return stored
+
+    return variable._replace(read=read)
+
+
+def _doubt(stored: np.ndarray, attributes: Mapping[str, Any]) -> str | None:
+    """netCDF4 masks these values and xarray keeps them, so files are written to mean either."""
+    if stored.dtype.kind not in "iuf":
+        return None
+    packed = attributes.keys() & {"scale_factor", "add_offset"}
+    unwritten = _UNWRITTEN_INTEGERS.get(stored.dtype.str[1:])
+    if packed and unwritten and "_FillValue" not in attributes and (stored == unwritten).any():
+        return f"has values of {unwritten}, which NetCDF gives to those that were never written"
+    if not attributes.keys() & {"valid_range", "valid_min", "valid_max"}:
+        return None
+    ends = attributes.get("valid_min", -np.inf), attributes.get("valid_max", np.inf)
+    limits = np.ravel(attributes.get("valid_range", np.hstack(ends)))
+    if limits.dtype.kind not in "iuf" or len(limits) != 2:
+        return None
+    # The limits should be in the stored units, but are often in the unpacked ones.
+    values = _unpacked(stored, attributes)
+    beyond = [((x < limits[0]) | (x > limits[1])) & ~np.isnan(values) for x in (stored, values)]
+    if beyond[0].any() and beyond[1].any():
+        return f"has values outside its valid range, {limits[0]:g} to {limits[1]:g}"
+    return None
 
 
 def _unpacked(stored: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
