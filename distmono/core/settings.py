@@ -28,7 +28,7 @@ class Strict(BaseModel):
 
 def validated(model: type[Checked], values: dict[str, Any]) -> Checked:
     """An unknown key, at any depth, is an error that suggests the nearest known one."""
-    faults = list(_unknown_keys(values, model, ""))
+    faults = list(_misreadings(values, model, ""))
     if not faults:
         try:
             return model.model_validate(values)
@@ -40,19 +40,24 @@ def validated(model: type[Checked], values: dict[str, Any]) -> Checked:
     raise InputError("; ".join(faults).replace("Value error, ", ""))
 
 
-def _unknown_keys(value: Any, annotation: Any, where: str) -> Iterator[str]:
+def _misreadings(value: Any, annotation: Any, where: str) -> Iterator[str]:
+    """Unknown keys, and the booleans that pydantic would take for 0 or 1."""
+    if typing.get_origin(annotation) is Annotated:
+        annotation = typing.get_args(annotation)[0]
     parts = [part for part in typing.get_args(annotation) if part not in (type(None), ...)]
     if isinstance(value, dict) and hasattr(annotation, "model_fields"):
         fields = {field.alias or name: field for name, field in annotation.model_fields.items()}
         for key, inner in value.items():
             if key in fields:
-                yield from _unknown_keys(inner, fields[key].annotation, f"{where}{key}.")
+                yield from _misreadings(inner, fields[key].annotation, f"{where}{key}.")
             elif close := difflib.get_close_matches(str(key).lower(), fields, 1):
                 yield f"unknown key {where}{key} (did you mean {close[0]}?)"
             else:
                 yield f"unknown key {where}{key} (the keys are {', '.join(fields)})"
     elif isinstance(value, list) and typing.get_origin(annotation) in (list, tuple) and parts:
         for index, inner in enumerate(value):
-            yield from _unknown_keys(inner, parts[0], f"{where}{index}.")
+            yield from _misreadings(inner, parts[0], f"{where}{index}.")
+    elif isinstance(value, bool) and annotation in (int, float):
+        yield f"{where[:-1]} must be a number, not yes, no, true or false"
     elif len(parts) == 1:
-        yield from _unknown_keys(value, parts[0], where)
+        yield from _misreadings(value, parts[0], where)

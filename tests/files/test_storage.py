@@ -83,6 +83,7 @@ def test_yaml_means_what_was_typed(tmp_path, encoding):
         ("inner: {epohcs: 2}", r"inner\.epohcs \(did you mean epochs\?\)"),
         ("more: [{}, {zzz: 2}]", r"more\.1\.zzz \(the keys are epochs, options\)"),
         ("inner: {epochs: many}", r"inner\.epochs: .*integer"),
+        ("inner: {epochs: yes}", r"inner\.epochs must be a number"),
         ("more: []\nmore: []", "line 2: more is repeated"),
         ("inner: !!python/name:os.getcwd", "line 1"),
         ("- 1", "key: value"),
