@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -15,7 +16,7 @@ from distmono.core import memory
 from distmono.core.errors import InputError
 from distmono.files import storage
 from distmono.files.excerpts import Excerpt, is_coordinate, listed
-from distmono.files.formats import Column
+from distmono.files.formats import Column, log
 
 Value = TypeVar("Value")
 
@@ -37,6 +38,7 @@ _FORMATS = {
     ".txt": "csv",
 }
 _WRITABLE = (".npz", ".h5", ".hdf5", ".mat", ".parquet")
+_LABELS = re.compile(r"id|index|no|nr|row|run|case|sample", re.IGNORECASE)
 
 
 def extension(path: str) -> str:
@@ -124,6 +126,12 @@ class Arrays:
             raise InputError(
                 f"{storage.shown(self._path)} is a table; leave out --shape and --stride"
             )
+        name = storage.shown(self._path)
+        for key, own in self._places.items():
+            if _LABELS.fullmatch(key):
+                log.warning(f"{name}: the column {key} is read as data; delete it if it is labels")
+            elif list(own) != sorted(own):
+                log.warning(f"{name}: the columns of {key} go by their places, not their indices")
         return table[:, np.argsort(places)]
 
 

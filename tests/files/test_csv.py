@@ -131,11 +131,15 @@ def test_coordinates_and_units_in_names_leave_the_columns_in_place(tmp_path, hea
     assert read(tmp_path, f"{header}\n1.5;2.5;3.5\n")["x"].tolist() == [[1.5, 2.5, 3.5]]
 
 
-@pytest.mark.parametrize("header", ["E1,nu,E2", "k2,k1,m", "k,m,K", "a,b,c"])
-def test_columns_side_by_side_keep_the_files_order(tmp_path, header):
+@pytest.mark.parametrize(
+    ("header", "doubt"),
+    [("E1,nu,E2", None), ("k2,k1,m", "columns of k"), ("k,m,K", None), ("ID,a,b", "column ID")],
+)
+def test_columns_side_by_side_keep_the_files_order(tmp_path, header, doubt, caplog):
     read(tmp_path, f"{header}\n1.5,2.5,3.5\n4.5,5.5,6.5\n")
     with files.open_arrays(files.Excerpt(f"{tmp_path}/t.csv", samples=(1, 2))) as data:
         assert data.side_by_side().tolist() == [[4.5, 5.5, 6.5]]
+    assert [doubt in said for said in caplog.messages] == [True] * bool(doubt)
 
 
 def test_it_is_said_when_columns_move(tmp_path, caplog):
