@@ -82,7 +82,8 @@ def empty(shape: tuple[int, ...], like: "Tensor") -> "Tensor":
     # Torch keeps this very object for as long as any view of the tensor lives.
     array = room.view(_numpy_type(like.dtype)).reshape(shape)
     if size <= _LARGEST_KEPT:
-        weakref.finalize(array, idle.append, room)
+        # At exit it would also run for an array that is still in use.
+        weakref.finalize(array, idle.append, room).atexit = False
     return torch.from_numpy(array)
 
 
@@ -90,7 +91,7 @@ def empty(shape: tuple[int, ...], like: "Tensor") -> "Tensor":
 def _numpy_type(dtype: "torch.dtype") -> np.dtype:
     import torch
 
-    return torch.empty(0, dtype=dtype).numpy().dtype
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def _room(size: int, idle: deque[np.ndarray]) -> np.ndarray:

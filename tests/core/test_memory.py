@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +20,17 @@ def test_memory_is_reused_only_when_no_view_of_it_is_left():
     assert (view == 7).all()
     del view
     assert empty(SHAPE, LIKE).data_ptr() == place != second.data_ptr()
+
+
+def test_memory_in_use_is_not_given_out_again_at_exit():
+    program = f"""
+import atexit
+atexit.register(lambda: print(empty({SHAPE}, held).data_ptr() == held.data_ptr()))
+import torch
+from distmono.core.memory import empty
+held = empty({SHAPE}, torch.zeros(1))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
 def test_a_solution_in_reused_memory_shows_nothing_of_the_last_one():
