@@ -13,6 +13,8 @@ import pytest
 
 HERE = Path(__file__).parent
 FOLDER = pytest.StashKey[str]()
+# Without this setting, Ray's agents end unless the raylet is their parent.
+PIPES = "RAY_enable_pipe_based_agent_to_parent_health_check"
 
 
 def pytest_addoption(parser):
@@ -45,9 +47,14 @@ def pytest_runtest_protocol(item):
         if (folder := item.config.stash.get(FOLDER, "")) and item.get_closest_marker("ray"):
             patch.setenv("DISTMONO_TEST_FORKS", folder)
             patch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
-            # By default Ray's agents end unless the raylet is their parent.
-            patch.setenv("RAY_enable_pipe_based_agent_to_parent_health_check", "1")
+            patch.setenv(PIPES, "1")
         return (yield)
+
+
+@pytest.fixture
+def afresh(monkeypatch):
+    """From here on, the test's processes start as a user's would, and not as forks."""
+    monkeypatch.delenv("DISTMONO_TEST_FORKS", raising=False)
 
 
 def family(root):

@@ -136,6 +136,8 @@ def main(folder, inbox):
         inbox.send(json.dumps(settings).encode())
         request = fork(inbox, folder)
     set_environment(own | more | request["environment"])
+    sys.modules["numpy"].random.seed()
+    sys.modules["torch"].seed()
     os.chdir(request["folder"])
     sys.stdout.reconfigure(line_buffering=True)
     program, *sys.argv[1:] = request["arguments"]

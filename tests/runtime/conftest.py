@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from fork_plugin import family
+from fork_plugin import PIPES, family
 
 BIN = Path(sys.executable).parent
 
@@ -122,7 +122,7 @@ def environment():
     ):
         # With this file Ray does not ask the cloud metadata service where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        for name in [name for name in os.environ if re.fullmatch("(RAY|AWS)_[A-Z0-9_]+", name)]:
+        for name in {name for name in os.environ if name.startswith(("RAY_", "AWS_"))} - {PIPES}:
             patch.delenv(name)
         for name, value in {
             "HOME": folder,

@@ -336,7 +336,8 @@ def test_a_simulator_runs_in_tasks(cluster, tmp_path):
     assert os.getpid() not in files.read_arrays(out)["parent"]
 
 
-def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wait_until):
+def test_a_job_finishes_what_a_killed_driver_began(cluster, bucket, tmp_path, wait_until, afresh):
+    """The two drivers hash strings differently, since only the second is a fork."""
     data = {name: field.numpy() for name, field in DARCY.sample(400, 0).items()}
     # Four groups with unrelated outputs, which one expert of output rank 1 cannot give.
     groups = np.random.default_rng(0).normal(size=(2, 4, 17, 17))[:, np.arange(400) % 4]

@@ -38,11 +38,11 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize(("stage", "stop"), [("map", signal.SIGINT), ("train", signal.SIGTERM)])
+@pytest.mark.usefixtures("afresh")
 def test_it_is_private_and_quiet_and_stops_with_the_command(tmp_path, wait_until, stage, stop):
     home = tmp_path / "home"
     home.mkdir()
     bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    bare.pop("DISTMONO_TEST_FORKS", None)  # Here each process starts afresh, as a user's would.
     traced = stage == "train" and shutil.which("strace")
     tracer = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "trace"]
     process = psutil.Popen(

@@ -27,7 +27,7 @@ def test_refused_requests_are_counted_apart():
 
 
 @pytest.mark.ray
-def test_the_serve_suite_drives_the_real_command(tmp_path):
+def test_the_serve_suite_drives_the_real_command(tmp_path, afresh):
     serve.run(str(tmp_path), 0.2, silent, ["leaves-2", "solves", "crowded"])
     with open(tmp_path / "results.csv") as table:
         rows = list(csv.DictReader(table))
