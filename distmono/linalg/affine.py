@@ -10,6 +10,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from distmono.core import devices
 from distmono.core.arrays import as_numpy, needs_gradient
 from distmono.linalg.matrix import (
     ALL,
@@ -164,6 +165,14 @@ class Affine(Matrix):
     def sign(self) -> int:
         positive = not self.dtype.is_complex and bool((self.weights >= 0).all())
         return int(positive and self.symmetric and self.terms.are_semidefinite(self.products))
+
+    @property
+    def stored_entries(self) -> int:
+        return len(self.terms.pattern[1])
+
+    @property
+    def suits_gpus(self) -> bool:
+        return self.size <= devices.MOST_TO_INVERT
 
     @property
     def shares_pattern(self) -> bool:

@@ -124,6 +124,16 @@ class Matrix(ABC):
         return self.samples == 1
 
     @property
+    def stored_entries(self) -> int:
+        """How many entries the first matrix has in its sparse form."""
+        return self.to_scipy().nnz
+
+    @property
+    def suits_gpus(self) -> bool:
+        """False if its solves would rest on sparse factors, which are made on the host."""
+        return True
+
+    @property
     def nullspace(self) -> Nullspace | None:
         """The part of the null space that is known, if any is."""
         return None

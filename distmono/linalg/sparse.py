@@ -64,6 +64,10 @@ class Sparse(Matrix):
     def symmetric(self) -> bool:
         return all(survey.symmetric for survey in self._surveys)
 
+    @property
+    def suits_gpus(self) -> bool:
+        return False
+
     @cached_property
     def shares_pattern(self) -> bool:
         first, *others = self.matrices

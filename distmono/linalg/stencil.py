@@ -75,6 +75,10 @@ class Stencil(Matrix):
     def symmetric(self) -> bool:
         return not self.drift
 
+    @property
+    def stored_entries(self) -> int:
+        return self.size * (2 * len(self.shape) + 1)
+
     @cached_property
     def sign(self) -> int:
         # Problems refuse negative conductances, so only the shift is in question.

@@ -93,7 +93,11 @@ def factorisation_cost(matrix: Matrix) -> float:
 
 def one_factorisation_step(matrix: Matrix, samples: int) -> float:
     """The cost of a Krylov step around one factorisation that so many samples share."""
-    n, stored, empty = matrix.size, _stored(matrix), LANES * math.ceil(samples / LANES) / samples
+    n, stored, empty = (
+        matrix.size,
+        matrix.stored_entries,
+        LANES * math.ceil(samples / LANES) / samples,
+    )
     if is_inverted(matrix):
         passes = gpu_costs.streaming(55 * n + 2 * stored, gpu_costs.STEP_LAUNCHES, samples)
         reading = gpu_costs.streaming(0.1 * matrix.dtype.itemsize * n**2, 0, 1) / samples
@@ -107,12 +111,6 @@ def one_factorisation_step(matrix: Matrix, samples: int) -> float:
 
 def _slowness(matrix: Matrix) -> float:
     return 2.5 if matrix.dtype.is_complex else 1.0
-
-
-def _stored(matrix: Matrix) -> int:
-    if isinstance(matrix, Affine):
-        return len(matrix.terms.pattern[1])
-    return matrix.size * (2 * len(matrix.shape) + 1) if matrix.grid else matrix.to_scipy().nnz
 
 
 def iteration(system: System) -> Method:
@@ -150,7 +148,7 @@ def _offers(system: System, solves: int, samples: int) -> list[Offer]:
     n, shared = matrix.size, matrix.samples == 1
     reuse = solves * (samples if shared else 1)
     slow = 2.5 if system.f.is_complex() else 1.0
-    stored = _stored(first)
+    stored = first.stored_entries
     entries, operations = fill(first)
     passes = 25 * n + 2 * stored  # of a step that is not part of one kernel
 

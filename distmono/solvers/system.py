@@ -15,7 +15,7 @@ from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.memory import copied, empty
-from distmono.linalg import Affine, Matrix, Rows, Sparse, take
+from distmono.linalg import Matrix, Rows, Sparse, take
 
 
 class System:
@@ -73,11 +73,10 @@ class System:
 
     @property
     def is_worth_a_gpu(self) -> bool:
-        """Whether "auto" takes it to one. Sparse factors are made on the host in any case."""
+        """Whether "auto" takes the batch to a GPU."""
         large = len(self) * self.unknowns >= devices.WORTH_A_GPU
         matrix = vars(self).get("matrix")
-        too_wide = isinstance(matrix, Affine) and matrix.size > devices.MOST_TO_INVERT
-        return large and not (self._tensors or too_wide or isinstance(matrix, Sparse))
+        return large and not self._tensors and (matrix is None or matrix.suits_gpus)
 
     @property
     def needs_gradient(self) -> bool:
