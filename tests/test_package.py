@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -27,9 +28,16 @@ def sources():
     return {str(path.relative_to(root)): ast.parse(path.read_text()) for path in root.rglob("*.py")}
 
 
-def test_no_two_classes_share_a_name():
-    classes = (node for tree in sources().values() for node in tree.body)
-    counts = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
+def test_no_two_types_share_a_name():
+    """Aliases count too, but for the commands' options, which are named after their flags."""
+    counts = Counter()
+    for path, tree in sources().items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                counts[node.name] += 1
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and not path.startswith("cli"):
+                alias = re.match(r"([A-Z][a-z]\w*)(?::| = (?!TypeVar))", ast.unparse(node))
+                counts.update(alias.groups() if alias else ())
     assert [name for name, count in counts.items() if count > 1] == []
 
 

@@ -60,7 +60,7 @@ def contenders(hybrid: Hybrid, examples: Examples, period: int = 25) -> dict[str
     return alone | {name: Method(correctors, one, update) for name, one in routers.items()}
 
 
-def roll_out(
+def record_curves(
     methods: Mapping[str, Method],
     examples: Examples,
     steps: int,

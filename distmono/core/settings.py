@@ -12,7 +12,7 @@ from distmono.core.errors import InputError
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
-Samples = Annotated[int, Field(ge=1, le=limits.SAMPLES.most)]
+SampleCount = Annotated[int, Field(ge=1, le=limits.SAMPLES.most)]
 Layers = Annotated[int, Field(ge=1, le=limits.LAYERS.most)]
 Width = Annotated[int, Field(ge=1, le=limits.WIDTH.most)]
 

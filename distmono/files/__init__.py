@@ -14,8 +14,8 @@ from distmono.files.datasets import (
     write_arrays,
 )
 from distmono.files.documents import (
-    read_config,
     read_json,
+    read_settings,
     read_tensors,
     write_json,
     write_tensors,

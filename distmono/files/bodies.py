@@ -12,7 +12,7 @@ import pyarrow as pa
 from pydantic_core import from_json, to_json
 
 from distmono.core.errors import InputError
-from distmono.files.formats import Block, npy, npz, parquet
+from distmono.files.formats import NamedArrays, npy, npz, parquet
 from distmono.files.storage import parsing
 
 JSON = "application/json"
@@ -43,7 +43,7 @@ def encode(arrays: Mapping[str, Any], content_type: str) -> bytes:
     return output.getvalue()
 
 
-def decode(body: bytes, content_type: str, most_bytes: float = math.inf) -> Block:
+def decode(body: bytes, content_type: str, most_bytes: float = math.inf) -> NamedArrays:
     """The arrays of a body, which may not unpack to more than `most_bytes`."""
     with parsing("the body", content_type):
         if content_type == JSON:
@@ -82,7 +82,7 @@ def _unlisted(value: Any, name: str) -> np.ndarray:
     raise InputError(f"{name} is not a rectangular array of numbers")
 
 
-def _from_json(body: bytes) -> Block:
+def _from_json(body: bytes) -> NamedArrays:
     fields = from_json(body)
     if not isinstance(fields, dict):
         raise InputError('the body must be a JSON object, such as {"x": [...]}')
@@ -90,7 +90,7 @@ def _from_json(body: bytes) -> Block:
     return {name: _unlisted(value, name) for name, value in fields.items()}
 
 
-def _from_npz(body: bytes, most_bytes: float) -> Block:
+def _from_npz(body: bytes, most_bytes: float) -> NamedArrays:
     arrays = {}
     with zipfile.ZipFile(io.BytesIO(body)) as archive:
         members = archive.infolist()
@@ -106,7 +106,7 @@ def _from_npz(body: bytes, most_bytes: float) -> Block:
     return arrays
 
 
-def _from_arrow(body: bytes, most_bytes: float) -> Block:
+def _from_arrow(body: bytes, most_bytes: float) -> NamedArrays:
     for message in pa.ipc.MessageReader.open_stream(body):
         if message.type != "schema" and (message.type != "record batch" or _packed(message)):
             raise InputError("send Arrow without compression or dictionaries")

@@ -72,7 +72,9 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_config(path: str, model: "type[Checked]", amend: Callable[[Any], Any] = dict) -> "Checked":
+def read_settings(
+    path: str, model: "type[Checked]", amend: Callable[[Any], Any] = dict
+) -> "Checked":
     """Read YAML, and `amend` it, into a pydantic model. An unknown key at any depth is an error."""
     from distmono.core.settings import validated
 

@@ -143,13 +143,13 @@ def read_config(path: str) -> Config:
     """Read a file or, given only its name, one of the examples that come with distmono."""
     examples = {example.stem: example for example in _EXAMPLES.glob("*.yaml")}
     if files.exists(path) and not files.is_folder(path):
-        return _beside(files.read_config(path, Config, partial(_with_family_beside, path)), path)
+        return _beside(files.read_settings(path, Config, partial(_with_family_beside, path)), path)
     if path not in examples:
         raise InputError(
             f"there is no file {files.storage.shown(path)}; "
             f"give a YAML file, or one of the examples {', '.join(sorted(examples))}"
         )
-    return files.read_config(str(examples[path]), Config)
+    return files.read_settings(str(examples[path]), Config)
 
 
 def _with_family_beside(path: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def generate(
     quick = mixture.model_copy(update={"effort": mixture.effort / 3})
     first = train(drawn, quick, runner, work, grids_of(problem), getattr(problem, "symmetries", ()))
     hardest = []
-    for count, seed in generation.pieces(problem, data.hard, _OWN_SEEDS + data.seed):
+    for count, seed in generation.seeded_counts(problem, data.hard, _OWN_SEEDS + data.seed):
         inputs = as_fields(problem.propose(_ONE_IN * count, seed))
         rows = first.answer(inputs, device="cpu").error.topk(count).indices.numpy()
         hardest.append({key: values[rows] for key, values in inputs.items()})

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from distmono.bench.curves import Curves, contenders, roll_out
+from distmono.bench.curves import Curves, contenders, record_curves
 from distmono.bench.payoff import TEST_SEED
 from distmono.bench.report import Report, Table
 from distmono.core.runner import Runner
@@ -98,7 +98,7 @@ def convergence(
 
 
 def _roll_out(examples: Examples, steps: int, method: Method) -> Curves:
-    return roll_out({"": method}, examples, steps)[""]
+    return record_curves({"": method}, examples, steps)[""]
 
 
 def _row(name: str, curve: Curves) -> dict[str, Any]:

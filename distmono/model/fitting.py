@@ -20,7 +20,7 @@ from distmono.learned.neural.training import train_hybrid
 from distmono.learned.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
 from distmono.learned.verdict import TOLERANCES, batch_size
 from distmono.mixture import Envelopes, Experts, bounds
-from distmono.mixture.training.node import NodeFit, staged
+from distmono.mixture.training.node import NodeFit, stage_fits
 from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard, Sharding
@@ -78,7 +78,7 @@ def retrain(
         recipe = chosen.recipe(blueprint.kind, blueprint.source)
         plan = recipe.schedule(shard.count, chosen.seed), recipe.slopes
         node = NodeFit(work, leaf, shard, blueprint, *plan, mono.target, mono.symmetries)
-        runner.train("Fitting the expert", staged([node]))
+        runner.train("Fitting the expert", stage_fits([node]))
         evidence, content = node.evidence(), files.read_bytes(node.expert_file)
     leaves, rows = list(mono.leaves), mono.envelopes.rows.clone()
     level = None if mono.bound is None else bounds.level_alone(mono.bound, evidence.calibration)

@@ -33,7 +33,7 @@ from distmono.solvers.placement import placed
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Batch = Array | Mapping[str, Array]
+InputArrays = Array | Mapping[str, Array]
 """Inputs with their samples first: one array, or several by name."""
 
 
@@ -71,7 +71,7 @@ class Model:
             next(own, None) if isinstance(self.problem, problems.Family) and not self.mono else None
         )
 
-    def _weights(self, x: Batch, shape: Sequence[int] | None = None) -> Tensor:
+    def _weights(self, x: InputArrays, shape: Sequence[int] | None = None) -> Tensor:
         if shape is not None:
             raise InputError("a family has no grid, so its predictions take no shape")
         if isinstance(x, Mapping) and set(x) != {"weights"}:
@@ -79,7 +79,7 @@ class Model:
         weights = self.problem.checked(x["weights"] if isinstance(x, Mapping) else x)
         return weights.to(devices.for_batch(self.device, weights.device, False)[0])
 
-    def predict(self, x: Batch, *, shape: Sequence[int] | None = None) -> Any:
+    def predict(self, x: InputArrays, *, shape: Sequence[int] | None = None) -> Any:
         """The outputs for a batch of inputs, differentiable in a tensor `x`.
 
         They are in single precision, unless that would lose their variation. A model of several
@@ -93,7 +93,7 @@ class Model:
         return _like(x, self.mixture().answer(x, None, shape, False, self.device).y)
 
     def answer(
-        self, x: Batch, *, leaf: Array | None = None, shape: Sequence[int] | None = None
+        self, x: InputArrays, *, leaf: Array | None = None, shape: Sequence[int] | None = None
     ) -> Prediction:
         """`predict`'s `y`, with each input's `leaf` and whether it is `unfamiliar` there.
 
@@ -107,7 +107,7 @@ class Model:
             answer = self.mixture().answer(x, leaves, shape, True, self.device)
         return Prediction(*(_like(x, part) for part in answer.arrays().values()))
 
-    def assign(self, x: Batch) -> tuple[Any, Any]:
+    def assign(self, x: InputArrays) -> tuple[Any, Any]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
         if self.reduced:
             leaf, unfamiliar = bases.assign(self.reduced, self.problem, self._weights(x))
@@ -119,7 +119,7 @@ class Model:
         """Write the tree and its experts as one `.onnx` file, for inputs on the training grid."""
         export(self.mixture(), os.fspath(file))
 
-    def plot(self, x: Batch, y: Array | None = None, sample: int = 0) -> "Figure":
+    def plot(self, x: InputArrays, y: Array | None = None, sample: int = 0) -> "Figure":
         """One of the inputs `x`, its prediction, and its error if given `y`; first channels."""
         mono = self.mixture()
         named, first = mono.source.named(x), mono.source.parts[0]

@@ -15,7 +15,7 @@ _POINTS_IN_A_TASK = 2**19
 _BYTES_A_POINT = 200  # to draw the fields, assemble and solve
 
 
-def pieces(problem: Problem, samples: int, seed: int) -> list[tuple[int, int]]:
+def seeded_counts(problem: Problem, samples: int, seed: int) -> list[tuple[int, int]]:
     """Each task's number of samples and its seed. No two seeds' data sets overlap."""
     limits.SAMPLES.check(samples, "the data set")
     grid = grid_of(problem)
@@ -28,7 +28,7 @@ def pieces(problem: Problem, samples: int, seed: int) -> list[tuple[int, int]]:
 
 def generate(problem: Problem, samples: int, seed: int, out: str, runner: Runner) -> None:
     """Write the data set `out`, which is the same on any number of workers."""
-    tasks = pieces(problem, samples, seed)
+    tasks = seeded_counts(problem, samples, seed)
     gpu = getattr(problem, "suits_gpus", False)
     with files.array_writer(out) as writer:
         for block in runner.map("generating data", partial(_sample, problem, gpu), tasks, gpu=gpu):

@@ -10,9 +10,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import ray_constants, state, utils, worker
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+HEAD = HEAD_NODE_RESOURCE_NAME
+"""The resource that only the head node has."""
 
 
 @contextmanager

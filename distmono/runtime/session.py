@@ -37,7 +37,7 @@ def attach(address: str | None) -> Iterator[None]:
 
 def head() -> dict[str, Any]:
     """The head node's entry in `ray.nodes()`."""
-    return next(n for n in ray.nodes() if n["Alive"] and "node:__internal_head__" in n["Resources"])
+    return next(n for n in ray.nodes() if n["Alive"] and ray_internals.HEAD in n["Resources"])
 
 
 def on_head(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -12,7 +12,7 @@ import ray
 
 from distmono.core.errors import InputError
 from distmono.runtime import ray_internals, worker
-from distmono.runtime.teams import Place, TeamBroken, joined
+from distmono.runtime.teams import Place, TeamBroken, join_team
 
 Turn = list[ray.ObjectRef]
 """One fit or none. The list keeps Ray from fetching it on the way."""
@@ -146,7 +146,7 @@ def _work(stage: Any) -> None:
     while start := ray.get(stage.first.remote(rank)):
         place, turn = start
         while turn:
-            with joined(place, device, partial(_meeting, stage, place.team)):
+            with join_team(place, device, partial(_meeting, stage, place.team)):
                 worker.call(ray.get(turn[0]), device)
             turn = [] if place.rank else ray.get(stage.next.remote())
 

@@ -18,7 +18,7 @@ import ray
 if TYPE_CHECKING:
     import torch
 
-Address = tuple[str, int]
+Rendezvous = tuple[str, int]
 
 _PATIENCE = timedelta(hours=2)  # for the slowest member to read its shard; Ray notices deaths
 
@@ -36,8 +36,8 @@ class TeamBroken(Exception):
 
 
 @contextmanager
-def joined(
-    place: Place, device: "torch.device", meeting: Callable[[Address | None], Address | None]
+def join_team(
+    place: Place, device: "torch.device", meeting: Callable[[Rendezvous | None], Rendezvous | None]
 ) -> Iterator[None]:
     """Make `team.current()` this worker's team. The leader tells `meeting` where it listens."""
     if place.size == 1:

@@ -15,7 +15,7 @@ from distmono.core import devices
 from distmono.core.memory import OutOfMemory
 from distmono.solvers.system import System
 
-Block = TypeVar("Block")
+Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
 _WORTH_A_THREAD = 2**15  # unknowns; fewer take less time than the Python around them
@@ -62,7 +62,7 @@ def halving(work: Callable[[slice], Result], rows: slice) -> list[Result]:
     return halving(work, slice(rows.start, middle)) + halving(work, slice(middle, rows.stop))
 
 
-def run_all(work: Callable[[Block], Result], blocks: Sequence[Block], pooled: bool) -> list[Result]:
+def run_all(work: Callable[[Piece], Result], blocks: Sequence[Piece], pooled: bool) -> list[Result]:
     """Use as many threads as torch does. Kernels, torch and SuperLU all release the interpreter.
 
     A lone block may spread its torch operations over them, unless it must be `pooled`.
@@ -72,7 +72,7 @@ def run_all(work: Callable[[Block], Result], blocks: Sequence[Block], pooled: bo
         return [work(block) for block in blocks]
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
-    def in_callers_mode(block: Block) -> Result:
+    def in_callers_mode(block: Piece) -> Result:
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             return work(block)
 

@@ -15,7 +15,7 @@ from distmono.core.devices import Device
 from distmono.solvers import blocks
 from distmono.solvers.system import System
 
-Batch = TypeVar("Batch", bound=System)
+AnySystem = TypeVar("AnySystem", bound=System)
 
 Solved = tuple[Tensor, dict[str, Any]]
 """Solutions with their samples first, and the rest of a `Solution` by name."""
@@ -30,7 +30,7 @@ def devices_for(system: System, device: Device) -> list[torch.device]:
     return devices.for_batch(device, system.device, system.is_worth_a_gpu)
 
 
-def placed(system: Batch, device: Device = "auto") -> Batch:
+def placed(system: AnySystem, device: Device = "auto") -> AnySystem:
     """The batch on the device that will solve it. Results still go back to where it came from."""
     return system.to(devices_for(system, device)[0])
 
@@ -81,10 +81,10 @@ def streamed(
             list(pool.map(drain, range(_STREAMS * len(places)), places * _STREAMS))
         finally:
             list(starts)
-    return whole[0], joined([records[start] for start in sorted(records)])
+    return whole[0], joined_records([records[start] for start in sorted(records)])
 
 
-def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
+def joined_records(parts: list[dict[str, Any]]) -> dict[str, Any]:
     """The record of a batch, from those of its pieces."""
     join: Any = {True: torch.cat, False: np.concatenate}
     return {

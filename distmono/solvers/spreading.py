@@ -43,7 +43,7 @@ def solved(
                 whole = memory.empty((len(system), *u.shape[1:]), u)
             whole[own] = u
             records.append(record)
-    return whole, placement.joined(records)
+    return whole, placement.joined_records(records)
 
 
 def _solve_piece(once: SolveOnce, task: tuple[System, Tensor | None]) -> placement.Solved:

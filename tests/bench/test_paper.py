@@ -5,7 +5,7 @@ import pytest
 
 import distmono as dm
 from distmono.bench import paper
-from distmono.bench.curves import roll_out
+from distmono.bench.curves import record_curves
 from distmono.bench.paper import independent, trials
 from distmono.bench.paper.cases import PROBLEMS, Cell
 from distmono.bench.paper.published import PAPER, paper_gain
@@ -25,14 +25,14 @@ def test_classical_rows_match_a_separate_implementation(name):
     smoothers = {"jacobi": dm.Jacobi(), "gauss-seidel": dm.GaussSeidel()}
     methods = {family: dm.Method(one, update="plain") for family, one in smoothers.items()}
     batch = examples(name, 4)
-    for family, curves in roll_out(methods, batch, 100).items():
+    for family, curves in record_curves(methods, batch, 100).items():
         wanted = independent.poisson_errors(batch.system.fields["f"].numpy(), family, 100)
         np.testing.assert_allclose(curves.error[:, 1:], wanted, rtol=1e-6)
 
 
 def test_jacobi_damps_each_mode_by_its_cosine():
     method = {"jacobi": dm.Method(dm.Jacobi(), update="plain")}
-    modes = roll_out(method, examples("poisson-2d", 2), 3, trials._modes)["jacobi"].probes
+    modes = record_curves(method, examples("poisson-2d", 2), 3, trials._modes)["jacobi"].probes
     expected = np.abs(np.cos(2 * np.pi * np.array(trials.MODES) / 33)) ** 3
     np.testing.assert_allclose(modes[0, 3] / modes[0, 0], expected, rtol=1e-8)
 
@@ -40,7 +40,7 @@ def test_jacobi_damps_each_mode_by_its_cosine():
 @pytest.mark.parametrize(("name", "steps"), [("poisson-2d", 1), ("screened-1d", 4)])
 def test_the_fft_solve_is_exact_where_the_coefficient_is_constant(name, steps):
     method = {"fft": dm.Method(trials.FourierSolve(), update="plain")}
-    assert roll_out(method, examples(name, 4), 5)["fft"].steps_to(1e-8) in range(1, steps + 1)
+    assert record_curves(method, examples(name, 4), 5)["fft"].steps_to(1e-8) in range(1, steps + 1)
 
 
 def test_the_published_figures_give_the_papers_gains():

@@ -66,14 +66,14 @@ class Config(pydantic.BaseModel):
 
 def test_yaml_as_people_save_it(tmp_path):
     (tmp_path / "c.yaml").write_bytes(b"\xef\xbb\xbfinner:\r\n  options: {rtol: 1e-8}\r\n")
-    assert files.read_config(f"{tmp_path}/c.yaml", Config).inner.options == {"rtol": 1e-8}
+    assert files.read_settings(f"{tmp_path}/c.yaml", Config).inner.options == {"rtol": 1e-8}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_yaml_means_what_was_typed(tmp_path, encoding):
     text = "# Größe\ninner:\n  options: {seed: 010, rows: 1:30, n: 1_000, unit: µm}\n"
     (tmp_path / "c.yaml").write_text(text, encoding)
-    options = files.read_config(f"{tmp_path}/c.yaml", Config).inner.options
+    options = files.read_settings(f"{tmp_path}/c.yaml", Config).inner.options
     assert options == {"seed": 10, "rows": "1:30", "n": 1000, "unit": "µm"}
 
 
@@ -93,4 +93,4 @@ def test_yaml_means_what_was_typed(tmp_path, encoding):
 def test_a_bad_configuration_names_its_fault(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(InputError, match=rf"c\.yaml.*{message}"):
-        files.read_config(f"{tmp_path}/c.yaml", Config)
+        files.read_settings(f"{tmp_path}/c.yaml", Config)

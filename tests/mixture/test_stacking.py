@@ -30,7 +30,7 @@ def test_a_leaf_is_the_same_whichever_others_share_its_stack(tmp_path, monkeypat
     monkeypatch.setattr(node, "optimise_stack", counted)
     experts = []
     for workers in (1, 2, 5):
-        for piece in stacked(node.staged(candidates.fits), workers):
+        for piece in stacked(node.stage_fits(candidates.fits), workers):
             piece.run(torch.device("cpu"))
         experts.append([files.read_tensors(fit.expert_file) for fit in candidates.fits])
         files.remove(files.join(candidates.folder, "experts"))

@@ -17,6 +17,7 @@ INTERNALS = SOURCE / "runtime/ray_internals.py"
 # what it replaces, and keywords and instance attributes cannot be looked up by name.
 PARTS = {
     "ray:init": "_temp_dir _system_config set_sigterm_handler",
+    "ray._common.constants:HEAD_NODE_RESOURCE_NAME": "",
     "ray._private.node:Node": "_webui_url all_processes",
     "ray._private.node:Node.start_api_server": "_webui_url",
     "ray._private.node:Node.start_head_processes": "start_api_server start_monitor",

@@ -26,7 +26,7 @@ from distmono.backends.numba.lanes import (
 )
 from distmono.core.memory import empty
 
-Samples = tuple[int, ...]
+LaneSamples = tuple[int, ...]
 
 
 class Analysis(Elimination):
@@ -44,7 +44,7 @@ class Analysis(Elimination):
 
     def factorise(
         self, values: Tensor, symmetric: bool
-    ) -> Callable[[Tensor, Tensor, Samples], None]:
+    ) -> Callable[[Tensor, Tensor, LaneSamples], None]:
         """Factorise up to eight matrices, (samples, entries).
 
         Returns `solve(out, f, rows)`, in which lane k solves for `f[rows[k]]`, writes that row of
@@ -57,7 +57,7 @@ class Analysis(Elimination):
         samples = tuple(min(lane, len(values) - 1) for lane in range(LANES))
         _factorise(lower, upper, pivots, symmetric, values.numpy(), samples, *entries, nodes)
 
-        def solve(out: Tensor, f: Tensor, rows: Samples) -> None:
+        def solve(out: Tensor, f: Tensor, rows: LaneSamples) -> None:
             x = empty((n, LANES), values).numpy()
             _solve(out.numpy(), f.numpy(), rows, x, lower, upper, pivots, self.place, nodes)
 
@@ -94,7 +94,7 @@ def _factorise(
     pivots: np.ndarray,
     symmetric: bool,
     values: np.ndarray,
-    samples: Samples,
+    samples: LaneSamples,
     bounds: np.ndarray,
     items: np.ndarray,
     nodes: Supernodes,
@@ -177,7 +177,7 @@ def _finish_panel(
 def _solve(
     out: np.ndarray,
     f: np.ndarray,
-    samples: Samples,
+    samples: LaneSamples,
     x: np.ndarray,
     lower: np.ndarray,
     upper: np.ndarray,

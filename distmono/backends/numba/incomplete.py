@@ -9,17 +9,19 @@ from distmono.backends.outcome import Goal, Iterates
 from distmono.core.arrays import as_numpy
 from distmono.linalg import Matrix
 
-Factors = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+IncompleteFactors = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Row starts, columns, the first entry of each row on or after the diagonal, the entries of L
 and of U with its rows divided by their pivots, and the inverse pivots."""
 
 
-def incomplete_factors(starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> Factors:
+def incomplete_factors(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray
+) -> IncompleteFactors:
     diagonals, entries, pivots = _factorise(starts, columns, values)
     return starts, columns, diagonals, entries, pivots
 
 
-def incomplete_solve(factors: Factors, f: np.ndarray) -> np.ndarray:
+def incomplete_solve(factors: IncompleteFactors, f: np.ndarray) -> np.ndarray:
     out = np.empty_like(f)
     _substitute(out, np.ascontiguousarray(f), factors)
     return out
@@ -72,7 +74,7 @@ def _factorise(
 
 
 @kernel
-def _substitute(out: np.ndarray, f: np.ndarray, factors: Factors) -> None:
+def _substitute(out: np.ndarray, f: np.ndarray, factors: IncompleteFactors) -> None:
     starts, columns, middles, entries, inverse = factors
     for i in range(len(f)):
         total = f[i]
@@ -91,7 +93,7 @@ def _bicgstab(
     u: np.ndarray,
     r: np.ndarray,
     values: np.ndarray,
-    factors: Factors,
+    factors: IncompleteFactors,
     scales: np.ndarray,
     goal: np.ndarray,
     max_steps: int,

@@ -17,7 +17,7 @@ from distmono.bench.mono.studies import STUDIES
 from distmono.bench.report import Table
 from distmono.core.timing import CPU, Stopwatch
 from distmono.files.local_runner import LocalRunner
-from distmono.mixture.training.node import staged
+from distmono.mixture.training.node import stage_fits
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
@@ -43,7 +43,7 @@ def stacking() -> Table:
     with tempfile.TemporaryDirectory() as work:
         candidates = prepare(_BURGERS.training(), settings, work)
         leaves = [candidates.fits[node] for node in candidates.tree.leaves]
-        fits = staged(leaves)
+        fits = stage_fits(leaves)
         alone = [replace(fit, stacking=None) for fit in fits]
         for name, stage in (("stacked", fits), ("one leaf at a time", alone)):
             files.remove(files.join(candidates.folder, "evidence"))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distmono import files
-from distmono.bench.curves import Curves, contenders, roll_out
+from distmono.bench.curves import Curves, contenders, record_curves
 from distmono.bench.paper import independent
 from distmono.bench.paper.cases import PROBLEMS, Cell
 from distmono.core.arrays import as_numpy
@@ -89,13 +89,15 @@ class Trial:
             }
             methods = {name: Method([one], update="plain") for name, one in peers.items()}
             labels |= {"family": "fast", "control": False, "correctors": 1}
-            curves = roll_out(methods, examples, _PEER_STEPS, _modes)
+            curves = record_curves(methods, examples, _PEER_STEPS, _modes)
         else:
             methods = contenders(self.hybrid, examples, cell.period)
             methods["only"] = methods[cell.classical[-1]]
             labels |= {"family": cell.family, "control": cell.control}
             labels |= {"correctors": len(self.hybrid.names), "network": self.hybrid.blueprint.kind}
-            curves = roll_out({n: methods[n] for n in self._names()}, examples, cell.steps, _modes)
+            curves = record_curves(
+                {n: methods[n] for n in self._names()}, examples, cell.steps, _modes
+            )
         return [
             labels
             | {"method": name}

@@ -93,7 +93,7 @@ class Contest:
             min(rivals, key=lambda row: row["milliseconds"])["strongest"] = "yes"
         return [own, *rows]
 
-    def tune(self, name: str) -> tuple[str, peers.Solve] | None:
+    def tune(self, name: str) -> tuple[str, peers.PeerSolve] | None:
         """The peer's fastest setting that converges, on systems that the contest does not use."""
         fields, seconds = self.fields(4, seed=0), {}
         choices = self._settings(name, fields)
@@ -106,7 +106,7 @@ class Contest:
         best = min(seconds, key=seconds.__getitem__, default=None)
         return None if best is None else (best, choices[best])
 
-    def _settings(self, name: str, fields: Fields) -> dict[str, peers.Solve]:
+    def _settings(self, name: str, fields: Fields) -> dict[str, peers.PeerSolve]:
         choices = peers.settings(name, self.problem.system(**fields).matrix.shape, self.rtol)
         return {setting: peer for setting, peer in choices.items() if self.tried in setting}
 
@@ -114,7 +114,7 @@ class Contest:
         return bool((residuals <= _SLACK * self.rtol).all())
 
     def time_peer(
-        self, peer: peers.Solve, fields: Fields, samples: slice, seconds: float = math.inf
+        self, peer: peers.PeerSolve, fields: Fields, samples: slice, seconds: float = math.inf
     ) -> list[tuple[float, float]]:
         """The time and the residual for each of `samples`, or as many as `seconds` allow.
 

@@ -13,10 +13,10 @@ from scipy.sparse.linalg import bicgstab, splu
 
 from distmono.linalg.sparse import same_pattern
 
-Solve = Callable[[scipy.sparse.csr_array, np.ndarray], np.ndarray]
+PeerSolve = Callable[[scipy.sparse.csr_array, np.ndarray], np.ndarray]
 
 
-def settings(peer: str, shape: tuple[int, ...], rtol: float) -> dict[str, Solve]:
+def settings(peer: str, shape: tuple[int, ...], rtol: float) -> dict[str, PeerSolve]:
     """A peer's settings by name, for unknowns of this shape; none if it is not installed."""
     if peer == "pyamg":
         one_way: dict[str, Any] = {

@@ -44,7 +44,7 @@ def command(
     source = problems.create(problem, problems.grid_for(problem, *domain), chosen)
     files.check_writable_format(out)
     options.check_output(out, overwrite)
-    if address is None and len(generation.pieces(source, samples, seed)) == 1:
+    if address is None and len(generation.seeded_counts(source, samples, seed)) == 1:
         generation.generate(
             source, samples, seed, out, LocalRunner()
         )  # sooner than Ray could start

@@ -16,7 +16,7 @@ import numpy as np
 from distmono.core import memory
 from distmono.files.storage import name_of
 
-Block = dict[str, np.ndarray]
+NamedArrays = dict[str, np.ndarray]
 
 log = logging.getLogger("distmono.files")
 """Hears how a file was understood and what was passed over. Commands show all of it."""
@@ -40,12 +40,12 @@ def stem(path: str) -> str:
 
 
 @contextmanager
-def collected(save: Callable[[Block], None]) -> Iterator[Callable[[Block], None]]:
+def collected(save: Callable[[NamedArrays], None]) -> Iterator[Callable[[NamedArrays], None]]:
     """The writer of a format that can only be saved whole."""
-    blocks: list[Block] = []
+    blocks: list[NamedArrays] = []
     size = 0
 
-    def append(block: Block) -> None:
+    def append(block: NamedArrays) -> None:
         nonlocal size
         if blocks:  # Joining them will need as much again.
             size += sum(array.nbytes for array in block.values())

@@ -12,7 +12,7 @@ import numpy as np
 
 from distmono.core import limits
 from distmono.core.errors import InputError
-from distmono.files.formats import Block, Column, cf, log
+from distmono.files.formats import Column, NamedArrays, cf, log
 from distmono.files.storage import open_input, shown
 
 KIND = "an HDF5 file"
@@ -96,8 +96,8 @@ def _missing_filters(dataset: h5py.Dataset) -> list[str]:
 
 
 @contextmanager
-def writer(path: str) -> Iterator[Callable[[Block], None]]:
-    def append(block: Block) -> None:
+def writer(path: str) -> Iterator[Callable[[NamedArrays], None]]:
+    def append(block: NamedArrays) -> None:
         for key, array in block.items():
             if array.dtype.kind == "U":
                 array = array.astype(h5py.string_dtype())

@@ -14,7 +14,7 @@ import scipy.sparse
 
 from distmono.core import limits, memory
 from distmono.core.errors import InputError
-from distmono.files.formats import Block, Column, cf, collected, hdf5, in_memory, log
+from distmono.files.formats import Column, NamedArrays, cf, collected, hdf5, in_memory, log
 from distmono.files.storage import open_input, shown
 
 KIND = "a MATLAB file"
@@ -140,15 +140,15 @@ def _reversed(dataset: h5py.Dataset, name: str) -> Column:
 
 
 @contextmanager
-def writer(path: str) -> Iterator[Callable[[Block], None]]:
+def writer(path: str) -> Iterator[Callable[[NamedArrays], None]]:
     sizes: dict[str, int] = {}
 
-    def save(arrays: Block) -> None:
+    def save(arrays: NamedArrays) -> None:
         # Text goes into cells, because a character matrix pads it with spaces.
         cells = {key: a.astype(object) if a.dtype.kind == "U" else a for key, a in arrays.items()}
         scipy.io.savemat(path, cells, appendmat=False, oned_as="column")
 
-    def checked_append(block: Block) -> None:
+    def checked_append(block: NamedArrays) -> None:
         for key, array in block.items():
             sizes[key] = sizes.get(key, 0) + array.nbytes
             if not re.fullmatch(r"[A-Za-z]\w*", key, re.ASCII):

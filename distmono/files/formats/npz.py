@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from distmono.files.formats import Block, Column, collected, npy
+from distmono.files.formats import Column, NamedArrays, collected, npy
 from distmono.files.storage import open_input, shown
 
 KIND = "a NumPy archive"
@@ -22,7 +22,7 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     }
 
 
-def save(target: str | IO[bytes], arrays: Block) -> None:
+def save(target: str | IO[bytes], arrays: NamedArrays) -> None:
     # numpy.savez would add an extension, and take an array named "file" for its own argument.
     with zipfile.ZipFile(target, "w") as archive:
         for key, array in arrays.items():
@@ -30,5 +30,5 @@ def save(target: str | IO[bytes], arrays: Block) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def writer(path: str) -> AbstractContextManager[Callable[[Block], None]]:
+def writer(path: str) -> AbstractContextManager[Callable[[NamedArrays], None]]:
     return collected(lambda arrays: save(path, arrays))

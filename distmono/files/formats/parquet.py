@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distmono.core.errors import InputError
-from distmono.files.formats import Block, Column
+from distmono.files.formats import Column, NamedArrays
 from distmono.files.storage import is_folder, join, listdir, open_input, parsing, shown
 
 KIND = "a Parquet file"
@@ -124,7 +124,7 @@ def to_array(values: pa.Array, field: pa.Field, name: str) -> np.ndarray:
     return array.astype(str) if is_text else array
 
 
-def to_table(block: Block) -> pa.Table:
+def to_table(block: NamedArrays) -> pa.Table:
     """Arrays as the columns of an Arrow table."""
     if len({array.shape[:1] for array in block.values()} | {()}) != 2 or not all(
         array.ndim and math.prod(array.shape[1:]) for array in block.values()
@@ -148,12 +148,12 @@ def to_table(block: Block) -> pa.Table:
 
 
 @contextmanager
-def writer(path: str) -> Iterator[Callable[[Block], None]]:
+def writer(path: str) -> Iterator[Callable[[NamedArrays], None]]:
     # Floating-point fields neither repeat nor compress, and trying costs most of the time.
     start = partial(pq.ParquetWriter, use_dictionary=False, write_page_checksum=True)
     output = None
 
-    def append(block: Block) -> None:
+    def append(block: NamedArrays) -> None:
         nonlocal output
         table = to_table(block)
         output = output or stack.enter_context(start(path, table.schema, compression="none"))

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from distmono.core.settings import Layers, Samples, Strict, Width
+from distmono.core.settings import Layers, SampleCount, Strict, Width
 from distmono.learned.neural.classical import classical
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -32,11 +32,11 @@ class CorrectorSettings(Strict):
 
     network: str = "auto"
     options: dict[str, int | float | str] = {}
-    samples: Samples = 256
-    validation: Samples = 32
+    samples: SampleCount = 256
+    validation: SampleCount = 32
     steps: PositiveInt = 900
     rollouts: NonNegativeInt = 3
-    batch_size: Samples = 32
+    batch_size: SampleCount = 32
     learning_rate: PositiveFloat = 1e-2
     weight_decay: NonNegativeFloat = 0.0
 
@@ -56,15 +56,15 @@ class RouterSettings(Strict):
             `window_growth` every `window_every` epochs.
     """
 
-    samples: Samples = 128
-    validation: Samples = 32
+    samples: SampleCount = 128
+    validation: SampleCount = 32
     horizon: Annotated[int, Field(ge=1, le=100_000)] = 48
     width: Width = 32
     depth: Layers = 1
     loss: Literal["normalised", "paper"] = "normalised"
     epochs: PositiveInt = 8
     passes: PositiveInt = 20
-    batch_size: Samples = 16
+    batch_size: SampleCount = 16
     learning_rate: PositiveFloat = 1e-2
     weight_decay: NonNegativeFloat = 1e-3
     warm_up: NonNegativeInt = 1

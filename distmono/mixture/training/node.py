@@ -96,7 +96,7 @@ class NodeFit:
         return RelativeLoss(self.target.space, self.target.mask, slopes)
 
 
-def staged(fits: Sequence[NodeFit]) -> list[StagedFit]:
+def stage_fits(fits: Sequence[NodeFit]) -> list[StagedFit]:
     """Fits of one blueprint for a runner, which may stack those of coefficient networks."""
     expert, most = new_expert(fits[0].blueprint), []
     if isinstance(expert, CoefficientNetwork) and not fits[0].symmetries.augments:

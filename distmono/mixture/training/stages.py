@@ -18,7 +18,7 @@ from distmono.mixture import Envelopes, Experts, MoNO, Probe, Tree, bounds, grow
 from distmono.mixture.centres import CentreNetworks
 from distmono.mixture.evidence import beats, helpful_splits
 from distmono.mixture.training import invariance
-from distmono.mixture.training.node import NodeFit, staged
+from distmono.mixture.training.node import NodeFit, stage_fits
 from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard, Sharding
@@ -74,7 +74,7 @@ class Candidates:
 
     def train(self, runner: Runner) -> None:
         """No fit needs another's result, so one stage runs them all."""
-        runner.train("Fitting experts", staged(self.fits))
+        runner.train("Fitting experts", stage_fits(self.fits))
 
     def pruned(self, height: int | None = None) -> MoNO:
         """The mixture of the splits that help, using no node deeper than `height`."""

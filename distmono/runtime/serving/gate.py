@@ -6,7 +6,6 @@ import hashlib
 import hmac
 import ipaddress
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -18,6 +17,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from distmono.core.errors import InputError
+from distmono.core.timing import Stopwatch
 from distmono.files.bodies import TooLarge
 from distmono.runtime.serving.replica import Unavailable, logger
 from distmono.runtime.serving.settings import ServiceSettings
@@ -57,7 +57,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status = time.perf_counter(), 499
+        watch, status = Stopwatch(), 499
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -77,7 +77,7 @@ class Gate:
             await error_response(scope, status, *reason)(scope, receive, send)
         finally:
             if scope["path"] in _COUNTED:
-                self._observe(scope["path"], status, time.perf_counter() - started)
+                self._observe(scope["path"], status, watch.elapsed)
 
     def _authenticate(self, scope: Scope) -> None:
         if self._token_digest is not None:

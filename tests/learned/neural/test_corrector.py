@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distmono as dm
-from distmono.bench.curves import roll_out
+from distmono.bench.curves import record_curves
 from distmono.core.arrays import norm
 from distmono.learned.examples import Examples
 from distmono.learned.neural.corrector import NeuralCorrector
@@ -89,7 +89,7 @@ def test_a_mixture_serves_as_a_corrector():
         "alone": dm.Method(dm.GaussSeidel(), update="plain"),
         "routed": dm.Method([dm.GaussSeidel(), mixture], dm.Energy(), "plain"),
     }
-    alone, routed = (curves.auc.mean() for curves in roll_out(methods, test, 30).values())
+    alone, routed = (curves.auc.mean() for curves in record_curves(methods, test, 30).values())
     assert routed < alone / 5
 
 

@@ -10,7 +10,7 @@ import torch
 
 import distmono as dm
 from distmono import files
-from distmono.bench.curves import contenders, roll_out
+from distmono.bench.curves import contenders, record_curves
 from distmono.files.local_runner import LocalRunner
 from distmono.learned import sources
 from distmono.learned.examples import Examples
@@ -42,7 +42,7 @@ def solve(system, hybrid, **options):
 
 def areas(hybrid, system):
     examples = Examples.of(system)
-    curves = roll_out(contenders(hybrid, examples), examples, 30)
+    curves = record_curves(contenders(hybrid, examples), examples, 30)
     return {name: float(one.auc.mean()) for name, one in curves.items()}
 
 

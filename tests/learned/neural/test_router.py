@@ -6,7 +6,7 @@ import torch
 from pydantic import ValidationError
 
 import distmono as dm
-from distmono.bench.curves import roll_out
+from distmono.bench.curves import record_curves
 from distmono.learned.examples import Examples
 from distmono.learned.neural.features import Features, feature_count
 from distmono.learned.neural.fit_router import Environment, fit_router, windowed_scores
@@ -52,7 +52,7 @@ def areas(router, steps=16):
     test, ensemble = examples(32, 2), [dm.Jacobi(0.8), LowModes()]
     routers = {"learned": router, "once": dm.Once(), "oracle": dm.Oracle(test.solution)}
     methods = {name: dm.Method(ensemble, one, "plain") for name, one in routers.items()}
-    return {name: curves.auc.mean() for name, curves in roll_out(methods, test, steps).items()}
+    return {name: curves.auc.mean() for name, curves in record_curves(methods, test, steps).items()}
 
 
 def test_it_learns_to_route_like_the_oracle_past_its_horizon(router):
