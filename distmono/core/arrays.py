@@ -1,4 +1,4 @@
-"""Callers' arrays as checked tensors, and the inner products of a batch of them."""
+"""Conversion of users' arrays to checked tensors, and inner products and norms over a batch."""
 
 import cmath
 import math
@@ -76,17 +76,17 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
-    """Shape one number a sample so that it broadcasts against the batch `like`."""
+    """Reshape `values`, (samples,), to (samples, 1, ...) to broadcast against the batch `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def dot(x: Tensor, y: Tensor) -> Tensor:
-    """Each sample's Euclidean inner product, conjugating `x`."""
+    """Return each sample's Euclidean inner product, (samples,), conjugating `x`."""
     return torch.linalg.vecdot(x.flatten(1), y.flatten(1))
 
 
 def norm(x: Tensor) -> Tensor:
-    """Each sample's Euclidean norm."""
+    """Return each sample's Euclidean norm, (samples,)."""
     return torch.linalg.vector_norm(
         (torch.view_as_real(x) if x.is_complex() else x).flatten(1), dim=1
     )
@@ -99,7 +99,10 @@ def ratio(above: Tensor, below: Tensor) -> Tensor:
 
 
 def along_axes(matrices: Sequence[Tensor], batch: Tensor) -> Tensor:
-    """Multiply each of the last axes of `batch` by its matrix, which is (new size, old size)."""
+    """Apply the tensor product of `matrices` to the last axes of `batch`, one matrix per axis.
+
+    Each matrix is (new size, old size).
+    """
     for axis, matrix in enumerate(matrices[:-1], batch.ndim - len(matrices)):
         before, after = batch.shape[:axis], batch.shape[axis + 1 :]
         lines = batch.reshape(-1, batch.shape[axis], math.prod(after))

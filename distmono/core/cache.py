@@ -1,4 +1,4 @@
-"""The leaves of a tree that are in memory."""
+"""A least-recently-used cache of the leaves of a tree."""
 
 import threading
 from collections import OrderedDict
@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 
 class LeafCache(Generic[Value]):
-    """Reads a leaf when it is first needed, and keeps the most recently used.
+    """An LRU cache that reads and decodes a leaf's file when the leaf is first needed.
 
     Args:
         read: Gives the content of a leaf's file.
@@ -56,5 +56,5 @@ class LeafCache(Generic[Value]):
 
 
 def read_leaf(read: Callable[[str], bytes], name: str, leaf: int) -> bytes:
-    """A leaf's file in a model, whose `name` has a place for the leaf's number."""
+    """Read a leaf's file from a model. `name` is a format string that takes the leaf's number."""
     return read(name.format(leaf))

@@ -1,4 +1,4 @@
-"""Which device does the work, and copies to and from it."""
+"""Selection of the CPU or a GPU, and transfers between them."""
 
 import copy
 import re
@@ -21,10 +21,10 @@ Device: TypeAlias = str | torch.device
 CPU = torch.device("cpu")
 
 WORTH_A_GPU = 2**17
-"""Values in a batch. With fewer, "auto" keeps NumPy's arrays on the CPU."""
+"""The fewest values in a batch for which "auto" moves NumPy arrays to a GPU."""
 
 MOST_TO_INVERT = 2**13
-"""Unknowns of a matrix whose dense inverse a GPU keeps, in place of sparse factors on the host."""
+"""The most unknowns for which a GPU keeps a dense inverse, not sparse factors on the host."""
 
 _MOST_PINNED = 2**28  # bytes of one copy; torch never gives pinned memory back
 
@@ -35,7 +35,7 @@ _copies = WeakIdKeyDictionary()
 
 
 def checked(device: Device) -> str:
-    """The name of a device, which need not be on this machine."""
+    """Validate a device's name and return it. The device need not exist on this machine."""
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name := str(device)):
         raise InputError(f'device is "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
     return name
@@ -43,7 +43,10 @@ def checked(device: Device) -> str:
 
 @contextmanager
 def using(device: Device) -> Iterator[None]:
-    """Inside the block, "auto" means this device. Commands, fits and Ray's workers choose so."""
+    """Make "auto" mean `device` inside the block.
+
+    This is how commands, fits and Ray's workers select their device.
+    """
     token = _chosen.set(wanted(device))
     try:
         yield
@@ -52,7 +55,10 @@ def using(device: Device) -> Iterator[None]:
 
 
 def wanted(device: Device = "auto") -> str:
-    """The name asked for here or by an enclosing `using`; "auto" if neither asks for one."""
+    """Return the name of `device` or, for "auto", the name that an enclosing `using` has set.
+
+    The result is "auto" if neither names a device.
+    """
     return _chosen.get() if (name := checked(device)) == "auto" else name
 
 
@@ -78,12 +84,15 @@ def every(device: Device = "auto") -> list[torch.device]:
 
 
 def resolve(device: Device = "auto") -> torch.device:
-    """The one device that a name stands for."""
+    """Return the device that a name stands for, or the first if it stands for several."""
     return every(device)[0]
 
 
 def for_batch(device: Device, home: torch.device, movable: bool) -> list[torch.device]:
-    """Where to work on a batch that lies at `home`. "auto" takes it to a GPU only if `movable`."""
+    """Return the devices on which to process a batch that is stored on the device `home`.
+
+    "auto" moves a batch from the CPU to a GPU only if it is `movable`.
+    """
     name = wanted(device)
     if home.type != "cpu" and (checked(device) == "auto" or name == home.type):
         return [home]
@@ -97,13 +106,16 @@ def why_no_gpu() -> str:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What a GPU has free, with what torch's allocator holds but does not use."""
+    """Return a GPU's free memory, including what torch's allocator holds but is not using."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
 def moved(values: Tensor, device: torch.device) -> Tensor:
-    """`values.to(device)`, but a broadcast axis is not copied out, and the host need not wait."""
+    """Return `values.to(device)`, without materialising broadcast axes.
+
+    A copy from the host to a GPU is asynchronous, unless it is too large to pin.
+    """
     if values.device == device:
         return values
     core = values
@@ -114,7 +126,7 @@ def moved(values: Tensor, device: torch.device) -> Tensor:
 
 
 def resident(weights: Weights, device: torch.device) -> Weights:
-    """A tensor or a module on `device`. It is sent once, and again only if it has changed.
+    """Return a tensor or a module on `device`, as a cached copy that is renewed if it changes.
 
     The copy lives as long as the original, which stays where it is for other threads. Anything
     else, such as a function, is returned as it is.
@@ -134,7 +146,7 @@ def resident(weights: Weights, device: torch.device) -> Weights:
 
 
 def resident_array(array: np.ndarray, device: torch.device) -> Tensor:
-    """`resident`, for an array that never changes."""
+    """Return a NumPy array as a tensor on `device`, cached. The array must never change."""
     return torch.from_numpy(array) if device.type == "cpu" else _kept(array, device, [])
 
 
@@ -153,7 +165,10 @@ def _kept(original: Any, device: torch.device, versions: list[int]) -> Any:
 
 @contextmanager
 def own_stream(device: torch.device, number: int) -> Iterator[None]:
-    """Queue this thread's work apart from other threads', so that their copies overlap it."""
+    """Run the block on CUDA stream `number`, and synchronise that stream at the end.
+
+    With one stream per thread, one thread's copies overlap another's computation.
+    """
     stream = _stream(device, number)
     with torch.cuda.stream(stream):
         yield
@@ -162,5 +177,5 @@ def own_stream(device: torch.device, number: int) -> Iterator[None]:
 
 @cache
 def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    """The same one each time, since torch keeps freed memory for the stream that used it."""
+    """Return a cached CUDA stream, since torch keeps freed memory for the stream that used it."""
     return torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""What distmono raises and warns."""
+"""The exception that distmono raises and the warning that it issues."""
 
 
 class InputError(ValueError):

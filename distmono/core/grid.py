@@ -73,7 +73,7 @@ class Grid:
 
     @property
     def unknowns(self) -> tuple[slice, ...]:
-        """The index of the points that a solve finds: all but those on Dirichlet sides."""
+        """The slices, one per axis, that select the unknowns: the points off Dirichlet sides."""
         known = "dirichlet" if self.placement == "ends" else None
         return tuple(
             slice(int(near == known), n - (far == known))
@@ -102,7 +102,7 @@ class Grid:
         return weights
 
     def weights(self) -> Tensor:
-        """Every point's quadrature weight. They sum to the domain's volume."""
+        """The quadrature weights, of the grid's shape. They sum to the domain's volume."""
         axes = [self.axis_weights(axis) for axis in range(self.ndim)]
         return reduce(lambda product, weights: product[..., None] * weights, axes)
 

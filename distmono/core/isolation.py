@@ -58,7 +58,7 @@ class Isolated:
     def sample(
         self, seed: Sequence[int], options: Mapping[str, Any], timeout: float | None
     ) -> Sample | str:
-        """The arrays of `function(default_rng(seed), **options)`, or else why there are none."""
+        """Return the arrays of `function(default_rng(seed), **options)`, or why it failed."""
         self.start()
         return self._reply(timeout, (seed, options))
 

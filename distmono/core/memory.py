@@ -1,4 +1,4 @@
-"""How much memory is free, and an allocator that spares large arrays their page faults."""
+"""Checks of free memory, and an allocator that avoids page faults on large arrays."""
 
 import math
 import weakref
@@ -27,11 +27,11 @@ _idle_small, _idle_large = deque[np.ndarray](maxlen=12), deque[np.ndarray](maxle
 
 
 class OutOfMemory(InputError):
-    """Work was not begun, because it would need more memory than is free."""
+    """Raised before work starts, if it would need more memory than is free."""
 
 
 def available() -> int:
-    """The bytes that this process can still take, within any cap on its cgroup or itself."""
+    """Return the bytes that this process can still allocate, within its cgroup and its rlimits."""
     free, process = [psutil.virtual_memory().available], psutil.Process()
     for limit in _cgroup_limits():
         with suppress(OSError, ValueError):  # It says "max", or the group has gone.
@@ -46,7 +46,10 @@ def available() -> int:
 
 @cache
 def _cgroup_limits() -> list[Path]:
-    """The files that cap this process's cgroup and those above it, as Slurm and systemd nest."""
+    """Return the memory-limit files of this process's cgroup and of its ancestors.
+
+    Slurm and systemd nest cgroups, so a limit may be set at any level.
+    """
     limits = []
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
         _, controllers, group = line.split(":", 2)
@@ -58,12 +61,13 @@ def _cgroup_limits() -> list[Path]:
 
 
 def _anonymous(statistics: str) -> int:
-    """A cgroup's memory without its cache of files, which the kernel can take back."""
+    """Return a cgroup's anonymous memory in bytes, which omits the reclaimable page cache."""
     counts = dict(map(str.split, statistics.splitlines()))
     return int(counts.get("anon") or counts["total_rss"])
 
 
 def require(size: float, what: str) -> None:
+    """Raise `OutOfMemory` unless `size` bytes are free. `what` names the work in the message."""
     if size > _ALWAYS_FITS and size > (free := available()):
         raise OutOfMemory(
             f"{what} would take {size / 1e9:.3g} GB, but {free / 1e9:.3g} GB are free"
@@ -71,7 +75,10 @@ def require(size: float, what: str) -> None:
 
 
 def empty(shape: tuple[int, ...], like: "Tensor") -> "Tensor":
-    """Like `like.new_empty`, but in memory that is used already or comes in huge pages."""
+    """Return an uninitialised tensor as `like.new_empty` does, but with fewer page faults.
+
+    A large tensor on the CPU reuses a freed buffer, or is aligned for huge pages.
+    """
     size = math.prod(shape) * like.element_size()
     if not like.is_cpu or size < _SMALLEST_KEPT:
         return like.new_empty(shape)
@@ -108,5 +115,5 @@ def _room(size: int, idle: deque[np.ndarray]) -> np.ndarray:
 
 
 def copied(values: "Tensor") -> "Tensor":
-    """A contiguous copy, which a system needs since callers refill their arrays for the next."""
+    """Return a contiguous copy. Systems need one, since callers may overwrite their arrays."""
     return empty(values.shape, values).copy_(values)

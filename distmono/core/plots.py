@@ -1,4 +1,4 @@
-"""Fields as pictures."""
+"""Plots of fields."""
 
 from typing import TYPE_CHECKING, Any
 

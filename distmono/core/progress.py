@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 Progress = Callable[[str, int, int], None]
-"""Told a stage's label, how many of its pieces are done, and how many there are."""
+"""A callback that takes a stage's label, the number of pieces done and the total number."""
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -1,4 +1,4 @@
-"""Open sets of named things: experts, problems and accelerators."""
+"""Registries of experts, problems and accelerators by name, which users can extend."""
 
 import difflib
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ Member = TypeVar("Member")
 
 
 class Registry(Generic[Member]):
-    """The built-in members, those that a program adds, and the entry points of the `group`.
+    """A lookup by name among built-in members, added ones and the entry points of `group`.
 
     Files hold only names, so they can never name code that the user did not install or add.
     """

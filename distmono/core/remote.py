@@ -1,4 +1,4 @@
-"""The cluster that `with cluster():` has opened, as the code that gives it work sees it."""
+"""Access to the cluster that `with cluster():` has opened, for code that submits work to it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +9,11 @@ from distmono.core.runner import Item, Result, Runner
 
 
 class Cluster(NamedTuple):
-    """`room()` counts the solves that run at once. `folder()` lends a folder that all nodes see."""
+    """An open cluster and its runner.
+
+    `room()` returns how many solves can run at once. `folder()` is a context manager that yields a
+    temporary folder which all nodes can reach.
+    """
 
     runner: Runner
     room: Callable[[], int]
@@ -22,7 +26,10 @@ current = _current.get
 
 @contextmanager
 def using(cluster: Cluster | None) -> Iterator[None]:
-    """With None, the block's work stays in this process, as it must if it is being timed."""
+    """Make `cluster` the current cluster inside the block.
+
+    With None the block's work stays in this process, as it must if it is being timed.
+    """
     token = _current.set(cluster)
     try:
         yield
@@ -33,7 +40,7 @@ def using(cluster: Cluster | None) -> Iterator[None]:
 def each(
     label: str, function: Callable[[Item], Result], items: Sequence[Item], gpu: bool = False
 ) -> list[Result]:
-    """`function` of each item: on the cluster, if one is open and there are several."""
+    """Map `function` over `items`, on the cluster if one is open and there are several items."""
     if (cluster := current()) and len(items) > 1:
         return list(cluster.runner.map(label, function, items, gpu=gpu))
     return [function(item) for item in items]

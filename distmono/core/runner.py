@@ -1,4 +1,4 @@
-"""Independent pieces of work, and the protocol of what runs them: one process, or Ray."""
+"""Independent pieces of work, and the `Runner` protocol that executes them locally or on Ray."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ def silent(label: str, done: int, total: int) -> None:
 
 @dataclass(frozen=True)
 class Stacking:
-    """How a fit can share one batch of weights with the others of its stage.
+    """Describes how to train a fit together with others of its stage, as one stack of weights.
 
     `run(members, device)` does what their own `run`s would. A stack has at most `most` members
     on a CPU, and `most_on_gpu` on a GPU.
@@ -50,7 +50,7 @@ class StagedFit:
     batch: tuple[int, int] | None = None
 
     def most_workers(self, gpus: float) -> int:
-        """How many workers, each with this share of a GPU, would still have enough to do."""
+        """Return the most workers that this fit can keep busy, if each has `gpus` of a GPU."""
         if self.batch is None or 0 < gpus < 1:  # Shares of one GPU would only take turns.
             return 1
         samples, points = self.batch
@@ -58,10 +58,10 @@ class StagedFit:
 
 
 def stacked(fits: Sequence[StagedFit], workers: int, gpu: bool = False) -> list[StagedFit]:
-    """The pieces of work for `workers` workers, the dearest first.
+    """Group `fits` into pieces of work for `workers` workers, sorted by decreasing cost.
 
-    Fits that can be stacked are, in as few stacks as keep every worker busy. With a worker for
-    each, none is. A stack's `output` is only that of its dearest member.
+    Stackable fits are merged into as few stacks as keep every worker busy, so none is merged if
+    each can have its own worker. A stack's `output` is that of its costliest member.
     """
     pieces = [fit for fit in fits if fit.stacking is None]
     rest = sorted(((f.stacking, f) for f in fits if f.stacking), key=lambda pair: -pair[1].cost)
@@ -76,7 +76,7 @@ def stacked(fits: Sequence[StagedFit], workers: int, gpu: bool = False) -> list[
 
 
 def team_sizes(fits: Sequence[StagedFit], workers: int, gpus: float) -> list[int]:
-    """Each fit's number of workers. A spare one joins the fit that would otherwise end last."""
+    """Return each fit's number of workers. A spare one joins the fit that would finish last."""
     sizes, most = [1] * len(fits), [fit.most_workers(gpus) for fit in fits]
     for _ in range(min(workers, sum(most)) - len(fits)):
         growing = (number for number, size in enumerate(sizes) if size < most[number])

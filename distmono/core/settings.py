@@ -27,7 +27,10 @@ class Strict(BaseModel):
 
 
 def validated(model: type[Checked], values: dict[str, Any]) -> Checked:
-    """An unknown key, at any depth, is an error that suggests the nearest known one."""
+    """Validate `values` as an instance of the pydantic `model`, or raise `InputError`.
+
+    An unknown key, at any depth, is an error that suggests the nearest known one.
+    """
     faults = list(_misreadings(values, model, ""))
     if not faults:
         try:
@@ -41,7 +44,7 @@ def validated(model: type[Checked], values: dict[str, Any]) -> Checked:
 
 
 def _misreadings(value: Any, annotation: Any, where: str) -> Iterator[str]:
-    """Unknown keys, and the booleans that pydantic would take for 0 or 1."""
+    """Yield a message for each unknown key, and each boolean that pydantic would read as 0 or 1."""
     if typing.get_origin(annotation) is Annotated:
         annotation = typing.get_args(annotation)[0]
     parts = [part for part in typing.get_args(annotation) if part not in (type(None), ...)]

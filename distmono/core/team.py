@@ -1,4 +1,4 @@
-"""The workers that share one fit. Each takes part of every batch, and they sum their gradients."""
+"""Data-parallel training: each worker of a team takes part of a batch, and gradients are summed."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +11,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Team:
-    """One member's view. By default a team of one.
+    """One worker's handle on the team that shares a fit. The default is a team of one.
 
-    `add(values)` replaces a tensor by its sum over the members, who must all call it in turn.
+    `add(values)` is an all-reduce: it replaces a tensor by its sum over the members, who must all
+    make the same sequence of calls.
     """
 
     rank: int = 0
@@ -22,15 +23,15 @@ class Team:
 
     @property
     def leads(self) -> bool:
-        """Only the leader writes files."""
+        """Whether this member is the leader, rank 0. Only the leader writes files."""
         return self.rank == 0
 
     def share(self, batch: Tensor) -> Tensor:
-        """This member's samples. With fewer samples than members, each takes them all."""
+        """Return this member's part of `batch`, or all of it if members outnumber samples."""
         return batch if len(batch) < self.size else batch.tensor_split(self.size)[self.rank]
 
     def means(self, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
-        """Each real tensor's mean over the members, who each have a `weight`, in one exchange."""
+        """Average real tensors over the members, weighted by their `weight`, in one all-reduce."""
         if self.size == 1:
             return list(tensors)
         flat = torch.cat([*(tensor.flatten() for tensor in tensors), weight.new_ones(1)])
@@ -39,7 +40,7 @@ class Team:
         return [part.view(like.shape) for part, like in zip(parts, tensors, strict=True)]
 
     def follow(self, tensors: Sequence[Tensor]) -> None:
-        """Give these tensors the leader's values, since unlike machines round differently."""
+        """Broadcast the leader's values into `tensors`, since machines may round differently."""
         if self.size > 1:
             for tensor in tensors:
                 self.add(own := tensor.contiguous() * self.leads)

@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
-    """Use this many inside the block."""
+    """Set torch's number of threads to `count` inside the block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

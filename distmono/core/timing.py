@@ -1,4 +1,4 @@
-"""The one timer, for verdicts, jobs and benchmarks."""
+"""Timers for verdicts, jobs and benchmarks."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ WALL, CPU = time.perf_counter, time.process_time
 
 
 class Stopwatch:
-    """Each `with` block adds a lap, in seconds of the wall clock or of the process's `CPU` time."""
+    """A timer that records one lap for each `with` block, in seconds of `WALL` or `CPU` time."""
 
     def __init__(self, clock: Callable[[], float] = WALL) -> None:
         self._clock, self._start = clock, clock()
@@ -25,7 +25,7 @@ class Stopwatch:
 
     @property
     def elapsed(self) -> float:
-        """The time since it was made, or since the latest lap began."""
+        """The seconds since the latest lap began or, before any lap, since construction."""
         return self._clock() - self._start
 
     @property
@@ -46,10 +46,11 @@ def take_turns(
     seconds: float = 1.5,
     hopeless: float = math.inf,
 ) -> dict[str, Timing]:
-    """Time pieces of work in turn, so that a busy moment slows them all alike.
+    """Time `works` in interleaved rounds, so that a busy moment slows them all alike.
 
-    A first turn loads kernels and weights, and does not count. Then come three turns, and up to
-    `turns` while `seconds` last. Work that is `hopeless` times slower than the first drops out.
+    A warm-up round loads kernels and weights, and is not timed. Up to `turns` timed rounds follow;
+    from the third on, they stop once `seconds` have passed. Work that is `hopeless` times slower
+    than the first of `works` drops out.
     """
     results = {name: work() for name, work in works.items()}
     watches, running, whole = {name: Stopwatch() for name in works}, list(works), Stopwatch()
@@ -65,5 +66,5 @@ def take_turns(
 
 
 def timed(work: Callable[[], Any], turns: int = 1000, seconds: float = 1.0) -> Timing:
-    """`take_turns` for one piece of work."""
+    """Return the median time and the result of one piece of work, measured by `take_turns`."""
     return take_turns({"": work}, turns, seconds)[""]
