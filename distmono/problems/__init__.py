@@ -1,4 +1,4 @@
-"""One equation a file, each with its random inputs, and the open set of them by name."""
+"""The built-in equations, one per file with its random inputs, and the registry of problems."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ PROBLEMS = Registry("problem", "distmono.problems", {kind.name: kind for kind in
 
 
 def register_problem(name: str, cls: type) -> None:
-    """Name your own problem, so that commands, jobs and model folders can use it.
+    """Register your own problem by name, so that commands, jobs and model folders can use it.
 
     `cls` is a dataclass of JSON options with `sample(count, seed)`; docs/architecture.md has an
     example. An installed package can offer one to every process, as an entry point in the group
@@ -51,7 +51,10 @@ def _named(name: str, kind: Any) -> Any:
 
 
 def grid_for(name: str, shape: Any, boundary: Any = None, extent: Any = 1.0) -> Grid | None:
-    """The grid that a user gave for a problem, with the problem's usual sides by default."""
+    """Build a problem's grid from a user's options, or return None if there is no `shape`.
+
+    The boundary conditions default to the problem's `default_boundary`.
+    """
     sides = boundary or getattr(find(name), "default_boundary", "dirichlet")
     return None if shape is None else Grid(shape, sides, extent)
 
@@ -61,7 +64,7 @@ def has_grid(kind: Any) -> bool:
 
 
 def create(name: str, grid: Grid | None, options: Mapping[str, Any]) -> Any:
-    """Build a problem from a user's words, checking the names and the types of its options."""
+    """Build the problem called `name`, checking the names and the types of its options."""
     from pydantic import TypeAdapter, ValidationError
 
     kind, checked = find(name), dict[str, Any]({"grid": grid} if grid else {})
@@ -85,7 +88,7 @@ def create(name: str, grid: Grid | None, options: Mapping[str, Any]) -> Any:
 
 
 def describe(problem: Any) -> dict[str, Any]:
-    """A problem as JSON values, from which `restore` builds it again.
+    """Return a problem as JSON values, from which `restore` builds it again.
 
     A `Family` is made of arrays, and so gives only their sizes; its `encoded` file holds them.
     """

@@ -19,13 +19,15 @@ from distmono.problems.fields import Side, on_side
 
 
 class Equation(NamedTuple):
-    """The left-hand side, as fields on the whole grid.
+    """The differential operator, given by coefficient fields of (samples or 1, *grid.shape).
 
     Attributes:
-        a: For each axis. `v` is alike, or empty.
-        q: Of `a du/dn + q u = g`, on the sides that have one.
+        a: The diffusion coefficient, one field for each axis.
+        c: The reaction coefficient, or None for zero.
+        v: The velocity, one field for each axis, or empty.
+        q: The Robin coefficient in `a du/dn + q u = g`, as a layer on each side that has one.
         harmonic: Whether a face takes the harmonic mean of `a` beside it, or the arithmetic one.
-        active: Where `a` has zeros, the points that conduct along some axis; otherwise None.
+        active: A mask of the points where `a > 0` along some axis; None if `a` has no zeros.
     """
 
     grid: Grid
@@ -37,7 +39,10 @@ class Equation(NamedTuple):
     active: Tensor | None = None
 
     def stencil(self, sealed: bool = False) -> Stencil:
-        """The matrix; if `sealed`, that of every point, with nothing flowing through the sides."""
+        """Assemble the finite-volume matrix.
+
+        If `sealed`, every grid point is an unknown, and all but periodic sides have zero flux.
+        """
         grid = self.grid
         if sealed:
             kinds = ["periodic" if wraps else "neumann" for wraps in grid.periodic]
@@ -56,13 +61,16 @@ class Equation(NamedTuple):
         )
 
     def inside(self, values: Tensor, side: Side | None = None) -> Tensor:
-        """A field, or its layer on a side, with zeros outside the domain."""
+        """Return a field, or its layer on `side`, with zeros at points that are not `active`."""
         if self.active is None:
             return values
         return values * (self.active if side is None else on_side(self.active, side))
 
     def outflow(self, side: Side, g: Tensor | float) -> tuple[Tensor, Tensor]:
-        """`rate` and `supply`: from a side's points, `rate * u - supply` leaves per unit volume."""
+        """Return `(rate, supply)`, the coefficients of the flux through a side with the data `g`.
+
+        The outflow per unit volume from the side's points is `rate * u - supply`.
+        """
         (axis, end), kind = side, self.grid.boundary[side[0]][side[1]]
         h, a = self.grid.spacing[axis], on_side(self.a[axis], side)
         outward = (1 if end else -1) * self._side_velocity(side) / h if self.v else 0 * a
@@ -76,7 +84,10 @@ class Equation(NamedTuple):
         return self.inside(rate, side), self.inside(share * g + 0 * a, side)
 
     def load(self, matrix: Stencil, data: Mapping[Side, Tensor]) -> Tensor:
-        """What the sides' data adds to the right-hand sides of `matrix`, the `stencil`."""
+        """Return the boundary data's part of the right-hand sides, (samples or 1, *matrix.shape).
+
+        `matrix` is the result of `stencil()`.
+        """
         grid, terms = self.grid, {}
         for (axis, end), g in data.items():
             if grid.boundary[axis][end] == "dirichlet" and grid.placement == "ends":
@@ -93,7 +104,10 @@ class Equation(NamedTuple):
         return load
 
     def _faces(self, grid: Grid, axis: int, sealed: bool) -> tuple[Tensor, Tensor]:
-        """The conductances along an axis and, if there is a velocity, the drifts."""
+        """Return the face conductances along an axis, and the advective coefficients (drifts).
+
+        Without a velocity, the second result is only a placeholder.
+        """
         h, a = grid.spacing[axis], self.a[axis]
         if self.active is not None:
             joined, a = torch.logical_and(*_neighbours(grid, a > 0, axis)), a.where(a > 0, 1)
@@ -134,7 +148,11 @@ class Equation(NamedTuple):
         return _joined(grid, faces, axis), _joined(grid, drifts, axis) if self.v else face
 
     def _side_velocity(self, side: Side) -> Tensor:
-        """The velocity across a side; zero if it nearly dies away beyond the last cell centres."""
+        """Return the velocity component along a side's axis, on that side.
+
+        From cell centres it is extrapolated linearly, and set to zero where that gives at most a
+        quarter of its value at the last centre, or the opposite sign.
+        """
         axis, end = side
         edge = on_side(self.v[axis], side)
         if self.grid.placement == "ends":
@@ -148,7 +166,7 @@ def _room(like: Tensor) -> Tensor | None:
 
 
 def _fitted(diffusion: Tensor, drift: Tensor) -> Tensor:
-    """Scharfetter and Gummel's conductance, `D x coth(x)` with `x = drift / 2D`.
+    """Return the Scharfetter-Gummel conductance, `D x coth(x)` with `x = drift / 2D`.
 
     It is exact for constant coefficients in 1D, and never less than half the drift, so that
     nothing oscillates.
@@ -177,6 +195,6 @@ def _joined(grid: Grid, pieces: list[Tensor], axis: int) -> Tensor:
 
 
 def _across(grid: Grid, field: Tensor, axis: int) -> Tensor:
-    """Keep the unknowns of every axis but one, which stays whole."""
+    """Restrict a field to the unknowns along every axis except `axis`, which stays whole."""
     index = [slice(None) if other == axis else kept for other, kept in enumerate(grid.unknowns)]
     return field[:, *index]

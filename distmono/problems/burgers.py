@@ -46,7 +46,7 @@ class Burgers:
         return self.label(self.propose(count, seed))
 
     def propose(self, count: int, seed: int) -> dict[str, Tensor]:
-        """Random inputs alone, which cost far less than their outputs."""
+        """Draw random inputs `x`, (count, n), without the far costlier outputs."""
         (n,) = self.grid.shape
         generator = torch.Generator().manual_seed(seed)
         symbol = (2 * math.pi * torch.arange(1, (n + 1) // 2, dtype=torch.float64)) ** 2 + 25
@@ -56,13 +56,16 @@ class Burgers:
         return {"x": torch.fft.irfft(spectrum, n, norm="forward")}
 
     def label(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
-        """Some of the inputs that `propose` gave, with their outputs."""
+        """Solve for inputs drawn by `propose`, and return `x` and `y`, each (samples, n)."""
         x = torch.as_tensor(inputs["x"])
         flows = remote.each("Sampling", self.reference, x.split(512), gpu=True)
         return {"x": x, "y": torch.cat(flows)}
 
     def reference(self, x: Tensor) -> Tensor:
-        """The flow from the initial velocities `x`, refined until two quadratures agree."""
+        """Return the velocity at `time` for the initial velocities `x`, both (samples, n).
+
+        The quadrature of the Cole-Hopf solution is refined until two successive results agree.
+        """
         points, home = 2 * self.grid.shape[0], x.device
         x = x.to(devices.for_batch("auto", home, movable=False)[0])
         coarse = self._cole_hopf(x, points)
@@ -79,7 +82,9 @@ class Burgers:
         )
 
     def _cole_hopf(self, x: Tensor, points: int) -> Tensor:
-        """With phi = exp(-integral of u / 2 viscosity), both phi and u phi obey the heat equation.
+        """Evaluate the Cole-Hopf solution, (samples, n), by quadrature on `points` points.
+
+        With phi = exp(-integral of u / 2 viscosity), both phi and u phi obey the heat equation.
 
         Phi spans many orders of magnitude, so an FFT would drown its troughs in round-off. A sum
         against the positive heat kernel keeps their relative accuracy.

@@ -45,7 +45,10 @@ class Corrosion:
             raise InputError(f"noise must be finite and not negative, not {self.noise}")
 
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
-        """Walls with two pits each, of random place, depth and width."""
+        """Draw walls with two pits each, of random place, depth and width.
+
+        The noisy voltage `x` and the Robin coefficient `y` are each (count, n).
+        """
         generator = torch.Generator().manual_seed(seed)
         pits = torch.rand(count, 3, _PITS, 1, dtype=torch.float64, generator=generator)
         voltage = torch.cat(remote.each("Sampling", self._measure, pits.split(128)))
@@ -54,7 +57,7 @@ class Corrosion:
         return {"x": x, "y": _coefficient(pits, self.grid.shape[0])}
 
     def _measure(self, pits: Tensor) -> Tensor:
-        """The voltage at the grid's points, from ever finer meshes until two agree."""
+        """Return the outer voltage at the grid's points, from finer meshes until two agree."""
         n = points = self.grid.shape[0]
         coarse = self.reference(_coefficient(pits, n))
         while (points := 2 * points) <= max(_MOST_POINTS, 2 * n):
@@ -65,9 +68,10 @@ class Corrosion:
         raise InputError(f"the corrosion reference solver cannot resolve radius {self.radius}")
 
     def reference(self, q: Tensor) -> Tensor:
-        """The outer voltage for coefficients `q` at any number of evenly spaced angles.
+        """Return the outer voltage for Robin coefficients `q`, both (samples, angles).
 
-        The annulus is solved exactly, mode by mode, which leaves a system on the inner wall.
+        The angles are evenly spaced, and there may be any number of them. The annulus is solved
+        exactly, Fourier mode by mode, which leaves a system on the inner wall.
         """
         points = q.shape[1]
         modes = torch.arange(points // 2 + 1, dtype=torch.float64)

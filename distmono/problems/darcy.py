@@ -34,9 +34,9 @@ class Darcy(Elliptic):
             where a Gaussian field is negative and positive, with `f = 1`, or a random `f` if no
             side lets fluid out.
         mean: How a face's coefficient follows from its two points: "arithmetic" or "harmonic".
-        zones: With this, a random `a` has that many fixed regions instead, in each of which it is
+        zones: If given, a random `a` has this many fixed regions instead, in each of which it is
             log-uniform between the two values.
-        correlation_length: With this, a random `a` is log-normal instead: `log a` has mean zero and
+        correlation_length: If given, a random `a` is log-normal instead: `log a` has mean zero and
             the covariance `log_std^2 exp(-distance / correlation_length)`. It may differ by axis.
     """
 
@@ -83,7 +83,7 @@ class Darcy(Elliptic):
         )
 
     def effective(self, a: Any, *, rtol: float = 1e-8) -> Array:
-        """The effective tensor, (samples, axes, axes), of the medium that repeats `a` for ever.
+        """Return the homogenised tensor, (samples, axes, axes), of the medium with unit cell `a`.
 
         The grid is periodic or has its points at cell centres. A lone `a` has no axis of samples.
         """
@@ -115,7 +115,10 @@ class Darcy(Elliptic):
         return {"a": a, "f": torch.ones_like(a) if drained else forcing(self.grid, count, rng)}
 
     def _unmasked(self, a: Any) -> Any:
-        """Give a mask its two values. Files often store one as 0 and 1, and images as 0 and 255."""
+        """Replace a binary mask by the two `values`, and return any other `a` as it is.
+
+        Files often store a mask as 0 and 1, and images as 0 and 255.
+        """
         dtype = getattr(a, "dtype", None)
         if self.values is None and dtype not in (torch.bool, np.dtype(bool)):
             return a

@@ -18,7 +18,7 @@ _POINTS_AT_ONCE = 1 << 21
 
 @dataclass(frozen=True)
 class DarcyBenchmark:
-    """Maps the coefficient `a` to the pressure `u`, where `-div(a grad u) = 1` in a rectangle.
+    """Maps the coefficient `a` to the pressure `u`, where `-div(a grad u) = 1` in a square.
 
     `a` is 12 or 3 by the sign of a Gaussian field of covariance (9 - Laplace)^-2 with Neumann
     sides. Each sample is solved on a grid `stride` times as fine and then strided, so `a` does not
@@ -40,7 +40,7 @@ class DarcyBenchmark:
             raise InputError(f"stride must be 1 or more, not {self.stride}")
 
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
-        """`a` and `u`, each of shape (count, *grid.shape)."""
+        """Draw coefficients `a` and solve for `u`, each of shape (count, *grid.shape)."""
         fine = Grid([(n - 1) * self.stride + 1 for n in self.grid.shape])
         generator = torch.Generator().manual_seed(seed)
         waves = [math.pi * torch.arange(n, dtype=torch.float64) for n in fine.shape]

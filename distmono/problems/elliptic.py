@@ -1,4 +1,4 @@
-"""What the problems of the form `-div(a grad u) + div(v u) + c u = f` share."""
+"""The base class of the problems of the form `-div(a grad u) + div(v u) + c u = f`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -67,10 +67,10 @@ class Elliptic(ABC):
 
     @abstractmethod
     def draw(self, count: int, seed: int) -> dict[str, Tensor]:
-        """Random fields for `system`."""
+        """Draw random fields for `system`, each (count, *grid.shape)."""
 
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
-        """Random fields with their solutions `u`, each of which has had its residual checked."""
+        """Draw random fields and add their solutions `u`, whose residuals have been checked."""
         memory.require(32 * count * math.prod(self.grid.shape), f"drawing {count:,} samples")
         fields = self.draw(count, seed)
         solution = solve(self.system(**fields), rtol=_LABEL_RTOL)
@@ -79,19 +79,23 @@ class Elliptic(ABC):
         return {**fields, "u": torch.as_tensor(solution.u)}
 
     def _reaction(self, fields: Mapping[str, Tensor]) -> Tensor | None:
-        """`c`, with None for zero."""
+        """Return the reaction coefficient `c`, or None if it is zero."""
         if "c" in fields:
             require_sign(fields["c"], "c", remedy="; for negative c use helmholtz")
         return fields.get("c")
 
     def _absorption(self, fields: Mapping[str, Tensor]) -> Tensor:
-        """`q` on absorbing sides."""
+        """Return the Robin coefficient `q` of an absorbing side, from the fields on that side."""
         raise InputError(f"absorbing boundaries are for helmholtz, not for {self.name}")
 
     def _assemble(
         self, coefficients: Mapping[str, Any], harmonic: bool = False, **data: Any
     ) -> GridSystem:
-        """`coefficients` has `a` or one such as `a_x` for each axis; `data` the other arguments."""
+        """Check the fields and build the batch of systems.
+
+        `coefficients` holds the operator's fields by flat name, such as `a`, or `a_x` and so on for
+        each axis. `data` holds the other arguments of `system`.
+        """
         grid, given = self.grid, {**coefficients, **data}
         device = next(
             (t.device for t in tensors_among(*given.values()) if not t.is_cpu), torch.device("cpu")

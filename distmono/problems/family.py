@@ -1,4 +1,4 @@
-"""A user's own family of systems: fixed sparse matrices, and weights that change."""
+"""A user's affinely parametrised family of systems: fixed sparse matrices with varying weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -95,7 +95,10 @@ class Family:
 
     @classmethod
     def from_samples(cls, matrices: Sequence[Any], f: Any) -> Self:
-        """Find the terms of matrices that share a pattern. Their weights become typical ones."""
+        """Build a family by finding an affine decomposition of matrices with one sparsity pattern.
+
+        The weights of the given matrices become the family's typical weights.
+        """
         batch = Sparse.of(list(matrices), CPU, backends.for_device(CPU))
         starts, columns, values = batch.compressed()
         found, _ = interpolating_terms(values, min(MOST_TERMS, len(values)))
@@ -125,7 +128,7 @@ class Family:
         return np.array(found)
 
     def checked(self, weights: Array) -> Tensor:
-        """A caller's weights as (samples, terms), in double precision."""
+        """Validate a caller's weights, and return a copy in double precision, (samples, terms)."""
         given = as_double(weights, "weights")
         rows = (
             given.reshape(-1, 1) if self.count == 1 and given.ndim < 2 else torch.atleast_2d(given)
@@ -139,12 +142,12 @@ class Family:
         return rows.clone()
 
     def load_weights(self, weights: Tensor) -> Tensor:
-        """The weights of `loads`, the terms of f, (samples or 1, k)."""
+        """Return the weights of the right-hand side's terms, `loads`, as (samples or 1, k)."""
         own = weights[:, len(self.terms) :]
         return own if own.shape[1] else weights.new_ones(1, 1)
 
     def system(self, weights: Array) -> System:
-        """The batch for `weights` of (samples, terms), whose `u` is (n, samples).
+        """Return the systems for `weights`, (samples, terms). Their solution `u` is (n, samples).
 
         One row of weights may come without its axis of samples, and then so does `u`.
         """
@@ -163,7 +166,10 @@ class Family:
         return system.returning(isinstance(weights, Tensor), np.ndim(weights) < 2 > len(rows))
 
     def draw(self, count: int, seed: int) -> dict[str, Tensor]:
-        """Random weights from `ranges`, or typical ones, each once before any comes again."""
+        """Draw `weights`, (count, terms), from `ranges` or from the typical weights.
+
+        Typical weights are drawn without replacement, and repeat only when all have been used.
+        """
         rng = np.random.default_rng(seed)
         if self.weights is not None:
             rows = np.resize(rng.permutation(len(self.weights)), count)
@@ -181,7 +187,7 @@ class Family:
         return drawn | {"u": torch.as_tensor(solve(self.system(**drawn), rtol=_SAMPLE_RTOL).u).T}
 
     def parts(self) -> tuple[Self, Self, Self]:
-        """The family to train on, to validate on and to test on. They share no typical weights."""
+        """Split into training, validation and test families, whose typical weights are disjoint."""
         if self.weights is None:
             return self, self, self
         rows = np.random.default_rng(0).permutation(np.unique(self.weights, axis=0))
@@ -192,7 +198,7 @@ class Family:
         return training, validation, test
 
     def with_weights(self, weights: np.ndarray) -> Self:
-        """The same terms, with what is known of them, and other typical weights."""
+        """Return a copy with other typical weights, sharing the terms and their cached data."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), ranges=None, weights=weights)
         return other

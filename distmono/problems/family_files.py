@@ -1,4 +1,4 @@
-"""A family's matrices and arrays, each given as itself or as the name of a file."""
+"""Reading of a family's matrices and arrays, each given in memory or as the name of a file."""
 
 import os
 from typing import Any
@@ -14,7 +14,10 @@ from distmono.linalg import Sparse
 
 
 def checked_matrix(given: Any, number: int) -> scipy.sparse.csr_array:
-    """A canonical copy. A file's name may end as in "plate.mat:K1", to pick one of its matrices."""
+    """Return a matrix, or the one in a named file, as a copy in canonical CSR form.
+
+    A name such as "plate.mat:K1" picks one matrix of several. `number` identifies it in messages.
+    """
     name, matrix = f"matrix {number}", given
     if isinstance(given, str | os.PathLike):
         path, mark, key = (name := os.fspath(given)).rpartition(".mat:")
@@ -27,7 +30,7 @@ def checked_matrix(given: Any, number: int) -> scipy.sparse.csr_array:
 
 
 def checked_array(given: Any, name: str) -> np.ndarray:
-    """A copy in double precision."""
+    """Return an array, or the one in a named file, as a copy in double precision."""
     if not isinstance(given, str | os.PathLike):
         return as_numpy(as_double(given, name)).copy()
     if name == "f":
@@ -40,7 +43,10 @@ def checked_array(given: Any, name: str) -> np.ndarray:
 
 
 def table(data: files.Arrays, path: str, name: str) -> np.ndarray:
-    """The array `name` of an open file, or its only one, or a table's columns in their order."""
+    """Read the array `name` of an open file, or else its only array, or else all its columns.
+
+    The columns are those of a text table, in the file's order.
+    """
     keys = [key for key in data.shapes if len(data.shapes) == 1 or key.lower() == name]
     if len(keys) == 1:
         return data.read(keys[0])

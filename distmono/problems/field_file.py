@@ -26,8 +26,8 @@ class FieldFile(Sequence[tuple[int, Fields]]):
     """A problem's fields in an open file, as a sequence of (first sample, block of fields).
 
     Args:
-        sources: For some fields, by their flat names, the key that holds each or its constant
-            value. The problem's other fields are found by name, as is any `optional` one.
+        sources: Maps a field's flat name, such as `a_x`, to its key in the file or to a constant.
+            The problem's other fields are found by name, as is any `optional` one.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         return start, fields
 
     def _side(self, key: str, axis: int, rows: slice) -> np.ndarray:
-        """One number, or the values on a side across `axis`, with or without samples."""
+        """Read the data of a side normal to `axis`: a scalar, or (samples or 1, *side's shape)."""
         shape, stored = self.shape[:axis] + self.shape[axis + 1 :], self._data.shapes[key]
         if math.prod(stored) == 1:
             return self._data.read(key).reshape(())
@@ -128,7 +128,7 @@ class FieldFile(Sequence[tuple[int, Fields]]):
         ).reshape(-1, *shape)
 
     def grid(self, boundary: Any, extent: Any, placement: str | None) -> Grid:
-        """The grid to solve on. Coordinates in the file stand in for whatever is not given."""
+        """Return the grid to solve on, using the file's coordinates for options that are None."""
         stride = self._source.stride
         with files.open_arrays(replace(self._source, stride=1)) as whole, files.about(self.path):
             stored = self.shape

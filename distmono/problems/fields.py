@@ -13,7 +13,7 @@ from distmono.core.grid import Grid
 from distmono.core.memory import copied
 
 Side = tuple[int, int]
-"""An axis, and 0 for its near end or -1 for its far one."""
+"""A side of the domain, as (axis, end), where end is 0 for the near side and -1 for the far one."""
 
 AXES = "xyz"
 SIDES = {f"{AXES[axis]}{-end}": (axis, end) for axis in range(3) for end in (0, -1)}
@@ -21,14 +21,14 @@ OPEN = ("dirichlet", "neumann", "robin", "absorbing")
 
 
 class Fixed(NamedTuple):
-    """Where `u` is held, and its values there, with zero elsewhere."""
+    """Prescribed values of `u`: the mask `held`, and the `values`, which are zero outside it."""
 
     held: Tensor
     values: Tensor
 
 
 def sides_of(grid: Grid, *kinds: str) -> dict[str, Side]:
-    """The sides of these kinds, by name."""
+    """Return the sides whose boundary condition is one of `kinds`, by name, such as "x0"."""
     return {
         name: (axis, end)
         for name, (axis, end) in SIDES.items()
@@ -37,7 +37,7 @@ def sides_of(grid: Grid, *kinds: str) -> dict[str, Side]:
 
 
 def on_side(field: Tensor, side: Side) -> Tensor:
-    """A view of the layer of a batch that lies on a side, keeping that axis."""
+    """Return a view of a batch's outermost layer on `side`, keeping that axis with length 1."""
     return field.narrow(side[0] + 1, side[1], 1)
 
 
@@ -67,7 +67,10 @@ def tensors_among(*values: Any) -> list[Tensor]:
 
 
 def by_axis(name: str, given: Any, grid: Grid, default: float | None = None) -> dict[str, Any]:
-    """`{"a": field}` for one field, or `{"a_x": ..., "a_y": ...}` for a mapping from axes."""
+    """Name the components of a coefficient that is one field or a mapping from axes to fields.
+
+    The result is `{"a": field}` for the first, and `{"a_x": ..., "a_y": ...}` for the second.
+    """
     if not isinstance(given, Mapping):
         return {name: given}
     axes = tuple(AXES[: grid.ndim])
@@ -81,7 +84,10 @@ def by_axis(name: str, given: Any, grid: Grid, default: float | None = None) -> 
 def side_data(
     given: Any, name: str, grid: Grid, kinds: tuple[str, ...], device: torch.device
 ) -> dict[Side, Tensor]:
-    """Read a mapping from sides of these kinds to values there, or a field's values on them."""
+    """Return boundary data for the sides of the given `kinds`, each shaped as by `on_side`.
+
+    `given` maps names of sides to values there, or is a field whose values on the sides are used.
+    """
     sides = sides_of(grid, *kinds)
     if given is None:
         return {}
@@ -105,7 +111,7 @@ def named_sides(name: str, data: Mapping[Side, Tensor]) -> dict[str, Tensor]:
 
 
 def read_fixed(given: Any, grid: Grid, device: torch.device) -> Fixed:
-    """Read a field that is NaN, or masked, wherever `u` is free."""
+    """Convert a field of prescribed values, NaN or masked wherever `u` is free, to a `Fixed`."""
     values: Any
     if isinstance(given, Tensor):
         held, values = ~given.isnan(), given.masked_fill(given.isnan(), 0)

@@ -21,7 +21,7 @@ from distmono.solvers import Solution, System
 def solve_fields(
     source: FieldFile, problem: Elliptic, question: Question, out: str, runner: Runner
 ) -> Solution:
-    """Write the solutions to `out`, and return their record without `u`.
+    """Solve for the fields in `source`, write the results to `out`, and return them without `u`.
 
     Where the problem's grid has one point more than the fields, they lack the far boundary: it
     takes its neighbour's values, and is left out of `u` again.
@@ -38,7 +38,10 @@ def solve_fields(
 def solve_arrays(
     source: files.Excerpt, problem: LinearProblem, question: Question, out: str, runner: Runner
 ) -> Solution:
-    """The same for a problem with no grid, whose fields are read whole and by name."""
+    """Solve a problem that has no grid, reading its fields whole and by name from `source`.
+
+    The results are written to `out`, and returned without `u`.
+    """
     with files.open_arrays(source) as data:
         if isinstance(problem, Family):
             fields = {"weights": table(data, source.path, "weights")}
@@ -54,7 +57,10 @@ def solve_arrays(
 
 
 def solve_matrix(matrix: str, rhs: str, question: Question, out: str, runner: Runner) -> Solution:
-    """The same for a matrix's file and a file of right-hand sides, (n,) or (n, k)."""
+    """Solve the matrix in one file for the right-hand sides, (n,) or (n, k), in another.
+
+    The results are written to `out`, and returned without `u`.
+    """
     a, f = files.read_matrix(matrix), files.read_right_hand_sides(rhs)
     if f.shape == (1, a.shape[0]) != (1, 1):  # MATLAB's and a spreadsheet's row of values
         f = f[0]
@@ -70,7 +76,7 @@ def solve_matrix(matrix: str, rhs: str, question: Question, out: str, runner: Ru
 
 
 def _with_samples(u: np.ndarray, question: Question) -> np.ndarray:
-    """A matrix's solutions with their axis of samples, which a lone one lacks."""
+    """Return a matrix's solutions with an axis of samples, adding one for a single solution."""
     return u if u.ndim > 1 + (question.times is not None) else u[:, None]
 
 

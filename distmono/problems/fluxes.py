@@ -1,4 +1,4 @@
-"""What flows out of a domain, by side."""
+"""The fluxes out of a domain through each of its sides."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,9 @@ def fluxes(
     u: Tensor,
     steady: Tensor | None,
 ) -> dict[str, Tensor]:
-    """The outflow through each side and through the "fixed" cells, for `u` on the whole grid.
+    """Return the total outflow, (samples,), through each side and through the "fixed" cells.
+
+    `u` covers the whole grid: it is (samples, *grid.shape).
 
     Where `u` is given, the outflow is whatever its cell does not pass on to its neighbours. In a
     steady solution that also holds on Robin sides, where `q u - g` could lose every digit.

@@ -16,7 +16,10 @@ _BYTES_A_POINT = 200  # to draw the fields, assemble and solve
 
 
 def seeded_counts(problem: Problem, samples: int, seed: int) -> list[tuple[int, int]]:
-    """Each task's number of samples and its seed. No two seeds' data sets overlap."""
+    """Split a data set into tasks, and return each one's (number of samples, seed).
+
+    The data sets of two different values of `seed` do not overlap.
+    """
     limits.SAMPLES.check(samples, "the data set")
     grid = grid_of(problem)
     size = min(2048, max(1, _POINTS_IN_A_TASK // math.prod(grid.shape))) if grid else 64

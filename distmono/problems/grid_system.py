@@ -40,10 +40,11 @@ _LARGEST_UPSTREAM_PECLET = 25  # exp(25) times round-off is about 1e-5
 
 
 class GridSystem(System):
-    """A problem's systems on its grid. `Problem.system` makes them.
+    """The batch of linear systems of a problem on its grid, as `Problem.system` returns it.
 
-    Points outside the domain and held ones stay among the unknowns, with empty rows and columns.
-    NumPy's fields are assembled only when needed if there is a GPU, which may then do it.
+    Points outside the domain, and those whose value is fixed, stay among the unknowns with empty
+    rows and columns. If there is a GPU, systems from NumPy fields are assembled lazily, so that the
+    GPU may do the assembly.
 
     Args:
         fields: The coefficients, by name, of which `equation` is made.
@@ -183,7 +184,7 @@ class GridSystem(System):
         return weighted(self.grid, self.unknowns_of(density, name))
 
     def on_grid(self, u: Tensor) -> Tensor:
-        """Put unknowns on the whole grid, with zeros on the Dirichlet sides."""
+        """Extend unknowns to (samples, *grid.shape), with zeros on the Dirichlet sides."""
         if u.shape[1:] == self.grid.shape:
             return u
         whole = u.new_zeros(len(u), *self.grid.shape)
@@ -233,9 +234,12 @@ class GridSystem(System):
 
     @torch.no_grad()
     def _peclet_to_the_data(self) -> float:
-        """The largest sample's, if only Dirichlet or Robin sides set the level of `u`; or zero.
+        """Return the batch's largest Peclet number towards the sides on which `u` is given.
 
-        Their data reaches the far side only by diffusing against the flow, as `exp(-Peclet)`.
+        A sample counts only if nothing but Dirichlet or Robin sides, each opposite a Neumann side,
+        fixes the constant in `u`. Their data then reaches the far side only by diffusing against
+        the flow, damped by `exp(-Peclet)`. The result is zero if no sample counts, and may be zero
+        if none exceeds `_LARGEST_UPSTREAM_PECLET`.
         """
         grid, equation = self.grid, self._equation
         sides = sides_of(grid, "dirichlet", "robin").values()
@@ -265,7 +269,7 @@ class GridSystem(System):
         return self.like_input(whole[0] if self._single else whole)
 
     def _read(self, given: Mapping[str, Any]) -> None:
-        """Take the data among `given`, and note the form in which the caller wants `u`."""
+        """Store the given `f`, `boundary` and `fixed`, and note in which form to return `u`."""
         grid, device, inside = self.grid, self._device, self._equation.inside
         if "f" in given:
             self.fields = {**self.fields, "f": as_field(given["f"], "f", grid.shape, device)}
@@ -285,7 +289,7 @@ class GridSystem(System):
         self._single = not any(batched for _, batched in self._forms.values())
 
     def _set_load(self) -> None:
-        """Work out what the sides and the held cells add to the right-hand sides."""
+        """Compute what the boundary data and the fixed values add to the right-hand sides."""
         data, self._load = dict(self._sides), None
         if self._fixed is not None:
             held, values = self._fixed
@@ -321,7 +325,7 @@ def _hold_alike(old: Fixed | None, new: Fixed | None) -> bool:
 
 
 def _mapped(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
-    """Apply a function to every batch inside nested tuples and mappings, once to a shared one."""
+    """Apply `function` to every tensor in nested tuples and mappings, only once to a shared one."""
     done: dict[int, Tensor] = {}
 
     def visit(value: Any) -> Any:

@@ -12,10 +12,11 @@ from distmono.solvers.solver import check_options
 
 
 def homogenise(system: GridSystem, rtol: float) -> Solution:
-    """The tensors as the `u` of a solution, whose record covers the cell problems of every axis.
+    """Solve the cell problems, and return a `Solution` whose `u` holds the effective tensors.
 
-    They are taken from the energy, which is stationary in the cell problems' solutions. So their
-    error is of second order in `rtol`, and their gradients need no further solve.
+    `u` is (samples, axes, axes), and the convergence record covers the cell problems of every axis.
+    The tensors are taken from the energy, which is stationary in the cell problems' solutions. So
+    their error is of second order in `rtol`, and their gradients need no further solve.
     """
     check_options(rtol)
     system = placed(system)

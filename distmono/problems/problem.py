@@ -1,4 +1,4 @@
-"""What a problem must have. One of a user's own needs no base class."""
+"""The protocols that a problem implements. A user's own problem needs no base class."""
 
 from typing import Any, ClassVar, Protocol, runtime_checkable
 

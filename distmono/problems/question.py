@@ -1,4 +1,4 @@
-"""A solve as files and requests put it: flat, named arrays in, and named arrays out."""
+"""A solve in the form that files and HTTP requests use: flat, named arrays in and out."""
 
 import inspect
 import warnings
@@ -30,11 +30,11 @@ PARTS = {
 
 @dataclass(frozen=True)
 class Question:
-    """The options of `solve` or, with `times`, of `evolve`; and what is wanted beside `u`.
+    """The options of `solve`, or of `evolve` if `times` is given, and the outputs wanted.
 
     Attributes:
         effective: Asks for Darcy's effective tensor in place of `u`.
-        guard: Surrounds the part of the work that may read the model's files.
+        guard: Makes a context manager around the work that may read the model's files.
     """
 
     rtol: float = 1e-8
@@ -61,7 +61,10 @@ class Question:
             raise InputError("effective and times choose their own method")
 
     def answer(self, problem: Any, fields: Mapping[str, Any]) -> Fields:
-        """Bad fields raise `InputError`, but a failure to converge shows only in `status`."""
+        """Solve `problem` for `fields`, given by flat names, and return the results by name.
+
+        Bad fields raise `InputError`, but a failure to converge shows only in `status`.
+        """
         given = nested(fields)
         start = {name: given.pop(name) for name in ("u0", "capacity") if name in given}
         if not self.effective:
@@ -72,6 +75,7 @@ class Question:
             return _arrays(problem._homogenised(given["a"], self.rtol), "effective")
 
     def about(self, system: System, u0: Any = 0.0, capacity: Any = 1.0) -> Fields:
+        """Solve or evolve `system`, and return `u`, the `RECORD` arrays and any extra outputs."""
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             if self.dt is not None:
                 found = evolve(
@@ -94,11 +98,12 @@ class Question:
 
 
 def whole_names(names: Any) -> set[str]:
-    """The arguments of `system` that these flat names give."""
+    """Return the arguments of `system` that flat names belong to, such as `a` for `a_x`."""
     return {PARTS[name][0] if name in PARTS else name for name in names}
 
 
 def nested(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Group flat fields into the arguments of `system`: `a_x` becomes `a={"x": ...}`."""
     given = {name: value for name, value in fields.items() if name not in PARTS}
     for flat, (name, key) in PARTS.items():
         if flat in fields and name in fields:

@@ -13,7 +13,7 @@ from distmono.core.grid import Grid
 def gaussian_field(
     grid: Grid, count: int, rng: np.random.Generator, decay: float = 1.0, shift: float = 9.0
 ) -> Tensor:
-    """White noise, multiplied in the orthonormal DFT by `(4 pi^2 |k|^2 + shift)^-decay`.
+    """Draw white noise and multiply its orthonormal DFT by `(4 pi^2 |k|^2 + shift)^-decay`.
 
     The mean is removed. The defaults give the router paper's field, and less `decay` a rougher
     one. Along an axis that is not periodic it is the first half of a field twice as long, so

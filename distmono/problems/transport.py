@@ -23,8 +23,8 @@ class Transport(Elliptic):
     or Robin side sets what diffuses through it, and the velocity carries `u` across it besides.
 
     Args:
-        peclet: A random `a` is `exp` of a smooth field, over this number. The velocity is then one
-            along the first axis, and `f` is random.
+        peclet: The Peclet number of random samples, whose `a` is `exp` of a smooth field divided
+            by it. Their velocity is 1 along the first axis, `c` is 1, and `f` is random.
     """
 
     peclet: float = 20.0
@@ -50,7 +50,7 @@ class Transport(Elliptic):
         robin: Any = None,
         fixed: Any = None,
     ) -> GridSystem:
-        """A `v` that is one field, and no mapping, runs along the first axis."""
+        """Return the systems. If `v` is one field, it is the velocity along the first axis."""
         velocity = by_axis("v", v if isinstance(v, Mapping) else {"x": v}, self.grid, default=0.0)
         diffusivity = by_axis("a", a, self.grid)
         system = self._assemble(
