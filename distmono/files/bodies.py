@@ -44,7 +44,7 @@ def encode(arrays: Mapping[str, Any], content_type: str) -> bytes:
 
 
 def decode(body: bytes, content_type: str, most_bytes: float = math.inf) -> NamedArrays:
-    """The arrays of a body, which may not unpack to more than `most_bytes`."""
+    """Return the arrays in a body. An npz or Arrow body may unpack to at most `most_bytes`."""
     with parsing("the body", content_type):
         if content_type == JSON:
             return _from_json(body)

@@ -1,4 +1,4 @@
-"""What a file's coordinates and a stride say about the grid of its arrays."""
+"""Inference of a grid's spacing and placement from stored coordinates, and checks of strides."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,9 @@ from distmono.files.formats import log
 
 
 def coordinate_spacing(key: str, coordinates: np.ndarray) -> tuple[float, str | None]:
-    """The spacing of stored coordinates, and their placement if it shows.
+    """Return the spacing of n coordinates, and their placement, or None if it cannot be inferred.
 
-    It shows when n cells make a round length and n - 1 do not.
+    It is "centres" or "near-end" if n cells make a round length and n - 1 cells do not.
     """
     points = torch.from_numpy(coordinates.astype(float))
     spacing = float(points[-1] - points[0]) / (len(points) - 1)

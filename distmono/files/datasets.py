@@ -46,12 +46,12 @@ def extension(path: str) -> str:
 
 
 def _format(suffix: str) -> ModuleType:
-    """Formats load on demand, since some bring slow imports."""
+    """Import the module of a format. This is done on demand, since some have slow imports."""
     return import_module(f"distmono.files.formats.{_FORMATS[suffix]}")
 
 
 class _Named(dict[str, Value]):
-    """Finds a key in another letter case too, if only one key fits, and with its `group`."""
+    """A dict that also finds a key prefixed by `group`, or in another letter case if unique."""
 
     def __init__(self, items: Mapping[str, Value], group: str) -> None:
         super().__init__(items)
@@ -99,7 +99,7 @@ class Arrays:
         return keys[0] if len(keys) == 1 else None
 
     def read(self, key: str, rows: slice = slice(None)) -> np.ndarray:
-        """Some samples of one array, in C order and this machine's byte order."""
+        """Read the samples `rows` of one array, in C order and native byte order."""
         if key not in self.shapes:
             found = listed(self._columns)
             raise InputError(f"{storage.shown(self._path)} has no array {key!r}; it has {found}")
@@ -117,7 +117,7 @@ class Arrays:
         return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
     def side_by_side(self) -> np.ndarray | None:
-        """All columns of a table of text, in the file's own order. Other formats have none."""
+        """Return a text table as (rows, columns) in the file's order, or None for other formats."""
         if not self._places:
             return None
         table = np.column_stack([self.read(key) for key in self._places])
@@ -173,7 +173,7 @@ def read_arrays(source: str | Excerpt) -> dict[str, np.ndarray]:
 
 
 class ArrayWriter:
-    """Takes a file's samples block after block."""
+    """Appends blocks of samples to a file. Every block must have the same arrays and types."""
 
     def __init__(self, path: str, write: Callable[[dict[str, np.ndarray]], None]) -> None:
         self._path, self._write = path, write
@@ -214,7 +214,10 @@ def check_writable_format(path: str) -> None:
 
 @contextmanager
 def array_writer(path: str) -> Iterator[ArrayWriter]:
-    """Write a file that appears when the block ends. HDF5 and Parquet are not held in memory."""
+    """Yield an `ArrayWriter`, whose file appears at `path` when the `with` block ends.
+
+    HDF5 and Parquet are streamed; other formats are held in memory until then.
+    """
     check_writable_format(path)
     with storage.staged(path) as draft, _format(extension(path)).writer(draft) as write:
         writer = ArrayWriter(path, write)

@@ -53,7 +53,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
-        """YAML 1.1 reads 010 as 8, and a range such as 1:30 as 90."""
+        """Parse a number, unlike YAML 1.1, which reads 010 as 8 and the range 1:30 as 90."""
         if ":" in node.value:
             return node.value
         if node.tag.endswith("float"):

@@ -1,4 +1,4 @@
-"""Part of a file: some of its samples, every few of its points, or one of its times."""
+"""Selection of part of a file: a range of samples, every n-th point, or one time."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from distmono.core.errors import InputError
 from distmono.files.formats import Column, in_memory
 
 MOST_CHANNELS = 4
-"""An axis as short as this is taken to hold channels, not points."""
+"""The greatest length of an axis that is taken to hold channels rather than points."""
 
 _SIDE = re.compile(r"(boundary|robin)_[xyz][01]$", re.IGNORECASE)
 
@@ -21,7 +21,7 @@ Columns = dict[str, Column]
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A path, and what to read of it. The fields are the options of the commands that read."""
+    """A path and the part of its file to read. The fields match the commands' options."""
 
     path: str
     samples: tuple[int | None, int | None] | None = None
@@ -33,6 +33,7 @@ class Excerpt:
         return self.path
 
     def cut(self, columns: Mapping[str, Column]) -> Columns:
+        """Return the file's columns with `shape`, `time`, `samples` and `stride` applied."""
         axes = {k: _line(c) for k, c in columns.items() if is_coordinate(k)}
         rest = {key: column for key, column in columns.items() if key not in axes}
         if self.shape is not None:
@@ -89,7 +90,11 @@ def listed(columns: Mapping[str, Column]) -> str:
 
 
 def _at_time(fields: Columns, time: int) -> Columns:
-    """Time is the axis after the samples, on the fields that have more axes than the others."""
+    """Select index `time` of the time axis, which follows the axis of samples.
+
+    Fields have that axis if they have more axes than the others. A file with one field of
+    trajectories gives their start as `x` and that time as `y`.
+    """
     ranks = {k: sum(n > 1 for n in c.shape[1:]) for k, c in fields.items()}
     ranks = {key: rank for key, rank in ranks.items() if rank}
     timed = [
@@ -125,7 +130,10 @@ def _some_samples(fields: Columns, wanted: slice, count: int) -> Columns:
 
 
 def _mapped(column: Column, change: Callable[[np.ndarray], np.ndarray]) -> Column:
-    """Change each sample, reading few at a time since the unchanged ones may be far larger."""
+    """Return a column that applies `change` to the samples as they are read.
+
+    It reads few at a time, since the originals may be far larger than the results.
+    """
     step = max(1, 2**23 // max(1, math.prod(column.shape[1:])))
 
     def rows(start: int, stop: int) -> np.ndarray:
@@ -144,5 +152,5 @@ def _whole(column: Column) -> np.ndarray:
 
 
 def _line(column: Column) -> Column:
-    """MATLAB stores a line of coordinates as a matrix."""
+    """Flatten a vector of coordinates, which MATLAB stores as a matrix of one row or column."""
     return in_memory(_whole(column).ravel()) if 1 in column.shape else column

@@ -1,4 +1,4 @@
-"""The `Runner` of this process. Like Ray's, it skips the fits whose files exist."""
+"""The `Runner` that works in this process. Like Ray's, it skips fits whose output exists."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

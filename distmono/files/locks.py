@@ -15,7 +15,7 @@ from distmono.files.storage import absolute, is_local, shown
 
 @contextmanager
 def sole_writer(path: str) -> Iterator[None]:
-    """Refuse to enter while another process is inside for the same `path`.
+    """Hold an exclusive lock on the output `path`, or raise `InputError` if another process does.
 
     The operating system holds the lock, so a killed process leaves none. For a local path it lies
     beside the output, where machines that share the disk see it; for a URI it holds on this

@@ -24,7 +24,7 @@ _URI = re.compile(r"[a-z][a-z0-9+.-]+://")
 
 
 def each(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Map over many files at once: on an object store each is a round trip of waiting."""
+    """Map `function` over `items` on threads, to overlap the round trips to an object store."""
     with ThreadPoolExecutor(32) as pool:
         return list(pool.map(function, items))
 
@@ -34,7 +34,7 @@ def is_local(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    """An absolute local path, or a URI as it is, for processes in other folders."""
+    """Make a local path absolute, for processes in other folders. A remote URI is unchanged."""
     if path.startswith("file://"):
         return unquote(urlsplit(path).path)
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path
@@ -70,7 +70,10 @@ def blamed(path: str, action: str) -> Iterator[None]:
 
 @contextmanager
 def about(path: str, start: int = 0) -> Iterator[None]:
-    """Add to an `InputError` the file that it is about, and the sample where its block starts."""
+    """Add the file's name to any `InputError` from the block, and `start` if it is not zero.
+
+    `start` is the first sample being processed, from which the message's indices count.
+    """
     try:
         yield
     except InputError as error:
@@ -92,7 +95,7 @@ def parsing(path: str, kind: str) -> Iterator[None]:
 
 
 def decoded(content: bytes) -> str:
-    """Text as editors and spreadsheets save it. A byte-order mark goes before these encodings."""
+    """Decode text by its byte-order mark, or else as UTF-8, Windows-1252 or Latin-1."""
     from bs4 import UnicodeDammit
 
     encodings = ["utf-8", "windows-1252", "latin-1"]
@@ -115,7 +118,7 @@ def _remote(uri: str) -> tuple[Any, str]:
 
 @cache
 def _file_system(root: str, *account: str | None) -> tuple[Any, str]:
-    """One client for each bucket and account, since making one can take several requests."""
+    """Return a client and its root, cached by bucket and account: making one takes requests."""
     from pyarrow import fs
 
     return fs.FileSystem.from_uri(root)
@@ -185,7 +188,10 @@ def staged(path: str) -> Iterator[str]:
 
 @contextmanager
 def _scratch(path: str) -> Iterator[str]:
-    """A free name, beside a local `path` so that a rename reaches it."""
+    """Yield an unused temporary path, and remove it after the block.
+
+    For a local `path` it lies in the same folder, so that it can be renamed to `path`.
+    """
     parent = os.path.dirname(absolute(path)) if is_local(path) else tempfile.gettempdir()
     os.makedirs(parent, exist_ok=True)
     draft = os.path.join(parent, f".distmono-{uuid.uuid4().hex}")

@@ -8,7 +8,11 @@ from torch import Tensor
 
 
 def encoded(tensors: Mapping[str, Tensor]) -> bytes:
-    """safetensors has no complex doubles, so those are stored as pairs under a marked name."""
+    """Serialise named tensors as safetensors.
+
+    The format has no complex doubles, so a complex tensor is stored as real pairs, with ".complex"
+    added to its name.
+    """
     real = {name: x for name, x in tensors.items() if not x.is_complex()}
     for name in tensors.keys() - real:
         real[f"{name}.complex"] = torch.view_as_real(tensors[name].resolve_conj())

@@ -1,4 +1,4 @@
-"""One module a format.
+"""Readers and writers of file formats, one module for each.
 
 Each has `KIND`, its name in messages, and `read(path, stack)`, which returns a `Column` for each
 array and leaves open files on the `ExitStack`. One that takes results also has `writer(path)`,
@@ -19,7 +19,7 @@ from distmono.files.storage import name_of
 NamedArrays = dict[str, np.ndarray]
 
 log = logging.getLogger("distmono.files")
-"""Hears how a file was understood and what was passed over. Commands show all of it."""
+"""The logger for how a file was interpreted and what was skipped. Commands show all of it."""
 
 
 class Column(NamedTuple):
@@ -28,7 +28,7 @@ class Column(NamedTuple):
     shape: tuple[int, ...]
     rows: Callable[[int, int], np.ndarray]
     places: tuple[int, ...] = ()
-    """In a table of text, which of its columns these are."""
+    """The indices of this array's columns, if it comes from a text table."""
 
 
 def in_memory(array: np.ndarray) -> Column:
@@ -41,7 +41,10 @@ def stem(path: str) -> str:
 
 @contextmanager
 def collected(save: Callable[[NamedArrays], None]) -> Iterator[Callable[[NamedArrays], None]]:
-    """The writer of a format that can only be saved whole."""
+    """Yield a function that collects blocks in memory, and `save` them joined at the end.
+
+    This is the writer of any format that can only be saved whole.
+    """
     blocks: list[NamedArrays] = []
     size = 0
 

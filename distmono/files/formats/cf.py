@@ -83,7 +83,10 @@ def columns(variables: Mapping[str, Variable], path: str) -> dict[str, Column]:
 
 
 def _samples_first(dimensions: tuple[str, ...]) -> list[str]:
-    """The order to read axes in: samples, any time, the rest. "" stands for a lone sample."""
+    """Return the dimensions in reading order: samples, then any time, then the rest.
+
+    The first is "" if the variable is a single sample with no axis of samples.
+    """
     others = [d for d in dimensions if not _SPACE.fullmatch(d) and not _CHANNELS.fullmatch(d)]
     first = min(
         others, key=lambda d: (not _SAMPLES.fullmatch(d), bool(_TIME.fullmatch(d))), default=""
@@ -95,7 +98,11 @@ def _samples_first(dimensions: tuple[str, ...]) -> list[str]:
 
 
 def _check_axis_names(grid: list[str], keys: list[str], path: str) -> None:
-    """distmono calls the first axis x, whatever the file calls it."""
+    """Warn if the file's dimensions x, y and z are not in that order.
+
+    distmono calls the first axis x, whatever the file calls it. So a mismatch is an error if an
+    array is named after an axis, as `kx` is.
+    """
     if all(
         d.lower() not in ("x", "y", "z") or d.lower() == own
         for d, own in zip(grid, "xyz", strict=False)
@@ -129,7 +136,7 @@ def _column(variable: Variable, order: list[str]) -> Column:
 
 
 def _watched(variable: Variable, name: str) -> Variable:
-    """The variable, which warns once if it is read at values that may stand for missing ones."""
+    """Wrap a variable so that reading it warns, once, of values that may stand for missing ones."""
     warn = cache(lambda doubt: log.warning(f"{name} {doubt}; they are read as data"))
 
     def read(index: Any) -> np.ndarray:
@@ -141,7 +148,11 @@ def _watched(variable: Variable, name: str) -> Variable:
 
 
 def _doubt(stored: np.ndarray, attributes: Mapping[str, Any]) -> str | None:
-    """netCDF4 masks these values and xarray keeps them, so files are written to mean either."""
+    """Return a warning's text if `stored` has values that may stand for missing ones, or None.
+
+    These are NetCDF's default fill value in packed integers, and values outside the valid range.
+    netCDF4 masks them and xarray keeps them, so a file's author may have meant either.
+    """
     if stored.dtype.kind not in "iuf":
         return None
     packed = attributes.keys() & {"scale_factor", "add_offset"}

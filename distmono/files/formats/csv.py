@@ -30,20 +30,20 @@ _MISSING = re.compile(r"<?n[./]?[ad]\.?>?|null|none|nil|missing|err:\d+|\\n|\W*"
 class _Line(NamedTuple):
     number: int
     cells: list[str]
-    """Without the empty ones at its end."""
+    """The line's cells, without trailing empty ones."""
     width: int
-    """With them."""
+    """The number of cells, including trailing empty ones."""
 
 
 class _Table(NamedTuple):
     names: list[str]
     values: np.ndarray
     remarks: list[tuple[int, str]]
-    """Each with its level of logging."""
+    """The messages to log, as (logging level, text)."""
 
 
 def read(path: str, stack: ExitStack) -> dict[str, Column]:
-    """With a header, columns named like `x0, x1, ...` make the array `x`."""
+    """Read a table as named arrays. Columns headed `x0, x1, ...` form the array `x`."""
     with open_input(path) as file:
         limits.CSV_BYTES.check(size := file.seek(0, 2), shown(path))
         memory.require(8 * size, f"reading {shown(path)}")
@@ -69,7 +69,10 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
 
 
 def _groups(names: list[str], unnamed: str) -> dict[str, list[int]]:
-    """Each array's columns in the order of their indices. Coordinates, as in x_0.25, are none."""
+    """Group columns into arrays by name, and order each array's columns by their index suffixes.
+
+    Suffixes that are coordinates, as in x_0.25, are not indices, and keep the file's order.
+    """
     groups: dict[str, list[tuple[str, int]]] = {}
     spelling: dict[str, str] = {}
     for column, name in enumerate(_UNIT.sub("", name) for name in names):
@@ -131,7 +134,10 @@ def _parse(text: str) -> _Table:
 
 
 def _lines(text: str) -> tuple[list[_Line], str]:
-    """The lines in cells, and the delimiter, which the last line of numbers shows."""
+    """Split the text into lines of cells, and return them with the delimiter.
+
+    The delimiter is inferred from the last line that has a digit and is not a comment.
+    """
     text = text.replace("\N{MINUS SIGN}", "-").rstrip("\x1a")
     backwards = (line.strip() for line in reversed(text.splitlines()))
     last = next((line for line in backwards if line[:1] != "#" and re.search(r"\d", line)), "")
@@ -152,7 +158,10 @@ def _lines(text: str) -> tuple[list[_Line], str]:
 
 
 def _is_missing(cell: str) -> bool:
-    """A spreadsheet's error is `#` and capitals in any language: #N/A, #WERT!, #¡DIV/0!."""
+    """Whether a cell marks a missing value or a spreadsheet's error.
+
+    Such an error is `#` and capitals, in any language: #N/A, #WERT!, #¡DIV/0!.
+    """
     error = cell[:1] == "#" and cell == cell.upper() and not re.match(r"#\s|#[-+.]*\d", cell)
     return error or bool(_MISSING.fullmatch(cell))
 
@@ -164,7 +173,10 @@ def _is_comment(line: _Line) -> bool:
 
 
 def _is_title(line: _Line, following: _Line) -> bool:
-    """Mostly words, with a number, over an empty line. There may be as many of them as columns."""
+    """Whether a line is a title: mostly words, with a number, and followed by an empty line.
+
+    A title may have as many words as the table has columns.
+    """
     words = sum(
         cell[:1].isalpha() and not _NUMERIC.fullmatch(cell) and not _is_missing(cell)
         for cell in line.cells
@@ -235,7 +247,10 @@ def _numbers(rows: list[_Line], width: int) -> np.ndarray:
 
 
 def _account(lines: list[_Line], header: _Line | None, rows: list[_Line]) -> list[tuple[int, str]]:
-    """What became of each line. It is a warning if one as wide as the table was passed over."""
+    """Return a remark on which lines were read and which were skipped.
+
+    It is a warning if a skipped line is as wide as the table.
+    """
     used = {line.number for line in rows} | {header.number if header else 0}
     width = len(rows[0].cells) if rows else 0
     inside = range(rows[0].number, rows[-1].number) if rows and width == 1 else range(0)
@@ -252,7 +267,10 @@ def _account(lines: list[_Line], header: _Line | None, rows: list[_Line]) -> lis
 
 
 def _doubts_about_first_row(rows: list[_Line], values: np.ndarray) -> list[tuple[int, str]]:
-    """Columns are often labelled with numbers: their own, or their coordinates."""
+    """Return a warning if the first row may be numeric labels, such as coordinates.
+
+    If it looks like the columns' own numbers, raise `InputError` instead.
+    """
     first, width = rows[0], values.shape[1]
     if len(rows) == 1 or (width > 1 and all(_counts(row.cells) for row in rows)):
         return []
@@ -274,7 +292,10 @@ def _doubts_about_first_row(rows: list[_Line], values: np.ndarray) -> list[tuple
 
 
 def _doubts_about_points(rows: list[_Line]) -> list[tuple[int, str]]:
-    """Where semicolons part the values, 1.200 beside 950 is often twelve hundred."""
+    """Return a warning if the points in a semicolon-separated table may separate thousands.
+
+    In such a table, 1.200 beside 950 is often twelve hundred.
+    """
     cells = [cell for row in rows for cell in row.cells]
     points = [cell for cell in cells if "." in cell]
     if 0 < len(points) < len(cells) and all(map(_GROUPED.fullmatch, points)):

@@ -68,7 +68,7 @@ def _variable(dataset: h5py.Dataset, name: str) -> cf.Variable:
 
 
 def values(dataset: h5py.Dataset, name: str, index: Any) -> np.ndarray:
-    """`dataset[index]`, or an error that names the compression filter which it needs."""
+    """Read `dataset[index]`. If a compression filter is missing, raise an error that names it."""
     if missing := _missing_filters(dataset):
         with suppress(ImportError):
             import hdf5plugin  # noqa: F401  Importing it registers its filters.

@@ -1,5 +1,8 @@
-"""Matrix Market. SciPy's reader stops quietly at the first character that it does not expect, so
-that `1.5D+03` becomes 1.5; here every entry is read whole or refused with its line."""
+"""A strict reader of Matrix Market files.
+
+SciPy's reader stops quietly at the first character that it does not expect, so that `1.5D+03`
+becomes 1.5. Here every entry is read whole, or refused with its line number.
+"""
 
 import io
 import re
@@ -89,7 +92,7 @@ def _header(text: IO[str]) -> tuple[_Header, int]:
 
 
 def _table(text: IO[str], header: _Header, number: int) -> np.ndarray:
-    """The lines after line `number`, of shape (entries, width)."""
+    """Read the entries that follow line `number`, as an array of shape (entries, width)."""
     table, count = np.empty((header.entries, header.width)), 0
     while block := text.read(_BLOCK_BYTES) + text.readline(_LONGEST_LINE):
         try:

@@ -1,4 +1,4 @@
-"""Files from `torch.save`, as far as they hold only tensors and numbers."""
+"""Files from `torch.save` that hold only tensors and numbers."""
 
 import pickle
 import warnings

@@ -83,7 +83,10 @@ def _pixels(series: tifffile.TiffPageSeries, path: str) -> np.ndarray:
 
 @contextmanager
 def _complaints_as_errors() -> Iterator[None]:
-    """tifffile only logs that pages are missing, and goes on with fewer of them or with zeros."""
+    """Raise `ValueError` after the block if tifffile has logged an error or missing data.
+
+    tifffile only logs that pages are missing, and goes on with fewer of them or with zeros.
+    """
     heard = BufferingHandler(capacity=2**31)
     tifffile.logger().addHandler(heard)
     try:
