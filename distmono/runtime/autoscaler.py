@@ -35,7 +35,10 @@ def _most_nodes(here: str, job: str) -> list[Mapping[str, float]]:
 
 
 def _config(port: str) -> dict[str, Any] | None:
-    """The file given to `ray start --autoscaling-config`, or else this pod's RayCluster."""
+    """Return the autoscaler's configuration, or None if there is none. Call it on the head node.
+
+    It comes from the file given to `ray start --autoscaling-config`, or else this pod's RayCluster.
+    """
     for process in psutil.process_iter(["cmdline"]):
         flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
         if flags.get("--gcs-address", "").endswith(f":{port}") and "--autoscaling-config" in flags:
@@ -52,7 +55,7 @@ def _config(port: str) -> dict[str, Any] | None:
 
 
 def nodes_of(config: dict[str, Any]) -> list[Mapping[str, float]]:
-    """The head, and the largest workers that an autoscaler's configuration allows."""
+    """Return the resources of the head and of the largest workers that an autoscaler may start."""
     kinds, limit = config["available_node_types"], config.get("max_workers", _MOST_NODES)
     head, workers = config["head_node_type"], []
     for name, kind in kinds.items():

@@ -37,7 +37,7 @@ class Client:
         self._lock = threading.Lock()
 
     def predict(self, x: Any) -> dict[str, np.ndarray]:
-        """`y`, `leaf`, `unfamiliar` and, if the model has bounds, `error` for each sample of `x`.
+        """Return `y`, `leaf`, `unfamiliar` and, if the model has bounds, `error` for each sample.
 
         A model of several inputs takes a mapping.
         """
@@ -53,7 +53,7 @@ class Client:
         return self._post("/v1/predict", arrays, bodies.ARROW)
 
     def solve(self, *, rtol: float = 1e-8, **fields: Any) -> dict[str, np.ndarray]:
-        """`u`, `status`, `residual` and `steps` for the problem's fields, such as `a` and `f`.
+        """Solve for fields such as `a` and `f`, and return `u`, `status`, `residual` and `steps`.
 
         Fields are given as to the problem's `system`. `flux`, `error`, `effective`, `times`, `dt`,
         `u0` and `capacity` are as in `distmono solve`.
@@ -131,7 +131,7 @@ def _address(url: str) -> SplitResult:
 
 
 def _array(value: Any, name: str) -> np.ndarray:
-    """Numbers in a type that every format of a body holds."""
+    """Convert `value` to a numeric array whose type every format of request body can hold."""
     masked = np.ma.is_masked(value)
     if masked and name != "fixed":
         raise InputError(f"{name} has masked entries; fill them first")

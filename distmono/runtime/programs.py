@@ -1,4 +1,4 @@
-"""Ray for a user's own program."""
+"""The `cluster` context manager, which runs the work of a user's own program on Ray."""
 
 import os
 import tempfile
@@ -40,7 +40,10 @@ def cluster(
 
 
 def _shown(display: ExitStack) -> Progress:
-    """Bars that end with their stage, so that the terminal is the program's between stages."""
+    """Return a `Progress` whose bars close when their stage ends.
+
+    This leaves the terminal to the user's program between stages.
+    """
     stages: dict[str, Progress] = {}
 
     def show(label: str, done: int, total: int) -> None:

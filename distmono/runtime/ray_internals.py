@@ -70,7 +70,10 @@ def raylet_pids() -> list[int]:
 
 
 def kuberay_config(cluster: str, namespace: str) -> dict[str, Any] | None:
-    """What KubeRay's autoscaler, if it has one, makes of a RayCluster. Call it in the head pod."""
+    """Return the autoscaling configuration of a KubeRay cluster, or None if it does not autoscale.
+
+    Call it in the head pod.
+    """
     from ray.autoscaler._private.kuberay.autoscaling_config import (
         _derive_autoscaling_config_from_ray_cr,
     )
@@ -95,7 +98,7 @@ def keep_on_loopback() -> None:
 
 
 def has_replica(handle: Any) -> bool:
-    """Whether a deployment has a running replica, by the controller's last word to this handle.
+    """Whether a deployment has a running replica, as the controller last told this handle.
 
     The first call subscribes the handle. `serve.status` would hold the GIL for a tenth of a second.
     """

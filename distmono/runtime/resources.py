@@ -70,10 +70,11 @@ class Demand:
         return demand
 
     def for_device(self) -> "Demand":
-        """The request for work that may have asked for a device of its own, as a `fit` can."""
+        """Return this request, checked again if the work has chosen a device, as `fit` can."""
         return self if devices.wanted() == "auto" else self.checked(self.gpus, self.workers)
 
     def room(self, nodes: list[Resources]) -> int:
+        """Return how many workers of this size fit on `nodes`."""
         return sum(
             int(min(node.get("CPU", 0), gpu_slots(node, self.gpus) if self.gpus else math.inf))
             for node in nodes

@@ -161,7 +161,10 @@ class RayRunner:
 
 @dataclass(frozen=True)
 class _Compact:
-    """Arrives as its `item`. Plain pickling would send the whole batch with each slice of it."""
+    """A wrapper that pickles `item` with only the elements that its tensors view.
+
+    It unpickles as the item itself. Plain pickling would send a whole batch with each slice of it.
+    """
 
     item: Any
 

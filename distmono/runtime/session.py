@@ -72,7 +72,10 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def embedded() -> Iterator[None]:
-    """A Ray on loopback, with a token of its own, that calls nothing outside this machine."""
+    """Run a private Ray during the block, on loopback and with a token of its own.
+
+    It calls nothing outside this machine.
+    """
     short = len(tempfile.gettempdir()) <= _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="dm-", dir=None if short else "/tmp")
     environment = {
@@ -105,7 +108,10 @@ def embedded() -> Iterator[None]:
 
 
 def _usable_gpus() -> int:
-    """Ray would also count GPUs that torch cannot use, such as Apple's, and start one worker."""
+    """Return the number of GPUs that torch can use.
+
+    Ray would also count others, such as Apple's, and then start only one worker.
+    """
     import torch
 
     return torch.cuda.device_count()

@@ -15,7 +15,7 @@ from distmono.runtime import ray_internals, worker
 from distmono.runtime.teams import Place, TeamBroken, join_team
 
 Turn = list[ray.ObjectRef]
-"""One fit or none. The list keeps Ray from fetching it on the way."""
+"""A list of at most one reference to a fit. The list keeps Ray from fetching it in transit."""
 
 _LINGER = 10
 """The seconds for which workers wait for another stage. Starting new ones takes about as long."""
@@ -97,7 +97,7 @@ class StageActor:
         return await self._starts[worker].get()
 
     def meeting(self, team: int, address: tuple[str, int] | None) -> tuple[str, int] | None:
-        """Where a team's leader waits for the others, once it has given that `address`."""
+        """Return a team's rendezvous address, or None until its leader has registered `address`."""
         return self._meetings.setdefault(team, address) if address else self._meetings.get(team)
 
     def next(self) -> Turn:

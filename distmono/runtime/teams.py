@@ -32,14 +32,17 @@ class Place(NamedTuple):
 
 
 class TeamBroken(Exception):
-    """Another member has gone. The fit itself is not at fault, and can be tried again."""
+    """Raised when another member is lost. The fit is not at fault, and can be retried."""
 
 
 @contextmanager
 def join_team(
     place: Place, device: "torch.device", meeting: Callable[[Rendezvous | None], Rendezvous | None]
 ) -> Iterator[None]:
-    """Make `team.current()` this worker's team. The leader tells `meeting` where it listens."""
+    """Join this worker's process group, and make it `team.current()` inside the block.
+
+    The leader registers its address with `meeting(address)`, and members poll `meeting(None)`.
+    """
     if place.size == 1:
         yield
         return

@@ -25,9 +25,10 @@ def use_one_thread() -> None:
 
 
 def device() -> "torch.device":
-    """The GPU that Ray assigned to this process, or the CPU if it assigned none.
+    """Return the GPU that Ray assigned to this process, or the CPU if it assigned none.
 
-    With `DISTMONO_LOGICAL_GPUS=1`, GPUs only place the work, which rehearses a cluster without any.
+    With `DISTMONO_LOGICAL_GPUS=1`, GPUs count only for scheduling and the work runs on the CPU.
+    This simulates a GPU cluster on machines that have none.
     """
     from distmono.core import devices
 
@@ -42,7 +43,7 @@ def device() -> "torch.device":
 
 
 def call(function: Callable[[Any], Any], item: Any) -> Any:
-    """Run one piece of work, for which "auto" means the device that Ray assigned."""
+    """Return `function(item)`, run on one thread with "auto" meaning the device Ray assigned."""
     use_one_thread()
     if "torch" not in sys.modules:
         return function(item)

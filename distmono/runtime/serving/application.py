@@ -43,7 +43,10 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 def assemble(
     settings: ServiceSettings, token_digest: bytes | None, endpoint: Endpoint | None = None
 ) -> serve.Application:
-    """With an `endpoint`, the ingress listens there itself."""
+    """Build the Serve application: the ingress, the expert pools, two solvers and the metrics.
+
+    Given an `endpoint`, the ingress listens there itself instead of behind Serve's proxy.
+    """
     model = load(settings.model)
     leaves = len(model.mono.leaves) if model.mono else 1
     # A replica takes 300 MB before it loads anything, so many leaves share few deployments.
@@ -53,7 +56,11 @@ def assemble(
     def deployment(
         kind: type, name: str, needed: bool, target: int | None, gpus: float = 0, **options: Any
     ) -> serve.Deployment:
-        """It scales to `target` requests a replica, or with None not at all."""
+        """Define a deployment that autoscales to `target` ongoing requests per replica.
+
+        If `target` is None, the number of replicas is fixed. Otherwise a deployment that is not
+        `needed` may have none.
+        """
         scaling = {
             "min_replicas": settings.replicas if needed else 0,
             "max_replicas": settings.most_replicas,

@@ -33,9 +33,11 @@ class _Batch:
 
 
 class Batcher(Generic[Request]):
-    """Sends a request at once when idle, and otherwise batches until a running batch ends.
+    """Joins concurrent requests of one kind into batches.
 
-    `run` answers each of some requests, which hold `most_values` at most between them.
+    A request is sent at once if no batch is running. Otherwise requests gather until a running
+    batch ends, or for `_PATIENCE` seconds at most. `run` takes a batch's requests and returns an
+    answer for each. Requests are joined only up to a total of `most_values` values.
     """
 
     def __init__(
@@ -88,7 +90,7 @@ class Batcher(Generic[Request]):
 
 
 def split(answer: Answer, counts: Sequence[int]) -> list[Answer]:
-    """The answers of a batch's members, who have these numbers of samples."""
+    """Split a batch's answer into one for each request, given their numbers of samples."""
     (arrays, version), ends = answer, np.cumsum(counts).tolist()
     return [
         ({name: array[end - count : end] for name, array in arrays.items()}, version)
@@ -97,7 +99,7 @@ def split(answer: Answer, counts: Sequence[int]) -> list[Answer]:
 
 
 async def by_size(size: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function`, which works on `size` bytes: here if they are few, and else on a thread."""
+    """Call `function` inline if its data's `size` in bytes is small, and otherwise on a thread."""
     if size <= INLINE_BYTES:
         return function(*arguments)
     return await asyncio.to_thread(function, *arguments)

@@ -29,7 +29,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class Refusal(Exception):
-    """An HTTP status, the reason for it, and perhaps the type that UM-Bridge gives such errors."""
+    """An HTTP error response. Its arguments are the status, the reason and any UM-Bridge type."""
 
 
 def digest(token: bytes) -> bytes:
@@ -148,7 +148,7 @@ def error_response(scope: Scope, status: int, detail: str, kind: str = "") -> JS
 
 
 def _is_umbridge(scope: Scope) -> bool:
-    """Its routes, such as /Evaluate, are the only ones with a capital."""
+    """Whether the route is UM-Bridge's. Only those have a capital letter, as in /Evaluate."""
     return scope["path"][1:2].isupper()
 
 

@@ -43,7 +43,10 @@ class Ingress:
         metrics: DeploymentHandle,
         endpoint: Endpoint | None = None,
     ) -> None:
-        """It listens at `endpoint`, if it has one, and else only behind Serve's proxy."""
+        """Load the model and build the routes.
+
+        The replica listens at `endpoint` if one is given, and otherwise only behind Serve's proxy.
+        """
         keep_on_loopback()
         self._settings = settings
         self._pools, self._solvers, self._metrics = pools, [solver, slow_solver], metrics
@@ -69,7 +72,7 @@ class Ingress:
             self._listener.check()
 
     async def __del__(self) -> None:
-        """Serve awaits this when it stops the replica, even one that failed to start."""
+        """Close the listener. Serve awaits this when a replica stops, even if its start failed."""
         if self._listener:
             await self._listener.close()
 
@@ -125,7 +128,7 @@ class Ingress:
         return split((arrays, version), [len(next(iter(one.values()))) for one in inputs])
 
     async def _differentiate(self, x: Fields, gradient: Gradient, version: Version) -> Fields:
-        """For one sample, on the pool that holds its leaf."""
+        """Compute the gradient for one sample, on the pool that holds its leaf."""
         leaf, _ = await asyncio.to_thread(version.model.assign, x)
         return await call(
             self._pools[leaf[0] % len(self._pools)], version.reference, x, leaf, gradient

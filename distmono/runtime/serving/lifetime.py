@@ -24,7 +24,7 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 @contextmanager
 def running(args: Mapping[str, Any], host: str, port: int, address: str | None) -> Iterator[str]:
-    """Serve for the length of the block, which starts with the URL when all is ready."""
+    """Run the service during the block, and yield its URL once it is ready."""
     settings, token_digest = ServiceSettings.of(**args), own_token_digest()
     if not (is_loopback(host) or settings.allow_anonymous or token_digest):
         raise InputError(
@@ -68,7 +68,7 @@ def listening(host: str, port: int, proxy: bool = True) -> Iterator[str]:
 
 
 def url_of(host: str, port: int, head: str, here: str) -> str:
-    """Where the node at the address `here` reaches a proxy that listens on the node at `head`."""
+    """Return the URL at which the node `here` reaches a proxy that listens on the node `head`."""
     if is_loopback(host) and head != here:
         raise InputError(
             f"the service would listen at {host} on the cluster's head, {head}, where this machine "

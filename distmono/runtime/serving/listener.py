@@ -30,7 +30,7 @@ def bound(host: str, port: int, shared: bool = False) -> socket.socket:
 
 
 def claim(host: str, port: int) -> socket.socket:
-    """Keep other services off a port that is free, until the socket is closed.
+    """Reserve a free port against other distmono services, until the returned socket is closed.
 
     Replicas bind long after the check, and would share the port with another service's. The UDP
     port of the same number is the lock, since holding the TCP one would be in their way.
@@ -79,7 +79,10 @@ class Listener:
         await self._serving
 
     async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Cancel a request whose client hangs up, which uvicorn only reports to those who ask."""
+        """Run the app on a request, and cancel it if the client disconnects.
+
+        uvicorn reports a disconnection only to a caller of `receive`, so a task waits there.
+        """
         watch: asyncio.Task[None] | None = None
 
         async def hang_up() -> None:

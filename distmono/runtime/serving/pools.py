@@ -39,7 +39,10 @@ from distmono.solvers import solve
 
 
 class _Backend:
-    """Holds the newest version that was asked for, and the one before for requests under way."""
+    """The base class of the computing deployments, which keeps two versions of the model.
+
+    They are the newest that was asked for, and the one before it for requests under way.
+    """
 
     def __init__(self, settings: ServiceSettings) -> None:
         keep_on_loopback()
@@ -68,7 +71,7 @@ class _Backend:
 
 
 class ExpertPool(_Backend):
-    """Answers for whichever leaves it is sent, loading each expert when it is first needed."""
+    """The deployment that runs the experts of the leaves it is sent, loading each on demand."""
 
     def __init__(self, settings: ServiceSettings) -> None:
         super().__init__(settings)
@@ -77,7 +80,7 @@ class ExpertPool(_Backend):
     async def __call__(
         self, version: Reference, x: Fields, leaf: np.ndarray, gradient: Gradient | None = None
     ) -> Fields:
-        """`y`, and `error` if the model has bounds; or else the `gradient`."""
+        """Return `y`, with `error` if the model has bounds; or the `gradient`, if asked for."""
 
         def work() -> Fields:
             model = self._model(version)
@@ -122,7 +125,10 @@ class SolverPool(_Backend):
             self._thread.submit(os.nice, 10)
 
     async def __call__(self, version: Reference, asked: Solve, allowance: float | None) -> Fields:
-        """Raises `TooSlow` after `allowance` seconds of CPU time, and stops if it is cancelled."""
+        """Run a solve, and stop it if the call is cancelled.
+
+        It raises `TooSlow` after `allowance` seconds of CPU time, unless that is None.
+        """
         abandoned = threading.Event()
 
         def work() -> Fields:
@@ -157,7 +163,7 @@ class SolverPool(_Backend):
 def _solve_and_pull_back(
     problem: LinearProblem, fields: Mapping[str, Any], question: Question, gradient: Gradient
 ) -> Fields:
-    """The gradient by one adjoint solve. Its `status` covers that solve too."""
+    """Solve, and return the gradient from one adjoint solve, with a `status` that covers both."""
     status: list[str] = []
 
     def output(fields: Mapping[str, Any]) -> Any:

@@ -31,7 +31,7 @@ class Solve(NamedTuple):
     """A checked request.
 
     Attributes:
-        shape: The grid's, or () if the problem has none.
+        shape: The grid's shape, or () if the problem has none.
         values: How many values it solves for, over all samples and steps in time.
         rows: The fields, each with an axis of samples; None unless it can join a batch.
         lone: Whether no field came with an axis of samples, so that `u` has none.
@@ -48,7 +48,10 @@ class Solve(NamedTuple):
 
 
 def checked_inputs(fields: Fields, model: Model, limits: Limits) -> tuple[Fields, int]:
-    """A prediction's inputs, and how many values the largest array on the way to `y` holds."""
+    """Validate a prediction's inputs, and return them with a size for batching.
+
+    The size is the number of values in the largest array needed to compute `y`.
+    """
     if model.reduced:
         name = "x" if "x" in fields else "weights"
         _check_names(fields, [name], [])
@@ -79,7 +82,7 @@ def checked_inputs(fields: Fields, model: Model, limits: Limits) -> tuple[Fields
 
 
 def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
-    """The grid of a solve is that of its largest field."""
+    """Validate a request to solve, and return it as a `Solve`. Its largest field sets the grid."""
     if not isinstance(model.problem, LinearProblem):
         raise InputError("this model records no equation to solve; one from `distmono run` does")
     grid = grid_of(model.problem)
@@ -136,14 +139,14 @@ def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
 
 
 def unknowns_of(problem: Any) -> int:
-    """How many values one sample's `u` has, or 0 if only the problem's own code knows."""
+    """Return the number of values in one sample's `u`, or 0 if a user's problem does not say."""
     if grid := grid_of(problem):
         return math.prod(grid.shape)
     return problem.terms.size if isinstance(problem, Family) else 0
 
 
 def sample_shape(problem: Any, name: str, points: tuple[int, ...] = ()) -> tuple[int, ...]:
-    """The shape of one sample of a field, on the problem's grid or one of these `points`."""
+    """Return the shape of one sample of a field, on the problem's grid or one of shape `points`."""
     if (grid := grid_of(problem)) is None:
         return (problem.count,)
     points, side = points or grid.shape, SIDES.get(name.partition("_")[2])
@@ -151,7 +154,10 @@ def sample_shape(problem: Any, name: str, points: tuple[int, ...] = ()) -> tuple
 
 
 def _joinable(solve: Solve, problem: Any) -> Solve:
-    """With its `rows`, unless a field is so shaped that only the solver can say what is wrong."""
+    """Return `solve` with `rows` and `lone` set, so that it can join a batch.
+
+    If a field has an unexpected shape, `solve` is returned unchanged, and the solver reports it.
+    """
     rows, lone = {}, True
     for name, field in solve.fields.items():
         one = sample_shape(problem, name, solve.shape)

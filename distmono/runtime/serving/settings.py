@@ -25,7 +25,7 @@ class Limits(Strict):
 
 
 class ServiceSettings(Strict):
-    """Replica counts, CPUs and GPU shares hold for each pool and for each solver."""
+    """The service's settings. Replica counts, CPUs and GPU shares are per pool and per solver."""
 
     model: Annotated[str, AfterValidator(files.absolute)]
     pools: PositiveInt | None = None

@@ -1,6 +1,6 @@
-"""How solves wait their turn. Small ones are batched for one deployment; slow ones have another.
+"""Queueing of solves. Small ones are batched for one deployment, and slow ones go to another.
 
-A solve counts as small by its size, and then only for as long as it keeps to its allowance of time.
+A solve is classed as small by its size, and is run again as slow if it exceeds its time allowance.
 """
 
 import asyncio
@@ -86,7 +86,10 @@ def _kind(member: _Member) -> Hashable:
 
 
 def _joined(solves: Sequence[Solve]) -> Fields:
-    """One batch's fields. One that all share stays one, since a shared matrix is set up once."""
+    """Concatenate the fields of several solves along the axis of samples.
+
+    A field that is the same in all keeps one sample, so that a shared matrix is set up only once.
+    """
     rows = [solve.rows or {} for solve in solves]
     shared = {
         name: first

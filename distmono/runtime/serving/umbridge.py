@@ -35,7 +35,7 @@ class Evaluator(Protocol):
 
 
 class _Config(BaseModel, extra="allow"):
-    """Any other key is a field of `/v1/solve`, which is then the same for every call."""
+    """The `config` of a UM-Bridge call. Any other key is a constant field of `/v1/solve`."""
 
     inputs: _Names | None = None
     outputs: _Names = ["u"]
@@ -52,7 +52,7 @@ class _Call(BaseModel):
 
 
 class _Slot(NamedTuple):
-    """A named array as a vector: in C order, each real part followed by any imaginary one."""
+    """A named array's layout as a flat vector: C order, real and imaginary parts interleaved."""
 
     name: str
     shape: tuple[int, ...]
@@ -63,7 +63,7 @@ class _Slot(NamedTuple):
         return math.prod(self.shape) * (1 + self.complex)
 
     def array(self, vector: list[float]) -> np.ndarray:
-        """A batch of one."""
+        """Convert a flat vector to a batch of one sample, (1, *shape)."""
         if len(vector) != self.size:
             raise InputError(
                 f"the vector for {self.name} has {len(vector)} values, not {self.size}"

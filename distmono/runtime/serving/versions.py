@@ -17,7 +17,10 @@ class ModelChanged(Exception):
 
 
 class Reference(NamedTuple):
-    """How a call names its version. During a `serve deploy`, replicas differ in their settings."""
+    """The folder and digest that identify a model's version in a call between deployments.
+
+    The folder is included because replicas differ in their settings during a `serve deploy`.
+    """
 
     folder: str
     name: str
@@ -34,7 +37,7 @@ class Version(NamedTuple):
 
 
 def open_version(folder: str, memory_mb: float) -> Version:
-    """The version that is published now. Its experts are read later, on demand."""
+    """Load the version that is now published in `folder`. Its experts are read on demand."""
     name = digest(folder)
     model = load(folder, memory_mb=memory_mb)
     if digest(folder) != name:
@@ -52,7 +55,7 @@ def predicts(model: Model) -> bool:
 
 
 def warm_up(model: Model, ask: Callable[[Model, Any], object]) -> None:
-    """Ask about one input, so that kernels compile now and not within a request's time limit."""
+    """Call `ask` on a dummy input, so that kernels compile now and not within a request's limit."""
     with suppress(InputError):
         if model.mono:
             ask(model, {part.key: np.ones((1, *part.shape())) for part in model.mono.source.parts})
@@ -62,7 +65,10 @@ def warm_up(model: Model, ask: Callable[[Model, Any], object]) -> None:
 
 @contextmanager
 def reading_model() -> Iterator[None]:
-    """For work on input that has been checked, where a fault can only lie in the model's files."""
+    """Turn an `InputError` from the block into `ModelChanged`.
+
+    Use it around work on checked input, where a fault can only lie in the model's files.
+    """
     try:
         yield
     except InputError as error:

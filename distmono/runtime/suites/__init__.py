@@ -1,4 +1,4 @@
-"""The benchmarks of Ray itself at work, which is why they are not in `benchmarks`."""
+"""The benchmarks that need Ray, which is why they are here and not in `bench`."""
 
 from collections.abc import Sequence
 

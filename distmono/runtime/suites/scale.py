@@ -27,11 +27,15 @@ CASES = ("tree", "expert", "family", "overheads")
 _SAMPLES, _EMPTY_FITS = 4096, 512
 
 Work = Callable[[Runner, str], Any]
-"""Given a runner and an empty folder."""
+"""The work to time: a function of a runner and an empty folder."""
 
 
 def run(out: str, steps: int, progress: Progress, cases: Sequence[str] = CASES) -> list[Row]:
-    """`steps` are those of a small expert with 1,000 samples. The large one takes a tenth."""
+    """Run the scaling benchmarks, write the report to `out`, and return its rows.
+
+    `steps` is the number of training steps of a small expert with 1,000 samples. The large expert
+    takes a tenth as many.
+    """
     measures: dict[str, Callable[[], list[Row]]] = {
         "tree": partial(_tree, steps, progress),
         "expert": partial(_expert, -(-steps // 10), progress),
@@ -53,7 +57,7 @@ def run(out: str, steps: int, progress: Progress, cases: Sequence[str] = CASES) 
 
 
 def _compared(case: str, work: Work, progress: Progress) -> list[tuple[dict[str, Any], Any]]:
-    """The row and the result of one worker, and then of two."""
+    """Time `work`, and return (report row, result) for one worker and then for two."""
     seconds, staged, results = {}, {}, {}
     # Two workers go first, so that whatever a first run loses to cold caches counts against them.
     for workers in (2, 1):

@@ -1,4 +1,4 @@
-"""`distmono serve` under load, beside a Serve application that does nothing and the library."""
+"""Load tests of `distmono serve`, compared with an empty Serve application and with the library."""
 
 import contextlib
 import http.client
@@ -47,7 +47,7 @@ _PREDICT, _SOLVE = ("/v1/predict", bodies.ARROW), ("/v1/solve", bodies.NPZ)
 
 
 def run(out: str, seconds: float, progress: Progress, cases: Sequence[str] = CASES) -> list[Row]:
-    """Measure each figure for `seconds`, after a warm-up."""
+    """Run each load test for `seconds` after a warm-up, write the report, and return its rows."""
     sizes = [int(case.removeprefix("leaves-")) for case in cases if case.startswith("leaves-")]
     x = gaussian_field(_GRID, _BATCH, np.random.default_rng(0)).float().numpy()
     label, steps = "Serving under load", max(1, len(sizes)) + 1
@@ -130,7 +130,7 @@ def _crowded(port: int, seconds: float) -> list[Row]:
 
 
 def _probe(port: int, done: Callable[[], bool]) -> list[int]:
-    """The status of /readyz, five times a second."""
+    """Poll /readyz five times a second until `done()`, and return the HTTP statuses."""
     statuses = []
     with contextlib.closing(
         http.client.HTTPConnection("127.0.0.1", port, timeout=60)
@@ -201,7 +201,10 @@ def _warm_load(
 
 
 def _mixture(x: np.ndarray, leaves: int) -> MoNO:
-    """Training would prune splits that do not help, so the tree is grown here."""
+    """Build a mixture of `leaves` leaves, whose experts are perturbed copies of one fitted expert.
+
+    The tree is grown here, because training would prune the splits that do not help.
+    """
     mono = fit(
         {"x": x[:256], "y": np.tanh(x[:256])}, leaves=1, expert="coefficient", steps=20
     ).mixture()
@@ -259,7 +262,10 @@ def _memory(service: psutil.Process) -> dict[str, float]:
 
 
 def _idle_application(seconds: float) -> Load:
-    """Two deployments, with empty bodies, no access log and no limit that the clients reach."""
+    """Measure the load on a Serve application of two chained deployments that do nothing.
+
+    It has empty bodies, no access log and no limit that the clients reach.
+    """
 
     # Defined here, so that its replicas need not import this module, and torch with it.
     class Idle:
