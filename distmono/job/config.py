@@ -93,7 +93,7 @@ class BenchmarkSection(Strict):
 
 
 class Config(Strict):
-    """A section left out is a part of the model that is not trained."""
+    """A job's configuration. A part of the model whose section is left out is not trained."""
 
     problem: ProblemSection | None = None
     data: DataSection = DataSection()
@@ -153,7 +153,7 @@ def read_config(path: str) -> Config:
 
 
 def _with_family_beside(path: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings with the names of a family's files made to start beside the job's own file."""
+    """Return `settings` with a family's file names resolved relative to the job's file, `path`."""
     problem = settings.get("problem")
     if not isinstance(problem, dict) or problem.get("name") != problems.Family.name:
         return settings
@@ -173,7 +173,7 @@ def _with_family_beside(path: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _beside(config: Config, path: str) -> Config:
-    """The configuration with the user's own files and modules looked for beside its file."""
+    """Return `config` with `data.folder` resolved relative to the job's file, `path`."""
     if not config.data.is_own:
         return config
     home = os.path.dirname(files.absolute(path)) if files.is_local(path) else "."

@@ -49,7 +49,11 @@ def check(config: Config, out: str) -> None:
 def gather(
     config: Config, problem: Any, unseen: Any, out: str, work: str, runner: Runner
 ) -> Gathered:
-    """Make the data in `out`, unless an earlier attempt has. `unseen` draws the test samples."""
+    """Return the mixture's data, first generating it in `out` unless an earlier attempt has.
+
+    `unseen` is the problem that draws the test samples. Of a user's own data, the last samples are
+    held out instead.
+    """
     data, mixture, count = config.data, config.mixture, config.benchmark.systems
     assert mixture
     pairs, failures = files.join(out, PAIRS), files.join(out, FAILURES)

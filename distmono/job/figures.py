@@ -15,7 +15,7 @@ from distmono.mixture import MoNO
 
 
 def samples(mono: MoNO, data: Mapping[str, Any]) -> Figure:
-    """The first channel of the best, the median and the worst prediction."""
+    """Plot the first channel of the best, the median and the worst prediction."""
     source, target = mono.source.parts[0], mono.target
     x, y = (side.arrange(data[side.key])[:, 0] for side in (source, target))
     predicted = target.arrange(mono.answer(data).y)[:, 0]
@@ -74,7 +74,7 @@ def choices(routers: Mapping[str, Curves], names: Sequence[str]) -> Figure:
 
 
 def break_even(verdicts: Sequence[Mapping[str, Any]]) -> Figure:
-    """Total time against the number of solves, at each tolerance where learning pays."""
+    """Plot total time against the number of solves, at each tolerance where learning pays."""
     figure = Figure((11, 3.6), layout="constrained")
     panels = figure.subplots(1, len(verdicts), squeeze=False, sharey=True)[0]
     for axes, row in zip(panels, verdicts, strict=True):

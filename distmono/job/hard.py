@@ -25,7 +25,10 @@ _ROWS = 2048
 def generate(
     problem: Any, data: DataSection, mixture: MixtureSettings, out: str, work: str, runner: Runner
 ) -> None:
-    """Write `data.samples` random samples and then `data.hard` that the array `KEY` marks."""
+    """Write `data.samples` random samples to `out`, followed by `data.hard` hard ones.
+
+    The boolean array named `KEY` marks the hard ones.
+    """
     if not files.exists(drawn := files.join(work, "drawn.parquet")):
         generation.generate(problem, data.samples, data.seed, drawn, runner)
     quick = mixture.model_copy(update={"effort": mixture.effort / 3})

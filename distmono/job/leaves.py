@@ -150,7 +150,7 @@ def _axis(values: Tensor, name: str) -> tuple[Tensor, str, str]:
 
 
 def _fields(problem: Any, system: System, solution: Solution, last: np.ndarray) -> Figure:
-    """The real part of one solution for each way of finishing, and of others up to four."""
+    """Plot the real parts of up to four solutions, starting with one for each finishing method."""
     shown = list(dict.fromkeys([*np.unique(last, return_index=True)[1], *range(len(last))]))[:4]
     figure, u = Figure((11, 2.9), layout="constrained"), torch.as_tensor(solution.u).cpu()
     for axes, sample in zip(figure.subplots(1, 4), shown, strict=False):

@@ -73,7 +73,10 @@ def _layout(sample: Sample) -> str:
 
 
 def _stacked(samples: list[Sample], key: str, like: np.ndarray) -> np.ndarray:
-    """A value that happens to be whole in the first sample need not be so in the others."""
+    """Stack one array of all `samples`, in the type of `like`, or in float64 if that is integral.
+
+    A value that happens to be an integer in the first sample need not be one in the others.
+    """
     kind = like.dtype if like.dtype.kind in "fc" else np.float64
     return np.stack([sample[key] for sample in samples]).astype(kind, copy=False)
 
@@ -84,12 +87,18 @@ def _file(folder: str, piece: range) -> str:
 
 @lru_cache(maxsize=1)
 def _simulator(name: str, folder: str, run: str) -> Isolated:
-    """One process a worker. `run` keeps a long-lived worker from using code since edited."""
+    """Return this worker's cached simulator process.
+
+    `run` is part of the cache key, so that a long-lived worker does not run code since edited.
+    """
     return Isolated(name, folder)
 
 
 def _run_piece(data: DataSection, folder: str, run: str, piece: range) -> None:
-    """Store sample 7's array `u` as `7:u`, or the reason for its failure as `7:`."""
+    """Simulate the samples of `piece`, and write them to one file.
+
+    Sample 7's array `u` is stored as `7:u`, or the reason for its failure as `7:`.
+    """
     simulator, arrays = _simulator(str(data.simulator), data.folder, run), Sample()
     for number in piece:
         sample = simulator.sample((data.seed, number), data.options, data.timeout)

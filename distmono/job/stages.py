@@ -26,7 +26,7 @@ _RECORD, _WORK, _REPORT, _CURVES = "job.json", "work", "report.html", "tensorboa
 
 
 def claim(config: Config, out: str, overwrite: bool) -> None:
-    """Check that `out` is free or holds this very job, unfinished; or clear it, if asked to."""
+    """Check that `out` is free or holds this job, unfinished. With `overwrite`, clear it if not."""
     record = files.join(out, _RECORD)
     if files.exists(out) and not files.is_folder(out):
         raise InputError(f"{shown(out)} is a file, but --out takes a folder")
@@ -44,7 +44,10 @@ def claim(config: Config, out: str, overwrite: bool) -> None:
 
 
 def _is_same(config: Config, record: str) -> bool:
-    """Compare settings, not text: a record lacks the keys that were added since it was written."""
+    """Whether the file `record` holds the same configuration as `config`.
+
+    It compares parsed settings, since a record lacks any keys added after it was written.
+    """
     stored = files.read_json(record)
     try:
         old = Config.of(**{key: part for key, part in stored.items() if part is not None})
@@ -72,7 +75,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
 
     @contextmanager
     def stage(name: str) -> Iterator[None]:
-        """A stage that an earlier attempt finished keeps its first time."""
+        """Time the block as a stage. One that an earlier attempt finished keeps its first time."""
         with Stopwatch() as watch:
             yield
         seconds.setdefault(name, watch.seconds)
