@@ -18,11 +18,12 @@ class Curves(NamedTuple):
     """A convergence history. Column `t` is the state after `t` steps, so there are steps + 1.
 
     Attributes:
-        error: Each sample's Euclidean error, (samples, steps + 1). `residual` is alike.
+        error: Each sample's Euclidean error, (samples, steps + 1).
+        residual: Each sample's residual norm, (samples, steps + 1).
         choices: The corrector of each step, (samples, steps).
         seconds: The wall time for the whole batch so far, from the set-up on, (steps + 1,).
             Measuring the errors is not counted.
-        probes: What the caller's `probe` made of the errors, (samples, steps + 1, ...).
+        probes: The caller's `probe` applied to the errors, (samples, steps + 1, ...).
     """
 
     error: Tensor
@@ -33,17 +34,20 @@ class Curves(NamedTuple):
 
     @property
     def auc(self) -> Tensor:
-        """Each sample's errors, summed over the steps."""
+        """The area under the error curve, (samples,): the errors summed over the steps."""
         return self.error[:, 1:].sum(1)
 
     def steps_to(self, share: float) -> int | None:
-        """The first step at which every sample is down to this share of its first error."""
+        """Return the first step at which every error is at most `share` of its initial value.
+
+        The result is None if no step gets there.
+        """
         reached = (self.error <= share * self.error[:, :1]).all(0).nonzero()
         return int(reached[0]) if len(reached) else None
 
 
 def contenders(hybrid: Hybrid, examples: Examples, period: int = 25) -> dict[str, Method]:
-    """Every way to use a hybrid's correctors, each with the update that it was trained for.
+    """Return the methods to compare on a hybrid's correctors, all with the update used in training.
 
     They are each corrector alone under its name, then "hints" and "once" with the last classical
     corrector, then "energy", "learned" and "oracle".

@@ -10,7 +10,7 @@ from distmono.core.timing import Stopwatch
 
 
 class Load(NamedTuple):
-    """Only requests answered with 200 count towards the rate and the latencies."""
+    """The throughput and latencies of a load test. They count only requests answered with 200."""
 
     per_second: float
     median_ms: float
@@ -21,7 +21,7 @@ class Load(NamedTuple):
 def load(
     port: int, path: str, bodies: Sequence[bytes], content_type: str, clients: int, seconds: float
 ) -> Load:
-    """Each client posts the bodies in turn, over one connection, until the time is up."""
+    """Run a load test, in which each client posts `bodies` in turn over one connection."""
     whole = Stopwatch()
 
     def client(turn: int) -> list[float | None]:

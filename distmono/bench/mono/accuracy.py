@@ -69,12 +69,15 @@ def measured(study: Study, model: Model) -> dict[str, Any]:
 
 
 def mixture(study: Study, seed: int, work: str) -> Fitted:
-    """Its time counts everything: the tests of symmetry, the trials and the inner nodes too."""
+    """Return the study's fitted mixture and its CPU seconds.
+
+    The time includes the tests of symmetry, the trials and the experts of the inner nodes.
+    """
     return fitted(study, study.settings, seed, work)
 
 
 def fno_settings(study: Study) -> dict[str, dict[str, Any]]:
-    """neuraloperator's FNO in each width, if it is installed."""
+    """Return the settings of neuraloperator's FNO at each width, or none if it is not installed."""
     return {
         f"{FNO}, width {width}": {"expert": "neuraloperator", "options": {"width": width}} | _FNO
         for width in (study.fno_widths if find_spec("neuralop") else ())
@@ -86,7 +89,7 @@ def fitted(
 ) -> Fitted:
     """Train a model once, and keep it for other cases and for a resumed run.
 
-    With `seconds` it is one network that is fitted for that long, and its set-up comes free.
+    Given `seconds`, it fits a single network for that much CPU time, not counting the set-up.
     """
     name = hashlib.sha256(repr((study.problem, settings, seed)).encode()).hexdigest()[:12]
     folder = files.join(work, "models", f"{study.problem.name}-{name}")

@@ -34,7 +34,7 @@ def _settings(**changes: Any) -> MixtureSettings:
 
 
 def stacking() -> Table:
-    """One stage of 256 small leaves, from reading their shards to writing their files."""
+    """Time the fitting of 256 small leaves, stacked and one at a time, including their file I/O."""
     settings, rows, results = (
         _settings(leaves=256, min_samples=4, steps=1200, batch_size=32),
         [],
@@ -56,7 +56,10 @@ def stacking() -> Table:
 
 
 def memory() -> Table:
-    """1,024 leaves, unpruned and barely fitted since only their size matters, 8 at a time."""
+    """Measure the memory of predicting with 1,024 leaves, with room for 8 experts and for all.
+
+    The leaves are unpruned and barely fitted, since only their size matters.
+    """
     settings = _settings(leaves=1024, min_samples=2, steps=1, options={"width": 192})
     x = _BURGERS.training()["x"][:4096].numpy()
     with tempfile.TemporaryDirectory() as work:
@@ -92,7 +95,10 @@ def _predict(folder: str, memory_mb: float | None, x: np.ndarray) -> tuple[np.nd
 
 
 def scaling() -> Table:
-    """Few steps, so that streaming, the part that must grow with the data, weighs heavily."""
+    """Measure the time and the memory of training on a data set and on one ten times as large.
+
+    Fits take few steps, so that streaming, the part that must grow with the data, weighs heavily.
+    """
     rows = []
     with tempfile.TemporaryDirectory() as work:
         for blocks in (1, 10):
@@ -125,7 +131,7 @@ def _train(path: str, work: str) -> dict[str, float]:
 
 
 def _growth(run: Callable[[], None]) -> float:
-    """How many MiB the resident memory peaks above where it started."""
+    """Call `run`, and return the peak growth of the resident memory, in MiB."""
     process, finished = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 

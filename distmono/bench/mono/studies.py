@@ -17,9 +17,10 @@ _TEST_SAMPLES = 1000
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """`large` fixes all but the width of the one expert that is as large as the whole mixture.
+    """A problem on which the mixture is compared with single networks.
 
-    Without it the study has no rivals. `settings` are those of its mixture that are not defaults.
+    `large` holds the options, except the width, of the single expert that is as large as the whole
+    mixture. If it is None, the study has no rivals. `settings` override the mixture's defaults.
     """
 
     problem: Any

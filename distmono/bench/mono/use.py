@@ -1,4 +1,4 @@
-"""Fitted mixtures in use: on real data, on strange inputs, and against the clock."""
+"""Benchmarks of fitted mixtures: error on real data, detection of unfamiliar inputs, throughput."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,9 +19,10 @@ _BATCH = 256
 
 
 def real_darcy(folder: str) -> Table:
-    """Default options on the files that come with neuraloperator, which name no problem.
+    """Measure the errors with default options on the Darcy files that come with neuraloperator.
 
-    They are fitted with whatever symmetries training finds, and then with none.
+    The files name no problem. They are fitted with the symmetries that training finds, and then
+    with none.
     """
     rows = []
     for symmetries in (None, list[str]()):
@@ -46,7 +47,10 @@ def unfamiliar(work: str) -> Table:
 
 
 def roughened(x: Tensor) -> Tensor:
-    """The same fields with one derivative fewer, but their own mean and variance."""
+    """Return fields with one derivative fewer, by the Fourier multiplier |k|.
+
+    `x` is (samples, *points). Each sample keeps its mean and its variance.
+    """
     axes = list(range(1, x.ndim))
     waves = torch.meshgrid([torch.fft.fftfreq(n) for n in x.shape[1:]], indexing="ij")
     spectrum = torch.fft.fftn(x, dim=axes) * torch.stack(waves).norm(dim=0)
@@ -56,7 +60,11 @@ def roughened(x: Tensor) -> Tensor:
 
 
 def throughput(work: str) -> Table:
-    """The mixture is timed through `predict`, checks and tree included; an FNO's network alone."""
+    """Measure the samples predicted per second by the mixture and by each FNO, on Burgers.
+
+    The mixture is timed through `predict`, including its checks and its tree. An FNO is timed as
+    the network alone.
+    """
     study = STUDIES["burgers"]
     x, (model, seconds) = study.test()["x"][:_BATCH], accuracy.mixture(study, 0, work)
     models = {accuracy.MIXTURE: model}

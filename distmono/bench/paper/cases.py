@@ -1,4 +1,4 @@
-"""The paper's experiments: its problems, its ensembles, and how each router is trained."""
+"""The router paper's experiments: its problems, its ensembles, and how each router is trained."""
 
 from dataclasses import dataclass
 
@@ -34,11 +34,11 @@ _DEEPONET = {
 
 @dataclass(frozen=True)
 class Cell:
-    """One router.
+    """One experiment of the router paper: a problem, and the correctors of a router to train on it.
 
     Attributes:
-        classical: The correctors that it has beside the network.
-        control: Whether the network is the DeepONet that stands beside the preset's own.
+        classical: The classical correctors that the router has besides the network.
+        control: Whether this is a control, with a DeepONet in place of the preset's network.
     """
 
     case: str
@@ -53,7 +53,7 @@ class Cell:
 
     @property
     def period(self) -> int:
-        """Of HINTS."""
+        """The period of HINTS, which applies the network once in this many steps."""
         return 15 if self.family == "two-grid" else 25
 
     def plan(self, preset: str, seed: int) -> Plan:
@@ -75,7 +75,7 @@ class Cell:
 
 
 def cells(case: str | None, preset: str) -> list[Cell]:
-    """The routers of one case, or of all."""
+    """Return the experiments of one case, or of all cases if `case` is None."""
     if case not in (None, *CASES):
         raise InputError(f"unknown case {case!r}; use {', '.join(CASES)}")
     if preset not in PRESETS:

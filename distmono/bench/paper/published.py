@@ -16,7 +16,7 @@ PAPER: dict[tuple[str, str, str], dict[str, float | None]] = {
     }
     for problem, family, method, *values in _ROWS
 }
-"""By problem, family or size, and method, in plain units."""
+"""The router paper's figures by (problem, family or ensemble size, method), in plain units."""
 
 
 def paper_gain(problem: str, family: str) -> float:

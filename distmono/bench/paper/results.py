@@ -1,4 +1,4 @@
-"""The records as tables: the paper's figures beside ours, and each target beside its own."""
+"""Tables of results: ours beside the router paper's, and each measured figure beside its target."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,7 +13,7 @@ _LEAST_GAIN = {"screened-2d": 10.0}  # where the paper gained nothing
 
 
 class Results:
-    """Records, each given its gain and the paper's figures where it has any."""
+    """The trials' records, each extended by its gain and by the router paper's figures, if any."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.records = list(records)
@@ -31,12 +31,15 @@ class Results:
         return PAPER.get(key, {}) if record["forcing"] == "paper" else {}
 
     def where(self, **wanted: Any) -> list[Record]:
-        """The records with these values. By default: the paper's forcing, the preset's network."""
+        """Return the records that match `wanted`.
+
+        By default they have the paper's forcing and are not controls.
+        """
         wanted = {"forcing": "paper", "control": False} | wanted
         return [r for r in self.records if all(r[name] == v for name, v in wanted.items())]
 
     def cells(self, **wanted: Any) -> list[dict[str, Record]]:
-        """For each router of Table 1, the records of its methods."""
+        """Return, for each router of the paper's Table 1, its records by method."""
         return [
             {r["method"]: r for r in self.where(case=own["case"], family=own["family"], **wanted)}
             for own in self.where(method="learned", **wanted)
@@ -44,7 +47,11 @@ class Results:
         ]
 
     def rows(self) -> list[Record]:
-        """For results.csv. A suffix on the method marks a departure from the paper's set-up."""
+        """Return the rows of results.csv.
+
+        A suffix on the method's name marks a control's network, or a forcing that is not the
+        paper's.
+        """
         rows = []
         for record in self.records:
             suffix = f"-{record['network']}" if record["control"] else ""
@@ -56,7 +63,10 @@ class Results:
         return rows
 
     def headline(self) -> list[Record]:
-        """Gains with the paper's own kind of network, and last those of any other in the preset."""
+        """Return a table of the gains with the paper's DeepONet, beside the published gains.
+
+        If the preset uses another network, the last column has that network's gain.
+        """
         control = self.cells(control=True)
         others = {(r["case"], r["family"]): r for r in self.where(method="learned") if control}
         rows = []

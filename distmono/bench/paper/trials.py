@@ -22,10 +22,10 @@ from distmono.solvers.correctors.multigrid import Multigrid
 INSTANCES = 64
 MODES = (1, 5, 10)
 TOLERANCE = 1e-8
-"""The share of the first error at which `steps_to_tolerance` and its seconds are read."""
+"""The relative error at which `steps_to_tolerance` and `seconds_to_tolerance` are read."""
 
 DECAYS = {"rough": 0.5, "white": 0.0}
-"""Forcings that no network was trained on, by the power with which their spectra fall."""
+"""The spectral `decay` of `gaussian_field` for each forcing that no network was trained on."""
 
 _PEER_STEPS = 30
 
@@ -34,7 +34,10 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class FourierSolve:
-    """The inverse of a periodic problem with its mean shift: exact for Poisson."""
+    """A corrector that solves the periodic problem by FFT, with `c` replaced by its mean.
+
+    It is exact for Poisson.
+    """
 
     def prepare(self, system: System) -> Correct:
         assert system.grid is not None
@@ -56,10 +59,10 @@ class FourierSolve:
 
 @dataclass(frozen=True)
 class Trial:
-    """A cell's methods or, without a hybrid, the fast classical solvers on its problem.
+    """A run of a cell's methods or, if `hybrid` is None, of fast classical solvers on its problem.
 
     Attributes:
-        stamp: Tells one training from another, so that a stale result is not taken up.
+        stamp: Identifies the training, so that a stale result on file is not reused.
     """
 
     cell: Cell
@@ -70,7 +73,7 @@ class Trial:
     folder: str
 
     def run(self) -> list[Record]:
-        """A record for each method. An interrupted suite finds the finished ones on file."""
+        """Return a record for each method, read from file if an earlier run finished the trial."""
         key = repr((self.cell, self.hybrid is None, self.forcing, self.seed, self.stamp))
         name = f"trial-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
         path = files.join(self.folder, name)
@@ -138,7 +141,10 @@ class Trial:
 
 
 def _modes(errors: Tensor) -> Tensor:
-    """The paper's mode k is the unnormalised DFT at k, or at (k, k) in 2D."""
+    """Return the amplitudes of the errors' Fourier `MODES`, (samples, modes).
+
+    The router paper's mode k is the unnormalised DFT at k, or at (k, k) in 2D.
+    """
     axes = tuple(range(1, errors.ndim))
     return torch.fft.rfftn(errors, dim=axes)[:, *[list(MODES)] * len(axes)].abs()
 

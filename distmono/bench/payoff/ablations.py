@@ -23,7 +23,7 @@ _STRANGERS, _AT_ONCE = 1000, 50
 
 @dataclass(frozen=True)
 class _Unguessed:
-    """Stands in for a model whose leaves correct, but give no first guess."""
+    """A stand-in model that offers its leaves' correctors, but no initial guess."""
 
     spaces: CoarseSpaces
 
@@ -33,7 +33,7 @@ class _Unguessed:
 
 
 def ablations(model: Model, spaces: CoarseSpaces, one_leaf: CoarseSpaces) -> Table:
-    """Every path, winner or not, and the coarse spaces without their tree or their guess."""
+    """Time every learned path, and the coarse spaces without their tree or without their guess."""
     system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
     every = model.every_accelerator()
     variants: dict[str, Any] = {path.name: Forced(every, path) for path in paths(every)}

@@ -16,7 +16,10 @@ def sectors(count: int, refinements: int = 5) -> Family:
 
 
 def sweep(refinements: int = 5) -> Family:
-    """The disc as a damped membrane, through its resonances, one half 1 to 2 times as stiff."""
+    """A frequency sweep of a damped circular membrane, with one half 1 to 2 times as stiff.
+
+    The frequencies pass through its resonances.
+    """
     stiffness, mass, f = _disc(2, refinements)
     frequency, modulus = np.random.default_rng(0).uniform([1, 1], [12, 2], (_EXAMPLES, 2)).T
     inertia = -(frequency**2) + 0.5j * frequency
@@ -24,7 +27,7 @@ def sweep(refinements: int = 5) -> Family:
 
 
 def elasticity(cells: tuple[int, int, int] = (48, 14, 13)) -> Family:
-    """A clamped beam of three lengths with moduli from 1 to 10. Hexahedra, 30,240 unknowns."""
+    """A clamped beam of three segments with moduli from 1 to 10. Hexahedra, 30,240 unknowns."""
     import skfem
     from skfem.models.elasticity import lame_parameters, linear_elasticity
 

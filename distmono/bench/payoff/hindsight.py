@@ -1,4 +1,4 @@
-"""The router's time beside that of the best single method, which only hindsight can name."""
+"""Comparison of the router's time with that of the best single method, chosen in hindsight."""
 
 import math
 import warnings
@@ -26,10 +26,10 @@ def single_methods(system: System, rtol: float) -> list[str]:
 def compare(
     make: Callable[[], System], rtol: float, helped: Mapping[str, dict[str, Any]] | None = None
 ) -> dict[str, float]:
-    """Milliseconds a system for "auto", for each method alone, and for `helped` options of `solve`.
+    """Return the milliseconds per system of "auto", of each single method, and of each `helped`.
 
-    The making of the system is counted. A method that fails or is hopeless on the first sixteen
-    systems is left out.
+    `helped` maps names to further options of `solve`. The time includes `make()`. A method that
+    fails or is far slower than "auto" on the first sixteen systems is left out.
     """
     system = make()
     options = {"auto": {}, **(helped or {})}

@@ -18,9 +18,10 @@ _VALIDATION, _TEST = 32, 128
 def time_pymor(
     parts: tuple[Family, Family, Family], rtol: float, fallback: float
 ) -> dict[str, Any]:
-    """Its time a system, where an answer that misses `rtol` costs `fallback` milliseconds more.
+    """Train pyMOR's reduced basis, and return its milliseconds per system, `ms`, and a `note`.
 
-    Its snapshots come from our own solver, which is faster than the one that it would use.
+    An answer that misses `rtol` is charged `fallback` milliseconds more. The snapshots come from
+    our own solver, which is faster than the one that pyMOR would use.
     """
     from pymor.algorithms.pod import pod
     from pymor.core.logger import set_log_levels
@@ -54,7 +55,7 @@ def time_pymor(
 
 
 def _model(family: Family) -> Any:
-    """pyMOR's parameters are real, so each weight is two of them."""
+    """Build the full-order pyMOR model. Its parameters are real, so each weight takes two."""
     from pymor.models.basic import StationaryModel
     from pymor.operators.constructions import LincombOperator
     from pymor.operators.numpy import NumpyMatrixOperator

@@ -34,7 +34,7 @@ _SECONDS_FOR_A_PEER = 2.0
 
 @dataclass(frozen=True)
 class _Always:
-    """Stands in for a model that follows its guess with the one method `name`, if it has that."""
+    """A stand-in model that follows its initial guess with the method `name`, if available."""
 
     spaces: CoarseSpaces
     name: str
@@ -51,14 +51,17 @@ class _Always:
 
 @dataclass(frozen=True)
 class FamilyStudy:
-    """How many times faster than SuperLU, and than the best untrained method, we mean to be."""
+    """A family's benchmark, with target speed-ups over SuperLU and the best untrained method."""
 
     family: Callable[[], Family]
     over_superlu: float
     over_untrained: float
 
     def run(self, work: str) -> dict[str, Table]:
-        """Everything runs in this process, so that the training's CPU time can be counted."""
+        """Train a model, time it against its rivals, and return the tables by section.
+
+        Everything runs in this process, so that the training's CPU time can be counted.
+        """
         family = self.family()
         parts, count = family.parts(), batch_size(family)
         fields, folder = as_fields(parts[2].draw(count, TEST_SEED)), files.join(work, "model")

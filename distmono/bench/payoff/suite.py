@@ -40,7 +40,10 @@ _SMALL = CoarseSettings(leaves=4, rank=32, samples=256)
 
 @dataclass(frozen=True)
 class PayoffCase:
-    """`strangers` are problems on the same grid whose systems the model has never met."""
+    """A problem on a grid, and the parts of the model to train for it.
+
+    `strangers` are out-of-distribution problems on the same grid, on which the model is also run.
+    """
 
     problem: Elliptic
     coarse: CoarseSettings
@@ -113,7 +116,7 @@ def run(case: str | None, out: str, runner: Runner, data: str | None = None) -> 
 
 
 def _in_hindsight(data: str | None) -> dict[str, Table]:
-    """Every contest of `bench speed`, with no model."""
+    """Compare "auto" with the best single method on each `bench speed` contest, with no model."""
     rows: Table = []
     for name, contest in speed.contests(data).items():
         make = partial(contest.problem.system, **contest.fields(contest.systems, seed=1))

@@ -21,9 +21,10 @@ _SECONDS_FOR_A_PEER = 2.0
 
 
 def verdict(model: Model, problem: Any, systems: int, stage_seconds: Mapping[str, float]) -> Table:
-    """A row for each tolerance that the model was judged at. Times are for one thread.
+    """Time solves on one thread with the model, without it and by the best peer.
 
-    `problem` draws the systems, which training must not have seen.
+    The table has a row for each tolerance that the model was judged at. `problem` draws the
+    systems, which training must not have seen.
     """
     rows = []
     fields = Contest(problem, {}).fields(systems, TEST_SEED)

@@ -51,7 +51,7 @@ _MEASURES: dict[str, Callable[[], Table]] = {
 
 
 def contests(data: str | None) -> dict[str, Contest]:
-    """Those that can run here. The folder `data` holds the real media."""
+    """Return the contests that can run here, by name. The folder `data` holds the real media."""
     found = _CONTESTS | (_media_cases(data) if data else {})
     if importlib.util.find_spec("skfem") is None:
         del found["finite-elements"]

@@ -26,9 +26,10 @@ _SLACK = 2  # A peer may stop on its own estimate of the residual, just short of
 
 @dataclass(frozen=True)
 class Contest:
-    """`targets` says how many times faster than each peer we mean to be; None just compares.
+    """A timing comparison of `solve` with other solvers, its peers, on one problem.
 
-    Of a problem it needs only `draw` and `system`. Settings must have `tried` in their name.
+    `targets` maps each peer to our target speed-up over it, or to None for no target. `problem`
+    needs only `draw` and `system`. Only a peer's settings with `tried` in their name are tried.
     """
 
     problem: Any
@@ -45,7 +46,7 @@ class Contest:
         return fields
 
     def run(self) -> list[dict[str, Any]]:
-        """A row for each solver: medians over the rounds, and the range of the rounds' ratios.
+        """Time each solver, and return its row: medians over the rounds, and the ratios' range.
 
         A peer that misses the tolerance gets no ratio. The fastest of the others is `strongest`.
         """
@@ -116,7 +117,7 @@ class Contest:
     def time_peer(
         self, peer: peers.PeerSolve, fields: Fields, samples: slice, seconds: float = math.inf
     ) -> list[tuple[float, float]]:
-        """The time and the residual for each of `samples`, or as many as `seconds` allow.
+        """Return a peer's (seconds, relative residual) on each of `samples`, until `seconds` pass.
 
         Unlike us, a peer is not charged for assembly or for the check, and gets its matrix
         without the cells that conduct nothing or touch no side.
@@ -136,13 +137,13 @@ class Contest:
 
 
 def solved(problem: LinearProblem, fields: Fields, rtol: float = RTOL) -> Solution:
-    """All that a user waits for: checks, assembly, set-up, the solve and its verification."""
+    """Do all that a user waits for: checks, assembly, set-up, the solve and its verification."""
     return solve(problem.system(**fields), rtol=rtol)
 
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
-    """Work on that many of the CPU's threads, and on no GPU."""
+    """Limit torch and BLAS to `count` threads inside the block, and use no GPU."""
     before = torch.get_num_threads()
     with threadpoolctl.threadpool_limits(count), devices.using("cpu"):
         torch.set_num_threads(count)

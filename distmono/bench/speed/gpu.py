@@ -26,7 +26,7 @@ _TUNING = 256  # systems, of another seed, on which the peer's settings are chos
 
 
 def _solved(problem: Darcy, a: Any, device: torch.device) -> Solution:
-    """All that a user waits for: checks, assembly, set-up, the solve and its verification."""
+    """Do all that a user waits for: checks, assembly, set-up, the solve and its verification."""
     solution = solve(problem.system(a=a, f=1.0), rtol=RTOL, device=device)
     _finish(device)
     return solution

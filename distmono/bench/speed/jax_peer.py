@@ -16,7 +16,7 @@ SETTINGS = [
     f"{scaling}, {precision}"
     for scaling, precision in itertools.product(("plain", "scaled"), ("float64", "float32"))
 ]
-"""Whether the Laplacian is scaled by the coefficient's root, and its transforms' precision."""
+"""The preconditioner's variants: plain or scaled by `sqrt(a)`, and the transforms' precision."""
 
 _MOST_STEPS = 1000
 

@@ -81,7 +81,10 @@ def _superlu(matrix: scipy.sparse.csr_array, f: np.ndarray, **options: Any) -> n
 
 
 class _Cholmod:
-    """Cholesky factors. A pattern is analysed when it is new: if all share one, while tuning."""
+    """CHOLMOD's Cholesky solve, which repeats the symbolic analysis only for a new pattern.
+
+    If all the matrices share one pattern, it is therefore analysed during tuning.
+    """
 
     def __init__(self, mode: str, order: str) -> None:
         self._options = {"mode": mode, "ordering_method": order}
@@ -99,7 +102,10 @@ class _Cholmod:
 
 
 class _PetscMultigrid:
-    """CG around a Galerkin V-cycle. Interpolation and symbolic products are made only once."""
+    """PETSc's CG, preconditioned by a Galerkin V-cycle.
+
+    The interpolation and the symbolic products are computed only once.
+    """
 
     def __init__(
         self, shape: tuple[int, ...], rtol: float, smoother: str, inner: str, sweeps: int

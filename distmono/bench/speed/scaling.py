@@ -24,7 +24,7 @@ from distmono.problems import Darcy
 
 
 def growth() -> Table:
-    """Time and memory for each unknown at 513 points a side, over those at 129."""
+    """Measure time and memory per unknown at 129 and 513 points a side, and their ratios."""
     nanoseconds, memory = {}, {}
     for n in (129, 513):
         problem, fields = _darcy(n)
@@ -42,7 +42,10 @@ def growth() -> Table:
 
 
 def two_threads() -> Table:
-    """Ratios of median times. A matrix product shows what the two cores can give."""
+    """Measure the speed-up of two threads over one, as a ratio of median times.
+
+    A matrix product shows what the two cores can give.
+    """
     matrix, rows = torch.ones(1024, 1024), []
     works: dict[str, Callable[[], Any]] = {
         f"at {n}": partial(solved, *_darcy(n)) for n in (129, 257)
@@ -68,7 +71,7 @@ def first_call() -> Table:
 
 
 def main_kernel(sides: tuple[int, ...] = (129, 513, 4097)) -> Table:
-    """The smoothing sweep, against the machine's rates for plain streaming and for arithmetic."""
+    """Measure the smoothing sweep against the machine's memory bandwidth and arithmetic rate."""
     matrix = torch.ones(1024, 1024)
     peak = 2 * 1024**3 / timed(lambda: matrix @ matrix).seconds
     rows: Table = [{"measure": "GFLOP/s of a single-precision matrix product", "value": peak / 1e9}]
@@ -94,7 +97,7 @@ def main_kernel(sides: tuple[int, ...] = (129, 513, 4097)) -> Table:
 def _sweep(
     out: np.ndarray, x: np.ndarray, f: np.ndarray, table: np.ndarray, views: np.ndarray
 ) -> None:
-    """Python cannot call a `routine` itself."""
+    """Run one smoothing sweep. This wrapper is needed since Python cannot call a `routine`."""
     cycle.sweep(out, x, f, table, np.float32(0.5), views, (False, False), False)
 
 
