@@ -43,7 +43,7 @@ def _use_device(context: typer.Context, name: str) -> str:
 Device = Annotated[
     str, typer.Option(callback=_use_device, help="auto, cpu, cuda (every GPU) or cuda:N.")
 ]
-"""A command need not read it: while the command runs, "auto" means this device."""
+"""The --device option. A command need not read it: while it runs, "auto" means this device."""
 
 
 def assignments(texts: list[str] | None) -> dict[str, str]:
@@ -69,7 +69,7 @@ def connect(
     gpus: float | None = None,
     workers: int | None = None,
 ) -> "Iterator[Runner]":
-    """`runtime.connect`, showing progress."""
+    """Yield a `Runner` from `runtime.connect` that shows its progress."""
     from distmono import runtime
 
     with (

@@ -1,1 +1,1 @@
-"""One module a command."""
+"""The commands of `distmono`, one module for each."""

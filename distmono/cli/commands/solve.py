@@ -178,7 +178,7 @@ def command(
 def _sources(
     kind: Any, stored: Container[str], coefficient: str | None, f: str | None, others: list[str]
 ) -> dict[str, str]:
-    """Where the options say that fields come from, by their flat names."""
+    """Map the flat name of each field that the options give to its key in the file or its value."""
     from distmono.problems.question import DATA, PARTS
 
     first, sources = kind.fields[0], {"f": f} if f else {}

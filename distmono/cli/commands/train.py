@@ -141,7 +141,7 @@ def command(
 
 
 def _beside(out: str) -> str:
-    """The work folder: where workers can write the model, they can write this."""
+    """Return the path of the work folder. It lies beside `out`, so workers can write to both."""
     base, mark, query = out.partition("?") if "://" in out else (out, "", "")
     return f"{base.rstrip('/')}.distmono-work{mark}{query}"
 

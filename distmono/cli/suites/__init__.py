@@ -1,1 +1,1 @@
-"""One module a suite of `distmono bench`."""
+"""The suites of `distmono bench`, one module for each."""
