@@ -1,4 +1,4 @@
-"""Batched matrices, each of which declares what it is."""
+"""Batched matrices that declare their properties, such as symmetry and definiteness."""
 
 from distmono.linalg.affine import Affine, Terms
 from distmono.linalg.matrix import ALL, Matrix, Product, Rows, take

@@ -1,4 +1,4 @@
-"""Matrices that are weighted sums of a few fixed terms, and are never formed one by one."""
+"""Affine families of matrices: weighted sums of a few fixed terms, applied without assembly."""
 
 import hashlib
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class Segments(NamedTuple):
 
 
 class AffineProducts(Products, Protocol):
-    """`backends.torch.affine` describes each."""
+    """The kernels of a backend that `Affine` uses. `backends.torch.affine` describes each."""
 
     def affine_product(self, terms: "Terms", weights: Tensor, u: Tensor, /) -> Tensor: ...
     def affine_measure(
@@ -55,10 +55,11 @@ class AffineProducts(Products, Protocol):
 
 
 class Terms:
-    """Square matrices of one size, in canonical compressed rows, and what is known of their sums.
+    """The fixed terms of an affine family: square matrices of one size, in canonical CSR form.
 
     Attributes:
-        cache: What others have worked out of the terms or uploaded, so that they do so once.
+        cache: What other modules derive from the terms or upload to a device, so that they do so
+            only once.
     """
 
     def __init__(self, matrices: Sequence[scipy.sparse.csr_array]) -> None:
@@ -96,12 +97,15 @@ class Terms:
         return Segments._make([*(index.astype(np.uint32) for index in indices), *numbers])
 
     def of_parts(self, weights: Tensor) -> Tensor:
-        """The weights of the segments' parts, from those of the terms, (samples, terms)."""
+        """Expand the terms' weights, (samples, terms), to those of their parts, (samples, parts).
+
+        Complex terms have twice as many parts: all the real ones, then all the imaginary ones.
+        """
         return torch.cat([weights, 1j * weights], 1) if self.is_complex else weights
 
     @cached_property
     def pattern(self) -> tuple[np.ndarray, np.ndarray, scipy.sparse.csr_array]:
-        """The union of the patterns in compressed rows, and the values there, (entries, terms)."""
+        """The union pattern of the terms: CSR row starts, columns, and values (entries, terms)."""
         each = [matrix.tocoo() for matrix in self.matrices]
         keys = np.concatenate([one.row.astype(np.int64) * self.size + one.col for one in each])
         union, places = np.unique(keys, return_inverse=True)
@@ -128,7 +132,11 @@ class Terms:
         return scipy.sparse.csr_array((table @ weights, columns, starts), (self.size,) * 2)
 
     def fact(self, name: str, products: Products) -> Any:
-        """A property of a typical sum, in which no term is lost beside another and none cancels."""
+        """Return the `Sparse` property `name` of a generic weighted sum of the terms.
+
+        The weights are random and scaled by the terms' sizes, so that no term is lost beside
+        another and none cancels.
+        """
         if name not in self._facts:
             sizes = np.array([abs(matrix.data).max(initial=0) or 1 for matrix in self.matrices])
             weights = np.random.default_rng(0).uniform(1, 2, len(self)) / sizes
@@ -136,7 +144,7 @@ class Terms:
         return self._facts[name]
 
     def are_semidefinite(self, products: Products) -> bool:
-        """Whether each term is positive definite once its diagonal is raised by round-off."""
+        """Whether every term is positive semidefinite, tested with a tiny diagonal shift."""
 
         def is_so(term: scipy.sparse.csr_array) -> bool:
             sizes = abs(term).sum(1)
@@ -149,7 +157,7 @@ class Terms:
 
 
 class Affine(Matrix):
-    """For each sample, the sum of `weights[sample, i]` times the term i."""
+    """A batch of matrices `sum_i weights[sample, i] * terms[i]`; `weights` is (samples, terms)."""
 
     def __init__(self, terms: Terms, weights: Tensor, products: AffineProducts) -> None:
         self.terms, self.products = terms, products
@@ -180,7 +188,7 @@ class Affine(Matrix):
 
     @cached_property
     def nullspace(self) -> Nullspace | None:
-        """That of a typical sum, which every sum has."""
+        """The null space of a generic sum of the terms, which lies in that of every sample."""
         found = self.terms.fact("nullspace", self.products)
         return found and Nullspace(found.labels.to(self.device))
 

@@ -1,4 +1,4 @@
-"""The few terms of which many vectors are weighted sums."""
+"""A low-rank decomposition of many vectors into weighted sums of a few terms."""
 
 import scipy.linalg
 import torch
@@ -8,11 +8,12 @@ from distmono.core.arrays import as_numpy
 
 
 def interpolating_terms(vectors: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Up to `most` terms that span the rows of `vectors`, and the place that weighs each.
+    """Find an interpolatory basis for the rows of `vectors`, (samples, n), by POD and Q-DEIM.
 
-    The span is that of the principal components, and pivoting picks places that tell them apart
-    (Q-DEIM). Each term is 1 at its own place and 0 at the others', so a vector's weights are its
-    entries there. For a material's term that is a multiple of the material's own coefficient.
+    Returns up to `most` terms, (terms, n), that span the leading POD modes, and their interpolation
+    indices, (terms,), which pivoted QR picks. Each term is 1 at its own index and 0 at the others',
+    so a vector's weights are its entries there. For a material's term, that weight is a multiple of
+    the material's own coefficient.
     """
     _, strengths, components = torch.linalg.svd(vectors.cpu(), full_matrices=False)
     components = components[: max(1, min(most, int((strengths > 1e-12 * strengths[0]).sum())))]

@@ -9,17 +9,18 @@ from distmono.linalg.matrix import ALL, Rows
 
 
 class Factors:
-    """LU factors. A singular matrix gives solutions that are not finite, rather than an error.
+    """The LU factors of a batch of dense matrices.
 
-    They are kept one by one: torch's batched LU on the CPU can hang once threads have been
-    limited, and picking samples out of a stack would copy their factors at every step.
+    A singular matrix gives solutions that are not finite, rather than an error. The factors are
+    kept one by one: torch's batched LU on the CPU can hang once threads have been limited, and
+    picking samples out of a stack would copy their factors at every step.
     """
 
     def __init__(self, matrices: Iterable[Tensor]) -> None:
         self._pairs = [torch.linalg.lu_factor_ex(matrix)[:2] for matrix in matrices]
 
     def solve(self, vectors: Tensor, rows: Rows = ALL) -> Tensor:
-        """Solve for a vector for each of the samples `rows`. One matrix serves every sample."""
+        """Solve for `vectors`, (samples, n), with the matrices `rows`, or with the only one."""
         if len(self._pairs) == 1:
             return torch.linalg.lu_solve(*self._pairs[0], vectors.T).T
         pairs = (

@@ -12,7 +12,13 @@ from distmono.linalg.stencil import cell_shares
 
 
 class Eigenbasis(NamedTuple):
-    """The eigenvalues, rising, and the matrices from unknowns to amplitudes and back."""
+    """The eigendecomposition of the second-difference matrix along one axis.
+
+    Attributes:
+        values: The eigenvalues in ascending order, (n,).
+        forward: The transform from unknowns to modal amplitudes, (n, n).
+        back: The transform from amplitudes to unknowns, (n, n).
+    """
 
     values: Tensor
     forward: Tensor
@@ -20,10 +26,11 @@ class Eigenbasis(NamedTuple):
 
 
 def waves(grid: Grid, axis: int, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` lowest sines or cosines that suit the sides, taking Robin sides for Neumann.
+    """Return the `count` lowest sine or cosine modes that satisfy an axis's boundary conditions.
 
-    Returns their periods across the axis, (waves,), and their values, (waves, points). They are
-    orthonormal when each point weighs its share of a cell.
+    Robin sides are treated as Neumann. The results are each mode's number of periods across the
+    axis, (modes,), and its values, (modes, points). The modes are orthonormal when each point is
+    weighted by its share of a cell.
     """
     unknowns = grid.unknowns[axis]
     index = torch.arange(min(count, unknowns.stop - unknowns.start), dtype=torch.float64)
@@ -42,7 +49,11 @@ def waves(grid: Grid, axis: int, count: int) -> tuple[Tensor, Tensor]:
 
 @lru_cache(maxsize=16)
 def eigenbasis(grid: Grid, axis: int, near: complex, far: complex) -> Eigenbasis:
-    """The whole basis, where the two outer faces conduct `near` and `far` times an inner one."""
+    """Diagonalise the second-difference matrix along one axis of a grid.
+
+    `near` and `far` are the conductances of the two boundary faces, relative to an inner face. They
+    matter only on an axis with a Robin side.
+    """
     h = grid.spacing[axis]
     if set(grid.boundary[axis]) <= {"dirichlet", "neumann", "periodic"}:
         periods, values = waves(grid, axis, grid.shape[axis])

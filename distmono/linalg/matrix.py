@@ -1,4 +1,4 @@
-"""What every batch of matrices can do, and what it declares about itself."""
+"""The interface of a batch of matrices: its operations and its declared properties."""
 
 import math
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ def take(batch: Tensor, rows: Rows) -> Tensor:
 
 
 Product: TypeAlias = Callable[[Tensor, Rows], Tensor]
-"""A linear map of a batch. It is given one vector for each of the samples `rows`."""
+"""A batched linear map `product(u, rows)`; `u` has a vector for each of the samples `rows`."""
 
 PROPERTIES = {
     "symmetric": "a symmetric matrix",
@@ -41,7 +41,7 @@ PROPERTIES = {
 
 
 class Compressed(NamedTuple):
-    """Compressed rows of one pattern, with sorted columns and `values` of (samples, entries)."""
+    """Matrices of one pattern in CSR form, with sorted columns. `values` is (samples, entries)."""
 
     starts: np.ndarray
     columns: np.ndarray
@@ -54,7 +54,7 @@ class Compressed(NamedTuple):
 
 
 class RowFacts(NamedTuple):
-    """What one pass over a sparse matrix finds. The arrays have an entry for each unknown.
+    """The diagonal, row norms and symmetry of a sparse matrix. The arrays are (unknowns,).
 
     Attributes:
         magnitudes: The sum of a row's absolute values.
@@ -70,7 +70,7 @@ class RowFacts(NamedTuple):
 
 
 ROUND_OFF = 1e-14
-"""Of the magnitudes of the entries: a sum or an asymmetry below this share counts as none."""
+"""The share of the entries' magnitudes below which a row sum or an asymmetry counts as zero."""
 
 
 class Products(Protocol):
@@ -130,7 +130,7 @@ class Matrix(ABC):
 
     @property
     def suits_gpus(self) -> bool:
-        """False if its solves would rest on sparse factors, which are made on the host."""
+        """Whether a GPU would help: false if solves need sparse factors, made on the host."""
         return True
 
     @property
@@ -144,11 +144,11 @@ class Matrix(ABC):
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
-        """The tensors that hold the matrices, if gradients can reach them."""
+        """The differentiable tensors that define the matrices; empty if there are none."""
         return ()
 
     def with_parts(self, parts: Sequence[Tensor]) -> Self:
-        """Matrices of the same form with other `parts`, in which they are linear."""
+        """Return matrices of the same form with new `parts`. A matrix is linear in its parts."""
         raise NotImplementedError
 
     def to(self, device: torch.device, products: Products) -> Self:
@@ -201,26 +201,29 @@ class Matrix(ABC):
 
     @cached_property
     def magnitudes(self) -> Tensor:
-        """About the sum of each row's absolute values, (samples or 1, *shape)."""
+        """The sum of each row's absolute values, or an estimate of it, (samples or 1, *shape)."""
         sums = np.stack([abs(self.to_scipy(sample)).sum(1) for sample in range(self.samples)])
         return torch.from_numpy(sums).view(-1, *self.shape).to(self.device)
 
     @cached_property
     def row_scales(self) -> Tensor:
-        """What brings each row to unit size; zero for an empty one."""
+        """The row equilibration `1 / magnitudes`, (samples or 1, *shape); zero for an empty row."""
         return self.magnitudes.reciprocal().nan_to_num(0, 0, 0)
 
     def sizes(self, residual: Tensor) -> Tensor:
-        """(samples, 2): the norm of each residual, and its norm with the rows at unit size."""
+        """Return each residual's 2-norm and its 2-norm after `row_scales`, as (samples, 2)."""
         return torch.stack([norm(residual), norm(self.row_scales * residual)], 1)
 
     def measure(self, f: Tensor, u: Tensor) -> Tensor:
-        """The `sizes` of `f - A u`."""
+        """Return the plain and row-scaled norms of the residual `f - A u`, as (samples, 2)."""
         return self.sizes(f - self.apply(u))
 
     def best_constant(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The `sizes` of `f`; the constant `u` that leaves the least scaled residual; and the
-        square of the share of that residual which it removes."""
+        """Fit the constant `u` that minimises the row-scaled residual norm.
+
+        Returns the `sizes` of `f`, (samples, 2); the constant, (samples,); and the fraction of the
+        squared row-scaled norm of `f` that it removes, (samples,).
+        """
         ones = torch.ones(self.samples, *self.shape, dtype=self.dtype, device=self.device)
         sums, sizes = (self.row_scales * self.apply(ones)).to(f.dtype), self.sizes(f)
         # The row sums of a floating piece are round-off, which must not pass for a boundary.
@@ -233,7 +236,10 @@ class Matrix(ABC):
 
     @cached_property
     def width(self) -> float:
-        """The mean size of a level of a breadth-first search, which foretells a factor's fill."""
+        """An estimate of the first matrix's bandwidth after reordering, which predicts fill.
+
+        It is the mean size of a level in a breadth-first search of the matrix's graph.
+        """
         from scipy.sparse.csgraph import breadth_first_order
 
         starts, columns, _ = self.select(slice(1)).compressed()
@@ -253,6 +259,10 @@ class Matrix(ABC):
 
 
 def fitted_constant(overlap: Tensor, length: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-    """The best multiple of a vector of this `length`, and the share of `size^2` it explains."""
+    """Fit a multiple of a vector v to a vector b by least squares, for each sample.
+
+    The arguments are `overlap` = v.b, `length` = |v| and `size` = |b|. Returns the coefficient, and
+    the fraction of |b|^2 that the fit explains.
+    """
     along = ratio(overlap, length)
     return ratio(along, length), ratio(along.abs(), size).square()

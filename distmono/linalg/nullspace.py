@@ -1,4 +1,4 @@
-"""The null space of matrices that leave the level of `u` open on some pieces of their graph."""
+"""Null spaces spanned by constants on connected components of a matrix's graph."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,10 @@ ANCHORED, EMPTY = 0, 1
 
 @dataclass(frozen=True, eq=False)
 class Nullspace:
-    """Spanned by a constant on each floating piece: one whose rows and columns all sum to zero.
+    """A null space spanned by the constant vector on each floating piece.
+
+    A piece is a connected component of the matrix's graph. It floats if its rows and columns all
+    sum to zero, as with pure Neumann conditions. An empty row and column adds a unit vector.
 
     Attributes:
         labels: (samples or 1, unknowns). Floating pieces are numbered from 2, in each sample.
@@ -45,14 +48,21 @@ class Nullspace:
         return (flat - means.gather(1, labels)).masked_fill(labels == EMPTY, 0).view(u.shape)
 
     def pins(self, sample: int) -> np.ndarray:
-        """Unknowns that, tied to zero, make the matrix regular: one a piece, and all the empty."""
+        """Return the unknowns to fix at zero so that a sample's matrix becomes nonsingular.
+
+        They are all the empty unknowns, and the first of each floating piece.
+        """
         labels = self.labels[sample % len(self.labels)].numpy(force=True)
         pieces, firsts = np.unique(labels, return_index=True)
         return np.concatenate([np.flatnonzero(labels == EMPTY), firsts[pieces > EMPTY]])
 
 
 def floating_labels(pieces: np.ndarray, anchored: np.ndarray, empty: np.ndarray) -> Tensor:
-    """A sample's labels, from each unknown's connected piece and what its own row is like."""
+    """Return one sample's `Nullspace` labels, (unknowns,).
+
+    Each argument is (unknowns,). `pieces` numbers the connected components, `anchored` marks the
+    rows or columns with a nonzero sum, and `empty` those that are all zero.
+    """
     floats = np.ones(pieces.max() + 1, bool)
     floats[pieces[anchored | empty]] = False
     numbers = np.where(floats, floats.cumsum() + EMPTY, ANCHORED)

@@ -162,7 +162,10 @@ def same_pattern(a: Any, b: Any) -> bool:
 
 
 def _on_one_pattern(matrices: list[scipy.sparse.csr_array]) -> list[scipy.sparse.csr_array]:
-    """Store zeros where patterns differ a little, as they do when an assembly drops its zeros."""
+    """Pad the matrices with explicit zeros to one shared pattern, if their patterns are close.
+
+    Patterns differ a little when an assembly drops its zeros.
+    """
     kinds = {id(one.indices): one for one in matrices}
     if len(kinds) == 1:
         return matrices
@@ -185,7 +188,10 @@ def _on_one_pattern(matrices: list[scipy.sparse.csr_array]) -> list[scipy.sparse
 
 
 def _checked(matrix: Any, patterns: Mapping[int, scipy.sparse.csr_array]) -> scipy.sparse.csr_array:
-    """A copy in canonical form, which shares index arrays with one of `patterns` if it can."""
+    """Validate a matrix and return a copy in canonical CSR form.
+
+    The copy shares the index arrays of `patterns[nnz]` if the two patterns are equal.
+    """
     if not scipy.sparse.issparse(matrix):
         if isinstance(matrix, Tensor) and (matrix.requires_grad or matrix.layout != torch.strided):
             raise InputError("give the matrix as a SciPy sparse matrix; it gets no gradient")

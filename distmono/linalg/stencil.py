@@ -21,7 +21,7 @@ from distmono.linalg.sparse import Sparse
 
 @dataclass(eq=False)
 class Stencil(Matrix):
-    """`(A u)[i]` is `shift[i] u[i]` plus what flows out through the faces of unknown i.
+    """A finite-volume matrix: `(A u)[i]` is `shift[i] u[i]` plus the net flux out of cell i.
 
     The flow from the unknown before a face to the one after it is `face * (before - after) +
     drift * (before + after) / 2`. Beyond an outer face lies zero, or the other end of a periodic
@@ -99,7 +99,11 @@ class Stencil(Matrix):
 
     @cached_property
     def traps(self) -> bool:
-        """Whether the columns of some piece sum to zero, but its null vector is not constant."""
+        """Whether some connected piece has no outflow and a null vector that is not constant.
+
+        The columns of such a piece sum to zero, so the matrix is singular in a way that `nullspace`
+        does not describe. It applies only to a stencil with drift.
+        """
         faces, noise = [face.detach().clone() for face in self.faces], 1e-12 * self.magnitudes
         for axis, wraps in enumerate(self.periodic):
             faces[axis] = faces[axis].expand(self.samples, *faces[axis].shape[1:]).contiguous()
@@ -116,7 +120,7 @@ class Stencil(Matrix):
         return bool(((closed.labels > EMPTY) & (known == ANCHORED)).any())
 
     def anchors(self) -> Tensor:
-        """Marks each sample's unknowns that have a shift, or an outer face that conducts."""
+        """Mark the unknowns with a nonzero shift or boundary conductance, (samples, *shape)."""
         anchors = torch.zeros(self.samples, *self.shape, dtype=torch.bool, device=self.device)
         if self.shift is not None:
             anchors |= self.shift != 0
@@ -134,13 +138,19 @@ class Stencil(Matrix):
         return self.products.stencil_product(self if rows is ALL else self.select(rows), u)
 
     def flows(self, u: Tensor, axis: int) -> Tensor:
-        """What flows through each face of an axis, towards its far end."""
+        """Return the flux through each face of an axis, positive towards the axis's far end.
+
+        The result is (samples, *shape) with one more entry along that axis.
+        """
         before, after = self.beside(u, axis, 0)
         flows = self.faces[axis] * (before - after)
         return flows + self.drift[axis] * (before + after) / 2 if self.drift else flows
 
     def beside(self, values: Tensor, axis: int, beyond: float) -> tuple[Tensor, Tensor]:
-        """The unknowns' `values` before and after each face of an axis."""
+        """Return the `values` before and after each face of an axis, each shaped like the faces.
+
+        `beyond` is the value outside a boundary that is not periodic.
+        """
         dim, n = axis + 1, self.shape[axis]
         first, last = values.narrow(dim, 0, 1), values.narrow(dim, -1, 1)
         ends = (last, first) if self.periodic[axis] else (torch.full_like(first, beyond),) * 2
@@ -174,7 +184,10 @@ class Stencil(Matrix):
         return replace(self, shift=shift.contiguous())
 
     def without(self, held: Tensor) -> Self:
-        """The matrix with the unknowns marked `held` at zero, and their rows empty."""
+        """Eliminate the unknowns marked `held`, as if fixed at zero.
+
+        Their rows and columns become empty. Their neighbours keep their diagonal entries.
+        """
         pairs = (self.beside(held, axis, False) for axis in range(len(self.shape)))
         cut = [before | after for before, after in pairs] * (1 + bool(self.drift))
         joined = list(zip(replace(self, shift=None).parts, cut, strict=True))
@@ -196,7 +209,10 @@ class Stencil(Matrix):
 
     @cached_property
     def magnitudes(self) -> Tensor:
-        """Twice the diagonal that the parts' absolute values would give."""
+        """An estimate of the rows' absolute sums, (samples or 1, *shape).
+
+        It is twice the diagonal that the absolute values of the faces and the shift would give.
+        """
         return 2 * (self if self.sign else replace(self, drift=()).map(_size)).diagonal()
 
     def compressed(self) -> Compressed:
@@ -219,7 +235,7 @@ class Stencil(Matrix):
 
 
 def _size(part: Tensor) -> Tensor:
-    """About the absolute value, whose square root would cost as much as a product."""
+    """Return `|real| + |imag|`, since the square root in `abs` would cost as much as a product."""
     return part.real.abs() + part.imag.abs() if part.is_complex() else part.abs()
 
 
@@ -227,7 +243,10 @@ def _size(part: Tensor) -> Tensor:
 def _pattern(
     shape: tuple[int, ...], periodic: tuple[bool, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Compressed rows, and each entry's place in the list that `Stencil.compressed` joins."""
+    """Return a stencil's CSR row starts and columns, and the order of its entries.
+
+    The order gives each entry's index in the values that `Stencil.compressed` concatenates.
+    """
     index = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     i, j = [index], [index]
     for axis, (n, wraps) in enumerate(zip(shape, periodic, strict=True)):

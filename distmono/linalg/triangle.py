@@ -34,7 +34,7 @@ class LowerTriangle(NamedTuple):
         return cls(starts, columns, values, inverse_diagonal.flatten(1).contiguous())
 
     def copy_of(self, b: Tensor) -> Tensor:
-        """Right-hand sides as (samples, unknowns), in the solutions' type."""
+        """Copy the right-hand sides `b` to (samples, unknowns), in the solutions' dtype."""
         own = torch.promote_types(self.values.dtype, self.inverse_diagonal.dtype)
         dtype = torch.promote_types(b.dtype, own)
         return b.flatten(1).to(dtype, copy=True, memory_format=torch.contiguous_format)
