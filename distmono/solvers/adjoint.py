@@ -1,4 +1,4 @@
-"""Gradients through a solve, at the price of one more solve."""
+"""Gradients through a solve by the adjoint method, at the price of one more solve."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,10 @@ def differentiable(system: System, u: Tensor, solve_adjoint: Callable[[Tensor], 
 
 
 class _Inverse(torch.autograd.Function):
-    """The inverse matrix, applied to a residual that counts as zero."""
+    """The inverse matrix in the autograd graph: zero forwards, and an adjoint solve backwards.
+
+    Its input is the residual of a solution, which counts as zero.
+    """
 
     @staticmethod
     def forward(context: Any, residual: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:

@@ -18,21 +18,21 @@ from distmono.solvers.system import System
 _EPSILON = torch.finfo(torch.float64).eps
 _RESTARTS = 4
 _DATUM_SHARE = 0.75  # A constant is a datum if it removes half the scaled residual's norm.
-_MOST_GROWTH = 1e-2 / _EPSILON  # of u over f, in rows of unit size; beyond it no digit is left
+_MOST_GROWTH = 1e-2 / _EPSILON  # the largest |u| / |row-scaled f| that leaves a correct digit
 
 
 class Attempts:
-    """The best iterates so far for a block, and their record.
+    """The best iterates so far for a block of systems, with their residuals, steps and statuses.
 
     A sample is finished when two norms of its residual meet `rtol`: the plain one, and one with
-    every row at unit size. If a constant explains most of `f`, as a reservoir's pressure does,
-    both are relative to the residual of that constant. Otherwise a few large rows, or a large
-    datum, would pass a wrong answer for converged.
+    every row scaled to unit size. If a constant offset (a *datum*, such as a reservoir's pressure)
+    explains most of `f`, both are relative to the residual of that constant. Otherwise a few large
+    rows, or a large datum, would pass a wrong answer for converged.
 
     Args:
         alone: Whether one method was asked for. Its iterate then stands unless it diverged;
             otherwise an iterate is kept only if it is better than the last.
-        guesser: The name that `guess` goes by among the methods, if it has one.
+        guesser: The name under which `guess` is listed among the methods used, if it has one.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Attempts:
         return as_numpy(self._open).copy()
 
     def digits_to_go(self) -> np.ndarray:
-        """By how many powers of ten each residual must still fall."""
+        """Return the powers of ten by which each residual must still fall, (samples,)."""
         return as_numpy((self._sizes / self._goal).amax(1).log10().nan_to_num(16).clamp(0.01, 16))
 
     def attempt(
@@ -91,10 +91,10 @@ class Attempts:
         among: np.ndarray | None = None,
         afresh: bool = False,
     ) -> None:
-        """Run a method on the unfinished systems `among` some, from their iterates or `afresh`.
+        """Run a method on the unfinished systems, or on those of them that `among` marks.
 
-        A method's own running residual can drift from the true one, so it is restarted for as
-        long as that helps.
+        It starts from the current iterates, or from zero if `afresh`. A method's recursively
+        updated residual can drift from the true one, so it is restarted for as long as that helps.
         """
         limit = self.steps + method.max_steps
         if self._max_steps is not None:
@@ -119,9 +119,10 @@ class Attempts:
             self._close(spent, "max-steps")
 
     def result(self, final: bool = True) -> tuple[Tensor, Tensor, np.ndarray, list[str]]:
-        """The solutions, their relative residuals, their statuses and the methods used.
+        """Return the solutions, their relative residuals, their statuses and the methods used.
 
-        Unless it is `final`, no reason is sought for the unfinished.
+        Only a `final` result spends an adjoint product on testing whether the unfinished systems
+        are inconsistent.
         """
         u, error, scale = self._iterates(), self._sizes[:, 0], self._scale
         if scale is not None:
@@ -146,13 +147,16 @@ class Attempts:
         return u, residual, status, methods
 
     def history(self) -> list[tuple[Tensor, Tensor]]:
-        """Each sample's relative residuals and choices."""
+        """Return each sample's relative residuals, (steps + 1,), and correctors, (steps,)."""
         errors, choices = (torch.stack(part, 1) for part in zip(*self._trace or (), strict=True))
         relative = ratio(errors, self._size[:, None])
         return [(r[c >= 0], c[c >= 0][1:]) for r, c in zip(relative, choices, strict=True)]
 
     def _leave_out_the_null_space(self) -> None:
-        """No `u` can touch the part of `f` in the null space, so methods never see it."""
+        """Project the null space out of `f`, and mark the systems that are inconsistent.
+
+        No `u` can reduce that part of the residual, so methods never see it.
+        """
         matrix = self._system.matrix
         f = matrix.project(self._asked.f)
         lost = ratio(norm(self._asked.f - f), self._goal[:, 0])
@@ -166,7 +170,7 @@ class Attempts:
         self._goal = torch.stack([plain, self._rtol * self._sizes[:, 1]], 1)
 
     def _start_from_datum(self, datum: Tensor) -> None:
-        """Start from these constants, and ask for `rtol` of the residual that they leave."""
+        """Start from the constants `datum`, and tighten the goal to `rtol` of their residual."""
         matrix, f = self._system.matrix, self._system.f
         self._u = self._system.centred(per_sample(datum, f).expand_as(f).contiguous())
         self._sizes = matrix.measure(f, self._u)
@@ -184,7 +188,10 @@ class Attempts:
         self._sizes = sizes.where(sane[:, None], self._sizes)
 
     def _consider(self, u: Tensor, tried: Tensor) -> Tensor:
-        """Keep the better of `u` and the last iterates. Say where an unmet size was halved."""
+        """Accept the iterates `u` for the `tried` samples that they improve.
+
+        Returns a mask, (samples,), of those in which a residual norm above its goal was halved.
+        """
         matrix, f, before = self._system.matrix, self._system.f, self._sizes
         sizes = matrix.measure(f, u)
         met, gained = (
@@ -210,7 +217,7 @@ class Attempts:
         return gained
 
     def _noise(self, u: Tensor) -> Tensor:
-        """The sizes of the residual that rounding `u` would leave, at most."""
+        """Bound the two residual norms that rounding `u` alone would cause, as (samples, 2)."""
         return _EPSILON * torch.stack([norm(self._system.matrix.magnitudes * u), norm(u)], 1)
 
     def _iterates(self) -> Tensor:
@@ -226,7 +233,10 @@ class Attempts:
 
 
 def _rescaling(f: Tensor, size: Tensor) -> Tensor | None:
-    """Powers of two that keep the squares of `f` in range, if it needs them."""
+    """Return a power of two for each sample that keeps the squares of `f` in range.
+
+    It is None if no sample risks overflow or underflow.
+    """
     if ((size > 1e-100) & (size < 1e100)).all():
         return None
     exponent = torch.frexp(f.abs().flatten(1).amax(1)).exponent.clamp(-1000, 1000)

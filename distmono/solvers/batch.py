@@ -29,11 +29,13 @@ _FIRST_WAVE, _GROWTH = 8, 8
 
 
 class Assistance(NamedTuple):
-    """What a model adds to a solve.
+    """What a trained model contributes to a solve.
 
     Attributes:
-        start: Unknowns to start from, (samples or 1, *matrix.shape). They go by `name`.
-        method: One to try before the router's, since it has no modelled cost.
+        start: An initial guess, (samples or 1, *matrix.shape).
+        name: What `Solution.method` calls the guess.
+        method: A method to try before the router's choices, since it has no modelled cost.
+        leaves: The samples' leaves in the model's tree, with their guesses and methods.
     """
 
     start: Tensor | None = None
@@ -52,12 +54,12 @@ class Block(NamedTuple):
 
 @dataclass
 class Batch:
-    """Writes the solutions of `system` into `u`.
+    """One solve of the batch `system`, which writes its solutions into `u`.
 
     Attributes:
-        offers: Gives the methods that suit the batch, priced for so many samples that need one.
-        prepared: Gives a method's set-up for a block, from its samples' numbers and their systems.
-        alone: Whether the one method on offer was asked for.
+        offers: Returns the methods that suit the batch, priced for a given number of samples.
+        prepared: Returns a method set up for a block, given its samples' indices and systems.
+        alone: Whether the caller asked for one method, which is then the only offer.
     """
 
     system: System
@@ -88,7 +90,11 @@ class Batch:
         return self._joined()
 
     def _route(self, router: GreedyRouter) -> None:
-        """A doubtful method gets a few samples first, and more only while it keeps its promise."""
+        """Solve the unfinished samples with the router's choices, in waves of growing size.
+
+        A method whose convergence rate is only modelled gets a few samples first, and more only
+        while its measured rate keeps it the cheapest.
+        """
         self._router, wave, choices = router, _FIRST_WAVE, np.zeros(len(self.system), int)
         if self.system.f.is_cuda:  # There a few samples would take as long as all.
             wave = len(self.system)
@@ -208,7 +214,7 @@ class Batch:
         return Attempts(system, *options, guess, self.assistance.name)
 
     def _rows(self, samples: np.ndarray) -> Rows:
-        """A slice where that is possible, since it selects without copying."""
+        """Return an index for `samples`: a slice if they are consecutive, which avoids a copy."""
         if samples[-1] - samples[0] == len(samples) - 1 and (np.diff(samples) == 1).all():
             return slice(int(samples[0]), int(samples[-1]) + 1)
         return moved(torch.from_numpy(samples), self.u.device)
@@ -244,6 +250,6 @@ def _on_part(work: Callable[[Block], Any], block: Block, rows: slice) -> Any:
 
 
 def _grouped(samples: np.ndarray, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each label that these samples have, with its samples in their given order."""
+    """Group `samples` by label: yield each label with its samples, in their given order."""
     own = labels[samples]
     return ((label, samples[own == label]) for label in np.unique(own).tolist())

@@ -24,11 +24,11 @@ _SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 
 def split(system: System, samples: int, together: int = 1, vectors: int = 32) -> list[slice]:
-    """Blocks of about one size for so many of the samples, as many for each thread.
+    """Split `samples` systems into blocks of about equal size, equally many for each thread.
 
-    A method that works on several samples `together` has far more data for each, and so gets
-    the smallest blocks that are worth the Python around them. On a GPU a block takes half
-    of the free memory at most, if its method keeps that many `vectors` for each sample.
+    A method that works on several samples `together` has far more data for each, and so gets the
+    smallest blocks that outweigh Python's overhead. On a GPU a block takes at most half of the free
+    memory, given that its method keeps `vectors` vectors for each sample.
     """
     threads = torch.get_num_threads() if system.f.is_cpu else 1
     most = system.backend.block_unknowns
@@ -44,14 +44,17 @@ def split(system: System, samples: int, together: int = 1, vectors: int = 32) ->
 
 
 def split_evenly(samples: int, unknowns: int) -> list[slice]:
-    """Blocks of one leaf's samples, which share the reading of its basis. Threads have no say."""
+    """Split one leaf's samples into blocks that do not depend on the number of threads.
+
+    The samples of a block share one read of the leaf's basis.
+    """
     most = max(32, _FOR_A_LEAF // unknowns)
     count = 8 * math.ceil(samples / math.ceil(samples / most) / 8)
     return [slice(at, min(at + count, samples)) for at in range(0, samples, count)]
 
 
 def halving(work: Callable[[slice], Result], rows: slice) -> list[Result]:
-    """Work on a block or, where the GPU runs out of memory, on its halves."""
+    """Return `[work(rows)]`, bisecting `rows` recursively while the GPU runs out of memory."""
     try:
         return [work(rows)]
     except torch.OutOfMemoryError:
@@ -63,9 +66,10 @@ def halving(work: Callable[[slice], Result], rows: slice) -> list[Result]:
 
 
 def run_all(work: Callable[[Piece], Result], blocks: Sequence[Piece], pooled: bool) -> list[Result]:
-    """Use as many threads as torch does. Kernels, torch and SuperLU all release the interpreter.
+    """Run `work` on every block, on as many threads as torch uses, and return the results.
 
-    A lone block may spread its torch operations over them, unless it must be `pooled`.
+    The kernels, torch and SuperLU all release the GIL. A single block runs in the calling thread,
+    where its torch operations may use every thread, unless `pooled` is set.
     """
     threads = torch.get_num_threads()
     if threads == 1 or (len(blocks) == 1 and not pooled):
@@ -106,7 +110,10 @@ def _openmp_runtimes() -> list[Any]:
 
 @cache
 def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """Workers whose own torch operations use one thread. A forked `process` needs new ones."""
+    """Return a thread pool whose workers each run torch on one thread.
+
+    `process` is part of the cache's key, since a forked process needs a new pool.
+    """
     pool, everyone = ThreadPoolExecutor(threads, "distmono"), threading.Barrier(threads)
 
     def settle(_: int) -> None:

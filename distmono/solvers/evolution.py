@@ -76,7 +76,7 @@ def evolve(
 
 
 def intervals(times: Any, dt: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The length and the number of the steps up to each of `times`."""
+    """Return the step length and the number of steps in the interval before each of `times`."""
     if not (isinstance(dt, numbers.Real) and 0 < float(dt) < math.inf):
         raise InputError(f"dt must be a positive number, not {dt!r}")
     moments = np.atleast_1d(as_numpy(as_double(times, "times")))
@@ -91,7 +91,10 @@ def intervals(times: Any, dt: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _Stepper:
-    """Takes the steps. It solves for changes of `u`, which no datum can drown."""
+    """Takes the SDIRK steps, and keeps the combined record of their solves.
+
+    Each stage solves for the change of `u`, so a large constant offset in `u` costs no accuracy.
+    """
 
     def __init__(self, system: System, mass: Tensor, rtol: float) -> None:
         self._system, self._mass, self._rtol = system, mass, rtol
@@ -104,7 +107,7 @@ class _Stepper:
         }
 
     def resize(self, length: float, steps: int) -> None:
-        """Take steps of this length from now on; there will be that many in all."""
+        """Set the step to `length`, and set up a solver that expects `steps` such steps."""
         if length != self._length:
             self._length, self._inertia = length, self._mass / (_GAMMA * length)
             matrix = self._system.matrix.plus_diagonal(self._inertia)

@@ -1,4 +1,4 @@
-"""What work costs on a GPU, in the nanoseconds a sample of `offers`.
+"""A cost model for GPUs, in the unit of `offers`: nanoseconds per sample.
 
 None of this has been measured. It is a model of an H100 from its published 3.35 TB/s and 67
 teraflops in double precision, discounted, and from the usual latency of a launch from Python.
@@ -12,7 +12,7 @@ _LAUNCH = 10_000
 _LINK = 10  # bytes a nanosecond to and from the host's ordinary memory
 
 STEP_LAUNCHES = 60
-"""Of a Krylov step in torch, beside its corrector."""
+"""The kernel launches of one Krylov step in torch, not counting its corrector."""
 
 
 def applies(matrix: Matrix) -> bool:
@@ -20,15 +20,18 @@ def applies(matrix: Matrix) -> bool:
 
 
 def streaming(on_a_core: float, launches: float, samples: float) -> float:
-    """Of passes over memory that cost a core so much. The samples share the launches."""
+    """Return the cost of memory-bound work that would cost `on_a_core` on one CPU core.
+
+    The latency of its `launches` is shared among the `samples`.
+    """
     return on_a_core / _SPEED_UP + launches * _LAUNCH / samples
 
 
 def products(matrix: Matrix, operations: float) -> float:
-    """Of so many multiplications with additions, in a product of matrices."""
+    """Return the cost of `operations` multiply-adds in a dense matrix product."""
     return (8 if matrix.dtype.is_complex else 2) * operations / _FLOPS
 
 
 def through_the_host(matrix: Matrix, samples: float) -> float:
-    """What a step costs beyond its corrector if that runs on the host: two copies and launches."""
+    """Return the overhead of a step whose corrector runs on the host: two copies and launches."""
     return 2 * matrix.size * matrix.dtype.itemsize / _LINK + streaming(0, STEP_LAUNCHES, samples)

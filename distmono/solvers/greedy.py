@@ -1,8 +1,9 @@
 """The greedy router of `solve`: which method each sample takes, and how long it stays with it.
 
-A sample takes the offer that promises the most digits for its cost, set-up included. While it
-steps, its own rate of convergence is held against the next best offer, to which it turns when that
-promises more. What the batch's earlier blocks did corrects the promises for the later ones.
+A sample takes the offer with the least predicted cost of reaching the tolerance, set-up included.
+While it iterates, its measured convergence rate is compared with the next best offer, to which it
+switches when that is predicted to be cheaper. The rates measured on a batch's earlier blocks
+correct the predictions for the later ones.
 """
 
 import math
@@ -16,22 +17,26 @@ from distmono.solvers.offers import Offer
 from distmono.solvers.system import System
 
 STRANGER = -1
-"""The leaf of a sample that a model does not know."""
+"""The leaf index of a sample that belongs to none of a model's leaves."""
 
 _USUAL_BLOCK = 16  # samples, among whom those that leave a method share the next one's lanes
 
 Advice = Callable[[np.ndarray, np.ndarray, Sequence[str], np.ndarray], np.ndarray]
-"""A trained router. From the samples' numbers, their digits to go, the offers' names and their
-promised costs, (samples, offers), it gives scores of that shape. The highest is taken."""
+"""A trained router: `advice(samples, digits, names, costs)` scores the offers for each sample.
+
+It takes the samples' indices, the digits that each must still gain, the offers' names and their
+predicted costs, (samples, offers). The scores have that shape, and the highest is taken.
+"""
 
 
 class Leaves(NamedTuple):
-    """What a model's tree has for a batch.
+    """The leaves of a model's tree that a batch falls into, and what each contributes.
 
     Attributes:
-        of_samples: Each sample's leaf, or `STRANGER`.
-        guess: Unknowns to start from, for a block of one leaf.
-        offers: A leaf's methods, priced for so many samples.
+        of_samples: Each sample's leaf, or `STRANGER`, (samples,).
+        guess: `guess(leaf, system)` returns initial guesses for a block of one leaf.
+        offers: `offers(leaf, samples)` returns a leaf's methods, priced for that many samples.
+        advice: A trained router that makes the first choice at a leaf, if there is one.
     """
 
     of_samples: np.ndarray
@@ -41,7 +46,10 @@ class Leaves(NamedTuple):
 
 
 class Experience(NamedTuple):
-    """What a method did for the samples that took it first: an entry for each."""
+    """The outcome of the method `name` on the samples that chose it first.
+
+    The arrays are (samples,): the steps taken, the digits to gain, and whether each finished.
+    """
 
     name: str
     steps: np.ndarray
@@ -50,10 +58,11 @@ class Experience(NamedTuple):
 
 
 class GreedyRouter:
-    """Chooses for the samples of one batch. `digits` is what the tolerance asks of a start at zero.
+    """Chooses a method for each sample of one batch, by least predicted cost.
 
-    A choice depends on the sample and on the trials that were learned from, never on its block,
-    so that any number of threads gives the same bits.
+    `digits` is how many digits the residual must fall from a zero start. A choice depends on the
+    sample and on the trials passed to `learn`, never on its block, so results are bitwise equal on
+    any number of threads.
     """
 
     def __init__(self, offers: Sequence[Offer], digits: float, leaves: Leaves | None) -> None:
@@ -62,12 +71,15 @@ class GreedyRouter:
         self._leaving: dict[str, float] = {}
 
     def meet(self, leaf: int, samples: int) -> None:
-        """Take the offers of a leaf at which so many samples are still open."""
+        """Fetch a leaf's own offers, priced for its number of unfinished `samples`."""
         if self._leaves and self._leaves.offers and leaf != STRANGER:
             self._own[leaf] = self._leaves.offers(leaf, samples)
 
     def offers(self, leaf: int) -> list[Offer]:
-        """Those for any sample, and then the leaf's own."""
+        """Return the general offers, followed by the leaf's own.
+
+        A general offer that one of the leaf's replaces keeps its index, at infinite cost.
+        """
         own = self._own.get(leaf, [])
         beaten = {offer.instead_of for offer in own}
         general = (
@@ -84,12 +96,12 @@ class GreedyRouter:
         return np.array([*doubtful, False])[np.minimum(choice, len(doubtful))]
 
     def costs(self, leaf: int, digits: np.ndarray) -> np.ndarray:
-        """What each offer promises to cost for these digits, (samples, offers)."""
+        """Return each offer's predicted cost of gaining `digits`, as (samples, offers)."""
         setup, step, rate = np.array([offer[1:4] for offer in self.offers(leaf)]).T
         return setup + step * np.ceil(digits[:, None] / rate)
 
     def first(self, leaf: int, samples: np.ndarray, digits: np.ndarray) -> np.ndarray:
-        """Each sample's first choice, as a place in `offers(leaf)`."""
+        """Return each sample's first choice, as an index into `offers(leaf)`."""
         costs = self.costs(leaf, digits)
         if leaf in self._own and self._leaves and self._leaves.advice:
             names = [offer.method.name for offer in self.offers(leaf)]
@@ -97,11 +109,14 @@ class GreedyRouter:
         return costs.argmin(1)
 
     def next(self, leaf: int, digits: np.ndarray, tried: np.ndarray) -> np.ndarray:
-        """The best offer that each sample has not `tried`, (samples, offers)."""
+        """Return each sample's cheapest untried offer. `tried` is a mask, (samples, offers)."""
         return np.where(tried, math.inf, self.costs(leaf, digits)).argmin(1)
 
     def patience(self, leaf: int, choice: int, tried: np.ndarray) -> float:
-        """For the cost of how many steps of `choice` the best untried rival would finish."""
+        """Return the cost of the cheapest untried alternative, in steps of the offer `choice`.
+
+        It is infinite for a direct method, and when no alternative is left.
+        """
         offers = self.offers(leaf)
         own = offers[choice]
         # A few samples that leave would not fill the lanes of a rival that has them.
@@ -114,9 +129,9 @@ class GreedyRouter:
         return math.inf if own.exact else min(rivals, default=math.inf) / own.step
 
     def learn(self, trials: Sequence[Experience]) -> None:
-        """Replace each iteration's promised rate by the one that these trials saw.
+        """Replace each iterative method's predicted convergence rate by that seen in `trials`.
 
-        A sample that left it is charged for the rival that then had to finish.
+        For each sample that it left unfinished, a method is charged the cost of its cheapest rival.
         """
         before = list(self._offers)
         for place, offer in enumerate(before):

@@ -17,13 +17,13 @@ from distmono.solvers.system import System
 from distmono.solvers.updates import UPDATES
 
 DIVERGED = 1e6
-"""A residual that grows by this factor will not come back."""
+"""The factor of growth in a residual norm at which an iteration counts as diverged."""
 
 _STEPS_BETWEEN_CHECKS = 4  # on a GPU, where each check makes the host wait
 
 
 class Task(NamedTuple):
-    """What a method is asked to do with a block of systems.
+    """A block of systems for a method to solve, with the initial guess and the stopping rule.
 
     Attributes:
         u: Where to start; None for zero.
@@ -37,7 +37,7 @@ class Task(NamedTuple):
 
 
 Run = Callable[[Task], Iterates]
-"""A prepared method."""
+"""A method after its set-up: a function from a `Task` to its `Iterates`."""
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,12 @@ class Method:
 
 
 def gives_up(steps: int, excess: Tensor, earlier: Tensor, patience: float) -> Tensor:
-    """Whether, at the rate of the last half of the steps, more than `patience` are still needed.
+    """Mark the samples that are predicted to need more than `patience` further steps.
 
-    `excess` is a residual over its goal, and `earlier` the same after half the steps. A Krylov
-    method often stagnates and then speeds up, so half the patience is spent before any judgement.
+    The prediction uses the convergence rate over the last half of the steps. `excess` is the
+    residual norm divided by its goal, (samples,), and `earlier` is the same after half the steps. A
+    Krylov method often stagnates and then speeds up, so half the patience is spent before any
+    judgement.
     """
     left = steps / 2 * excess.log() / (earlier / excess).log()
     return ~((left >= 0) & (left <= patience)) & (steps >= max(4, patience / 2))
@@ -118,7 +120,11 @@ def gives_up(steps: int, excess: Tensor, earlier: Tensor, patience: float) -> Te
 
 @dataclass(frozen=True)
 class Fused(Method):
-    """A method whose loop is one kernel, if `kernel(system)` gives one and no step is recorded."""
+    """A method whose whole iteration runs as one kernel, the one that `kernel(system)` returns.
+
+    It runs step by step if there is no such kernel, if a history is recorded, or if `f` and the
+    matrix differ in dtype.
+    """
 
     kernel: Callable[[System], FusedSolve | None] = field(kw_only=True)
 
@@ -139,7 +145,7 @@ class Fused(Method):
 
 
 def for_unfinished(method: Method, system: System) -> Run:
-    """Prepare a method only for the samples that its first task leaves open, when it comes."""
+    """Defer a method's set-up to its first task, and do it only for the unfinished samples."""
     prepared: list[tuple[Tensor | None, Run]] = []
 
     def run(task: Task) -> Iterates:

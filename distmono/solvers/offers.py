@@ -39,10 +39,14 @@ _EXACT = 16.0  # digits a step
 
 
 class Offer(NamedTuple):
-    """A method, the costs of its set-up and of a step, and the digits that a step should gain.
+    """A method with its predicted costs and convergence rate, for the router to choose from.
 
-    The costs are for a sample that shares them with enough others to fill the method's `lanes`.
-    A model's offer may stand `instead_of` a general one, named here, which it would always beat.
+    Attributes:
+        setup: The cost of the set-up, per sample. `step` is that of one step.
+        digits: How many decimal digits a step should take off the residual norm.
+        lanes: How many samples the method works on at once. The costs assume that all are filled.
+        instead_of: For a model's offer, the name of a general one that it would always beat, and so
+            replaces.
     """
 
     method: Method
@@ -61,13 +65,19 @@ class Offer(NamedTuple):
 
 
 def shared_factors() -> Method:
-    """Each solver has its own, since it keeps the analysis of a pattern."""
+    """Return a new "factors" method, which is sparse LU of several matrices at a time.
+
+    Each solver needs its own, since it keeps the symbolic analysis of a pattern.
+    """
     factors = SharedFactors()
     return Fused([factors], update="plain", max_steps=4, name="factors", kernel=factors.at_once)
 
 
 def named(name: str, system: System) -> Method:
-    """A method asked for by name. With no other to hand over to, it may take longer."""
+    """Return the built-in method `name`.
+
+    With no other method to hand over to, an iteration is allowed more steps than usual.
+    """
     methods = {
         one.name: replace(one, max_steps=1000)
         for one in (MULTIGRID, TRANSFORM, AGGREGATION, AMG, ILU)
@@ -87,12 +97,12 @@ def _around_the_mean(matrix: Affine) -> Method:
 
 
 def factorisation_cost(matrix: Matrix) -> float:
-    """Of SuperLU's factors of one of the matrices."""
+    """Return the predicted cost of factorising one of the matrices with SuperLU."""
     return _slowness(matrix) * (1400 * matrix.size + 0.7 * fill(matrix)[1])
 
 
 def one_factorisation_step(matrix: Matrix, samples: int) -> float:
-    """The cost of a Krylov step around one factorisation that so many samples share."""
+    """Return the cost per sample of a Krylov step preconditioned by one shared factorisation."""
     n, stored, empty = (
         matrix.size,
         matrix.stored_entries,
@@ -114,13 +124,20 @@ def _slowness(matrix: Matrix) -> float:
 
 
 def iteration(system: System) -> Method:
-    """The cheapest method that is not a factorisation, whose steps can mix with learned ones."""
+    """Return the cheapest iterative method for the batch, to combine with learned correctors.
+
+    Methods that rest on a complete factorisation are left out.
+    """
     iterative = [one for one in offers(system) if not one.exact and one.method.name != "mean"]
     return min(iterative, key=lambda offer: offer.cost(8)).method
 
 
 def offers(system: System, solves: int = 1, samples: int | None = None) -> list[Offer]:
-    """What suits the batch, if its set-up will serve so many `solves` of so many `samples`."""
+    """Return the methods that suit the batch, with their predicted costs on its device.
+
+    Set-up costs are amortised over `solves` solves of `samples` samples, by default the whole
+    batch.
+    """
     samples = samples or len(system)
     found = _offers(system, solves, samples)
     return (
@@ -143,7 +160,7 @@ def _on_a_gpu(offer: Offer, system: System, samples: int) -> Offer:
 
 
 def _offers(system: System, solves: int, samples: int) -> list[Offer]:
-    """With the costs of a core."""
+    """Return the methods that suit the batch, priced for one CPU core."""
     matrix, first = system.matrix, system.matrix.select(slice(1))
     n, shared = matrix.size, matrix.samples == 1
     reuse = solves * (samples if shared else 1)

@@ -18,7 +18,7 @@ from distmono.solvers.system import System
 AnySystem = TypeVar("AnySystem", bound=System)
 
 Solved = tuple[Tensor, dict[str, Any]]
-"""Solutions with their samples first, and the rest of a `Solution` by name."""
+"""The solutions, samples first, and a dict of the other fields of a `Solution`."""
 
 PIECE_UNKNOWNS = 2**23
 _STREAMS = 3  # on a GPU: one piece arrives while another is solved and a third leaves
@@ -31,7 +31,7 @@ def devices_for(system: System, device: Device) -> list[torch.device]:
 
 
 def placed(system: AnySystem, device: Device = "auto") -> AnySystem:
-    """The batch on the device that will solve it. Results still go back to where it came from."""
+    """Move the batch to the device that will solve it. Results return to where it came from."""
     return system.to(devices_for(system, device)[0])
 
 
@@ -85,7 +85,7 @@ def streamed(
 
 
 def joined_records(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """The record of a batch, from those of its pieces."""
+    """Concatenate the per-sample records of a batch's pieces."""
     join: Any = {True: torch.cat, False: np.concatenate}
     return {
         name: join[isinstance(first, Tensor)]([part[name] for part in parts])

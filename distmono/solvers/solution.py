@@ -30,7 +30,13 @@ FAILURES = {
 
 
 class Origin(NamedTuple):
-    """What was solved, `u` with its samples first, and what finds a steady solution's error."""
+    """What a `Solution` keeps in order to compute errors, fluxes and plots on demand.
+
+    Attributes:
+        system: The systems that were solved.
+        whole: The solutions, samples first, boundary points included.
+        estimate: `estimate(system, whole)` returns the error in the unknowns; None after `evolve`.
+    """
 
     system: System
     whole: Tensor
@@ -70,7 +76,8 @@ class Solution:
     def error(self) -> Array:
         """An estimate of `|u - exact| / |u|`, where `exact` solves the discrete system.
 
-        It and the fluxes share one more solve, which is made from `u` when one is first asked for.
+        It costs one more solve, with the residual of `u`. That solve is made on first use, and is
+        shared with the fluxes.
         """
         (system, whole, _), size = self._from(), norm(self._correction)
         return system.like_input(torch.where(size == 0, 0, size / norm(whole.detach())))
@@ -83,7 +90,7 @@ class Solution:
         return estimate(system, whole)
 
     def flux(self, side: str) -> Array:
-        """What flows out through a side such as "x0", or through the "fixed" cells.
+        """Return the total outflow through a side such as "x0", or through the "fixed" cells.
 
         It has an entry for each sample, and after `evolve` for each sample and time.
         """
@@ -114,7 +121,10 @@ class Solution:
         return self._origin
 
     def plot(self, sample: int = 0) -> "Figure":
-        """One sample's `u`, at its last time if it has any, beside its residuals if recorded."""
+        """Plot one sample's `u`, beside its residual history if that was recorded.
+
+        After `evolve` it shows the last time.
+        """
         check_sample(sample, len(self.status))
         picture, panels = figure(1 + (self.history is not None))
         system, whole, steady = self._from()
@@ -145,7 +155,7 @@ def complaint(status: np.ndarray) -> str:
 
 
 def combined(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """The record of two solves of a batch: the first failure, the worst residual, and all steps."""
+    """Merge two solves' records, keeping the first failure, worst residual and total steps."""
     sound = old["status"] == CONVERGED
     return {
         "status": np.where(sound, new["status"], old["status"]),
@@ -156,7 +166,7 @@ def combined(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def solution_of(record: Mapping[str, Any], origin: Origin) -> Solution:
-    """A solution in the kind of arrays that the caller gave."""
+    """Build a `Solution` from a solve's record, in the kind of arrays that the caller gave."""
     system, whole, _ = origin
     given: dict[str, Any] = {
         k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()

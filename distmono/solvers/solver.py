@@ -32,7 +32,11 @@ _ERROR_RTOL = 1e-5
 
 class Learned(Protocol):
     def assist(self, system: System, rtol: float | None) -> Assistance | None:
-        """What is known to save time at `rtol`; with None, whatever the model can do."""
+        """Return the model's help with a solve, or None if it has none to give.
+
+        The help is limited to what is known to save time at `rtol`. If `rtol` is None, it is
+        everything that the model can do.
+        """
 
 
 def solve(
@@ -95,11 +99,11 @@ def _solve_once(
 
 
 class Solver:
-    """A system's matrices with their set-up, which the first solve makes and later ones reuse.
+    """A solver for fixed matrices, whose set-up the first solve makes and later ones reuse.
 
     `model`, `method` and `device` are those of `solve`, but a solver keeps to one GPU. With "auto",
-    an `f` on a GPU takes it there. A solver can be pickled, say to a Ray task; the set-up is then
-    made again there, and comes out the same.
+    an `f` on a GPU is solved on that GPU. A solver can be pickled, say to a Ray task; the set-up is
+    then made again there, and comes out the same.
     """
 
     def __init__(
@@ -161,7 +165,10 @@ class Solver:
         return _solution(system, *solver._solve(system, rtol, start, max_steps, history))
 
     def _beside(self, f: Any) -> "Solver":
-        """This solver or, for an `f` on another GPU, its like there, with a set-up of its own."""
+        """Return the solver to use for `f`: this one, or a copy on the GPU that holds `f`.
+
+        A copy is made only if the device is "auto". It is kept, and has a set-up of its own.
+        """
         if not isinstance(f, Tensor) or f.is_cpu or self._device != "auto":
             return self
         if f.device == self._given.device:
@@ -173,7 +180,10 @@ class Solver:
             return self._elsewhere[f.device]
 
     def as_operator(self, rtol: float = 1e-8) -> "LinearOperator":
-        """The inverse of the one matrix, to `rtol`, on vectors of its unknowns in C order."""
+        """Return the inverse of the system's one matrix as a SciPy `LinearOperator`.
+
+        Each product is a solve to `rtol`, on vectors of the unknowns in C order.
+        """
         from scipy.sparse.linalg import LinearOperator
 
         matrix = self._system.matrix
@@ -214,7 +224,7 @@ class Solver:
         return system.completed(whole), record
 
     def differentiable(self, system: System, u: Tensor, rtol: float) -> Tensor:
-        """Give `u`, which solves `system` with this solver's matrices, its gradient."""
+        """Attach adjoint gradients to `u`, which solves `system` with this solver's matrices."""
         transposed = self._adjoint()
         return adjoint.differentiable(system, u, lambda f: transposed.invert(f, rtol))
 
@@ -280,7 +290,10 @@ class Solver:
     def solve_unknowns(
         self, f: Tensor, rtol: float, start: Tensor | None = None, leaves: Leaves | None = None
     ) -> tuple[Tensor, dict[str, Any]]:
-        """`invert` from a first guess, with each sample's status, residual, steps and method."""
+        """Solve as `invert` does, from an optional initial guess `start`.
+
+        Returns the solutions, and a record of each sample's status, residual, steps and method.
+        """
         matrix, home = self._system.matrix, f.device
         f = f.detach().to(matrix.device, torch.promote_types(f.dtype, matrix.dtype)).resolve_conj()
         u, start = torch.empty_like(f), None if start is None else start.to(f.device)
@@ -338,7 +351,11 @@ def check_options(rtol: float, max_steps: int | None = None) -> None:
 
 @torch.no_grad()
 def _estimate_error(system: System, whole: Tensor) -> Tensor:
-    """The error solves `A e = f - A u`. A few of its digits are enough, but the smoothest count."""
+    """Estimate the error of the solutions `whole` by solving `A e = f - A u`.
+
+    The result is (samples, *matrix.shape). A few digits of it are enough, but they must include its
+    smoothest modes, which show least in the residual.
+    """
     residual = system.residual(system.unknowns_in(whole))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         return Solver(system).invert(system.matrix.project(residual), _ERROR_RTOL)

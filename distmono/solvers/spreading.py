@@ -18,7 +18,7 @@ WORTH_A_TASK = 2**20  # unknowns; fewer are solved sooner than they are sent
 
 
 def pieces(system: System) -> list[slice]:
-    """The rows of each task; none if the batch is best solved in this process."""
+    """Split the batch into a slice for each remote task; none if it is best solved locally."""
     cluster, unknowns = remote.current(), len(system) * system.unknowns
     if cluster is None or min(len(system), unknowns // WORTH_A_TASK) < 2:
         return []
@@ -33,6 +33,7 @@ def pieces(system: System) -> list[slice]:
 def solved(
     system: System, start: Tensor | None, rows: list[slice], once: SolveOnce, device: devices.Device
 ) -> placement.Solved:
+    """Solve each slice of `rows` by `once` in a task on the cluster, and join the results."""
     cluster, records = remote.current(), list[dict[str, Any]]()
     assert cluster is not None
     tasks = [(system.select(own), None if start is None else take(start, own)) for own in rows]

@@ -17,7 +17,7 @@ Correct: TypeAlias = Product
 """`correct(residual, rows)`: the corrections for the residuals of the samples `rows`."""
 
 Choice: TypeAlias = int | Tensor
-"""A corrector's place in its ensemble: one for all samples, or one for each."""
+"""A corrector's index in its ensemble: an int for all samples, or a tensor, (samples,)."""
 
 
 Choose: TypeAlias = Callable[["State"], Choice]
@@ -47,7 +47,7 @@ def check_needs(corrector: Corrector, matrix: Matrix) -> None:
 
 
 def stencil_for(corrector: Corrector, system: System) -> Stencil:
-    """The matrix for a corrector whose `needs` include a grid."""
+    """Check the `needs` of a corrector for grids, and return the system's matrix as a `Stencil`."""
     check_needs(corrector, system.matrix)
     return cast(Stencil, system.matrix)
 

@@ -68,7 +68,7 @@ class System:
 
     @property
     def unknowns(self) -> int:
-        """How many each sample has."""
+        """The number of unknowns in each sample."""
         return self.matrix.size
 
     @property
@@ -83,7 +83,10 @@ class System:
         return needs_gradient(self.f, *self.matrix.parts, *self.known_values)
 
     def to(self, device: torch.device, home: torch.device | None = None) -> Self:
-        """The batch on `device`. Tensors go back to the caller on `home`, or where they were."""
+        """Return the batch on `device`.
+
+        Its results go back to the caller on `home`, by default the device that it first came from.
+        """
         if device == self.device and home is None and (self.placed or not devices.gpus()):
             return self
         other = copy.copy(self)
@@ -100,7 +103,7 @@ class System:
 
     @property
     def numbers(self) -> Tensor:
-        """Each sample's place in the batch that it was selected from."""
+        """Each sample's index in the batch that it was selected from, (samples,)."""
         return (
             torch.arange(len(self), device=self.device) if self._numbers is None else self._numbers
         )
@@ -118,7 +121,10 @@ class System:
         return part
 
     def with_data(self, f: Array | None, boundary: Any = None, fixed: Array | None = None) -> Self:
-        """The same matrices with any of these replaced, each given as it was at first."""
+        """Return a copy with new `f`, `boundary` or `fixed` values, and the same matrices.
+
+        Each is given in the same form as when the system was made.
+        """
         if boundary is not None or fixed is not None:
             raise InputError("a matrix has no boundary or fixed values; put them into f")
         other = copy.copy(self)
@@ -134,7 +140,10 @@ class System:
         return other
 
     def returning(self, tensors: bool, single: bool) -> Self:
-        """A copy whose results are tensors or not, and lack the axis of samples if `single`."""
+        """Return a copy whose results are tensors if `tensors`, and otherwise NumPy arrays.
+
+        If `single`, they have no axis of samples.
+        """
         other = copy.copy(self)
         other._tensors, other._single = tensors, single
         return other
@@ -153,38 +162,55 @@ class System:
         return columns.reshape(len(columns), -1).T
 
     def centred(self, u: Tensor) -> Tensor:
-        """Of the solutions of a singular system, the one with no mean on each floating piece."""
+        """Return `u` with zero mean on each floating piece.
+
+        That picks one of a singular system's many solutions.
+        """
         return self.matrix.project(u)
 
     def blank(self) -> tuple[Tensor, Tensor]:
-        """An array for the solutions, with boundary values in it, and a view of its unknowns."""
+        """Allocate an array for the solutions, and return it with a view of its unknowns.
+
+        Any boundary values are already in it.
+        """
         whole = empty(self.f.shape, self.f)
         return whole, whole
 
     def completed(self, whole: Tensor) -> Tensor:
-        """A filled `blank`, with the values that are held at some unknowns."""
+        """Return the solutions `whole`, a filled `blank`, with the values of fixed cells put in."""
         return whole
 
     def unknowns_in(self, whole: Tensor) -> Tensor:
+        """Extract the unknowns, (samples, *matrix.shape), from solutions shaped like a `blank`."""
         return whole
 
     def on_grid(self, u: Tensor) -> Tensor:
         return u
 
     def check_steady(self) -> None:
-        """Refuse systems that can only be followed in time."""
+        """Raise `InputError` if the steady problem is ill-posed, so that only `evolve` applies."""
 
     def fluxes(self, whole: Tensor, steady: Tensor | None) -> dict[str, Tensor]:
-        """What flows out, by side. `steady` marks the samples that solve these systems."""
+        """Return the outflow of the solutions `whole` through each side, (samples,) by name.
+
+        `steady` marks the samples that have converged, and is None if `u` changes with time.
+        """
         raise InputError("fluxes need a problem on a grid")
 
     def weighted(self, density: Any, name: str) -> Tensor:
-        """A number, or an array shaped like `u`, as a term on the matrices' diagonals."""
+        """Convert a density to a diagonal (lumped) mass matrix, (samples or 1, *matrix.shape).
+
+        The density is a number, or an array shaped like `u`.
+        """
         values = as_double(density, name).to(self.matrix.device)
         return self.unknowns_of(values if values.ndim else values.expand(self.matrix.size), name)
 
     def broadcast(self, given: Mapping[str, Any], *batches: Tensor) -> Self:
-        """The batch that goes with more of the caller's arrays, given also as unknowns."""
+        """Return a copy whose sample count, dtype and form of results allow for further inputs.
+
+        `given` holds those inputs by name, as the caller gave them. `batches` are the same inputs
+        in the same order, each converted to (samples or 1, *matrix.shape).
+        """
         other, count = (
             copy.copy(self),
             sample_count(dict(zip(given, batches, strict=True)) | {"f": self.f}),
@@ -197,10 +223,11 @@ class System:
         return other
 
     def present(self, whole: Tensor) -> Array:
-        """Solutions, samples first, in the shape and the kind of array that the caller gave."""
+        """Convert solutions from samples first to the caller's shape and kind of array."""
         return self.like_input((whole[0] if self._single else whole).movedim(-1, 0))
 
     def like_input(self, values: Tensor) -> Array:
+        """Convert `values` to the caller's kind of array: NumPy's, or a tensor on its device."""
         return values.to(self._home or values.device) if self._tensors else as_numpy(values)
 
     def _set_forcing(self, f: Array) -> None:
@@ -217,7 +244,7 @@ class System:
 
 
 def sample_count(fields: Mapping[str, Tensor]) -> int:
-    """The size of a batch whose fields each have that many samples, or one to share."""
+    """Return the batch size of `fields`, each of which has that many samples or a shared one."""
     counts = {name: len(field) for name, field in fields.items() if len(field) > 1}
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{name} has {count}" for name, count in counts.items())

@@ -11,17 +11,17 @@ from distmono.linalg import Matrix
 
 
 class Plain:
-    """`u += C(r)`, the router paper's step. Nothing stops it from diverging."""
+    """The plain update `u += C(r)` of the greedy-router paper. Nothing stops it from diverging."""
 
     def __init__(self, matrix: Matrix) -> None:
         self.matrix = matrix
 
     def source(self, residual: Tensor) -> Tensor:
-        """What the corrector is applied to."""
+        """Return the vector that the corrector is applied to."""
         return residual
 
     def step(self, residual: Tensor, correction: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The change of `u`, and the matrix times it if that is known."""
+        """Return the change of `u`, and its product with the matrix or None if that is unknown."""
         return correction, None
 
 

@@ -1,4 +1,4 @@
-"""Multigrid that finds its coarse levels in the matrix: pyamg's, and one by aggregation."""
+"""Algebraic multigrid: pyamg's methods, and pairwise aggregation."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,10 @@ from distmono.solvers.correctors.on_host import Inverse, OnHost
 
 @dataclass(frozen=True)
 class AlgebraicMultigrid(OnHost):
-    """One V-cycle, which finds its coarse levels in the matrix and so follows any coefficient."""
+    """One V-cycle of pyamg's algebraic multigrid: Ruge-Stuben, or else smoothed aggregation.
+
+    It finds its coarse levels in the matrix, and so follows any coefficient.
+    """
 
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
         import pyamg
@@ -54,7 +57,11 @@ class AlgebraicMultigrid(OnHost):
 
 @dataclass(frozen=True)
 class Aggregates(OnHost):
-    """A K-cycle for a network of conductances, or its negative, inside flexible CG."""
+    """One K-cycle of aggregation multigrid, as a preconditioner for flexible CG.
+
+    The matrix or its negative must be a symmetric, diagonally dominant M-matrix: a network of
+    conductances.
+    """
 
     needs = ("symmetric",)
 

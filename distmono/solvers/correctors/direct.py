@@ -29,10 +29,11 @@ _SYMMETRIC_PATTERN = {
 
 
 def fill(matrix: Matrix) -> tuple[float, float]:
-    """About how many entries the factor L will have, and how many multiply-adds it will take.
+    """Estimate the number of entries in the factor L, and the multiply-adds to compute it.
 
-    The constants are fitted to minimum-degree orderings of meshes in two and three dimensions. A
-    family's fill is counted, since the analysis serves all its solves, unless it is far too large.
+    The constants are fitted to minimum-degree orderings of meshes in two and three dimensions. An
+    affine family's fill is counted exactly, since the symbolic analysis serves all its solves,
+    unless it is far too large.
     """
     n, width = matrix.size, matrix.width
     entries = n * (2 + 2.2 * math.log2(width)) + 20 * width**2
@@ -45,13 +46,17 @@ def fill(matrix: Matrix) -> tuple[float, float]:
 
 
 def analysis_of(terms: Terms) -> Any:
+    """Return the symbolic analysis of the terms' union pattern, which is computed once."""
     if "analysis" not in terms.cache:
         terms.cache["analysis"] = Host.analyse(*terms.pattern[:2])
     return terms.cache["analysis"]
 
 
 def superlu(matrix: scipy.sparse.csr_array) -> Any:
-    """The factors of the matrix or, if it is singular, of one nearby; None if there are none."""
+    """Return SuperLU's factors of the matrix, or None if it cannot be factorised.
+
+    An exactly singular matrix is factorised with a tiny shift of its diagonal.
+    """
     from scipy.sparse.linalg import splu
 
     columns, options = matrix.tocsc(), {}
@@ -70,7 +75,10 @@ class Direct(OnHost):
     """A solve with SuperLU's factors."""
 
     def check(self, matrix: Matrix) -> None:
-        """The fill is counted exactly, unless even banded factors would leave room to spare."""
+        """Raise `OutOfMemory` unless SuperLU's factors of one matrix fit.
+
+        The fill is counted exactly, unless even banded factors would leave room to spare.
+        """
         if matrix.envelope_bytes > _SMALL and 4 * matrix.envelope_bytes > memory.available():
             what, size = "SuperLU's factors", 2 * (matrix.dtype.itemsize + 4)
             if matrix.grid is not None:  # Far too large a grid is not worth the time of counting.
@@ -85,7 +93,7 @@ class Direct(OnHost):
 
 @dataclass(frozen=True)
 class LeastSquares(OnHost):
-    """The least-squares solution of least norm."""
+    """The minimum-norm least-squares solution: by dense SVD if small, and otherwise by LSMR."""
 
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
         from scipy.sparse.linalg import lsmr

@@ -27,4 +27,4 @@ def _kernel(system: System) -> FusedSolve | None:
 
 
 ILU = Fused([IncompleteLU()], update="gmres", max_steps=1000, name="ilu", kernel=_kernel)
-"""BiCGSTAB as one kernel, or GMRES a step at a time."""
+"""The ILU(0)-preconditioned method: BiCGSTAB as one kernel, or else GMRES step by step."""

@@ -15,11 +15,14 @@ from distmono.solvers.state import Correct, by_parts
 from distmono.solvers.system import System
 
 Inverse = Callable[[np.ndarray], np.ndarray]
-"""Roughly the inverse of a matrix, applied to the columns of an (n, k) array."""
+"""An approximate inverse of a matrix, applied to the columns of an (n, k) array."""
 
 
 def regular(matrix: Matrix, sample: int) -> scipy.sparse.csr_array:
-    """A sample's matrix with its null space pinned, which picks one solution of many."""
+    """Return a sample's matrix, made nonsingular by pinning its known null space.
+
+    The diagonal is raised at the `Nullspace.pins`, which picks one solution of many.
+    """
     one = matrix.to_scipy(sample).astype(complex if matrix.dtype.is_complex else float, copy=False)
     if matrix.nullspace is not None:
         pins = matrix.nullspace.pins(sample)

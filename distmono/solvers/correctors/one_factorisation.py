@@ -1,4 +1,4 @@
-"""The factors of one matrix, as the corrector of many that lie near it."""
+"""The LU factors of one matrix, as a preconditioner for many nearby matrices."""
 
 import math
 import threading
@@ -22,7 +22,7 @@ from distmono.solvers.system import System
 
 
 class OneFactorisation:
-    """Factorises `matrix()` when it is first needed, and keeps the factors.
+    """A corrector that solves with one fixed `matrix()`, which is factorised on first use.
 
     A GPU keeps a small matrix's dense inverse instead, which makes a correction one product.
     """
@@ -34,7 +34,10 @@ class OneFactorisation:
         self._inverses: dict[torch.device, Tensor | None] = {}
 
     def method(self, name: str) -> Method:
-        """Conjugate gradients as one kernel for a symmetric family, and otherwise GMRES."""
+        """Return a Krylov method preconditioned by these factors.
+
+        It is conjugate gradients as one kernel for a symmetric family, and otherwise GMRES.
+        """
         return Fused([self], update="gmres", max_steps=300, name=name, kernel=self._kernel)
 
     def prepare(self, system: System) -> Correct:
@@ -61,7 +64,10 @@ class OneFactorisation:
         return triangles.conjugate_gradients if fits else None
 
     def _inverse(self, device: torch.device) -> Tensor | None:
-        """None if the matrix is singular, or would take a sixteenth of the free memory."""
+        """Return the matrix's dense inverse on `device`, which is computed once.
+
+        It is None if the matrix is singular, or would take over a sixteenth of the free memory.
+        """
         with self._lock:
             if device not in self._inverses:
                 matrix, found = self._matrix(), None
@@ -88,15 +94,20 @@ class OneFactorisation:
 
 
 def is_inverted(matrix: Matrix) -> bool:
+    """Whether `OneFactorisation` prefers a dense inverse: for a small matrix on a GPU."""
     return matrix.device.type == "cuda" and matrix.size <= devices.MOST_TO_INVERT
 
 
 def is_fused(matrix: Matrix) -> bool:
+    """Whether the matrices suit the kernel that runs preconditioned CG in one call."""
     return isinstance(matrix, Affine) and matrix.symmetric and not matrix.singular
 
 
 def middle(weights: Tensor) -> Tensor:
-    """The mean of (samples, terms), as one row. It is geometric for a positive weight."""
+    """Average `weights`, (samples, terms), over the samples, giving (1, terms).
+
+    The mean is geometric for a term whose weights are all positive, and otherwise arithmetic.
+    """
     rows = as_numpy(weights)
     positive = ((rows.real > 0) & (rows.imag == 0)).all(0)
     geometric = np.exp(np.log(np.where(positive, rows.real, 1)).mean(0))
@@ -104,9 +115,11 @@ def middle(weights: Tensor) -> Tensor:
 
 
 def digits_a_step(weights: Tensor) -> float:
-    """What conjugate gradients gain around the `middle` of a batch's weights, by their bound.
+    """Estimate the digits that a CG step gains when preconditioned by the `middle` matrix.
 
-    The bound holds for positive weights of semidefinite terms. For others it is only a first idea.
+    This is CG's convergence bound at the median sample's condition number, which is estimated from
+    `weights`, (samples, terms). It holds for positive weights of semidefinite terms, and is
+    otherwise only a rough guide.
     """
     with np.errstate(all="ignore"):
         ratios = np.nan_to_num(abs(as_numpy(weights) / as_numpy(middle(weights))), nan=1)

@@ -1,4 +1,4 @@
-"""Factors of many matrices of one pattern, which is analysed once."""
+"""Sparse LU of many matrices of one pattern, which share one symbolic analysis."""
 
 import threading
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from distmono.solvers.state import Correct, by_parts, check_needs
 from distmono.solvers.system import System
 
 LANES = 8
-"""How many matrices are factorised together, for the time of one."""
+"""How many matrices are factorised together, one in each SIMD lane, in the time of one."""
 
 
 class SharedFactors:
@@ -75,7 +75,10 @@ class SharedFactors:
         return correct if matrix.dtype.is_complex else by_parts(correct)
 
     def at_once(self, system: System) -> FusedSolve | None:
-        """One solve, with none of a step's bookkeeping; the caller checks it and asks again."""
+        """Return a direct solve with the factors, which skips the bookkeeping of an iteration.
+
+        The caller checks the residual, and calls it again to refine the solution.
+        """
         correct = self.prepare(system)
 
         def solve(_: Matrix, f: Tensor, goal: Goal) -> Iterates:
@@ -98,7 +101,7 @@ class SharedFactors:
 
 
 def _pinned(matrix: Matrix) -> Compressed:
-    """The entries, with the diagonal raised at one unknown of each piece of the null space."""
+    """Return the CSR entries, with the diagonal raised at the null space's `pins`."""
     entries = matrix.compressed()
     if matrix.nullspace is not None:
         diagonal = np.flatnonzero(entries.rows == entries.columns)

@@ -15,7 +15,10 @@ from distmono.solvers.system import System
 
 @dataclass(frozen=True)
 class Jacobi:
-    """`weight * r / diagonal`. With a weight of 1 it does not converge on an even periodic grid."""
+    """Weighted Jacobi, whose correction is `weight * r / diagonal`.
+
+    With a weight of 1 it does not converge on an even periodic grid.
+    """
 
     weight: float = 1.0
 

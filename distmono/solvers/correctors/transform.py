@@ -24,7 +24,7 @@ _COUPLED_UP_TO = (5.0, 5.0, 4.0)
 
 @dataclass(frozen=True)
 class Transform:
-    """The exact inverse where coefficients are constant, and otherwise that of their means.
+    """A fast-diagonalisation solve with the mean coefficients, exact if they are constant.
 
     On Helmholtz with a varying `k`, the low modes that can resonate are solved together, by a small
     dense factorisation for each system. The transforms are dense products: up to several hundred
@@ -66,7 +66,7 @@ class Transform:
 
 
 def resonant_modes(system: System) -> float:
-    """About how many modes `Transform` would like to solve together."""
+    """Estimate how many near-resonant modes `Transform` would couple if it had no limit."""
     matrix = stencil_for(Transform(), system)
     square = 0.0 if matrix.shift is None else float(matrix.shift.flatten(1).mean(1).abs().max())
     wavenumber = math.sqrt(_COUPLED_UP_TO[matrix.grid.ndim - 1] * square)
@@ -76,7 +76,10 @@ def resonant_modes(system: System) -> float:
 
 
 def _separate(matrix: Stencil) -> tuple[Tensor, list[Eigenbasis], Tensor]:
-    """Write the matrices as `scale` times a sum over axes, plus the diagonal `rest`."""
+    """Split the matrices into `scale` times a separable Laplacian, plus a diagonal `rest`.
+
+    Returns `scale`, (samples or 1,), each axis's eigenbasis, and `rest`, (samples or 1, *shape).
+    """
     grid = matrix.grid
     ones = torch.ones(1, *matrix.shape, dtype=matrix.dtype, device=matrix.device)
     rest = (0 * ones if matrix.shift is None else ones * matrix.shift).repeat(
@@ -104,7 +107,10 @@ def _separate(matrix: Stencil) -> tuple[Tensor, list[Eigenbasis], Tensor]:
 
 
 def _lowest(eigenvalues: Tensor, limit: float) -> Tensor:
-    """The flat places of the modes up to `limit`: at least one, and not too many."""
+    """Return the flat indices of the modes with eigenvalues up to `limit`, lowest first.
+
+    There is at least one, and at most `MOST_COUPLED_MODES`.
+    """
     below = (eigenvalues.flatten() <= max(limit, float(eigenvalues.min()))).nonzero()[:, 0]
     return below[eigenvalues.flatten()[below].argsort()[:MOST_COUPLED_MODES]]
 

@@ -1,4 +1,4 @@
-"""The step that the router paper calls multigrid."""
+"""The two-grid step that the greedy-router paper calls multigrid."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,10 +20,11 @@ _WEIGHT = 0.8
 
 @dataclass(frozen=True)
 class TwoGrid:
-    """Three damped Jacobi sweeps, three on a grid of every other point, and three more.
+    """A two-grid step: three damped Jacobi sweeps each on the fine, coarse and fine grid.
 
-    The coarse problem, Galerkin's with linear interpolation, is smoothed but not solved, so the
-    step slows down as the grid grows. `Multigrid` is the one to solve with.
+    The coarse grid has every other point, and the Galerkin matrix of linear interpolation. Its
+    problem is smoothed but not solved, so convergence slows as the grid grows. `Multigrid` is the
+    one to solve with.
     """
 
     needs = ("grid", "symmetric")

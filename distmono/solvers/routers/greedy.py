@@ -16,8 +16,8 @@ from distmono.solvers.system import System
 class Energy:
     """Tries every corrector, and takes the one that lowers the error's energy norm the most.
 
-    That needs no solution: a correction `d` lowers its square by `2 d.r - d.Ad`. A matrix that is
-    not definite has no such norm, and there the residual's takes its place.
+    That needs no solution: a correction `d` lowers the squared norm by `2 d.r - d.Ad`. A matrix
+    that is not definite has no energy norm, so the residual norm is used instead.
     """
 
     def start(self, system: System) -> Choose:
@@ -32,11 +32,11 @@ class Energy:
 
 @dataclass(frozen=True, eq=False)
 class Oracle:
-    """The router paper's Algorithm 1: takes the corrector that leaves the least error.
+    """The greedy-router paper's Algorithm 1: takes the corrector that leaves the least error.
 
     Args:
-        solution: The unknowns that solve the systems, shaped like `system.f`. It knows the answer
-            to one batch, so it serves to teach and to compare, not to solve.
+        solution: The exact solutions, shaped like `system.f`. They belong to one batch, so the
+            oracle serves for training and comparison, not for solving.
     """
 
     solution: Tensor
@@ -75,7 +75,10 @@ def costs(state: State, error: Tensor) -> Tensor:
 
 
 def _line(correction: Tensor, state: State) -> tuple[Tensor, Tensor]:
-    """The slope and the curvature, along a correction, of the norm that a line search lowers."""
+    """Return the slope and curvature of the line search along a correction d, each (samples,).
+
+    They are `d.r` and `d.Ad` for a definite matrix, and otherwise `Ad.r` and `Ad.Ad`.
+    """
     matrix = state.system.matrix
     image = matrix.apply(correction)
     test = correction if matrix.definite else image

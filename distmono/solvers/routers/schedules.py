@@ -9,7 +9,7 @@ from distmono.solvers.system import System
 
 @dataclass(frozen=True)
 class Constant:
-    """Always the same corrector."""
+    """A router that always chooses the same corrector."""
 
     choice: int = 0
 
@@ -37,7 +37,7 @@ class Hints:
 
 @dataclass(frozen=True)
 class Once:
-    """The corrector `network` on the first step, and `classical` ever after."""
+    """A router that chooses `network` on the first step, and `classical` ever after."""
 
     classical: int = 0
     network: int = -1
