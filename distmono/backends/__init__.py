@@ -10,7 +10,10 @@ from distmono.backends.torch import Backend
 from distmono.backends.triton import TritonBackend, why_unusable
 
 BACKENDS: dict[str, Backend] = {"cpu": NumbaBackend()}
-"""By the type of a device. A GPU gets Triton's if that can run, and any other the reference."""
+"""The backend of each device type that has a fixed one.
+
+Otherwise a GPU gets Triton's if that can run, and any other device the reference backend.
+"""
 
 
 def for_device(device: Device) -> Backend:

@@ -21,7 +21,14 @@ _STRONG = 0.4  # of the strongest coupling; below a quarter, halving would leave
 
 
 class Level(NamedTuple):
-    """`sweeps` holds the weights of two Jacobi sweeps, or nothing where a level does not smooth."""
+    """One multigrid level.
+
+    Attributes:
+        shape: The shape of its unknowns.
+        axis: The axis that is halved to give the next level, or -1 on the coarsest.
+        sweeps: The weights of the two Jacobi sweeps of Chebyshev smoothing; empty if the level does
+            not smooth.
+    """
 
     shape: tuple[int, ...]
     axis: int
@@ -30,7 +37,7 @@ class Level(NamedTuple):
 
 @lru_cache(maxsize=64)
 def plan(grid: Grid) -> tuple[Level, ...]:
-    """The levels from the finest to the last, which has one unknown and the axis -1."""
+    """Return a grid's levels, finest first. The last has one unknown and the axis -1."""
     shape = [kept.stop - kept.start for kept in grid.unknowns]
     coupling = [h**-2 for h in grid.spacing]
     levels = []

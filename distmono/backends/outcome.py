@@ -1,4 +1,4 @@
-"""What an iteration is asked for and what it returns, whether it is one kernel or a loop."""
+"""The stopping rule and the result of an iteration, whether it is one kernel or a loop."""
 
 import math
 from collections.abc import Callable
@@ -8,14 +8,14 @@ from torch import Tensor
 
 
 class Goal(NamedTuple):
-    """When to stop.
+    """The stopping rule of an iteration.
 
     Attributes:
-        sizes: (samples, 2): the `Matrix.sizes` of a residual that is small enough. A sample with
-            infinity is left alone.
-        max_steps: For each sample.
-        patience: Another method would finish for the cost of this many steps, so a sample that
-            promises to need more is given up.
+        sizes: The tolerances for the plain and row-scaled residual norms (`Matrix.sizes`),
+            (samples, 2). A sample with infinity is left alone.
+        max_steps: The limit on each sample's steps, (samples,).
+        patience: The cost of finishing by another method, in steps of this one. A sample that is
+            predicted to need more steps is given up.
     """
 
     sizes: Tensor
@@ -32,4 +32,4 @@ class Iterates(NamedTuple):
 
 
 FusedSolve: TypeAlias = Callable[[Any, Tensor, Goal], Iterates]
-"""A whole iteration from zero as one kernel. It takes the matrix, right-hand sides and goal."""
+"""A whole iteration from zero as one kernel: `solve(matrix, f, goal)`."""

@@ -1,4 +1,4 @@
-"""The CPU's backend. Whatever needs a gradient falls to the reference."""
+"""The CPU backend, compiled by numba. Whatever needs a gradient uses the torch reference."""
 
 from functools import cache, partial
 from importlib import import_module
@@ -24,7 +24,10 @@ def _small_and_plain(batch: Any) -> bool:
 
 
 def _for_small_rows(name: str) -> Any:
-    """A step of a prediction, which is compiled only where torch's overhead would outweigh it."""
+    """Return a prediction kernel that uses numba for small rows, and otherwise the reference.
+
+    Compiled code pays only where torch's overhead would outweigh the arithmetic.
+    """
     compiled, reference = _compiled("mixture", name), getattr(Backend, name)
     return staticmethod(
         lambda rows, *given: (compiled if _small_and_plain(rows) else reference)(rows, *given)
@@ -69,7 +72,7 @@ class NumbaBackend(Backend):
 
 
 class Host:
-    """Sparse set-ups, which run on the CPU whatever the device, as SuperLU does."""
+    """Sparse analyses, factorisations and preconditioners, which run on the CPU for any device."""
 
     analyse = _compiled("factors", "Analysis")
     triangles = _compiled("triangles", "Triangles")

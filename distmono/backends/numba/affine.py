@@ -46,13 +46,13 @@ def affine_measure(terms: Terms, weights: Tensor, f: Tensor, u: Tensor | None) -
 
 
 def rows_of(batch: Tensor) -> np.ndarray:
-    """A contiguous array, with one row if all the samples share it."""
+    """Convert a batch to a contiguous NumPy array, with one row if all the samples share it."""
     return as_numpy((batch if batch.stride(0) else batch[:1]).resolve_conj().contiguous())
 
 
 @kernel
 def group(first: int, batch: np.ndarray) -> tuple[int, ...]:
-    """The eight rows of a batch from `first` on."""
+    """Return the indices of the eight rows from `first` on, clamped to the batch's last row."""
     last = len(batch) - 1
     a, b, c, d = min(first, last), min(first + 1, last), min(first + 2, last), min(first + 3, last)
     e, f, g = min(first + 4, last), min(first + 5, last), min(first + 6, last)
@@ -61,7 +61,10 @@ def group(first: int, batch: np.ndarray) -> tuple[int, ...]:
 
 @kernel
 def blank(rows: int, like: np.ndarray) -> np.ndarray:
-    """Lanes that start at a cache line, since a load across two takes twice as long."""
+    """Allocate an uninitialised array of lanes, (rows, 8), with the dtype of `like`.
+
+    It is aligned to a cache line, since a load across two takes twice as long.
+    """
     room = np.empty((rows + 1) * LANES * like.itemsize, np.uint8)
     start = np.int64(64 - room.ctypes.data % 64)
     return room[start : start + rows * LANES * like.itemsize].view(like.dtype).reshape(rows, LANES)
@@ -69,6 +72,7 @@ def blank(rows: int, like: np.ndarray) -> np.ndarray:
 
 @kernel
 def take_group(x: np.ndarray, batch: np.ndarray, first: int) -> None:
+    """Copy eight rows of `batch`, (samples, n), from `first` on, into the lanes `x`, (n, 8)."""
     samples = group(first, batch)
     for i in range(batch.shape[1]):
         store(x, i, gather(batch, samples, i))
@@ -76,6 +80,7 @@ def take_group(x: np.ndarray, batch: np.ndarray, first: int) -> None:
 
 @kernel
 def give_group(batch: np.ndarray, first: int, x: np.ndarray) -> None:
+    """Copy the lanes `x`, (n, 8), into the rows of `batch`, (samples, n), from `first` on."""
     samples = group(first, batch)
     for i in range(batch.shape[1]):
         scatter(batch, samples, i, load(x, i))
@@ -83,6 +88,7 @@ def give_group(batch: np.ndarray, first: int, x: np.ndarray) -> None:
 
 @kernel
 def multiply(y: np.ndarray, x: np.ndarray, weights: np.ndarray, terms: Segments) -> None:
+    """Set `y = A x` in each lane. `x` and `y` are (unknowns, 8), and `weights` is (parts, 8)."""
     firsts, parts, starts, columns, values, _, _ = terms
     for i in range(len(x)):
         total = zero(x)
@@ -96,7 +102,7 @@ def multiply(y: np.ndarray, x: np.ndarray, weights: np.ndarray, terms: Segments)
 
 @kernel
 def find_scales(scales: np.ndarray, weights: np.ndarray, first: int, terms: Segments) -> None:
-    """What brings each row of a group's matrices to unit size."""
+    """Fill `scales`, (unknowns, 8), with the `row_scales` of the eight matrices from `first` on."""
     samples, sizes = group(first, weights), np.empty((weights.shape[1], LANES))
     for lane in range(LANES):
         for part in range(len(sizes)):
@@ -122,7 +128,11 @@ def _product(out: np.ndarray, u: np.ndarray, weights: np.ndarray, terms: Segment
 def _measure(
     sums: np.ndarray, f: np.ndarray, u: np.ndarray, weights: np.ndarray, terms: Segments
 ) -> None:
-    """An empty `u` stands for zero."""
+    """Fill `sums`, (samples, 4), with the inner products r.r, Wr.Wr, Ws.Wr and Ws.Ws.
+
+    Here r = f - A u, W holds the row scales and s the row sums. An empty `u` stands for zero, and
+    only then are the last two computed.
+    """
     n = f.shape[1]
     x, y, w = blank(n, f), blank(n, f), blank(weights.shape[1], f)
     scales, squares = blank(n, terms.values), np.empty((LANES, 4))

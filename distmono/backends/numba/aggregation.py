@@ -19,7 +19,10 @@ _GROUNDED = 0.25  # With this share of its diagonal in its row sum, the smoother
 
 
 class Network(NamedTuple):
-    """Each node's conductances to others, in compressed rows, and its `leak` to zero."""
+    """A weighted graph: the conductances between nodes in CSR form, and each node's row sum.
+
+    The row sum, `leak`, is the node's conductance to ground.
+    """
 
     starts: np.ndarray
     others: np.ndarray
@@ -28,7 +31,10 @@ class Network(NamedTuple):
 
 
 class Aggregation:
-    """The levels of one matrix. Calling it applies a cycle, which is not quite linear."""
+    """The aggregation hierarchy of one matrix. A call applies one K-cycle to a residual, (n,).
+
+    The cycle is slightly nonlinear, because of its inner Krylov steps.
+    """
 
     def __init__(self, matrix: scipy.sparse.csr_array) -> None:
         starts, columns = matrix.indptr.view("u4"), matrix.indices.view("u4")
@@ -60,7 +66,7 @@ class Aggregation:
         return self._cycle(0, residual, False)[0] if self._levels else self._coarsest(residual)
 
     def _cycle(self, level: int, f: np.ndarray, multiplied: bool) -> tuple[np.ndarray, np.ndarray]:
-        """A correction and, if it is to be `multiplied`, the matrix's product with it."""
+        """Run a cycle from `level`. Return the correction u, and `A u` (valid if `multiplied`)."""
         lower, groups, count = self._levels[level]
         u, work, coarse = np.empty_like(f), np.empty_like(f), np.zeros(count + 1)
         _down(u, work, coarse, f, groups, *lower)
@@ -69,7 +75,10 @@ class Aggregation:
         return u, work
 
     def _two_steps(self, level: int, f: np.ndarray) -> np.ndarray:
-        """Two steps of flexible CG, which make up for the crudeness of constant interpolation."""
+        """Solve a coarse level approximately by two steps of flexible CG, or the coarsest exactly.
+
+        The Krylov steps make up for the crudeness of piecewise constant interpolation.
+        """
         if level == len(self._levels):
             return self._coarsest(f)
         first, image = self._cycle(level, f, True)
@@ -87,7 +96,7 @@ class Aggregation:
 def _lower_half(
     starts: np.ndarray, others: np.ndarray, conductances: np.ndarray, leak: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """The conductances to earlier nodes, in compressed rows, and the inverse of the diagonal."""
+    """Return the conductances below the diagonal as three CSR arrays, and the inverse diagonal."""
     firsts, inverse, kept = np.zeros_like(starts), np.empty_like(leak), index(0)
     columns, values = np.empty(len(others) // 2 + 1, np.uint32), np.empty(len(others) // 2 + 1)
     for i in range(index(len(leak))):
@@ -109,9 +118,10 @@ def _pair(
     weights: np.ndarray,
     left_out: np.ndarray,
 ) -> tuple[np.ndarray, int]:
-    """Each node's pair, and their count, which is also the number of the nodes that are `left_out`.
+    """Do one pass of pairwise aggregation. Return each node's aggregate, (n,), and their count.
 
-    A node with no good free neighbour joins a neighbour's pair, or else stays alone.
+    The nodes that are `left_out` get the index `count`. A node with no good free neighbour joins a
+    neighbour's pair, or else stays alone.
     """
     n, count = len(weights), 0
     pairs = np.full(n, n, np.uint32)
@@ -144,7 +154,10 @@ def _merge(
     pairs: np.ndarray,
     count: int,
 ) -> tuple[np.ndarray, ...]:
-    """The network of the pairs. Conductances are only ever added, so none loses its digits."""
+    """Return the arrays of the coarse `Network`, whose nodes are the aggregates `pairs`.
+
+    Conductances are only ever added, so no digits are lost to cancellation.
+    """
     heads, following = np.full(count + 1, -1, np.int32), np.empty(len(leak), np.int32)
     for node in range(len(leak) - 1, -1, -1):
         following[node], heads[pairs[node]] = heads[pairs[node]], node
@@ -182,7 +195,10 @@ def _down(
     conductances: np.ndarray,
     inverse: np.ndarray,
 ) -> None:
-    """A forward sweep from zero, whose residual comes from the same pass over the matrix."""
+    """Presmooth by a forward Gauss-Seidel sweep from zero; restrict the residual to `coarse`.
+
+    The residual comes from the same pass over the matrix as the sweep.
+    """
     for i in range(index(len(f))):
         total, residual[i] = f[i], 0
         for k in range(starts[i], starts[i + 1]):
@@ -207,7 +223,10 @@ def _up(
     conductances: np.ndarray,
     inverse: np.ndarray,
 ) -> None:
-    """Add the coarse correction and sweep backwards. If `multiplied`, leave `A u` in `work`."""
+    """Add the coarse correction to `u`, and postsmooth by a backward Gauss-Seidel sweep.
+
+    If `multiplied`, leave `A u` in `work`.
+    """
     for i in range(index(len(f))):
         u[i], work[i] = u[i] + coarse[groups[i]], 0
     for back in range(len(f)):

@@ -35,11 +35,12 @@ class Supernodes(NamedTuple):
 
 
 class Elimination:
-    """An ordering of a pattern in compressed rows, and the size of the factors that it gives.
+    """A minimum-degree ordering of a CSR pattern, and the size of the factors that it gives.
 
     Attributes:
-        order: The unknowns in the order of their elimination. `place` is its inverse.
-        entries: How many L has, with its diagonal. `operations` counts its multiply-adds.
+        order: The unknowns in the order of their elimination. `place` is the inverse permutation.
+        entries: The number of entries in L, with its diagonal.
+        operations: The number of multiply-adds that computing L takes.
     """
 
     def __init__(self, starts: np.ndarray, columns: np.ndarray) -> None:
@@ -61,13 +62,19 @@ class Elimination:
 
 
 def by_subtrees(lower: scipy.sparse.csr_array) -> np.ndarray:
-    """An order that keeps a lower triangle triangular, and puts rows that need each other close."""
+    """Return a postorder of the elimination tree of a lower triangular matrix.
+
+    It keeps the matrix triangular, and puts rows that depend on each other close together.
+    """
     graph = lower.indptr.astype(np.int32), lower.indices.astype(np.int32)
     return _postorder(_parents(*graph, np.arange(len(lower.indptr) - 1, dtype=np.int32)))
 
 
 def _minimum_degree(starts: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """SciPy offers SuperLU's ordering only with a factorisation, so this one drops every entry."""
+    """Return SuperLU's multiple minimum-degree ordering of a symmetric pattern.
+
+    SciPy offers it only with a factorisation, so this runs an ILU that drops every entry.
+    """
     n = len(starts) - 1
     identity = (columns == np.repeat(np.arange(n), np.diff(starts))).astype(float)
     matrix = scipy.sparse.csc_array((identity, columns, starts), (n, n))
@@ -96,7 +103,7 @@ def _parents(starts: np.ndarray, columns: np.ndarray, order: np.ndarray) -> np.n
 
 @kernel
 def _postorder(parents: np.ndarray) -> np.ndarray:
-    """An order in which each subtree is a run that ends at its root."""
+    """Return a postorder of the tree: each subtree is contiguous, and ends at its root."""
     n = len(parents)
     sizes, ends, order = np.ones(n + 1, np.int64), np.empty(n + 1, np.int64), np.empty(n, np.int64)
     for j in range(n):

@@ -49,7 +49,10 @@ def build(
 
 @inlined
 def _typical(parts: tuple[np.ndarray, ...], sample: int) -> float:
-    """The first entry that is not zero, from the middle of the domain on."""
+    """Return a typical entry of a sample's matrix, by which to scale it.
+
+    It is the first nonzero of its parts, searching each from the middle of the domain.
+    """
     for part in parts:
         values = part[sample % len(part)].ravel()
         for i in range(-len(values) // 2, len(values) // 2):

@@ -24,11 +24,11 @@ _OPTIONS: dict[str, Any] = {
 }
 
 index: Any = numba.uint64
-"""Kernels index with unsigned numbers, or numba's check for negative ones stops vectorisation."""
+"""The unsigned type of kernels' indices. numba's check for negative ones stops vectorisation."""
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile on first use, to run without the interpreter's lock, and keep the code on disk."""
+    """Compile a function with numba on first use, to run without the GIL; cache it on disk."""
     try:
         return numba.njit(cache=True, nogil=True, **_OPTIONS, **options)(function)
     except RuntimeError:  # Neither the installation nor the user's home can be written to.
@@ -36,18 +36,24 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """A kernel whose source is pasted into its callers, for one that each calls only once."""
+    """Compile a kernel that is inlined into its callers. Use it where each calls it only once."""
     return kernel(function, inline="always")
 
 
 def routine(function: Callable[..., Any], **options: Any) -> Any:
-    """A function that only kernels call, and that allocates nothing, so counts no references."""
+    """Compile a function that only kernels call, with no Python wrapper or reference counting.
+
+    It must allocate nothing.
+    """
     options |= {"no_cpython_wrapper": True, "_nrt": False}
     return numba.njit(**_OPTIONS, **options)(function)
 
 
 class _Announcer(event.Listener):
-    """Explains the pause. numba raises this event only when its cache lacks the code."""
+    """Logs a notice when kernels start to compile, to explain the pause.
+
+    numba raises the event only when its cache lacks the code.
+    """
 
     def on_start(self, started: Any) -> None:
         dispatcher = started.data["dispatcher"]
@@ -75,13 +81,16 @@ event.register("numba:compile", _Announcer())
 
 
 def as_boxes(batch: Tensor) -> np.ndarray:
-    """A batch as a contiguous array with three grid axes, so that one kernel serves 1D to 3D."""
+    """Convert a batch to a contiguous array, (samples, n0, n1, n2), so one kernel serves 1D to 3D.
+
+    Missing grid axes come first, with length 1.
+    """
     shape = (len(batch), *[1] * (4 - batch.ndim), *batch.shape[1:])
     return as_numpy(batch.contiguous()).reshape(shape)
 
 
 @kernel
 def gives_up(steps: int, excess: float, earlier: float, patience: float) -> bool:
-    """`solvers.method.gives_up` for one sample, when `steps` is a power of two."""
+    """Apply the test of `solvers.method.gives_up` to one sample; `steps` is a power of two."""
     left = steps / 2 * np.log(excess) / np.log(earlier / excess)
     return steps >= max(4, patience / 2) and not 0 <= left <= patience

@@ -1,4 +1,4 @@
-"""The kernels of conjugate gradients in double precision, around a cycle in single."""
+"""Multigrid-preconditioned conjugate gradients in double precision, with the cycle in single."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,16 @@ from distmono.backends.numba.levels import INVERSE, FlatLevels, pack, unpack, wr
 
 
 class Workspace(NamedTuple):
-    """All the memory of one system's solve. It starts at zero, and serves system after system."""
+    """The work arrays of one system's solve. They start at zero, and are reused for the next.
+
+    Attributes:
+        table: The levels' matrices and weights, (axes + 3, length), as `levels` describes.
+        scratch: Space for coarsening, (2, length).
+        work: The vectors of a cycle, (4, length).
+        direction: The search direction on the finest level.
+        matrix: The finest level's faces and shift in double precision, (parts, points).
+        vectors: The iterate, the residual and `A @ direction` in double precision, (3, points).
+    """
 
     table: np.ndarray
     scratch: np.ndarray
@@ -36,9 +45,10 @@ def solve(
 ) -> np.ndarray:
     """Solve `A out = residuals`, one system after another so that each stays in the cache.
 
-    It returns which it gave up. This is `FlexibleCG` around a cycle. Directions are kept in
-    single precision, which costs nothing: their images and step lengths are exact, so the residual
-    is too. A system's levels are built on the spot, which takes no longer than fetching them would.
+    Returns a mask, (samples,), of the systems that it gave up. This is `FlexibleCG` preconditioned
+    by a multigrid cycle. Directions p are kept in single precision, which costs no accuracy: `A p`
+    and the step lengths are in double, so the residual is too. A system's levels are built on the
+    spot, which takes no longer than fetching them would.
     """
     table, scratch, work, p, a, vectors = space
     views, shifted, wraps = levels.views[0], len(a) > len(periodic), np.array(periodic)
@@ -125,7 +135,10 @@ def _advance(
     start: int,
     stop: int,
 ) -> tuple[float, float]:
-    """Step along `p`, hand the residual to the next cycle, and return its two norms."""
+    """Update `u` and `r` by a step of `length` along `p`, and return `|r|` and `|r / diagonal|`.
+
+    `single` receives `scale * r` in single precision, for the next cycle.
+    """
     squares = scaled = 0.0
     for i in range(start, stop):
         u[i] += length * p[i]

@@ -1,4 +1,4 @@
-"""The kernels of a cycle, in single precision.
+"""The kernels of a multigrid cycle, in single precision.
 
 `periodic` is a tuple, so that its length, the dimension, is known when a kernel is compiled.
 """
@@ -30,7 +30,7 @@ Axes = tuple[bool, ...]
 
 @routine
 def reach(views: np.ndarray, periodic: Axes) -> tuple[int, int, int, int]:
-    """The range that holds a level's unknowns, and the strides of its first two axes."""
+    """Return the flat start and stop of a level's unknowns, and its first two axes' strides."""
     start, stop = span(views[0])
     first = index(views[0, 3])
     return start + first, stop - first, first, index(views[min(1, len(periodic) - 1), 3])
@@ -59,7 +59,7 @@ def sweep(
     periodic: Axes,
     shifted: bool,
 ) -> None:
-    """A weighted Jacobi sweep from `x`; or, with no weight, the residual."""
+    """Write a weighted Jacobi sweep from `x` to `out`, or the residual if `weight` is zero."""
     wrap(x, views, periodic)
     start, stop, first, second = reach(views, periodic)
     shift, inverse = table[len(periodic) + SHIFT], table[len(periodic) + INVERSE]
@@ -117,7 +117,7 @@ def correct(
     periodic: Axes,
     shifted: bool,
 ) -> None:
-    """One cycle on each residual, with the table of its entry in `samples`."""
+    """Apply one multigrid cycle to each `residuals[i]`, with the levels `tables[samples[i]]`."""
     work = np.empty((4, levels.length), np.float32)
     for row, sample in enumerate(samples):
         work[:] = 0

@@ -36,7 +36,10 @@ def dense_solve(terms: Tensor, weights: Tensor, vectors: Tensor, symmetric: bool
 def _solve(
     out: np.ndarray, terms: np.ndarray, weights: np.ndarray, vectors: np.ndarray, symmetric: bool
 ) -> None:
-    """A = L D^-1 U by Crout's method. L and the transpose of U are packed triangles, row by row."""
+    """Factorise each sample's matrix as A = L D^-1 U by Crout's method, and solve into `out`.
+
+    L and the transpose of U are packed triangles, stored row by row.
+    """
     n = out.shape[1]
     lower = blank(n * (n + 1) // 2, out)
     upper = lower if symmetric else blank(n * (n + 1) // 2, out)

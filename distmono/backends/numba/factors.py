@@ -30,7 +30,7 @@ LaneSamples = tuple[int, ...]
 
 
 class Analysis(Elimination):
-    """What the matrices of one pattern, given in compressed rows, share in their factorisation."""
+    """The symbolic factorisation of a CSR pattern, shared by all the matrices that have it."""
 
     lanes = LANES
 
@@ -45,10 +45,11 @@ class Analysis(Elimination):
     def factorise(
         self, values: Tensor, symmetric: bool
     ) -> Callable[[Tensor, Tensor, LaneSamples], None]:
-        """Factorise up to eight matrices, (samples, entries).
+        """Factorise up to eight matrices, given their CSR `values`, (samples, entries).
 
-        Returns `solve(out, f, rows)`, in which lane k solves for `f[rows[k]]`, writes that row of
-        `out`, and has the matrix k, or the last. Where rows repeat, the last lane is kept.
+        Returns `solve(out, f, rows)`, in which lane k solves for `f[rows[k]]` and writes
+        `out[rows[k]]`. It uses matrix k, or the last matrix if there are fewer. Where `rows`
+        repeat, the last lane's result is kept.
         """
         nodes, entries = self._plan
         size, n = int(nodes.panels[-1]), len(self.order)
@@ -68,9 +69,11 @@ class Analysis(Elimination):
 def _entries_by_column(
     starts: np.ndarray, columns: np.ndarray, place: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Where the list of each column of L, and then of each row of U, starts; and the lists.
+    """Group the entries of a CSR pattern by the column of L or the row of U that they fall in.
 
-    An item is an entry's number, and its other index in the order of elimination.
+    Returns `bounds` and `items`, (entries, 2). Group g is `items[bounds[g] : bounds[g + 1]]`, with
+    the n columns of L first and then the rows of U. An item holds an entry's CSR index, and its
+    other coordinate in the order of elimination.
     """
     n = len(place)
     bounds, items = np.zeros(2 * n + 2, np.int64), np.empty((len(columns), 2), np.int32)
@@ -158,7 +161,7 @@ def _finish_panel(
     width: int,
     height: int,
 ) -> None:
-    """Eliminate a supernode's own columns from each other."""
+    """Factorise a supernode's dense panel, once the earlier supernodes have updated it."""
     for j in range(width):
         for side in range(2 - symmetric):
             own, other = (upper, lower) if side else (lower, upper)

@@ -1,4 +1,4 @@
-"""The incomplete factorisation ILU(0), and van der Vorst's BiCGSTAB around it."""
+"""The incomplete factorisation ILU(0), and van der Vorst's BiCGSTAB preconditioned by it."""
 
 import numpy as np
 import torch
@@ -10,8 +10,11 @@ from distmono.core.arrays import as_numpy
 from distmono.linalg import Matrix
 
 IncompleteFactors = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-"""Row starts, columns, the first entry of each row on or after the diagonal, the entries of L
-and of U with its rows divided by their pivots, and the inverse pivots."""
+"""ILU(0) factors in CSR form, as five arrays.
+
+They are the row starts; the columns; the index of each row's first entry on or after the diagonal;
+the entries of L, and of U with its rows divided by their pivots; and the inverse pivots.
+"""
 
 
 def incomplete_factors(
@@ -28,7 +31,10 @@ def incomplete_solve(factors: IncompleteFactors, f: np.ndarray) -> np.ndarray:
 
 
 def bicgstab(matrix: Matrix, f: Tensor, goal: Goal) -> Iterates:
-    """Solve for `f`, (samples, *matrix.shape). A step is one use of the factors."""
+    """Solve for `f`, (samples, *matrix.shape), by ILU(0)-preconditioned BiCGSTAB from zero.
+
+    A step is one application of the preconditioner, which is half a BiCGSTAB iteration.
+    """
     starts, columns, values = matrix.compressed()
     scales, loads = as_numpy(matrix.row_scales.flatten(1)), as_numpy(f.flatten(1).contiguous())
     u, steps, factors = np.zeros_like(loads), np.zeros(len(f), np.int64), None
@@ -99,7 +105,10 @@ def _bicgstab(
     max_steps: int,
     patience: float,
 ) -> tuple[int, bool]:
-    """Its inner products are those of rows at unit size, so that no row's scale matters."""
+    """Run BiCGSTAB on one system, updating `u` and `r`. Return its steps and whether it gave up.
+
+    Inner products are weighted by the row `scales`, so that no row's scale matters.
+    """
     starts, columns, n = factors[0], factors[1], len(u)
     shadow, p, z, v, t = np.empty((5, n), u.dtype)
     for i in range(n):

@@ -1,4 +1,4 @@
-"""Arithmetic on eight numbers at once, each of which belongs to another matrix.
+"""SIMD arithmetic on eight numbers at once, one in each *lane*, each from a different sample.
 
 numba does not vectorise loops as short as these, so the vectors are a type of their own. An array
 of them is (rows, 8). A complex row holds its eight real parts and then its eight imaginary ones,
@@ -19,7 +19,7 @@ intrinsic: Callable[..., Any] = numba.extending.intrinsic  # Callers leave out t
 
 
 class Lanes(numba.types.Type):
-    """One vector of real numbers, or two for the parts of complex ones."""
+    """The numba type of eight lanes: one SIMD vector if real, and two if complex."""
 
     def __init__(self, parts: int) -> None:
         self.parts = parts
@@ -37,7 +37,7 @@ def _lanes_of(array: Any) -> Lanes:
 
 
 def _row(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    """A pointer to the row of an array, which are the first two arguments."""
+    """Emit a pointer to `array[row]`, where those are the intrinsic's first two arguments."""
     array, index = signature.args[:2]
     data = context.make_array(array)(context, builder, values[0]).data
     start = builder.bitcast(data, ir.ArrayType(_DOUBLES, _lanes_of(array).parts).as_pointer())
@@ -68,7 +68,7 @@ def zero(_: Any, like: Any) -> Any:
 
 @intrinsic
 def gather(_: Any, batch: Any, samples: Any, column: Any) -> Any:
-    """`batch[samples, column]` for eight samples of an ordinary array."""
+    """Load `batch[samples, column]` into lanes, from an ordinary array and eight row indices."""
     kind = _lanes_of(batch)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -85,7 +85,7 @@ def gather(_: Any, batch: Any, samples: Any, column: Any) -> Any:
 
 @intrinsic
 def scatter(_: Any, batch: Any, samples: Any, column: Any, value: Any) -> Any:
-    """The reverse of `gather`. Of lanes that name one sample, the last is kept."""
+    """Store lanes to `batch[samples, column]`. Where `samples` repeat, the last lane is kept."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         parts = _parts(builder, values[3])
@@ -97,7 +97,7 @@ def scatter(_: Any, batch: Any, samples: Any, column: Any, value: Any) -> Any:
 
 
 def _places(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
-    """Pointers to one column of a C-ordered batch, in the rows that a tuple of numbers names."""
+    """Emit the eight pointers to `batch[samples, column]`, for a C-ordered batch."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
     number = ir.ArrayType(ir.DoubleType(), _lanes_of(signature.args[0]).parts)
     start, width = (
@@ -151,7 +151,7 @@ def _reciprocal(builder: Any, a: list[Any]) -> list[Any]:
 
 @intrinsic
 def less_product(_: Any, c: Any, a: Any, b: Any) -> Any:
-    """`c - a b`, in which `a` may be real beside complex numbers."""
+    """Return `c - a * b`. `a` may be real while the others are complex."""
     return c(c, a, b), _emitter(_less_product)
 
 
@@ -172,7 +172,7 @@ def reciprocal(_: Any, a: Any) -> Any:
 
 @intrinsic
 def spread(_: Any, number: Any) -> Any:
-    """One real or complex double in every lane."""
+    """Broadcast one real or complex double to every lane."""
     kind = Lanes(1 + isinstance(number, numba.types.Complex))
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

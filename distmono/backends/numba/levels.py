@@ -20,17 +20,29 @@ from distmono.backends.numba.compiler import index, routine
 from distmono.core.grid import Grid
 
 SHIFT, INVERSE, WEIGHT = 0, 1, 2
-"""The rows after the faces. INVERSE is one over the diagonal, and zero at ghosts."""
+"""The indices of a table's rows, counted from the end of the faces' rows.
+
+SHIFT is the stencil's shift, INVERSE is one over the diagonal (zero at ghosts), and WEIGHT holds
+the interpolation weights.
+"""
 
 CACHE_LINE = 16
-"""In single-precision numbers."""
+"""The length of a cache line, in single-precision numbers."""
 
 START, SMOOTH, DOWN, UP, SOLVE = range(5)
 """The operations of a cycle."""
 
 
 class FlatLevels(NamedTuple):
-    """`views` is (levels, axes, 4), `sweeps` (levels, 2), and `program` has (operation, level)."""
+    """The memory layout of a grid's multigrid levels, and the schedule of a cycle.
+
+    Attributes:
+        views: Each level's view along each axis, (levels, axes, 4).
+        axes: The axis that each level halves, (levels,); -1 on the coarsest.
+        sweeps: The weights of the two Jacobi sweeps, (levels, 2); zero for no smoothing.
+        program: The cycle as rows of (operation, level).
+        length: The length of a table's row, which holds every level.
+    """
 
     views: np.ndarray
     axes: np.ndarray
@@ -74,7 +86,10 @@ def flat_levels(grid: Grid, visits: int) -> FlatLevels:
 
 
 def aligned_zeros(rows: int, length: int, dtype: type, levels: FlatLevels) -> np.ndarray:
-    """Rows in which the kernels' loops start on a cache line, which makes them a fifth faster."""
+    """Return zeros, (rows, at least length), aligned so that kernels' loops start on a cache line.
+
+    That makes the loops a fifth faster.
+    """
     length += -length % CACHE_LINE
     room: np.ndarray = np.zeros(rows * length + CACHE_LINE, dtype)
     start = -(room.ctypes.data // room.itemsize + levels.views[0, 0, 3]) % CACHE_LINE
@@ -83,7 +98,7 @@ def aligned_zeros(rows: int, length: int, dtype: type, levels: FlatLevels) -> np
 
 @routine
 def span(view: np.ndarray) -> tuple[int, int]:
-    """Where a level starts and stops."""
+    """Return the flat start and stop of a level, ghosts included."""
     return index(view[0]), index(view[0] + view[1] * (view[2] + 2) * view[3])
 
 
@@ -117,7 +132,10 @@ def wrap(x: np.ndarray, views: np.ndarray, periodic: tuple[bool, ...]) -> None:
 
 @routine
 def _origin(views: np.ndarray, i: int, j: int) -> int:
-    """Where line (i, j) of the finest level starts, with missing axes taken to come first."""
+    """Return the flat index at which line (i, j) of the finest level starts.
+
+    A grid with fewer than three axes lacks the first ones.
+    """
     axes = len(views)
     at = 1
     if axes > 1:
@@ -129,7 +147,7 @@ def _origin(views: np.ndarray, i: int, j: int) -> int:
 
 @routine
 def pack(flat: np.ndarray, box: np.ndarray, views: np.ndarray, scale: float) -> None:
-    """Copy a three-axis array into the finest level."""
+    """Copy `scale * box`, a three-axis array, into the finest level of `flat`."""
     for i in range(box.shape[0]):
         for j in range(box.shape[1]):
             at = _origin(views, i, j)
@@ -150,10 +168,11 @@ def unpack(box: np.ndarray, flat: np.ndarray, views: np.ndarray, scale: float) -
 def restrict(
     coarse: np.ndarray, fine: np.ndarray, weight: np.ndarray, view: np.ndarray, to: int, wraps: bool
 ) -> None:
-    """Restrict the level of `view` to the next, which starts at `to`, as do the weights.
+    """Restrict `fine`, on the level of `view`, to the next coarser level of `coarse`.
 
-    Counting ghosts, coarse point j is fine point 2 j. Fine point 2 j + 1 takes `weight[j]` from
-    it, and the rest from coarse point j + 1.
+    That level starts at index `to`, in both `coarse` and `weight`. Counting ghosts, coarse point j
+    is fine point 2 j. Interpolation gives fine point 2 j + 1 the share `weight[j]` of it, and the
+    rest from coarse point j + 1.
     """
     start, outer, n, inner = view[0], view[1], view[2], view[3]
     half, step, one = n // 2, index(inner), np.float32(1)
@@ -185,9 +204,10 @@ def restrict(
 def add_prolonged(
     fine: np.ndarray, coarse: np.ndarray, weight: np.ndarray, view: np.ndarray, source: int
 ) -> None:
-    """The transpose of `restrict`: add the level that starts at `source` to that of `view`.
+    """Interpolate the coarse level that starts at `source`, and add it to the level of `view`.
 
-    `fine` and `coarse` may be one array, but under one name the loops would not vectorise.
+    This is the transpose of `restrict`. `fine` and `coarse` may be one array, but under one name
+    the loops would not vectorise.
     """
     start, outer, n, inner = view[0], view[1], view[2], view[3]
     half, step, one = n // 2, index(inner), index(1)

@@ -11,7 +11,10 @@ _MANY_VALUES = 1 << 14
 
 
 def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
-    """The last axis only. Torch's transforms are the faster, but take longer to start."""
+    """Shift periodic fields by Fourier phases as the reference does, along the last axis only.
+
+    Small batches use SciPy's FFT: torch's is faster, but takes longer to start.
+    """
     n, few = fields.shape[axis], fields.numel() < _MANY_VALUES
     spectrum = scipy.fft.rfft(fields.numpy()) if few else torch.fft.rfft(fields).numpy()
     spectrum = np.ascontiguousarray(spectrum)
@@ -74,7 +77,7 @@ def _turn(lines: np.ndarray, angles: np.ndarray, n: int) -> None:
 
 @kernel
 def _products(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """`rows @ others.T`, for a few others."""
+    """Return `rows @ others.T`, where `others` has only a few rows."""
     products = np.empty((len(rows), len(others)), np.float32)
     for row in range(len(rows)):
         for other in range(len(others)):

@@ -1,4 +1,4 @@
-"""The multigrid kernels, behind tensors."""
+"""The tensor interface to the numba multigrid kernels."""
 
 import math
 from functools import lru_cache
@@ -42,7 +42,10 @@ def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
 
 
 def multigrid_cg(like: Stencil) -> FusedSolve:
-    """The function that it returns serves any stencil of this grid, on any number of threads."""
+    """Return a solve by multigrid-preconditioned CG, for any stencil on the grid of `like`.
+
+    Several threads may call it at once.
+    """
     levels = flat_levels(like.grid, 1)
     # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
     idle = _kept(like.grid, len(like.parts)) if like.size <= _KEPT_BETWEEN_SOLVES else []
@@ -67,7 +70,10 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
 
 
 def _parts(matrix: Stencil) -> tuple[np.ndarray, ...]:
-    """The faces and any shift, repeated to make four: each length of tuple is compiled afresh."""
+    """Return the faces and any shift as arrays, repeated to make a tuple of four.
+
+    numba would compile the kernels again for each length of tuple.
+    """
     return (tuple(map(as_boxes, matrix.parts)) * 4)[:4]
 
 
@@ -83,5 +89,5 @@ def _allocate(matrix: Stencil, levels: FlatLevels) -> conjugate.Workspace:
 
 @lru_cache(maxsize=1)
 def _kept(grid: Grid, parts: int) -> list[conjugate.Workspace]:
-    """The idle workspaces of the last grid that was solved on."""
+    """Return the pool of idle workspaces for a grid. Only the last grid's pool is kept."""
     return []

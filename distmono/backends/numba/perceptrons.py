@@ -1,4 +1,4 @@
-"""Every expert that a batch needs, in one kernel call.
+"""The forward pass of many small MLP experts on a batch, in one kernel call.
 
 A leaf gets only a few of a batch's inputs, and BLAS takes longer to start on so small a product
 than to do it. So inputs go through all the layers six at a time, in tiles that stay in registers.
@@ -23,6 +23,7 @@ intrinsic: Callable[..., Any] = numba.extending.intrinsic
 
 
 def ask(x: Tensor, groups: Mapping[int, np.ndarray], expert: Callable[[int], Perceptron]) -> Tensor:
+    """Apply each leaf's `Perceptron` to its rows of `x`, as the reference's `ask_experts` does."""
     inputs, leaves, y = x.contiguous().numpy().reshape(x.shape[0], -1), list(groups), None
     for start in range(0, len(leaves), _EXPERTS_AT_ONCE):
         some = leaves[start : start + _EXPERTS_AT_ONCE]
@@ -43,7 +44,11 @@ def _forward(
     addresses: np.ndarray,
     widths: np.ndarray,
 ) -> None:
-    """The next `counts[i]` of `rows` go through the `Perceptron` with weights at `addresses[i]`."""
+    """Evaluate each expert on its rows of `x`, (samples, inputs), into `y`, (samples, outputs).
+
+    Expert i takes the next `counts[i]` entries of `rows`, and has its `Perceptron.weights` at
+    `addresses[i]`.
+    """
     length = widths.max() + _COLUMNS
     values, result = np.zeros((_ROWS, length), np.float32), np.zeros((_ROWS, length), np.float32)
     for leaf, end in enumerate(counts.cumsum()):
@@ -71,7 +76,7 @@ def _copy(target: np.ndarray, source: np.ndarray, count: int) -> None:
 
 @intrinsic
 def _tile(_: Any, out: Any, values: Any, address: Any, n: Any, m: Any, column: Any) -> Any:
-    """Sixteen columns, from `column` on, of `out = bias + values[:, :n] @ matrix`.
+    """Compute sixteen columns, from `column` on, of `out = bias + values[:, :n] @ matrix`.
 
     The bias, (m,), and then the matrix, (n, m), lie at `address`. Columns past m come out as
     nonsense that nothing reads. `out` and `values` have one shape.
@@ -112,7 +117,10 @@ def _tile(_: Any, out: Any, values: Any, address: Any, n: Any, m: Any, column: A
 
 @kernel
 def _silu(values: np.ndarray, count: int) -> None:
-    """The library's exp does not vectorise, so this takes exp(t) as 2^k times a short series."""
+    """Apply SiLU in place to the first `count` of `values`.
+
+    The library's exp does not vectorise, so this takes exp(t) as 2^k times a short Taylor series.
+    """
     single = np.float32
     for i in range(index(count)):
         t = min(max(-values[i], single(-30)), single(60)) * single(1 / np.log(2))

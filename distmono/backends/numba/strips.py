@@ -17,10 +17,10 @@ _HEIGHT = 4
 
 
 class Strips(NamedTuple):
-    """An upper triangle with a unit diagonal, in strips of four rows.
+    """A unit upper triangular matrix, stored in strips of four rows.
 
-    Strip s has the square `corners[s]` on the diagonal. To its right are the `columns[starts[s] :
-    starts[s + 1]]`, each with a row of four `values`.
+    Strip s has the 4 x 4 diagonal block `corners[s]`. Its other entries lie in the columns
+    `columns[starts[s] : starts[s + 1]]`, each of which has a row of `values`, (columns, 4).
     """
 
     corners: np.ndarray
@@ -30,7 +30,10 @@ class Strips(NamedTuple):
 
 
 class StripFactors(NamedTuple):
-    """The matrix's `rows` and `columns`, in those orders, are `lower`.T (1 / `pivots`) `upper`."""
+    """LU factors in strips: `A[rows][:, columns] = lower.T @ diag(1 / pivots) @ upper`.
+
+    `pivots` holds the inverse pivots, padded with zeros to a whole number of strips.
+    """
 
     lower: Strips
     upper: Strips
@@ -40,7 +43,10 @@ class StripFactors(NamedTuple):
 
 
 def in_strips(superlu: Any, symmetric: bool) -> StripFactors:
-    """A symmetric matrix whose pivots stayed on the diagonal needs only one triangle."""
+    """Convert SuperLU's factors to `StripFactors`.
+
+    A symmetric matrix whose pivots stayed on the diagonal needs only one triangle.
+    """
     lower, upper = superlu.L, superlu.U
     symmetric = symmetric and np.array_equal(superlu.perm_r, superlu.perm_c)
     order = by_subtrees((lower if symmetric else abs(lower) + abs(upper).T).tocsr())
@@ -75,7 +81,10 @@ def _strips(triangle: Any, order: np.ndarray) -> Strips:
 
 @kernel
 def invert(z: np.ndarray, r: np.ndarray, work: np.ndarray, factors: StripFactors) -> None:
-    """Solve for `z`, which may be `r`. `work` has a row for each of the pivots."""
+    """Solve `A z = r` with the factors, for lanes of shape (unknowns, 8). `z` may be `r`.
+
+    `work` is scratch space, (len(factors.pivots), 8).
+    """
     for i in range(len(r)):
         store(work, i, load(r, factors.rows[i]))
     work[len(r) :] = 0

@@ -40,7 +40,10 @@ def sparse_survey(matrix: Any) -> RowFacts:
 
 
 def _three_axes(stencil: Stencil) -> tuple[Any, ...]:
-    """The faces of three axes, the shift, and which axes wrap. What is missing has no samples."""
+    """Return a stencil's faces, shift and periodic flags, padded to three axes for a kernel.
+
+    A missing axis or shift is an empty array.
+    """
     missing, nothing = 3 - len(stencil.shape), np.empty((0, 0, 0, 0))
     shift = nothing if stencil.shift is None else as_boxes(stencil.shift)
     faces = (*[nothing] * missing, *map(as_boxes, stencil.faces))
@@ -56,16 +59,20 @@ def _measure(
     shift: np.ndarray,
     wraps: tuple[bool, ...],
 ) -> None:
-    """It works on a line of the last axis at a time, in one loop that vectorises.
+    """Add the inner products r.r, Wr.Wr, Ws.Wr and Ws.Ws to the columns of `sums`, (samples, 4).
 
-    Arrays are taken flat, since slicing would cost more than a short line does. `deep`, `wide` and
-    `along` are the faces of the three axes.
+    Here r = f - A u is the residual, W holds the row scales and s the row sums. `f` and `u` are
+    (samples, n0, n1, n2). An empty `u` stands for zero, and only then are the last two computed.
+
+    It works on one line of the last axis at a time, in one loop that vectorises. Arrays are taken
+    flat, since slicing would cost more than a short line does. `deep`, `wide` and `along` are the
+    faces of the three axes.
     """
     _, layers, lines, n = f.shape
     loads, values, shifts = f.ravel(), u.ravel(), shift.ravel()
     deep, wide, along = faces[0].ravel(), faces[1].ravel(), faces[2].ravel()
     x, one, count, sheet = np.zeros(n + 2), index(1), index(n), index(lines * n)
-    # It is one at the faces of a line beyond which lies zero.
+    # `outer` is 1 at the two end faces of a line, unless its axis is periodic.
     outer = np.zeros(n + 1)
     outer[0] = outer[n] = not wraps[2]
     for sample in range(len(f)):
@@ -131,7 +138,10 @@ def _measure(
 
 @inlined
 def _neighbours(at: int, count: int, stride: int, wraps: bool) -> tuple[int, int, float, float]:
-    """The steps to the lines on either side along an axis, and for each 0 if zero lies there."""
+    """Return the flat offsets to the previous and next line along an axis, and a mask for each.
+
+    A mask is 0.0 if that line lies outside the domain, and otherwise 1.0.
+    """
     before, after = -1 if at else count - 1, 1 if at < count - 1 else 1 - count
     inside = np.float64(wraps or at > 0), np.float64(wraps or at < count - 1)
     return index(before * stride), index(after * stride), inside[0], inside[1]
@@ -141,7 +151,11 @@ def _neighbours(at: int, count: int, stride: int, wraps: bool) -> tuple[int, int
 def _pieces(
     labels: np.ndarray, faces: tuple[np.ndarray, ...], shift: np.ndarray, wraps: tuple[bool, ...]
 ) -> None:
-    """Union-find, in which unknown p is node p + 1 and whatever anchors a piece is node 0."""
+    """Fill `labels`, (samples, unknowns), with a stencil's `Nullspace` labels, by union-find.
+
+    Unknown p is node p + 1. Node 0 is the ground, to which a shift or a conducting boundary face
+    connects.
+    """
     shape = faces[2].shape[1], faces[2].shape[2], faces[2].shape[3] - 1
     strides = shape[1] * shape[2], shape[2], 1
     for sample, label in enumerate(labels):
@@ -180,7 +194,10 @@ def _pieces(
 
 @numba.njit(inline="always")
 def _join(above: np.ndarray, a: int, b: int) -> None:
-    """Rem's algorithm: the two paths are spliced on the way up, and the lower root stays."""
+    """Unite the sets of `a` and `b` in the forest of parents `above`, by Rem's algorithm.
+
+    The two paths are spliced on the way up, and the lower root stays.
+    """
     while above[a] != above[b]:
         if above[a] < above[b]:
             a, b = b, a
@@ -233,7 +250,7 @@ def _survey(starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> tupl
 
 @kernel
 def _spread(marks: np.ndarray, starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
-    """Mark all that can be reached from the marked unknowns, breadth first."""
+    """Extend `marks` to every unknown that a marked one reaches, by breadth-first search."""
     queue, count = np.empty(len(marks) + 1, np.uint32), 0
     for i in range(len(marks)):
         queue[count], count = i, count + marks[i]

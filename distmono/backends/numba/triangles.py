@@ -1,4 +1,4 @@
-"""One matrix's LU factors applied to eight vectors at a time, and conjugate gradients around them.
+"""Solves with one matrix's LU factors, eight vectors at a time, and CG preconditioned by them.
 
 Reading the factors is most of a solve's cost, and the eight lanes share it.
 """
@@ -37,19 +37,22 @@ from distmono.linalg.affine import Affine, Segments
 
 
 class Triangles:
-    """SuperLU's factors of a matrix."""
+    """SuperLU's factors of one matrix, rearranged for solves with eight vectors at a time."""
 
     def __init__(self, factors: Any, symmetric: bool) -> None:
         self._factors = in_strips(factors, symmetric)
 
     def solve(self, f: Tensor) -> Tensor:
-        """For right-hand sides of (samples, unknowns), which are complex if the matrix is."""
+        """Solve for `f`, (samples, unknowns), which must be complex if the matrix is."""
         out = f.new_empty(f.shape)
         _solve(out.numpy(), rows_of(f), self._factors)
         return out
 
     def conjugate_gradients(self, matrix: Affine, f: Tensor, goal: Goal) -> Iterates:
-        """Precondition symmetric matrices with the factors. For complex ones this is COCG."""
+        """Solve symmetric systems by CG from zero, preconditioned by these factors.
+
+        For complex symmetric matrices this is COCG.
+        """
         u, steps = f.new_empty(f.shape), torch.zeros_like(goal.max_steps)
         given_up = torch.zeros_like(steps, dtype=torch.bool)
         terms, outcome = matrix.terms, (u.numpy(), steps.numpy(), given_up.numpy())
@@ -70,7 +73,7 @@ def _solve(out: np.ndarray, f: np.ndarray, factors: StripFactors) -> None:
 
 @kernel
 def _dots(out: np.ndarray, column: int, x: np.ndarray, y: np.ndarray) -> None:
-    """Minus each lane's sum of products, with no conjugation."""
+    """Set `out[lane, column]` to minus each lane's unconjugated dot product of `x` and `y`."""
     total = zero(x)
     for i in range(len(x)):
         total = less_product(total, load(x, i), load(y, i))
@@ -90,7 +93,10 @@ def _iterate(
     max_steps: np.ndarray,
     patience: float,
 ) -> None:
-    """A lane that has finished takes steps of length zero, so no sample depends on the others."""
+    """Run preconditioned CG on eight systems at a time; fill `out`, `steps` and `given_up`.
+
+    A lane that has finished takes steps of length zero, so no sample depends on the others.
+    """
     n = f.shape[1]
     u, r, z, p, w = blank(n, f), blank(n, f), blank(n, f), blank(n, f), blank(weights.shape[1], f)
     work, scales = blank(len(factors.pivots), f), blank(n, terms.values)

@@ -4,12 +4,13 @@ from distmono.backends.torch import affine, mixture, multigrid, products
 
 
 class Backend:
-    """Every kernel, for any device.
+    """The reference implementation of every kernel, which runs on any device.
 
     Attributes:
-        asynchronous: Whether reading a value makes the host wait, so that loops seldom should.
+        asynchronous: Whether reading a value makes the host wait, so that loops should seldom do
+            so.
         block_unknowns: How many unknowns of a batch are solved for at a time.
-        cycle_launches: About how many launches on a GPU take as long as a small multigrid cycle.
+        cycle_launches: The time of a small multigrid cycle on a GPU, in kernel launches, roughly.
     """
 
     asynchronous = True

@@ -10,7 +10,10 @@ from distmono.linalg import Terms
 
 
 def affine_product(terms: Terms, weights: Tensor, u: Tensor) -> Tensor:
-    """`A u`, (samples, unknowns), for `weights` of (samples or 1, terms). Both take gradients."""
+    """Return `A u`, (samples, unknowns), differentiably in both `u` and `weights`.
+
+    `weights` is (samples or 1, terms).
+    """
     if (key := (u.device, u.dtype)) not in terms.cache:
         firsts, parts, starts, columns, values, *_ = terms.segments
         rows = np.repeat(np.arange(terms.size), np.diff(firsts))
@@ -25,15 +28,18 @@ def affine_product(terms: Terms, weights: Tensor, u: Tensor) -> Tensor:
 
 
 def affine_measure(terms: Terms, weights: Tensor, f: Tensor, u: Tensor | None) -> Tensor | None:
-    """The sums that `stencil_measure` describes, or None to leave them to the matrix."""
+    """Return the sums that `stencil_measure` describes, (samples, 4), for an affine family.
+
+    None, which the reference always returns, leaves the work to the matrix's generic code.
+    """
     return None
 
 
 def dense_solve(terms: Tensor, weights: Tensor, vectors: Tensor, symmetric: bool) -> Tensor:
-    """Solve with sums of `terms`, (terms, n, n), for `vectors`, (samples, n), all of one type.
+    """Solve dense systems whose matrices are weighted sums of `terms`, (terms, n, n).
 
-    `weights` is (samples, terms); it or `vectors` may have one row. A singular matrix gives NaN
-    or infinity.
+    `weights` is (samples, terms), and the right-hand sides `vectors` are (samples, n); either may
+    have one row. All have one dtype. A singular matrix gives NaN or infinity.
     """
     count = max(len(weights), len(vectors))
     matrices = torch.tensordot(weights, terms, 1).expand(count, -1, -1)

@@ -20,7 +20,7 @@ _CHUNK = 1 << 18  # values an expert takes at a time, since its hidden state is 
 
 
 def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
-    """Each sample u(t) as u(t + angle) along a periodic `axis` of period 2 pi, by Fourier phases.
+    """Shift each sample u(t) to u(t + angle) along an `axis` of period 2 pi, by Fourier phases.
 
     An even grid cannot hold its highest mode shifted, so that one moves by the nearest whole
     number of cells. The map is then orthogonal, and the opposite angle undoes it.
@@ -45,21 +45,28 @@ def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
 
 
 def phases(rows: Tensor, waves: Tensor) -> Tensor:
-    """(samples, pairs): each row's angle from a cosine to a sine, which alternate in `waves`."""
+    """Return the phases of some Fourier modes in `rows`, (samples, values), as (samples, modes).
+
+    `waves`, (2 * modes, values), holds each mode's cosine and then its sine.
+    """
     parts = rows @ waves.T
     # The small term keeps the gradient finite where there is no such mode.
     return torch.atan2(parts[:, 1::2], parts[:, ::2] + 1e-15)
 
 
 def likest(rows: Tensor, patterns: Tensor) -> Tensor:
-    """For each row, the number of the pattern with which its product is largest."""
+    """Return the index of the pattern that has the largest inner product with each row.
+
+    `rows` is (samples, values), and `patterns` is (patterns, values).
+    """
     return (rows.detach() @ patterns.T).argmax(1)
 
 
 def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tensor:
-    """Each of `rows` as `signs[g] * row[index[g]]`, where g is its entry of `element`.
+    """Apply a signed permutation to each of `rows`, (samples, values).
 
-    Element 0 is the identity.
+    A row becomes `signs[g] * row[index[g]]`, where g is its entry of `element`. Element 0 is the
+    identity.
     """
     return rows.gather(1, index.index_select(0, element)) * signs.index_select(0, element)[:, None]
 
@@ -97,7 +104,10 @@ def descend(
 def _descend_at_once(
     points: Tensor, directions: Tensor, sizes: np.ndarray, onward: np.ndarray
 ) -> np.ndarray:
-    """`descend` with one wait. A GPU scores every node sooner than it can be asked for a few."""
+    """Do what `descend` does with one GPU synchronisation, by scoring every node at once.
+
+    That is faster on a GPU than asking for a few nodes' scores at each level.
+    """
     lengths, children = (resident_array(table, points.device) for table in (sizes, onward))
     height, level = 0, np.zeros(1, np.int64)
     while not np.array_equal(below := np.unique(onward[level]), level):
@@ -116,7 +126,7 @@ def _descend_at_once(
 def ask_experts(
     x: Tensor, groups: Mapping[int, np.ndarray], expert: Callable[[int], Any]
 ) -> Tensor:
-    """The outputs for `x`, whose rows `groups[leaf]` go through the function `expert(leaf)`."""
+    """Apply `expert(leaf)` to the rows `groups[leaf]` of `x`; return the outputs in x's order."""
     order = moved(torch.from_numpy(np.concatenate(list(groups.values()))), x.device)
     inputs = x.index_select(0, order).split([len(rows) for rows in groups.values()])
     chunk = _CHUNK if x.is_cpu else 16 * _CHUNK
@@ -136,7 +146,7 @@ def ask_experts(
 
 
 def _ask_stack(groups: Sequence[tuple["Perceptron", Tensor]]) -> list[Tensor]:
-    """Several networks' answers, each to its own inputs, by one batched product a layer."""
+    """Evaluate several networks, each on its own inputs, by one batched product per layer."""
     networks, inputs = zip(*groups, strict=True)
     values = pad_sequence([group.flatten(1) for group in inputs], batch_first=True)
     layers = Perceptron.stacked(networks)
@@ -147,9 +157,10 @@ def _ask_stack(groups: Sequence[tuple["Perceptron", Tensor]]) -> list[Tensor]:
 
 
 class Perceptron:
-    """Affine `layers` of (bias, matrix), with SiLU after all but the first and the last two.
+    """An MLP for inference, whose `layers` are pairs of a bias, (m,), and a matrix, (n, m).
 
-    `weights` holds them end to end, for a kernel. An output is given the shape `shape`.
+    SiLU follows every layer but the first and the last two. `weights` holds the layers end to end,
+    for a kernel. Each output is reshaped to `shape`.
     """
 
     PADDING = 16
@@ -165,7 +176,7 @@ class Perceptron:
 
     @staticmethod
     def stacked(networks: Sequence["Perceptron"]) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's biases and matrices, as (networks, 1 or inputs, outputs)."""
+        """Stack each layer's biases, (networks, 1, m), and matrices, (networks, n, m)."""
         rows, parts = torch.stack([network.weights for network in networks]), networks[0]._parts
         pieces = rows.split([part.numel() for part in parts], dim=1)
         views = [

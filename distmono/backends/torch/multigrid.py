@@ -12,12 +12,18 @@ from distmono.linalg.stencil import Stencil
 
 
 def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
-    """One cycle from zero for definite stencils. `visits` is 1 for a V-cycle and 2 for a W."""
+    """Return a function that applies one multigrid cycle, from zero, for a definite stencil.
+
+    `visits` is 1 for a V-cycle and 2 for a W-cycle.
+    """
     return _Hierarchy(matrix, visits).cycle
 
 
 def multigrid_cg(like: Stencil) -> FusedSolve | None:
-    """Conjugate gradients around a V-cycle as one kernel. The reference takes a step at a time."""
+    """Return V-cycle-preconditioned CG as one kernel, or None if the backend has no such kernel.
+
+    The reference has none, so its solves go step by step.
+    """
     return None
 
 
@@ -77,7 +83,7 @@ def _prolong(coarse: Tensor, weights: Tensor, periodic: bool, n: int) -> Tensor:
 
 
 def _halve(matrix: Stencil, axis: int) -> tuple[Stencil, Tensor]:
-    """The coarse matrix, and the weights of interpolation from it."""
+    """Coarsen a stencil along one axis. Return the coarse stencil and the interpolation weights."""
     n, periodic = matrix.shape[axis], matrix.periodic[axis]
     parts = [part.expand(matrix.samples, *part.shape[1:]) for part in matrix.parts]
     parts = [part.movedim(axis + 1, -1) for part in parts]
@@ -116,7 +122,10 @@ def _series(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _placeholder(shape: list[int], periodic: tuple[bool, ...]) -> Grid:
-    """A grid with these unknowns. A coarse level's points are uneven, but nothing reads them."""
+    """Return a grid whose unknowns have this `shape`, for a coarse level's stencil.
+
+    The level's true points are unevenly spaced, but nothing reads them.
+    """
     wraps = [wrap and n > 1 for n, wrap in zip(shape, periodic, strict=True)]
     points = [n if wrap else n + 2 for n, wrap in zip(shape, wraps, strict=True)]
     return Grid(points, ["periodic" if wrap else "dirichlet" for wrap in wraps])

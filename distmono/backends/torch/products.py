@@ -1,4 +1,4 @@
-"""Products with matrices, surveys of them, and solves with their triangles."""
+"""Reference kernels: matrix products, null spaces, symmetry tests and triangular solves."""
 
 import warnings
 from collections.abc import Sequence
@@ -24,10 +24,11 @@ def stencil_product(stencil: Stencil, u: Tensor) -> Tensor:
 
 
 def stencil_measure(stencil: Stencil, f: Tensor, u: Tensor | None) -> Tensor | None:
-    """The sums for `Matrix.measure` and `best_constant` in one pass, or None to leave them to it.
+    """Compute the inner products for `Matrix.measure` and `best_constant` in one pass.
 
-    With r = f - A u, s the rows' sums and W the row scales, they are r.r, Wr.Wr, Ws.Wr and Ws.Ws,
-    as (samples, 4). The last two are wanted only where `u` is None, for zero.
+    With r = f - A u, s the row sums and W the row scales, they are r.r, Wr.Wr, Ws.Wr and Ws.Ws, as
+    (samples, 4). A `u` of None stands for zero, and only then are the last two needed. A result of
+    None, which the reference always gives, leaves the work to the matrix's generic code.
     """
     return None
 
@@ -71,7 +72,7 @@ def sparse_survey(matrix: Any) -> RowFacts:
 
 
 def sparse_product(matrices: Sequence[Any], device: torch.device) -> Product:
-    """Prepare to multiply by SciPy's matrices, which lie down the diagonal of one on the device."""
+    """Return the batched product with SciPy's `matrices`, held block-diagonally on `device`."""
     blocks = scipy.sparse.block_diag(matrices, format="csr")
     starts, columns, values = map(torch.tensor, (blocks.indptr, blocks.indices, blocks.data))
     with warnings.catch_warnings(action="ignore"):
@@ -88,7 +89,10 @@ def sparse_product(matrices: Sequence[Any], device: torch.device) -> Product:
 
 
 def forward_substitution(triangle: LowerTriangle) -> Product:
-    """Level scheduling: a front of unknowns needs only earlier fronts, so it is solved at once."""
+    """Return a function that solves with the lower triangles, by level scheduling.
+
+    A level of unknowns depends only on earlier levels, so it is solved all at once.
+    """
     starts, j, values, inverse_diagonal = triangle
     i, depth = np.repeat(np.arange(len(starts) - 1), np.diff(starts)), [0] * (len(starts) - 1)
     for row, column in zip(i.tolist(), j.tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""The backend for NVIDIA's GPUs. What is complex or needs a gradient falls to the reference."""
+"""The Triton backend for NVIDIA GPUs. Complex numbers and gradients use the torch reference."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ _OLDEST = (3, 6)
 
 
 def why_unusable() -> str | None:
-    """What keeps this machine from running Triton's kernels, if anything does."""
+    """Return the reason why this machine cannot run Triton's kernels, or None if it can."""
     try:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:

@@ -1,8 +1,8 @@
-"""The instructions of flexible conjugate gradients in double precision, around a cycle in single.
+"""The instructions of flexible CG in double precision, preconditioned by a cycle in single.
 
-They are the CPU's steps, with directions in single precision. `vectors` points to a system's
-iterate, its residual and its direction's image. `state` holds its scalars, and after them each
-inner product as a partial sum for every tile, so that no addition's order depends on the hardware.
+They are the numba backend's steps, with directions p in single precision. `vectors` points to a
+system's iterate u, its residual r and q = A p. `state` holds its scalars, and after them each inner
+product as a partial sum for every tile, so that no addition's order depends on the hardware.
 """
 
 import triton
@@ -28,7 +28,7 @@ def _total(state, which: tl.constexpr, tiles, TILES: tl.constexpr):
 
 @triton.jit
 def load(p, f, vectors, state, span, BLOCK: tl.constexpr, TILES: tl.constexpr):
-    """Start from zero."""
+    """Start CG from zero: set `u = p = 0` and `r = f`, and store this tile's part of `r.r`."""
     u, r, _ = vectors
     first, size, stride = span
     squares = tl.full([BLOCK], 0, tl.float64)
@@ -44,7 +44,7 @@ def load(p, f, vectors, state, span, BLOCK: tl.constexpr, TILES: tl.constexpr):
 
 @triton.jit
 def begin(state, goal, most, tiles, TILES: tl.constexpr):
-    """Decide whether there is anything to do."""
+    """Initialise a system's scalars, and decide whether it needs any step."""
     length = tl.sqrt(_total(state, PLAIN, tiles, TILES))
     going = (length > 0) & (tl.load(goal) < INFINITY) & (tl.load(most) > 0)
     tl.store(state + STEPS, 0)
@@ -56,14 +56,14 @@ def begin(state, goal, most, tiles, TILES: tl.constexpr):
 
 @triton.jit
 def hand_over(out, vectors, state, j, live):
-    """Give the first cycle its residual, at unit length."""
+    """Write `r / |r|` to `out` in single precision, as the first cycle's right-hand side."""
     unit = tl.load(vectors[1] + j, live, 0) / tl.load(state + LENGTH)
     tl.store(out + j, unit.to(tl.float32), live)
 
 
 @triton.jit
 def overlap(z, vectors, state, span, BLOCK: tl.constexpr, TILES: tl.constexpr):
-    """The correction `z` times the last direction's image, if there is one."""
+    """Store this tile's part of `z.q`, for the correction `z`. It is zero on the first step."""
     first, size, stride = span
     later = tl.load(state + STEPS).to(tl.int32) > 0
     terms = tl.full([BLOCK], 0, tl.float64)
@@ -75,7 +75,7 @@ def overlap(z, vectors, state, span, BLOCK: tl.constexpr, TILES: tl.constexpr):
 
 @triton.jit
 def turn(p, z, state, span, tiles, BLOCK: tl.constexpr, TILES: tl.constexpr):
-    """The next direction: `z`, made conjugate to the last."""
+    """Update the direction `p` to the correction `z`, made A-conjugate to the last direction."""
     first, size, stride = span
     share = _total(state, OVERLAP, tiles, TILES) / _total(state, CURVATURE, tiles, TILES)
     single = tl.where(tl.load(state + STEPS) > 0, share, 0).to(tl.float32)
@@ -89,7 +89,7 @@ def apply(
     p, parts, vectors, state, span, shape, wraps,
     D: tl.constexpr, SHIFTED: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """The direction's image under the exact matrix, and the two products that set the step."""
+    """Set `q = A p` in double precision, and store this tile's parts of `p.q` and `p.r`."""
     _, r, q = vectors
     first, size, stride = span
     curvature, slope = tl.full([BLOCK], 0, tl.float64), tl.full([BLOCK], 0, tl.float64)
@@ -105,7 +105,10 @@ def apply(
 
 @triton.jit
 def advance(out, p, inverse, vectors, state, span, tiles, BLOCK: tl.constexpr, TILES: tl.constexpr):
-    """Take the step unless it has broken down, and hand the residual to the next cycle."""
+    """Update `u` and `r` unless CG has broken down, and store the residual's partial norms.
+
+    `out` receives the scaled residual in single precision, for the next cycle.
+    """
     u, r, q = vectors
     first, size, stride = span
     curvature, shrink = _total(state, CURVATURE, tiles, TILES), 1 / tl.load(state + LENGTH)

@@ -18,7 +18,7 @@ def _series(first, second):
 
 @triton.jit
 def invert(out, parts, j, live, shape, wraps, D: tl.constexpr, SHIFTED: tl.constexpr):
-    """The inverse of the diagonal, with zero for an empty row."""
+    """Write the inverse of the diagonal to `out`, with zero for an empty row."""
     diagonal = tl.load(parts[3] + j, live, 0) if SHIFTED else tl.full(j.shape, 0, tl.float32)
     for axis in tl.static_range(3 - D, 3):
         low, high, _, _, _, _ = around(j, live, shape, wraps, axis, D)
@@ -28,7 +28,10 @@ def invert(out, parts, j, live, shape, wraps, D: tl.constexpr, SHIFTED: tl.const
 
 @triton.jit
 def weigh(out, weights, faces, j, live, along):
-    """The weights of the unknowns that are dropped, and their two faces joined in series."""
+    """Compute the interpolation `weights` of the fine unknowns that coarsening drops.
+
+    `out` receives the series conductance of each one's two faces, which is a coarse face.
+    """
     n, inner, periodic = along
     line, d = split(j, n // 2 + 1, inner)
     face = faces + j + (line * (n - n // 2) + d) * inner
@@ -45,7 +48,11 @@ def weigh(out, weights, faces, j, live, along):
 
 @triton.jit
 def blend(out, penalties, weights, faces, j, live, along, across):
-    """At another axis's faces: the mean of the weights beside them, and the energy of their gap."""
+    """Average the interpolation weights of the two lines beside each face of another axis.
+
+    `out` receives the mean. `penalties` receives the face's conductance times the squared
+    difference of the weights, which is the energy that their mismatch costs.
+    """
     lines, step, periodic = across
     layer, place = split(j, lines + 1, step)
     first = weights + j - (layer + place) * step
@@ -61,7 +68,7 @@ def blend(out, penalties, weights, faces, j, live, along, across):
 
 @triton.jit
 def penalise(out, penalties, j, live, across):
-    """Add half of the energies on either side to the faces in series."""
+    """Add to each coarse face in `out` the mean of the `penalties` on its two sides."""
     lines, step, _ = across
     low = penalties + j + j // (lines * step) * step
     both = tl.load(low, live, 0) + tl.load(low + step, live, 0)
@@ -70,7 +77,10 @@ def penalise(out, penalties, j, live, across):
 
 @triton.jit
 def close(out, j, live, along):
-    """Make a periodic axis's last face its first. One unknown has nothing to wrap round to."""
+    """Copy the first coarse face of a periodic axis to the last, which is the same face.
+
+    Both become zero if only one unknown is left, since it has nothing to wrap round to.
+    """
     n, inner, _ = along
     half = n // 2
     last = split(j, half + 1, inner)[1] == half
@@ -113,7 +123,7 @@ def residual(out, x, f, parts, j, live, shape, wraps, D: tl.constexpr, SHIFTED: 
 
 @triton.jit
 def restrict(out, x, weights, j, live, along):
-    """The transpose of `prolong`."""
+    """Restrict `x` to the next coarser level, into `out`. This is the transpose of `prolong`."""
     n, inner, periodic = along
     half = n // 2
     line, c = split(j, half, inner)
@@ -128,7 +138,7 @@ def restrict(out, x, weights, j, live, along):
 
 @triton.jit
 def prolong(out, x, weights, adds, j, live, along):
-    """Interpolate from the next level, in place of `out` or added to it."""
+    """Interpolate `x` from the next coarser level into `out`, or add it to `out` if `adds`."""
     n, inner, periodic = along
     half = n // 2
     line, place = split(j, n, inner)

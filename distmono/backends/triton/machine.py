@@ -1,7 +1,7 @@
-"""The kernel that runs a `Program`. Its first axis counts systems, and its second their tiles.
+"""The kernel that interprets a `Program`, on a launch grid of (systems, tiles).
 
-With one tile a system, a barrier parts the instructions and one launch runs them all. With more,
-nothing but the end of a launch can part them, so each launch runs one instruction.
+With one tile per system, barriers separate the instructions and one launch runs them all. With
+more, only the end of a launch synchronises the tiles, so each launch runs one instruction.
 """
 
 import triton
@@ -72,7 +72,7 @@ def _execute(
     op, words, places, matrix, system, tiles,
     D: tl.constexpr, SHIFTED: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """One `Instruction`, on this tile's share of its points."""
+    """Execute one `Instruction` on this tile's share of its points."""
     tables, memory = places
     exact, gauge, wraps = matrix
     load, vectors, state, goal, most, patience = system

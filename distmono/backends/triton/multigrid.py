@@ -1,8 +1,8 @@
-"""The multigrid kernel, behind tensors.
+"""The tensor interface to the Triton multigrid kernel.
 
-Many systems take one launch, in which each has a block of threads to itself. A few large ones would
-leave most of the GPU idle so. They are *tiled*: an instruction on a large level is a launch of its
-own over many blocks, and a run of small levels shares one.
+Many systems take one launch, in which each has a thread block to itself. A few large systems would
+then leave most of the GPU idle, so they are *tiled*: an instruction on a large level is a launch of
+its own over many blocks, and consecutive small levels share one launch.
 """
 
 import itertools
@@ -25,7 +25,7 @@ from distmono.linalg.stencil import Stencil
 
 BLOCK, WARPS = 512, 8
 SMALL = 4096
-"""Points of a level that one block of threads passes over in about the time of a launch."""
+"""The number of points that one thread block processes in about the time of a launch."""
 
 _MOST_TILES = 1024
 _FILLS_A_GPU = 256  # blocks of threads
@@ -51,7 +51,10 @@ def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
 
 
 def multigrid_cg(like: Stencil) -> FusedSolve | None:
-    """The function that it returns serves any stencil of this grid."""
+    """Return a solve by multigrid-preconditioned CG, for any stencil on the grid of `like`.
+
+    It is None if the kernels do not support the stencil.
+    """
     return _solve if suits(like) else None
 
 
@@ -82,10 +85,10 @@ def _tiles(unknowns: int, systems: int) -> int:
 
 
 class _Launcher:
-    """Runs parts of a program for these matrices, which have a row of `tables` each.
+    """Launches ranges of a program's instructions, for matrices with a row of `tables` each.
 
     Attributes:
-        gauges: What each matrix is multiplied by in its tables, which brings it near one.
+        gauges: The factor that scales each matrix's entries to about one in its tables, (samples,).
     """
 
     def __init__(self, code: Program, matrix: Stencil, tables: Tensor) -> None:
@@ -107,7 +110,11 @@ class _Launcher:
         patience: float = math.inf,
         repeats: bool = False,
     ) -> None:
-        """`batch` is what conjugate gradients need. Without it, no instruction is conditional."""
+        """Launch the instructions from `first` up to `last`, for each row of `memory`.
+
+        `owners` gives each row's matrix. `batch` holds the arrays of conjugate gradients; without
+        it, no instruction is conditional. With `repeats`, the kernel loops until each system stops.
+        """
         code, matrix, tiles = self._code, self._matrix, _tiles(self._matrix.size, len(memory))
         never, words = len(code.instructions) + 1, resident_array(code.words, memory.device)
         jumps = code.loop if batch else never, last if repeats else never
@@ -132,7 +139,7 @@ class _Launcher:
                 )
 
     def _launches(self, first: int, last: int, tiles: int) -> list[tuple[int, int, int]]:
-        """Each launch's first and last instruction, and its tiles."""
+        """Group instructions into launches. Return (start, stop, tiles) for each."""
         sizes, found = [one.size for one in self._code.instructions], []
         for large, group in itertools.groupby(
             range(first, last), lambda at: tiles > 1 and sizes[at] > SMALL

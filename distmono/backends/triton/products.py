@@ -55,7 +55,7 @@ def _described(stencil: Stencil) -> tuple[Any, ...]:
 
 @triton.jit
 def _tile(size, BLOCK: tl.constexpr):
-    """This program's sample, its tile there, how many tiles a sample has, and the tile's points."""
+    """Return this program's sample, its tile, the tiles per sample, and the tile's flat indices."""
     tiles = (size + BLOCK - 1) // BLOCK
     sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     return sample.to(tl.int64), tile, tiles, tile * BLOCK + tl.arange(0, BLOCK)

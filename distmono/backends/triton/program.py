@@ -20,7 +20,11 @@ _ALIGNMENT = 32  # values in a line of the cache
 
 
 class Op(IntEnum):
-    """Each is described at the function of its name, in `levels` or `conjugate`."""
+    """The operation codes of instructions.
+
+    Each is carried out by the function of its name in `levels` or `conjugate`, except NARROW, which
+    copies a scaled part of the matrix to single precision.
+    """
 
     NARROW = auto()
     INVERT = auto()
@@ -44,11 +48,11 @@ class Op(IntEnum):
 
 
 class Instruction(NamedTuple):
-    """`size` points of `out` from the vectors `x` and `f` and from `table`.
+    """One operation, which computes `size` points of `out` from `x`, `f` and `table`.
 
     A stencil's table has rows of length `pitch`: three axes' faces, the shift and the inverse
-    diagonal; `shape` is that of its unknowns. `along` views an array as lines of an axis, by that
-    axis's number of fine unknowns, its stride and whether it wraps, and `across` is a second view.
+    diagonal. `shape` is the shape of its unknowns. `along` views an array as lines of one axis, as
+    (fine unknowns on the axis, stride, whether it is periodic), and `across` is a second such view.
     """
 
     op: Op
@@ -70,13 +74,17 @@ class Instruction(NamedTuple):
 
 
 class Program:
-    """Instructions up to `loop` set up, and the rest are one cycle, or with `conjugate` one step.
+    """The instructions of multigrid on one grid, and the layout of their memory.
+
+    Those before the index `loop` do the set-up. The rest are one cycle or, with `conjugate`, one
+    step of preconditioned CG.
 
     Attributes:
-        words: The instructions, as a row of integers each.
-        tables: How many values the tables take. With `conjugate` the vectors follow them in one
-            array of that many `vectors`; otherwise they have one of their own.
-        x: Where a cycle leaves its correction. `f` is where it finds its residual.
+        words: The instructions, encoded as a row of integers each.
+        tables: The number of values that the tables take.
+        vectors: The length of the array that holds the vectors. With `conjugate` it starts with the
+            tables; otherwise they have an array of their own.
+        x: The offset at which a cycle leaves its correction. `f` is that of its residual.
     """
 
     def __init__(self, grid: Grid, shifted: bool, visits: int, conjugate: bool) -> None:
@@ -129,7 +137,7 @@ class Program:
                 self._halve(depth, *scratch)
 
     def _halve(self, depth: int, means: int, penalties: int) -> None:
-        """The next level's matrix and the weights from it, as the reference's `_halve` has them."""
+        """Emit the instructions that coarsen level `depth`, as the reference's `_halve` does."""
         axis, fine = self._levels[depth].axis + self._missing, self._shapes[depth]
         weights, series = self._weights[depth], self._row(depth + 1, axis)
         dropped, emit = _longer(self._shapes[depth + 1], axis), self.instructions.append
@@ -175,7 +183,7 @@ class Program:
         self.instructions.append(blank._replace(**operands))  # type: ignore[arg-type]
 
     def _transfer(self, op: Op, depth: int, out: int, x: int) -> None:
-        """Between a level and the next."""
+        """Emit a restriction or a prolongation between level `depth` and the next coarser one."""
         level, size = self._levels[depth], self._sizes[depth + (op == Op.RESTRICT)]
         along = self._view(self._shapes[depth], level.axis + self._missing)
         adds = int(bool(level.sweeps))

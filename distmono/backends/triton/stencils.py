@@ -17,12 +17,12 @@ from torch import Tensor
 from distmono.linalg import Stencil
 
 MOST_UNKNOWNS = 2**30
-"""Of one system, since places within an array are 32-bit numbers."""
+"""The most unknowns that one system may have, since indices within an array are 32-bit."""
 
 
 @triton.jit
 def split(j, n, inner):
-    """Point j of an array of shape (lines, n, inner), as its line and its place along it."""
+    """Return the first two indices of flat index `j` in an array of shape (lines, n, inner)."""
     layer = j // inner
     line = layer // n
     return line, layer - line * n
@@ -30,7 +30,11 @@ def split(j, n, inner):
 
 @triton.jit
 def around(j, live, shape, wraps, axis: tl.constexpr, D: tl.constexpr):
-    """Along an axis: j's two faces, its two neighbours, and whether each of those is there."""
+    """Locate the faces and the neighbours of the points `j` along an axis.
+
+    Returns the flat indices of the low and the high face, those of the neighbours before and after,
+    and masks of where each neighbour exists.
+    """
     n = shape[axis]
     inner = 1 if axis == 2 else shape[2] if axis == 1 else shape[1] * shape[2]
     layer = j // inner
@@ -44,7 +48,7 @@ def around(j, live, shape, wraps, axis: tl.constexpr, D: tl.constexpr):
 
 @triton.jit
 def image(parts, x, j, live, shape, wraps, D: tl.constexpr, SHIFTED: tl.constexpr):
-    """`x` and `A x` at j, in the precision of the `parts`: three axes' faces, and the shift."""
+    """Return `x` and `A x` at `j`, in the precision of `parts`: three axes' faces and the shift."""
     here = tl.load(x + j, live, 0).to(parts[2].dtype.element_ty)
     total = tl.load(parts[3] + j, live, 0) * here if SHIFTED else tl.full(j.shape, 0, here.dtype)
     for axis in tl.static_range(3 - D, 3):
@@ -56,7 +60,7 @@ def image(parts, x, j, live, shape, wraps, D: tl.constexpr, SHIFTED: tl.constexp
 
 @triton.jit
 def of_sample(parts, strides, sample):
-    """The four `parts` of one sample, from those of the batch."""
+    """Return pointers to one sample's four `parts`, from the batch's pointers and `strides`."""
     return (
         parts[0] + sample * strides[0],
         parts[1] + sample * strides[1],
@@ -74,17 +78,24 @@ def wrap_bits(periodic: Sequence[bool]) -> int:
 
 
 def handed(faces: Sequence[Tensor], shift: Tensor | None) -> tuple[tuple[Tensor, ...], Any]:
-    """The `parts` and `strides` of `of_sample`. What is missing is stood in for, and never read."""
+    """Return a stencil's four `parts` and their strides between samples, for `of_sample`.
+
+    A missing axis or shift gets a placeholder, which is never read.
+    """
     parts = (*three(faces, faces[0]), faces[0] if shift is None else shift)
     parts = tuple(part.detach().contiguous() for part in parts)
     return parts, tuple(part[0].numel() * (len(part) > 1) for part in parts)
 
 
 def suits(stencil: Stencil, *vectors: Tensor | None) -> bool:
+    """Whether the kernels support these operands: all float64, and at most `MOST_UNKNOWNS`."""
     tensors = [*stencil.parts, *(one for one in vectors if one is not None)]
     return stencil.size <= MOST_UNKNOWNS and all(one.dtype == torch.float64 for one in tensors)
 
 
 def launching_on(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current GPU, wherever the tensors are. Its interpreter needs none."""
+    """Return a context that makes `device` the current GPU, or does nothing for the CPU.
+
+    Triton launches on the current GPU, wherever the tensors are. Its interpreter needs no GPU.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
