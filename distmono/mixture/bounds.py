@@ -19,14 +19,17 @@ _SHRINKAGE = 2.0  # as many samples, at the overall level, as are added to each 
 
 
 class Errors(NamedTuple):
-    """Some held-out samples of one leaf: `errors`, (samples,), and `features`, (samples, 4)."""
+    """The relative errors, (samples,), and features, (samples, k), of one leaf's held-out data."""
 
     errors: Tensor
     features: Tensor
 
 
 def features(reach: Tensor, size: Tensor) -> Tensor:
-    """What makes an input hard: its `Envelopes.reach`, and the `size` of its prediction."""
+    """The regression features of the conformal bound, (samples, 4).
+
+    `reach` is `Envelopes.reach`, (samples, 2), and `size` is the norm of each prediction.
+    """
     logs = torch.cat([reach + 0.01, size[:, None].float()], dim=1).clamp(_TINY, 1 / _TINY).log()
     return torch.cat([logs, reach[:, :1].clamp_max(4)], dim=1)
 
@@ -34,9 +37,10 @@ def features(reach: Tensor, size: Tensor) -> Tensor:
 def calibrate(
     validation: Sequence[Errors], calibration: Sequence[Errors]
 ) -> tuple[list[float], list[float]] | None:
-    """`weights` and each leaf's `level`, such that the bound is exp(level + features @ weights).
+    """Fit the split conformal bound exp(level + features @ weights).
 
-    There is none if too few samples were held out.
+    Returns `weights` and each leaf's `level`, or None if too few samples were held out. Each
+    argument has an entry for each leaf.
     """
     x, y, leaf = _gathered(validation)
     if not len(y):
@@ -55,7 +59,7 @@ def calibrate(
 
 
 def level_alone(weights: Sequence[float], calibration: Errors) -> float | None:
-    """The level of a leaf that was fitted again, from its own calibration samples."""
+    """The conformal level of one refitted leaf, from its own calibration samples."""
     x, y, _ = _gathered([calibration])
     return _quantile(y - x @ x.new_tensor(weights))
 

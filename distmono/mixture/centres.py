@@ -1,4 +1,4 @@
-"""A tree's centres as ReLU MLPs of position, which is how the paper's Lemma 1 holds them."""
+"""A tree's centres as ReLU MLPs of position, as in the mixture paper's Lemma 1."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class CentreNetworks(nn.Module):
 
     @torch.no_grad()
     def values(self) -> Tensor:
-        """The centres on the grid, one flattened function a row."""
+        """The centres' values on the grid, (centres, space.size)."""
         blocks = [self(positions) for positions in self.space.features().split(1024)]
         return torch.cat(blocks, dim=1).transpose(1, 2).flatten(1)
 

@@ -10,7 +10,10 @@ from distmono.mixture import Encoding
 
 
 def remarks(source: files.Excerpt, arrays: Any, key: str, encoding: Encoding) -> Iterator[str]:
-    """What a user should know of how the open `source`'s array `key` is taken."""
+    """Yield notes for the user if the array `key` is resampled or lies on another domain.
+
+    `arrays` are the open arrays of `source`.
+    """
     own, points = encoding.grid, encoding.points_of(arrays.shapes[key])
     if points is None or encoding.plain is not None:
         return  # Reading it will say if something is wrong.

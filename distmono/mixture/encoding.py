@@ -1,4 +1,4 @@
-"""Between one of a caller's arrays and the functions that trees and experts work on."""
+"""Conversion between a caller's array and the standardised functions of trees and experts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,18 +23,19 @@ _SINGLE_RANGE = (1e-30, 1e30)
 
 
 def vector_space(size: int, channels: int = 1) -> Space:
-    """The space that holds a plain vector: entries of equal weight. A lone one is held twice."""
+    """The space of a vector with no grid, whose entries weigh equally. A scalar is held twice."""
     return Space(Grid(max(2, size), placement="centres"), channels)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """How the array named `key` is held.
+    """Converts the array named `key` between the caller's layout and the mixture's inside form.
 
-    Inside the mixture a batch is float32, (samples, channels, *grid), on the training grid, less
+    In the inside form a batch is float32, (samples, channels, *grid), on the training grid, less
     `offset` and divided by `scale`. Those are float64, with a value for each channel or each entry.
-    Outside, channels are on `channel_axis` (1, -1 or none). Where `mask` is false the function is
-    extended by zero, as in the mixture paper's Proposition 2.
+    The caller's channels are on `channel_axis` (1, -1 or none). An arranged batch lies between the
+    two: real, (samples, channels, *points), but on the caller's grid and in the caller's units.
+    Where `mask` is false the function is extended by zero, as in the mixture paper's Proposition 2.
 
     Attributes:
         plain: For an array with no grid, the shape of a sample, which is () for a scalar.
@@ -61,7 +62,7 @@ class Encoding:
         return _with_far_ends(self.space.grid, False) if self.closing else self.space.grid
 
     def closed(self, closing: str) -> "Encoding":
-        """With the far boundary added inside, so that a mirror maps the grid onto itself."""
+        """A copy whose inside grid has the far boundary, so that a mirror maps it onto itself."""
         space = Space(_with_far_ends(self.grid, True), self.space.channels)
         return replace(self, space=space, closing=closing)
 
@@ -85,7 +86,10 @@ class Encoding:
         return {None: [*points], 1: [channels, *points], -1: [*points, channels]}[self.channel_axis]
 
     def points_of(self, shape: Sequence[int]) -> tuple[int, ...] | None:
-        """The grid of a batch of this shape, or None. A lone channel needs no axis."""
+        """The grid shape of a batch of this `shape`, or None if it does not fit the encoding.
+
+        A single channel needs no axis.
+        """
         sizes = list(shape[1:])
         if self.plain is not None:
             same = [n for n in sizes if n != 1] == [n for n in self.plain if n != 1]
@@ -143,7 +147,7 @@ class Encoding:
         return torch.cat([part.expand_as(fields) for part in parts], dim=1)
 
     def standardise(self, arranged: Tensor) -> Tensor:
-        """An arranged batch less its offset and over its scale, as float32."""
+        """Subtract the offset from an arranged batch and divide by the scale, giving float32."""
         exact = (
             arranged.double()
             if self.double or arranged.dtype == torch.float64
@@ -163,7 +167,7 @@ class Encoding:
         return self.close(self._moved(fields, here, self.grid, self.averages))
 
     def close(self, fields: Tensor) -> Tensor:
-        """A batch on the caller's training grid, with the far boundary if the inside has it."""
+        """Pad a batch on the caller's training grid with the far boundary, if `closing` is set."""
         if not self.closing:
             return fields
         widths = [width for wraps in reversed(self.grid.periodic) for width in (0, int(not wraps))]
@@ -182,9 +186,10 @@ class Encoding:
         return self._masked(fields + resident(self.offset, fields.device).to(fields), points)
 
     def in_proportion(self, fields: Tensor) -> Tensor:
-        """A batch in the inside form as (samples, values), float64 and of about unit size.
+        """Flatten a batch in the inside form to float64 (samples, values), weighted by quadrature.
 
-        The rows' Euclidean norms are in proportion to the L2 norms of the caller's functions.
+        The rows' Euclidean norms are of order one, and proportional to the L2 norms of the caller's
+        functions.
         """
         parts = self.offset, self.scale, self._root
         offset, scale, root = (resident(part, fields.device) for part in parts)
@@ -200,7 +205,7 @@ class Encoding:
         return root if self.mask is None else root * self.mask
 
     def callers(self, arranged: Tensor) -> Tensor:
-        """Real (samples, channels, *points) in the caller's layout."""
+        """Convert (samples, channels, *points) to the caller's layout of axes."""
         if self.plain is not None:
             return arranged[..., : math.prod(self.plain)].reshape(-1, *self.plain)
         if self.channel_axis is None:

@@ -1,4 +1,4 @@
-"""Growth by evidence: a split stays only where held-out samples say that it helps."""
+"""Pruning by validation error: a split is kept only if it lowers the error significantly."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,11 @@ def helpful_splits(tree: Tree, errors: Sequence[Tensor]) -> set[int]:
 
 
 def beats(challenger: Tensor, holder: Tensor, least_gain: float = _LEAST_GAIN) -> bool:
-    """A paired test, so that luck in a small held-out set does not pass for a gain."""
+    """Whether the errors `challenger` are significantly lower than `holder`, by a paired test.
+
+    Both are (samples,), on the same samples. The mean gain must exceed two standard errors, so that
+    luck in a small held-out set does not pass, and also `least_gain` times the holder's mean.
+    """
     if len(holder) < FEWEST:
         return False
     gains = holder - challenger

@@ -15,7 +15,7 @@ from distmono.networks import Blueprint, CoefficientNetwork, load_weights
 
 
 class _Standardised(nn.Module):
-    """Shows any network its leaf's data with no mean and unit spread."""
+    """Wraps a network so that it sees its leaf's data with zero mean and unit variance."""
 
     x_mean: Tensor
     x_spread: Tensor

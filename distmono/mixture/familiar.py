@@ -1,4 +1,4 @@
-"""Whether an input looks like those that its leaf was fitted to.
+"""Out-of-distribution detection: whether an input is like those that its leaf was fitted to.
 
 A probe, shared by all leaves, reduces an input to its leading POD coordinates and the size of
 what they miss. Each leaf keeps an envelope round its own inputs' readings. The coordinates
@@ -22,12 +22,17 @@ _NEGLIGIBLE = 1e-4
 
 
 def usual_limit(sizes: Tensor, margin: float) -> Tensor:
+    """The 99th percentile of `sizes`, times `margin`."""
     return margin * sizes.quantile(_QUANTILE)
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """`basis` is orthonormal once a function less `mean` is multiplied by `root`."""
+    """A POD basis of the inputs, on which they are projected to test whether they are familiar.
+
+    `mean` is the mean input and `root` the square roots of the quadrature weights, both (size,).
+    `basis`, (rank, size), has orthonormal rows, and applies to `(x - mean) * root`.
+    """
 
     mean: Tensor
     root: Tensor
@@ -41,7 +46,7 @@ class Probe:
         return cls(mean, root.float(), (pod(space, rank, sample.flatten(1) - mean) * root).float())
 
     def read(self, x: Tensor) -> Tensor:
-        """(samples, rank + 1): each input's coordinates, and lastly the norm of its remainder."""
+        """The readings, (samples, rank + 1): POD coordinates, then the projection error's norm."""
         mean, root, basis = (
             resident(part, x.device) for part in (self.mean, self.root, self.basis)
         )
@@ -53,13 +58,17 @@ class Probe:
 
 @dataclass(frozen=True, eq=False)
 class Envelopes:
-    """A row for each leaf: an ellipsoid's centre and radii, and the largest usual remainder."""
+    """The region of `Probe` readings that each leaf counts as familiar.
+
+    `rows` is (leaves, 2 * rank + 1): the centre and the radii of an ellipsoid of POD coordinates,
+    and the largest usual norm of the remainder.
+    """
 
     rows: Tensor
 
     @staticmethod
     def around(readings: Tensor) -> Tensor:
-        """The row that holds nearly all of `readings`, with a margin that is wider for few."""
+        """One leaf's row, enclosing nearly all of `readings`. Fewer readings widen its margin."""
         along, remainder = readings[:, :-1], readings[:, -1]
         centre, spread = along.mean(0), along.std(0, correction=0).clamp_min(_NEGLIGIBLE)
         distance = ((along - centre) / spread).norm(dim=1)
@@ -74,7 +83,10 @@ class Envelopes:
         return cls(torch.cat([zeros, zeros + torch.inf, most[None]])[None])
 
     def reach(self, readings: Tensor, leaf: Tensor) -> Tensor:
-        """(samples, 2): how far out the coordinates and the remainder lie; 1 is the envelope."""
+        """The sizes of the coordinates and the remainder relative to the envelope, (samples, 2).
+
+        A value of 1 lies on the envelope of the sample's `leaf`.
+        """
         rank = (self.rows.shape[1] - 1) // 2
         own = resident(self.rows, leaf.device).index_select(0, leaf)
         along = ((readings[:, :rank] - own[:, :rank]) / own[:, rank:-1]).norm(dim=1)

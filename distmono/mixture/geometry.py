@@ -21,10 +21,10 @@ def channel_axis(
     mixed: Sequence[int] = (),
     points: Sequence[int] | None = None,
 ) -> int | None:
-    """Which axis of an array holds channels, if any.
+    """The axis of an array that holds channels: 1, -1 or None.
 
-    It is the one beside the `points`, if those are known; else a very short one; else one of the
-    axes `mixed`, along which the units seem to change.
+    If the grid's shape `points` is known, it is the axis left over. Otherwise it is a very short
+    axis, or else one of the axes `mixed`, along which the units seem to change.
     """
     axes = len(shape) - 1
     first, last = (axes > 1 and shape[axis] <= MOST_CHANNELS for axis in (axes and 1, axes))
@@ -54,7 +54,10 @@ def looks_periodic(fields: Tensor, axis: int) -> bool:
 
 
 def vanishing_placement(fields: Tensor, axes: Sequence[int]) -> str | None:
-    """The placement that puts the boundary where the fields die away, if they do on all `axes`."""
+    """Infer the placement of grid points from where the fields extrapolate to zero.
+
+    Returns None unless all `axes` show the same placement.
+    """
     found = set()
     for axis in axes:
         size = fields.movedim(axis, -1).flatten(0, -2).square().mean(0).sqrt()

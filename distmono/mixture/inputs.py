@@ -20,8 +20,9 @@ MOST_PARAMETERS = 64
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Fields on one grid become its channels, and a few parameters constant channels after them.
+    """The encodings of a model's inputs, which it joins into one function.
 
+    Fields on one grid become its channels, and a few parameters constant channels after them.
     Anything else is laid end to end as one plain vector, in which a parameter weighs as much as a
     whole channel of a field.
     """

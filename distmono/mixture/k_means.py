@@ -1,4 +1,4 @@
-"""k-means that leaves no cluster too small, for points that lie about the origin."""
+"""k-means with a minimum cluster size, for points that are centred on the origin."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,11 @@ _ITERATIONS = 40
 
 
 def k_means(points: Tensor, most: int, smallest: int, generator: torch.Generator) -> Tensor:
-    """The centres of the tightest clustering found that has no cluster under `smallest`."""
+    """The centres, (clusters, dimensions), of the best clustering found into `most` or fewer.
+
+    Every cluster has at least `smallest` points. If no such clustering is found, no centre is
+    returned.
+    """
     voters = points
     for _ in range(_RESTARTS):
         for count in range(most, 1, -1):
@@ -24,12 +28,12 @@ def k_means(points: Tensor, most: int, smallest: int, generator: torch.Generator
 
 
 def nearest(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
-    """Each point's least squared distance to a centre, less its own square; and that centre."""
+    """Each point's least value of |x - c|^2 - |x|^2 over the centres, and that centre's index."""
     return torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).min(1)
 
 
 def _seeds(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """k-means++. It gives fewer than `count` centres if there are fewer distinct points."""
+    """Initial centres by k-means++: `count` of them, or as many as there are distinct points."""
     odds, chosen = torch.ones(len(points)), []
     for _ in range(count):
         chosen.append(points[torch.multinomial(odds, 1, generator=generator)[0]])
@@ -41,7 +45,7 @@ def _seeds(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
 
 
 def _lloyd(points: Tensor, centres: Tensor) -> Tensor:
-    """Move each centre to the mean of its points until none moves. One with no points goes."""
+    """Run Lloyd's algorithm from `centres`, dropping any centre whose cluster is empty."""
     for _ in range(_ITERATIONS):
         members = torch.nn.functional.one_hot(nearest(points, centres)[1], len(centres)).T.float()
         members = members[members.any(1)]

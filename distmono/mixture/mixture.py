@@ -48,7 +48,7 @@ class Prediction(_Answer):
         return self
 
     def arrays(self) -> dict[str, Any]:
-        """Its parts by name, as files and replies hold them."""
+        """The prediction's arrays by name, as files and the server's replies hold them."""
         return self._asdict() | ({} if self.error is None else {"error": self.error})
 
 
@@ -57,10 +57,10 @@ Prediction.error = None  # for the copies that a named tuple's own methods make
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
-    """What fitting a leaf recorded.
+    """The size and accuracy of one leaf's expert, as recorded by its fit.
 
-    `error` is its mean on validation samples, and `level` its term in the logarithm of the error
-    bound; each is None if too few samples were held out.
+    `error` is its mean relative L2 error on validation samples, and `level` its term in the
+    logarithm of the conformal bound; each is None if too few samples were held out.
     """
 
     samples: int
@@ -72,9 +72,10 @@ class Leaf:
 
 @dataclass(frozen=True, eq=False)
 class MoNO:
-    """A tree and its experts. `assumed` says what was guessed about the data, in sentences.
+    """A mixture of neural operators: a tree of centres with an expert at each leaf.
 
-    `bound` holds the weights of `bounds.features`, if the model has error bounds.
+    `bound` holds the weights of `bounds.features`, if the model has error bounds. `assumed` says
+    what was guessed about the data, in sentences.
     """
 
     source: Inputs
@@ -103,10 +104,10 @@ class MoNO:
         judged: bool = True,
         device: Device = "auto",
     ) -> Prediction:
-        """Ask the experts of the leaves `leaf`, or of those that the tree picks.
+        """Predict the outputs for `x`, by the experts of `leaf` or of the leaves the tree picks.
 
-        Unless `judged`, `unfamiliar` and `error` are None. The answer lies on the device that
-        gave it.
+        If `judged` is false, `unfamiliar` and `error` are None. The result lies on the device that
+        computed it.
         """
         _refuse_tracing()
         arranged = self._arranged(x, device)
@@ -122,7 +123,10 @@ class MoNO:
         leaf: Tensor | None = None,
         judged: bool = True,
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """`answer` in the inside form, with experts that are asked by `ask(fields, leaf)`."""
+        """Predict for `fields` in the inside form; return `y`, `leaf`, `unfamiliar` and `error`.
+
+        `y` is in the inside form too. `ask(fields, leaf)` evaluates the experts.
+        """
         fields, frame = self.symmetries.align(fields)
         leaves = self.tree.assign(fields) if leaf is None else leaf
         y = self.symmetries.ask(lambda x: ask(x, leaves), fields)
@@ -175,7 +179,7 @@ class MoNO:
         return tuple(wanted)
 
     def info(self) -> dict[str, Any]:
-        """What it is, with the mixture paper's active, total and routing complexity."""
+        """A summary as JSON, with the mixture paper's active, total and routing complexity."""
         blueprint = self.experts.blueprint
         tested = [(leaf.error, leaf.samples) for leaf in self.leaves if leaf.error is not None]
         weight = sum(samples for _, samples in tested)
@@ -199,7 +203,7 @@ class MoNO:
         }
 
     def describe(self) -> dict[str, Any]:
-        """What `restore` needs beside the `contents`."""
+        """The JSON values that `restore` needs beside the files of `contents`."""
         blueprint = self.experts.blueprint
         return {
             "input": self.source.parts[0].describe(),
@@ -213,7 +217,7 @@ class MoNO:
         }
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
-        """Its files by name, with only a few in memory at a time."""
+        """Yield the mixture's files as names and bytes, with only a few in memory at a time."""
         tensors = self.tree.tensors() | {"envelopes": self.envelopes.rows}
         tensors |= {f"probe.{name}": part for name, part in vars(self.probe).items()}
         for name, encoding in zip(

@@ -1,4 +1,4 @@
-"""How each kind of expert is best fitted."""
+"""The default training hyperparameters for each kind of expert."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,10 @@ from distmono.networks import Schedule, Space
 
 @dataclass(frozen=True)
 class Recipe:
-    """`steps` suits 1,000 samples. A leaf with under `min_samples` is not worth fitting."""
+    """The training hyperparameters for one kind of expert.
+
+    `steps` suits 1,000 samples. A leaf with under `min_samples` is not worth fitting.
+    """
 
     steps: int
     batch_size: int
@@ -22,7 +25,10 @@ class Recipe:
     effort: float = 1.0
 
     def schedule(self, samples: int, seed: int) -> Schedule:
-        """More samples get more steps, but fewer passes: each pass teaches less that is new."""
+        """The training schedule for a node with this many `samples`.
+
+        More samples get more steps, but fewer passes: each pass teaches less that is new.
+        """
         growth = (samples / 1000) ** (1 / 2 if samples < 1000 else 1 / 4)
         steps = math.ceil(self.effort * self.steps * growth)
         rates = self.learning_rate, self.weight_decay

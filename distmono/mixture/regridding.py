@@ -1,4 +1,4 @@
-"""Inputs and masks on another grid than the training grid."""
+"""Resampling inputs and masks between the training grid and other grids."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from distmono.core.grid import Grid
 
 
 def averaged(fields: Tensor, here: Grid, there: Grid) -> Tensor:
-    """`fields`, (samples, channels, *here.shape), on `there`, by cell averages where it is coarser.
+    """Resample `fields`, (samples, channels, *here.shape), to `there`, averaging where coarser.
 
     Sampling would alias the detail between the points, such as where an interface lies. Periodic
     axes need no averages, since `Grid.resample` drops the modes that would alias.
@@ -26,7 +26,7 @@ def averaged(fields: Tensor, here: Grid, there: Grid) -> Tensor:
 
 
 def _averaging(here: Grid, there: Grid, axis: int) -> Tensor:
-    """(coarse, fine): the mean over each coarse cell, less the blur that it gives a smooth field.
+    """The matrix, (coarse, fine), of cell averages along one axis, corrected for their blur.
 
     The mean is off by multiples of the slope and the curvature, which coarse differences estimate.
     Taking those away makes the result exact for quadratics.
@@ -45,7 +45,7 @@ def _averaging(here: Grid, there: Grid, axis: int) -> Tensor:
 
 
 def filled_outside(fields: Tensor, inside: Tensor) -> Tensor:
-    """Points outside a mask take their nearest inside value, since a jump to zero would ring."""
+    """Give each point outside a mask its nearest inside value, since a jump to zero would ring."""
     from scipy.ndimage import distance_transform_edt
 
     nearest = distance_transform_edt(~inside.numpy(), None, False, return_indices=True)
@@ -53,7 +53,7 @@ def filled_outside(fields: Tensor, inside: Tensor) -> Tensor:
 
 
 def mask_on(mask: Tensor, grid: Grid, points: Sequence[int]) -> Tensor:
-    """A mask of `grid` on other `points`, true only where the points all round are inside."""
+    """Resample a mask of `grid` to the shape `points`: true where all neighbours are inside."""
     if tuple(points) == grid.shape:
         return mask
     for axis in range(grid.ndim):

@@ -43,9 +43,10 @@ class _Action(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Symmetries:
-    """`mirrors` lists an axis, and the signs that the input and the output take when it is flipped.
+    """The shifts, mirrors and swaps of axes under which the map is equivariant.
 
-    Unless `moves_output`, the output has no grid, and only its sign can change. With
+    Each entry of `mirrors` is an axis, and the signs that the input and the output take when it is
+    flipped. If `moves_output` is false, the output has no grid, and only its sign can change. With
     `augments`, experts are fitted to every mirror image and swap of their samples, and answer with
     the mean over them, which costs `order` times as much and cancels part of their error.
     """
@@ -60,7 +61,7 @@ class Symmetries:
 
     @cached_property
     def order(self) -> int:
-        """How many ways the mirrors and swaps can be combined."""
+        """The order of the finite group that the mirrors and swaps generate."""
         return len(self._actions[0].signs) if self.mirrors or self.swaps else 1
 
     def names(self) -> list[str]:
@@ -68,10 +69,10 @@ class Symmetries:
         return [name for name, axes in held.items() if axes]
 
     def align(self, x: Tensor) -> tuple[Tensor, Frame]:
-        """Inputs, (samples, channels, *grid), in their standard position, and how they got there.
+        """Move inputs, (samples, channels, *grid), to standard position; also return the `Frame`.
 
         A shift gives the first channel's lowest Fourier mode a fixed phase. Of the mirrors and
-        swaps, the one is taken that makes the input most like a fixed, lopsided function.
+        swaps, it takes the one that best correlates the input with a fixed asymmetric function.
         """
         backend, angles, element = backends.for_device(x.device), None, None
         if self.shifts:
@@ -83,7 +84,7 @@ class Symmetries:
         return x, Frame(angles, element)
 
     def follow(self, y: Tensor, frame: Frame) -> Tensor:
-        """The outputs of aligned inputs, from those of the inputs as they were given."""
+        """Transform the outputs `y` to match inputs that `align` moved by `frame`."""
         if frame.angles is not None and self.moves_output:
             y = self._shifted(y, frame.angles)
         return y if frame.element is None else self._actions[1](y, frame.element)
@@ -96,13 +97,13 @@ class Symmetries:
         )
 
     def augmented(self, x: Tensor, y: Tensor, element: Tensor) -> tuple[Tensor, Tensor]:
-        """Pairs, each moved by its `element`, a number below `order`."""
+        """Transform each pair (x, y) by its group `element`, (samples,), a number below `order`."""
         if self.order == 1:
             return x, y
         return self._actions[0](x, element), self._actions[1](y, element)
 
     def moved(self, x: Tensor, element: int) -> Tensor:
-        """Inputs, all moved by one element. Element 0 is the identity."""
+        """Transform all the inputs by one group element. Element 0 is the identity."""
         return self._actions[0](x, _filled(x, element)) if element else x
 
     def ask(self, experts: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -134,7 +135,10 @@ class Symmetries:
 
     @cached_property
     def _lopsided(self) -> Tensor:
-        """(order, values): an input's product with a row scores it as that element moves it."""
+        """An asymmetric function under each inverse group element, (order, values).
+
+        An input's inner product with row g is the score of that input when moved by element g.
+        """
         function = torch.ones(self.source.shape)
         for axis in range(-self.source.grid.ndim, 0):
             n = self.source.shape[axis]
@@ -179,7 +183,10 @@ class Symmetries:
         return source, target
 
     def mirrored(self, values: Tensor, axis: int) -> Tensor:
-        """Where the far boundary is not stored, the near one stands in for it and stays put."""
+        """Reflect `values` along `axis`.
+
+        Where the far boundary is not stored, the near one stands in for it and stays put.
+        """
         grid = self.source.grid
         wraps = grid.periodic[axis] and (grid.placement != "centres" or axis in self.shifts)
         return values.flip(axis).roll(int(wraps or grid.placement == "near-end"), axis)

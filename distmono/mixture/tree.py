@@ -15,10 +15,10 @@ from distmono.networks import Space, load_weights, weights
 
 
 class Tree:
-    """Node 0 is the root, and `children` lists each node's children.
+    """A tree of centres, which assigns each input to a leaf by nearest-centre descent in L2.
 
-    `centres` has one flattened function a node, or is a ReLU MLP for each. Leaves are numbered
-    from left to right.
+    Node 0 is the root, and `children` lists each node's children. `centres` is (nodes, space.size),
+    or a ReLU MLP for each node. Leaves are numbered from left to right.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Tree:
         return moved(torch.from_numpy(self._numbers[nodes]), x.device)
 
     def _assign_in_a_graph(self, points: Tensor) -> Tensor:
-        """The same descent with no branch that depends on the data, for export."""
+        """The descent of `assign` with no branch that depends on the data, for ONNX export."""
         scores = points @ self._directions.T + torch.from_numpy(self._sizes)
         nodes = torch.zeros_like(scores[:, 0], dtype=torch.long)
         for _ in range(self.height):
@@ -95,7 +95,7 @@ class Tree:
         return Tree(self.space, children, centres), kept
 
     def tensors(self) -> dict[str, Tensor]:
-        """The whole tree, for `restore`."""
+        """The tree as named tensors, from which `restore` rebuilds it."""
         parents = torch.full((len(self.children),), -1)
         for node, own in enumerate(self.children):
             parents[own] = node

@@ -16,11 +16,12 @@ _JUMP = 30
 
 
 def standardised(encoding: Encoding, sample: Tensor, is_output: bool) -> Encoding:
-    """`encoding` with the offset and the scale that suit `sample`, an arranged float64 batch.
+    """A copy of `encoding` with the offset and scale of `sample`, an arranged float64 batch.
 
-    Fields go by channel, and lose their level only where it dwarfs their variation. Plain vectors
-    go by entry, except a long output, which is one quantity on a mesh. Outputs keep a level of a
-    few standard deviations, so that the relative error of a typical one is well defined.
+    Fields are scaled by channel, and their mean is removed only where it dwarfs their variation.
+    Plain vectors are scaled by entry, except a long output, which is one quantity on a mesh.
+    Outputs keep a mean of a few standard deviations, so that the relative error of a typical one is
+    well defined.
     """
     plain = encoding.plain
     by_entry = plain is not None and (not is_output or math.prod(plain) <= MOST_PARAMETERS)

@@ -1,6 +1,6 @@
 """Which symmetries the data has, judged on held-out samples.
 
-The judge is kernel ridge regression, which takes milliseconds and needs no tuning. If a symmetry
+The test uses kernel ridge regression, which takes milliseconds and needs no tuning. If a symmetry
 is real, aligning the inputs cannot make the map harder to learn, and knowing how a sample was
 aligned cannot make it easier. A symmetry that fails either test is reported and left out.
 
@@ -109,7 +109,7 @@ def validation_errors(found: Survey, mono: MoNO) -> Tensor:
 
 
 def _misses(found: Survey, mono: MoNO, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The labels of some `rows`, and what the mixture misses of them, weighted as in the norm."""
+    """The labels of some `rows` and the mixture's errors on them, weighted by quadrature."""
     answers = mono.answer_encoded(found.x[rows], mono.experts.ask, judged=False)[0]
     y, root = found.y[rows], RelativeLoss(found.target.space, found.target.mask).root
     return (y * root).flatten(1), (y - answers) * root
@@ -142,7 +142,10 @@ def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]
 def _candidates(
     kept: Symmetries, name: str, place: tuple[int, ...]
 ) -> Iterator[tuple[Symmetries, str]]:
-    """`kept` with one more symmetry. A mirror may also change signs, as it does a velocity's."""
+    """Yield `kept` with one more symmetry, and a remark on its signs for the user.
+
+    A mirror has several candidates, since it may also change signs, as it does a velocity's.
+    """
     if name == "shift":
         yield replace(kept, shifts=[*kept.shifts, *place]), ""
     elif name == "swap":
@@ -163,7 +166,7 @@ def _errors(
 ) -> tuple[Tensor, Tensor]:
     """Held-out errors of a regression on aligned pairs, and of one that also knows their frames.
 
-    That is the shift along `axis`, or else the element of the group.
+    The frame is the shift along `axis` if that is given, and else the element of the group.
     """
     rows, count = _rows(found)
     x, frame = symmetries.align(found.x[rows])
@@ -184,13 +187,13 @@ def _errors(
 
 
 def _rows(found: Survey) -> tuple[Tensor, int]:
-    """Some training samples and then the validation samples, and how many the former are."""
+    """The indices of some training samples and then the validation ones; and the former's count."""
     known = (found.role == TRAINING).nonzero()[:_MOST_SAMPLES, 0]
     return torch.cat([known, (found.role == VALIDATION).nonzero()[:, 0]]), len(known)
 
 
 def _kernel(x: Tensor, count: int) -> Tensor:
-    """(samples, count): a linear and a Gaussian kernel between all of `x` and its first `count`."""
+    """The linear plus Gaussian kernel matrix, (samples, count), of `x` and its first `count`."""
     x = (x - x.mean(0)).flatten(1).double()
     x /= x.square().sum(1).mean().clamp_min(1e-30).sqrt()
     products, squares = x @ x[:count].T, x.square().sum(1)
@@ -198,7 +201,10 @@ def _kernel(x: Tensor, count: int) -> Tensor:
 
 
 def _regression(kernel: Tensor, y: Tensor, ridges: Sequence[float], sizes: Tensor) -> Tensor:
-    """The errors on the rows that the kernel has no column for, over `sizes`, at the best ridge."""
+    """The held-out errors of kernel ridge regression over `sizes`, at the best of `ridges`.
+
+    `kernel` is (samples, count). The first `count` rows are fitted, and the others are held out.
+    """
     count, tries = kernel.shape[1], []
     y = (y - y[:count].mean(0)).flatten(1)
     for ridge in ridges:

@@ -100,9 +100,9 @@ def _refuse_a_stride(pairs: Pairs, key: str) -> None:
 def infer_grids(
     pairs: Pairs, settings: MixtureSettings, named: Sequence[tuple[str, Tensor]], assumed: list[str]
 ) -> list[Grid]:
-    """The grid of each of the `named` batches of fields, which start with an input if any is one.
+    """Infer the grid of each of the `named` batches of fields, in which any inputs come first.
 
-    Axes count from the last, since all the fields are taken to share those that they all have.
+    Axes count from the last, since the fields are taken to share their trailing axes.
     """
     every = [fields for _, fields in named]
     x, shared = every[0], min(fields.ndim for fields in every) - 2

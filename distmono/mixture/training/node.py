@@ -41,10 +41,11 @@ _WORTH_THREADS = 1 << 15
 
 @dataclass(frozen=True)
 class Evidence:
-    """`errors` has the loss's L2 error on each validation sample.
+    """What one node's fit measured on held-out samples, for pruning and the conformal bounds.
 
-    `validation` and `calibration` have errors in the caller's units. `seconds` is the process's
-    CPU time, which a stack's members share by their steps.
+    `errors`, (validation samples,), are relative L2 errors in the loss's norm. `validation` and
+    `calibration` have errors in the caller's units. `seconds` is the process's CPU time, which a
+    stack's members share in proportion to their steps.
     """
 
     leaf: Leaf
@@ -57,7 +58,10 @@ class Evidence:
 
 @dataclass(frozen=True)
 class NodeFit:
-    """Small enough to send to a worker, which reads its own shard."""
+    """The task of fitting the expert of one node of the tree.
+
+    It holds no samples, so it is small enough to send to a worker, which reads its own shard.
+    """
 
     folder: str
     node: int
@@ -97,7 +101,7 @@ class NodeFit:
 
 
 def stage_fits(fits: Sequence[NodeFit]) -> list[StagedFit]:
-    """Fits of one blueprint for a runner, which may stack those of coefficient networks."""
+    """Wrap fits of one blueprint as a runner's tasks. Coefficient networks may be stacked."""
     expert, most = new_expert(fits[0].blueprint), []
     if isinstance(expert, CoefficientNetwork) and not fits[0].symmetries.augments:
         # A stack holds its members' samples twice, as coefficients, in the memory of one shard.
@@ -147,7 +151,10 @@ def fit_nodes(fits: Sequence[NodeFit], device: torch.device) -> None:
 def fitted(
     fits: Sequence[NodeFit], device: torch.device
 ) -> Iterator[tuple[int, tuple[nn.Module, Tensor, bool]]]:
-    """Each fit's number, with its expert, its envelope and whether it spared held-out samples."""
+    """Fit the nodes' experts, and yield `(index in fits, (expert, envelope, honest))` for each.
+
+    `honest` is false if the node had no training samples, and was fitted to its held-out ones.
+    """
     experts = [new_expert(fit.blueprint, fit.schedule.seed) for fit in fits]
     saved = _checkpoint(fits)
     if isinstance(experts[0], CoefficientNetwork) and not fits[0].symmetries.augments:
@@ -170,8 +177,11 @@ def fitted(
 
 
 def _adapted(fit: NodeFit, expert: Any) -> tuple[list[Tensor], list[Tensor], tuple[Tensor, bool]]:
-    """Adapt an expert to its shard. Returns the training and validation pairs, and then the
-    envelope and whether held-out samples were spared."""
+    """Load a node's shard and adapt the expert to it.
+
+    Returns the training pairs, the validation pairs, and a tuple of the envelope and whether the
+    held-out samples stayed out of training.
+    """
     data = fit.shard.load()
     role, whole = data.pop("role"), (data.pop("x"), data.pop("y"))
     cut, end = (int((role < first).sum()) for first in (VALIDATION, CALIBRATION))
@@ -190,7 +200,10 @@ def _adapted(fit: NodeFit, expert: Any) -> tuple[list[Tensor], list[Tensor], tup
 def _members(
     fits: Sequence[NodeFit], experts: Sequence[Any], device: torch.device
 ) -> list[tuple[Member, tuple[Tensor, bool]]]:
-    """A GPU is idle meanwhile, so its host takes as many shards at once as memory allows."""
+    """Load and adapt each fit as a stack's `Member`, with the last result of `_adapted`.
+
+    A GPU is idle meanwhile, so its host loads as many shards at once as memory allows.
+    """
 
     def member(fit: NodeFit, expert: CoefficientNetwork) -> tuple[Member, tuple[Tensor, bool]]:
         training, validation, facts = _adapted(fit, expert)
@@ -204,7 +217,10 @@ def _members(
 
 
 def _checkpoint(fits: Sequence[NodeFit]) -> str:
-    """Trials of several kinds of expert share a folder, so the name covers what they differ in."""
+    """The path of the checkpoint file of these fits.
+
+    Trials of several kinds of expert share a folder, so the name hashes what they differ in.
+    """
     which = [(fit.node, fit.blueprint.describe(), fit.schedule) for fit in fits]
     name = hashlib.sha256(repr(which).encode()).hexdigest()[:16]
     return files.join(fits[0].folder, "checkpoints", f"{name}.safetensors")
@@ -229,8 +245,11 @@ def _check(loss: float) -> None:
 def measured(
     fit: NodeFit, shard: Shard, expert: nn.Module, envelope: Tensor, device: torch.device
 ) -> dict[str, Tensor]:
-    """For each held-out sample of `shard`: its `role`, the expert's `errors` in the loss's norm and
-    in the caller's `own`, and the `features` of its bound."""
+    """Evaluate an expert on the held-out samples of `shard`.
+
+    The result has a row for each: its `role`, its relative error in the loss's norm (`errors`) and
+    in the caller's units (`own`), and the `features` of its conformal bound, (samples, 4).
+    """
     empty, root = torch.zeros(0), fit.loss().root
     columns = [(empty.long(), empty, empty, torch.zeros(0, 4))]
     envelopes, expert = Envelopes(envelope[None]), expert.to(device)

@@ -41,7 +41,7 @@ class _InMemory:
 
 @dataclass(frozen=True)
 class Pairs:
-    """The inputs named in `x` and the output named `y`, among the others of the open `data`."""
+    """An open data set, with the names `x` of its input arrays and `y` of its output array."""
 
     data: Data
     arrays: files.Arrays | _InMemory
@@ -79,14 +79,17 @@ class Pairs:
         size: float,
         runner: Runner | None,
     ) -> Iterator[Result]:
-        """Yield `function(pairs, span)` for each span: from here, or from a runner's tasks."""
+        """Yield `function(pairs, span)` for each span, in this process or as a runner's tasks."""
         spans = self.spans(size)
         if runner is None or len(spans) == 1:
             return (function(self, span) for span in spans)
         return runner.map(label, partial(_reopened, self.data, self.x, self.y, function), spans)
 
     def picked(self, key: str | None, rows: range) -> Tensor:
-        """Which of some samples the array `key`, if there is one, marks as picked and not drawn."""
+        """Flags, (len(rows),), for the samples that the array `key` marks as chosen, not random.
+
+        They are all false if `key` is None.
+        """
         if key is None:
             return torch.zeros(len(rows), dtype=torch.bool)
         if (shape := _shape_of(self.arrays, key)) not in ((len(self),), (len(self), 1)):
@@ -132,7 +135,7 @@ def _reopened(
 def open_pairs(
     data: Data, x: Keys | None, y: str | None, usual: tuple[Keys, str] = ("x", "y")
 ) -> Iterator[Pairs]:
-    """Open `data`, guessing keys that are not given. Faults in the block name the file."""
+    """Open `data`, guessing keys that are not given. Errors in the `with` block name the file."""
     if not isinstance(data, str | files.Excerpt):
         in_memory = _InMemory(data)
         yield Pairs(data, in_memory, *_keys(in_memory, x, y, usual))

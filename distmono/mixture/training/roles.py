@@ -1,4 +1,4 @@
-"""What each sample is used for."""
+"""The split of the samples into training, validation and calibration sets."""
 
 import hashlib
 from collections.abc import Sequence

@@ -13,7 +13,10 @@ _Dimensions = Annotated[int, Field(ge=1, le=3)]
 
 
 class MixtureSettings(Strict):
-    """Whatever is left as None is worked out from the data. docs/mixture.md explains each."""
+    """Settings for training a mixture, each explained in docs/mixture.md.
+
+    Whatever is left as None is worked out from the data.
+    """
 
     leaves: PositiveInt = 16
     valency: int = Field(4, ge=2)

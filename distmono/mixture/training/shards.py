@@ -36,9 +36,9 @@ class Sharding:
     only: int | None = None
 
     def write(self, pairs: Pairs, runner: Runner | None = None) -> Tensor:
-        """Write a part for each leaf and span, and return their sizes.
+        """Write a file for each leaf and span of the data, and return the counts of their samples.
 
-        Those are a table (leaves, spans, 2) of a leaf's own samples, and of those it borrowed.
+        The counts are (leaves, spans, 2): a leaf's own samples, and those that it borrowed.
         """
         blocks = min(8, math.ceil(len(self.tree.leaves) / _LEAVES_A_BLOCK))
         size = blocks * block_bytes(self.settings)
@@ -91,7 +91,10 @@ class Sharding:
 
 
 def _each(place: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Threads only pay on remote storage, and each one's heap keeps the memory that it used."""
+    """Map `function` over `items`, in threads if `place` is remote.
+
+    Threads only pay on remote storage, and each one's heap keeps the memory that it used.
+    """
     return list(map(function, items)) if files.is_local(place) else files.each(function, items)
 
 
@@ -125,7 +128,10 @@ class Shard:
         return min(self.count + self.borrowed, self.most)
 
     def parts(self) -> Iterator[dict[str, Tensor]]:
-        """Read several at a time, since on an object store each is a round trip."""
+        """Yield the tensors of each of the shard's files.
+
+        Several files are read at a time, since on an object store each is a round trip.
+        """
         step = max(1, len(self.paths) * self.most // (16 * self.count))
         for start in range(0, len(self.paths), step):
             some = self.paths[start : start + step]
@@ -134,7 +140,7 @@ class Shard:
                 yield part if self.borrowed or own.all() else {k: v[own] for k, v in part.items()}
 
     def load(self) -> dict[str, Tensor]:
-        """An even share of every part, sorted by role.
+        """Load `size` samples, an equal fraction of every file, sorted by role.
 
         Samples keep the data's order, so the root's expert is the same under any tree. That is
         why a mixture whose splits are all pruned is exactly the single expert.

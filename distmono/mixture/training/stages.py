@@ -1,4 +1,4 @@
-"""From data to a mixture, through a work folder that lets a stopped run carry on."""
+"""The stages that train a mixture, with a work folder from which a stopped run resumes."""
 
 import hashlib
 import json
@@ -60,7 +60,11 @@ class Candidates:
     without_them: Callable[[], "Candidates"] | None = None
 
     def finished(self, runner: Runner) -> MoNO:
-        """Train and prune. A guess of symmetries that then looks wrong must beat a second fit."""
+        """Train the experts and return the pruned mixture.
+
+        If guessed symmetries leave a pattern in the errors, a second mixture is fitted without
+        them, and is returned unless the first beats it.
+        """
         self.train(runner)
         mono = self.pruned()
         if not (self.without_them and invariance.leaves_a_pattern(self.survey, mono)):
@@ -73,7 +77,7 @@ class Candidates:
         return replace(plain, assumed=[*plain.assumed, note])
 
     def train(self, runner: Runner) -> None:
-        """No fit needs another's result, so one stage runs them all."""
+        """Fit every node's expert. No fit needs another's result, so one stage runs them all."""
         runner.train("Fitting experts", stage_fits(self.fits))
 
     def pruned(self, height: int | None = None) -> MoNO:
@@ -125,9 +129,10 @@ def prepare(
     readers: Runner | None = None,
     declared: Sequence[str] = (),
 ) -> Candidates:
-    """Everything before fitting, so that bad input is refused before any expert is begun.
+    """Survey the data, grow the tree, write the shards and plan every node's fit.
 
-    The two passes over the data run in this process, or else as tasks of `readers`.
+    Bad input is thus refused before any expert is begun. The two passes over the data run in this
+    process, or else as tasks of `readers`.
     """
     with open_pairs(data, settings.x, settings.y) as pairs:
         found = survey(pairs, settings, grids, readers)

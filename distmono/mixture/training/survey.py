@@ -22,7 +22,11 @@ from distmono.networks import Space
 
 @dataclass(frozen=True)
 class Survey:
-    """`x` and `y` hold some of the pairs, encoded, and `role` their roles. None calibrates."""
+    """The result of the first pass over the data: its encodings and a random subset of it.
+
+    `x` and `y` hold the subset in the inside form, (samples, channels, *grid), and `role` each
+    sample's role. Calibration samples are left out.
+    """
 
     source: Inputs
     target: Encoding
@@ -34,7 +38,10 @@ class Survey:
 
 
 def block_bytes(settings: MixtureSettings) -> float:
-    """A block exists in several forms at once, so it gets a small share of the memory."""
+    """The size in bytes of the blocks in which the data is read.
+
+    A block exists in several forms at once, so it gets a small share of the memory.
+    """
     return settings.memory_mb * 2**20 / 16
 
 
@@ -77,7 +84,7 @@ def survey(
 
 
 def _lacks_its_far_boundary(parts: Sequence[Encoding], y: Tensor) -> bool:
-    """Whether points lie at i/n and the output dies away, so that it is known where none lies."""
+    """Whether points lie at i/n and the output vanishes on the unstored far boundary."""
     grid = parts[-1].grid
     alike = all(p.mask is None and (p.plain is not None or p.grid == grid) for p in parts)
     bounded = [axis for axis in range(-grid.ndim, 0) if not grid.periodic[axis]]

@@ -19,10 +19,12 @@ _MOST_CYCLE_POINTS = 1 << 16
 
 
 class Entrant(NamedTuple):
-    """It wins with under `margin` times the best error so far, which pays for its greater cost.
+    """A kind and size of expert that competes in the trials.
 
-    It is not tried if that error is already under `needless`. Its trial has this `schedule`. One
-    with no schedule would learn too little in a trial, so it wins if a smaller one of its kind has.
+    It wins if its error is under `margin` times the best so far, which pays for its greater cost.
+    It is not tried if the best error is already under `needless`. `schedule` overrides fields of
+    the training schedule for its trial. An entrant with an empty one would learn too little in a
+    trial, so it wins if a smaller one of its kind has won.
     """
 
     name: str
@@ -82,7 +84,10 @@ def _suits_a_cycle(found: Survey) -> bool:
 
 
 def _trial(entrant: Entrant, fits: Sequence[NodeFit], leaves: Sequence[int]) -> float:
-    """The mean error on the validation samples of `leaves`: of the root's expert, or of theirs."""
+    """Fit an entrant briefly, and return its mean error on the validation samples of `leaves`.
+
+    That is the error of the root's expert or, if they are fitted and better, of the leaves' own.
+    """
     nodes = [0, *(node for node in leaves if node and entrant.kind == "coefficient")]
     steps = min(entrant.schedule["steps"], fits[0].schedule.steps)
     changes = {**entrant.schedule, "steps": steps, "checks": 1}
