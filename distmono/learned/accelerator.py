@@ -1,4 +1,4 @@
-"""An accelerator is anything learned that helps a solve. This is all that a model knows of one."""
+"""The interface between a model and its accelerators, the learned parts that help a solve."""
 
 from abc import ABC
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +14,10 @@ from distmono.solvers.greedy import Leaves
 
 @dataclass(frozen=True)
 class Signature:
-    """What systems must share for their numbers to mean the same. `size` counts the unknowns."""
+    """The kind of system that an accelerator was trained on or a verdict was timed on.
+
+    Unknowns are comparable only between systems of one signature. `size` counts the unknowns.
+    """
 
     problem: str | None
     grid: Grid | None
@@ -49,12 +52,12 @@ class Stored(NamedTuple):
 
 
 class Accelerator(ABC):
-    """Offers a first guess, a method that uses learned correctors, or both.
+    """A learned aid to a solve: an initial guess, a method with learned correctors, or both.
 
     Attributes:
         name: Its key in `paths.ACCELERATORS`, and the folder of its files in a model.
         guesses: Whether it has a `guess`. `corrects` says the same of `method`.
-        signature: Of the systems that it was trained on.
+        signature: The kind of system that it was trained on.
     """
 
     name: ClassVar[str]
@@ -63,15 +66,18 @@ class Accelerator(ABC):
     signature: Signature
 
     def suits(self, system: System) -> bool:
-        """Whether it may be asked for a guess or a method."""
+        """Whether this accelerator may be asked for a guess or a method for `system`."""
         return Signature.of(system) == self.signature
 
     def guess(self, system: System) -> Tensor | None:
-        """Unknowns to start from, (samples or 1, *matrix.shape); None if it knows no sample."""
+        """The initial guess, (samples or 1, *matrix.shape), or None if no sample is familiar."""
         return None
 
     def leaves(self, system: System, correct: bool) -> Leaves | None:
-        """In place of `guess`, a tree's guesses leaf by leaf; and, to `correct`, its offers."""
+        """Each sample's leaf and a guess for each leaf, which a tree gives in place of `guess`.
+
+        If `correct` is true, the result also offers each leaf's correctors.
+        """
         return None
 
     def method(self, system: System) -> Method | None:
@@ -79,7 +85,7 @@ class Accelerator(ABC):
         return None
 
     def info(self) -> dict[str, Any]:
-        """What `distmono info` says of it."""
+        """The summary that `distmono info` prints."""
         return self.describe()
 
     def describe(self) -> dict[str, Any]:
@@ -87,7 +93,7 @@ class Accelerator(ABC):
         return {}
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
-        """Its files, by their names inside its folder."""
+        """The accelerator's files, as pairs of a name inside its folder and the bytes."""
         return iter(())
 
     @classmethod

@@ -21,7 +21,7 @@ _RTOL = 1e-8
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """`solution` holds the unknowns that solve `system`, shaped like its `f`."""
+    """A batch of systems with their solutions. `solution` is shaped like `system.f`."""
 
     system: System
     solution: Tensor
@@ -44,7 +44,7 @@ class Examples:
         return cls(system, u)
 
     def placed(self) -> "Examples":
-        """On the device that has been chosen for this work, as a Ray task's GPU is."""
+        """The examples on the device chosen for this work, such as a Ray task's GPU."""
         system = placed(self.system)
         return Examples(system, self.solution.to(system.device))
 
@@ -53,7 +53,11 @@ class Examples:
 
     @property
     def update(self) -> str:
-        """The router paper's plain step, unless the smoothers would diverge with it."""
+        """The name of the update rule for roll-outs.
+
+        It is the router paper's plain step for a definite matrix. Otherwise the smoothers would
+        diverge with that step, so it is the guarded one.
+        """
         return "plain" if self.system.matrix.definite else "guarded"
 
     def start(self, ensemble: Sequence[Correct], u: Tensor | None = None) -> State:

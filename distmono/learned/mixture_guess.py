@@ -13,7 +13,10 @@ from distmono.solvers.updates import Guarded
 
 @dataclass(frozen=True, eq=False)
 class MixtureGuess(Accelerator):
-    """It has no files of its own: a model with a mixture and a problem on a grid has one."""
+    """The accelerator that turns a mixture's prediction into the initial guess of a solve.
+
+    It is not stored: a model makes one if it has a mixture and a problem on a grid.
+    """
 
     mono: MoNO
     problem: Any
@@ -22,7 +25,10 @@ class MixtureGuess(Accelerator):
     guesses = True
 
     def suits(self, system: System) -> bool:
-        """Unlike other accelerators, a neural operator suits any grid of its domain."""
+        """Whether `system` is the model's problem on the same domain, with scalar fields.
+
+        Unlike other accelerators, a neural operator suits any grid of its domain.
+        """
         own, grid = self.problem.grid, system.grid
         if grid is None or system.problem.name != self.problem.name:
             return False

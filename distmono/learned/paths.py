@@ -16,19 +16,22 @@ ACCELERATORS = Registry[type[Accelerator]](
 
 
 class Path(NamedTuple):
-    """The accelerator that gives the first guess, and the one that gives the method, by name."""
+    """One way to help a solve: the names of the accelerators that give its guess and method."""
 
     guess: str | None
     method: str | None
 
     @property
     def name(self) -> str:
-        """An accelerator's own guess followed by its own method is called "routed"."""
+        """The name in reports: the method's accelerator, else the guess's; "routed" if the same."""
         return "routed" if self.guess == self.method else self.method or self.guess or ""
 
 
 def paths(accelerators: Sequence[Accelerator]) -> list[Path]:
-    """Each guess alone, and each method after the latest guess in the list; the simplest first."""
+    """The paths that these accelerators allow, the simplest first.
+
+    They are each guess alone, and each method after the latest guess in the list.
+    """
     found, guess = [], None
     for one in accelerators:
         if one.guesses:
@@ -39,13 +42,16 @@ def paths(accelerators: Sequence[Accelerator]) -> list[Path]:
 
 
 class Forced(NamedTuple):
-    """Stands in for a model, and always takes one path."""
+    """A stand-in for a model that always takes one path, whatever the verdict."""
 
     accelerators: Sequence[Accelerator]
     path: Path
 
     def assist(self, system: System, rtol: float | None = None) -> Assistance | None:
-        """None if the path has nothing to offer. A method can do without another's guess."""
+        """The path's guess, method and leaves for `system`, or None if it has nothing to offer.
+
+        A method is still offered when another accelerator's guess is unavailable.
+        """
         guess, method = self.path
         suited = {a.name: a for a in self.accelerators if a.name in self.path and a.suits(system)}
         if (method or guess) not in suited:

@@ -31,7 +31,7 @@ def problem_of(source: Source) -> LinearProblem | None:
 
 
 def fingerprint(source: Source) -> str:
-    """Text that differs between sources that give different systems."""
+    """A string that identifies a source: it differs if the source gives different systems."""
     if not isinstance(source, System):
         return repr(source)
     digest = hashlib.sha256(as_numpy(source.f).tobytes())
@@ -43,7 +43,10 @@ def fingerprint(source: Source) -> str:
 
 
 def own_seed(seed: tuple[int, ...], held_out: bool = False) -> int:
-    """Spawned, so that no small seed that a user picks for test data gives the same systems."""
+    """A seed for drawing training systems or, if `held_out`, validation systems.
+
+    It is hashed, so that no small seed that a user picks for test data gives the same systems.
+    """
     return int(np.random.SeedSequence([*seed, held_out]).generate_state(1, np.uint64)[0] >> 1)
 
 
@@ -56,7 +59,7 @@ def draw(source: Source, count: int, seed: tuple[int, ...], held_out: bool = Fal
 
 
 def _resampled(system: System, count: int, generator: torch.Generator, held_out: bool) -> System:
-    """The user's systems. Where they are too few, they come again with noise in `f`."""
+    """Draw `count` of the user's systems. If they are too few, repeat them with noise in `f`."""
     rows = system.f.flatten(1).any(1).nonzero()[:, 0].cpu()
     splits = len(rows) >= _HELD_OUT
     if splits:

@@ -21,7 +21,11 @@ _HOPELESS = 3.0  # times slower than the classical solve; such a path is timed n
 
 @dataclass(frozen=True)
 class Verdict:
-    """For each tolerance that was timed on systems of one `signature`, the winning path or None."""
+    """The result of timing a model's paths on systems of one `signature`.
+
+    `winners` maps each timed tolerance to the fastest path, or to None if none clearly beat the
+    classical solve.
+    """
 
     signature: Signature
     winners: Mapping[float, Path | None]

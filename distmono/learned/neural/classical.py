@@ -1,4 +1,4 @@
-"""Classical correctors by name, which is how settings and model folders hold them."""
+"""Look up classical correctors by the names that settings and model folders store."""
 
 from distmono.core.errors import InputError
 from distmono.solvers import Corrector

@@ -1,4 +1,4 @@
-"""Any network as a corrector."""
+"""A wrapper that makes any network a corrector, by normalising the residual."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from distmono.solvers import Correct, System
 
 @dataclass(frozen=True, eq=False)
 class NeuralCorrector:
-    """Applies a network `G` as `gain * s * G(r / s)`, where `s` brings `r` to one size.
+    """Applies a network `G` as `gain * s * G(r / s)`, where `s` normalises the residual `r`.
 
     A network is accurate only on inputs like those it was fitted to, and residuals shrink by
     orders of magnitude. Scaled, it is as useful at the last step as at the first.
@@ -61,13 +61,13 @@ class NeuralCorrector:
         return correct
 
     def scaled(self, system: System, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The residuals as the network sees them, and what each was divided by."""
+        """The normalised residuals, (samples, 1 or 2, *grid), and their divisors, (samples,)."""
         scale = norm(residual) / (self.size * math.sqrt(system.matrix.size))
         shrink = per_sample(ratio(torch.ones_like(scale), scale), residual)
         return channels(system, shrink * residual), scale
 
     def context(self, system: System) -> Tensor:
-        """The coefficients as the network sees them, (samples or 1, channels, *grid.shape)."""
+        """The standardised coefficient fields, (samples or 1, channels, *grid.shape)."""
         fields = coefficients_of(system)
         if missing := self.coefficients.keys() - fields.keys():
             raise InputError(f"the network needs {', '.join(missing)}, which the system lacks")
@@ -79,19 +79,19 @@ class NeuralCorrector:
 
 
 def coefficients_of(system: System) -> dict[str, Tensor]:
-    """The fields that tell a system's matrices apart."""
+    """A system's coefficient fields by name or, without a grid, the diagonal of its matrix."""
     if system.grid is None:
         return {"diagonal": system.matrix.diagonal()}
     return {name: values for name, values in system.fields.items() if name != "f"}
 
 
 def channels(system: System, unknowns: Tensor) -> Tensor:
-    """Unknowns as a network's input or output."""
+    """Unknowns in a network's layout: float32 (samples, 1, *grid), or 2 channels if complex."""
     return _real(system.on_grid(unknowns) if isinstance(system, GridSystem) else unknowns)
 
 
 def joined(*parts: Tensor) -> Tensor:
-    """Batches side by side as channels. One of a single sample is shared by all."""
+    """Concatenate batches along the channel axis, broadcasting any batch of one sample."""
     samples = max(map(len, parts))
     return torch.cat([part.expand(samples, *part.shape[1:]) for part in parts], dim=1)
 

@@ -21,7 +21,10 @@ def feature_count(correctors: int, gridded: bool) -> int:
 
 
 class Features:
-    """Follows one iteration. Call it once a step, for (samples, features) of order one."""
+    """Computes the router's features along one iterative solve.
+
+    Call it once a step. It returns (samples, features), with values of order one.
+    """
 
     def __init__(self, system: System, correctors: int) -> None:
         self._system, self._correctors = system, correctors
@@ -51,7 +54,7 @@ class Features:
 
 
 class _Bands:
-    """The error's energy in each band of wavenumbers, as if the matrix were a Laplacian."""
+    """Estimates the error's energy by band of wavenumbers, taking the matrix for a Laplacian."""
 
     def __init__(self, grid: Grid, device: torch.device) -> None:
         self._waves = Waves(grid, max(grid.shape), torch.float64).to(device)

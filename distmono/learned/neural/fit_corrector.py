@@ -24,7 +24,7 @@ _RATE_DECAY = 0.4  # from one gathering to the next
 
 
 def blueprint_for(system: System, settings: CorrectorSettings) -> Blueprint:
-    """The network that corrects such systems."""
+    """The blueprint of a corrector network for systems like `system`."""
     parts = 2 if system.f.is_complex() else 1
     fields = _standardisation(system)
     context = NeuralCorrector(nn.Identity(), coefficients=fields).context(system.select(slice(1)))

@@ -18,7 +18,7 @@ from distmono.solvers.routers import costs, error
 
 
 class RollOut(NamedTuple):
-    """A roll-out. Each part is (samples, steps, ...).
+    """The record of an iteration run for training. Each part is (samples, steps, ...).
 
     Attributes:
         costs: The squared error that each corrector would have left.
@@ -41,7 +41,10 @@ class Environment:
 
     @torch.no_grad()
     def roll_out(self, scorer: Scorer, steps: int, teacher: float) -> RollOut:
-        """Each step of each sample follows the oracle with chance `teacher`, and else `scorer`."""
+        """Run `steps` steps and record the features and the cost of every corrector at each.
+
+        Each step of each sample follows the oracle with probability `teacher`, and else `scorer`.
+        """
         system, solution = self.examples.system, self.examples.solution
         state = self.examples.start(self._ensemble)
         watcher = Watcher(resident(scorer, solution.device), system)
@@ -64,7 +67,7 @@ def fit_router(
     seed: int = 0,
     device: torch.device | str = "cpu",
 ) -> tuple[LearnedRouter, float]:
-    """Fit a router to choose among `correctors`, and give its validation score, lower if better."""
+    """Fit a router to choose among `correctors`. Also returns its validation loss."""
     gridded = training.system.grid is not None
     scorer = Scorer.seeded(seed, len(correctors), gridded, settings.width, settings.depth)
     steps_an_epoch = settings.passes * max(1, len(training) // settings.batch_size)
@@ -89,7 +92,10 @@ def fit_router(
 
 
 def windowed_scores(scorer: Scorer, features: Tensor, window: int) -> Tensor:
-    """Truncated back-propagation: the memory passes from window to window, its gradient not."""
+    """The scores, (samples, steps, correctors), with truncated back-propagation through time.
+
+    The LSTM's state passes from one `window` of steps to the next, but its gradient does not.
+    """
     memory: Memory = None
     scores = []
     for part in features.split(window, dim=1):

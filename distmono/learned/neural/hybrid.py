@@ -24,7 +24,7 @@ class Hybrid(Accelerator):
 
     Attributes:
         classical: The names of the classical correctors.
-        blueprint: Of the neural corrector's network.
+        blueprint: The description that rebuilds the neural corrector's network.
     """
 
     signature: Signature
@@ -38,7 +38,7 @@ class Hybrid(Accelerator):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The correctors, in the order that choices count them."""
+        """The correctors' names, in the order in which the router numbers them."""
         return (*self.classical, "network")
 
     @property
@@ -46,7 +46,10 @@ class Hybrid(Accelerator):
         return (*map(classical, self.classical), self.corrector)
 
     def suits(self, system: System) -> bool:
-        """The smoothers also need a diagonal with no zero, and the network its coefficients."""
+        """Whether `system` has the trained signature and all that the correctors need.
+
+        The smoothers need a diagonal with no zero, and the network needs its coefficient fields.
+        """
         return (
             super().suits(system)
             and self.corrector.coefficients.keys() <= coefficients_of(system).keys()

@@ -29,7 +29,10 @@ class LinearNetwork(nn.Module, ABC):
 
     @abstractmethod
     def gates(self, coefficients: Tensor) -> Tensor:
-        """The set-up: functions by which the residual and the correction are multiplied."""
+        """The gates: functions of the coefficients that multiply the residual and correction.
+
+        They are computed once for a system, as (samples or 1, gates, *grid).
+        """
 
     @abstractmethod
     def correct(self, residual: Tensor, gates: Tensor) -> Tensor: ...
@@ -62,7 +65,7 @@ class GreenNetwork(LinearNetwork):
 
     @torch.no_grad()
     def adapt(self, x: Tensor, y: Tensor) -> None:
-        """Start at the size of the training pairs."""
+        """Set the output's initial scale from a least-squares fit to the training pairs."""
         rows = slice(0, None, max(1, len(x) // 256))
         guess, y = self(x[rows]).flatten(1), y[rows].flatten(1)
         fitted = ((guess * y).sum(1) / guess.square().sum(1)).nanmedian()
@@ -86,7 +89,7 @@ class GreenNetwork(LinearNetwork):
 
 
 class LowRankNetwork(LinearNetwork):
-    """A dense map on the `rank` directions in which errors lie most. It needs no geometry.
+    """A dense linear map on the `rank` leading POD modes of the errors. It needs no geometry.
 
     Each unknown's gates follow from its own coefficients. Call `adapt` before fitting.
     """
@@ -105,7 +108,7 @@ class LowRankNetwork(LinearNetwork):
 
     @torch.no_grad()
     def adapt(self, x: Tensor, y: Tensor) -> None:
-        """Take the directions from the training pairs, and a first map by least squares."""
+        """Take the POD basis from the training errors, and an initial map by least squares."""
         # Residuals are all of one size, so the errors that the inverse magnifies most lead.
         x, y = x[:, : self.parts].flatten(1).double(), y.flatten(1).double()
         basis = nn.functional.normalize(pod(self.target, len(self.basis), y), dim=1)

@@ -38,13 +38,16 @@ class Scorer(nn.Module):
             return cls(correctors, gridded, width, depth)
 
     def forward(self, features: Tensor, memory: Memory = None) -> tuple[Tensor, Memory]:
-        """(samples, steps, features) to (samples, steps, correctors), and the memory after them."""
+        """The scores, (samples, steps, correctors), and the LSTM's state after the last step.
+
+        `features` is (samples, steps, features).
+        """
         present = self.encoder(features)
         past, memory = self.lstm(present, memory)
         return self.head(torch.cat([present, past], dim=2)), memory
 
     def describe(self) -> dict[str, Any]:
-        """The arguments that build it again."""
+        """The constructor's arguments, as JSON values."""
         return {name: getattr(self, name) for name in ("correctors", "gridded", "width", "depth")}
 
 

@@ -19,7 +19,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class CorrectorSettings(Strict):
-    """The neural corrector.
+    """Settings for the neural corrector and its training.
 
     Attributes:
         network: A kind of network, built with `options`. "auto" is "green" on a grid and
@@ -42,13 +42,14 @@ class CorrectorSettings(Strict):
 
 
 class RouterSettings(Strict):
-    """The LSTM router.
+    """Settings for the LSTM router and its training.
 
     Attributes:
         horizon: Steps of a training roll-out.
-        epochs: Each rolls all `samples` out afresh, and goes over them `passes` times.
-        loss: "paper" is (10), with the state of least validation loss kept. "normalised" is (10)
-            on costs made comparable between steps, with the state of least validation error kept.
+        epochs: Each epoch rolls out all `samples` afresh, and goes over them `passes` times.
+        loss: "paper" is the router paper's surrogate loss (10), and keeps the weights of least
+            validation loss. "normalised" is (10) on costs made comparable between steps, and keeps
+            the weights of least validation error.
         warm_up: Epochs before teacher forcing starts to decay and the window to grow.
         teacher_start: The chance that a step follows the oracle. It is multiplied by
             `teacher_decay` each epoch, down to `teacher_end`.
@@ -83,7 +84,7 @@ class RouterSettings(Strict):
         return max(decayed, self.teacher_end)
 
     def window(self, epoch: int) -> int:
-        """The steps through which gradients flow in an epoch: the paper's (12)."""
+        """The steps of truncated back-propagation in an epoch: the router paper's (12)."""
         share = self.window_start
         for _ in range(max(0, epoch - self.warm_up) // self.window_every):
             share = min(1, share * self.window_growth)
@@ -126,10 +127,11 @@ _PAPER: dict[str, dict[str, Any]] = {
 
 
 class HybridSettings(Strict):
-    """A neural corrector, the classical ones beside it, and the router that chooses among them.
+    """Settings for a neural corrector, the classical ones beside it, and their router.
 
     Attributes:
-        preset: "paper" makes the paper's Tables 3 and 4 the defaults of `corrector` and `router`.
+        preset: "paper" makes the router paper's Tables 3 and 4 the defaults of `corrector` and
+            `router`.
         classical: Names such as "jacobi", "jacobi:0.8", "gauss-seidel" and "v-cycle".
     """
 

@@ -1,4 +1,4 @@
-"""The Laplacian's eigenfunctions on a grid, in which networks and features see a residual."""
+"""The Laplacian's eigenfunctions on a grid: the basis in which residuals are expanded."""
 
 import math
 
@@ -11,11 +11,12 @@ from distmono.linalg.eigenbases import waves
 
 
 class Waves(nn.Module):
-    """The products of each axis's sines and cosines that have fewer than `modes` periods on it.
+    """A tensor-product basis of sines and cosines with under `modes` periods along each axis.
 
     Attributes:
         wavenumbers: Each wave's periods along each axis, (waves, axes).
-        eigenvalues: Of the continuous Laplacian, on the domain scaled to a longest side of 1.
+        eigenvalues: The continuous Laplacian's eigenvalues, (waves,), on the domain scaled to a
+            longest side of 1.
     """
 
     wavenumbers: Tensor
@@ -34,7 +35,7 @@ class Waves(nn.Module):
         self.register_buffer("eigenvalues", eigenvalues.to(dtype), persistent=False)
 
     def analyse(self, fields: Tensor) -> Tensor:
-        """(batch, channels, *grid.shape) to (batch, channels, waves)."""
+        """The amplitudes, (batch, channels, waves), of fields, (batch, channels, *grid.shape)."""
         return along_axes(self._matrices(), fields).flatten(2)
 
     def synthesise(self, amplitudes: Tensor) -> Tensor:

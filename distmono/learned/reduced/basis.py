@@ -18,10 +18,11 @@ from distmono.solvers.correctors.one_factorisation import OneFactorisation
 
 @dataclass(eq=False)
 class Basis:
-    """Orthonormal vectors, with the Galerkin projection of each of the family's terms.
+    """An orthonormal reduced basis, with the Galerkin projection of each of the family's terms.
 
     Attributes:
-        vectors: (rank, unknowns). `matrices` is (terms, rank, rank) and `loads` (terms of f, rank).
+        vectors: The basis, (rank, unknowns). The projected terms are `matrices`,
+            (terms, rank, rank), and `loads`, (terms of f, rank).
         centre: The matrix at the leaf's centre, if its factors are worth having. They are made when
             they are first needed, and go when the leaf is dropped from memory.
     """
@@ -62,9 +63,10 @@ class Basis:
         return Basis(self.vectors[:rank], matrices, self.loads[:, :rank], self.centre)
 
     def solve(self, weights: Tensor, loads: Tensor) -> Tensor:
-        """Galerkin solutions, (samples, unknowns), from the matrices' weights and projected loads.
+        """The Galerkin solutions, (samples, unknowns), for right-hand sides already projected.
 
-        Either may be one row for all the samples.
+        `weights` is (samples, terms) and `loads` is (samples, rank). Either may be one row for all
+        the samples.
         """
         kind = torch.promote_types(weights.dtype, loads.dtype)
         kind = torch.promote_types(kind, self.matrices.dtype)
@@ -85,7 +87,7 @@ _COMPRESSED = ("data", "indices", "indptr")
 
 
 def around(centre: scipy.sparse.csr_array | None) -> Method:
-    """Krylov steps around the factors of a leaf's centre."""
+    """The Krylov method preconditioned by a factorisation of a leaf's centre matrix."""
     return OneFactorisation(lambda: Sparse.of(centre, CPU, backends.for_device(CPU))).method(
         "centre"
     )
@@ -93,7 +95,7 @@ def around(centre: scipy.sparse.csr_array | None) -> Method:
 
 @dataclass(frozen=True)
 class Projection:
-    """A leaf's basis as a corrector. `read` gives the weights of a batch."""
+    """A corrector that is the Galerkin solve in a leaf's basis. `read` gives a batch's weights."""
 
     basis: Callable[[torch.device], Basis]
     read: Callable[[System], Tensor]

@@ -1,4 +1,4 @@
-"""The coordinates in which a tree splits a family: those in which its solutions change evenly."""
+"""The coordinates in which a tree clusters a family, chosen so that solutions vary evenly."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -14,7 +14,9 @@ _MARGIN = 0.05  # of a coordinate's range in training; a weight further out is u
 
 @dataclass(frozen=True, eq=False)
 class Chart:
-    """Takes weights, (samples, terms), to points. Each weight has a real and an imaginary part.
+    """Maps a family's weights, (samples, terms), to the points that the tree clusters.
+
+    Each weight gives two parts, its real and its imaginary one.
 
     Attributes:
         signs: (2 terms,): the sign of a part whose logarithm is taken, and 0 for any other.
@@ -30,15 +32,16 @@ class Chart:
 
     @classmethod
     def plain(cls, terms: int) -> "Chart":
-        """The weights as they are, which is how formats 1 and 2 split them."""
+        """The identity chart, which model formats 1 and 2 use."""
         zeros = torch.zeros(2 * terms, dtype=torch.float64)
         return cls(zeros, zeros, zeros, torch.eye(2 * terms, dtype=torch.float64))
 
     @classmethod
     def fit(cls, weights: Tensor, pilots: Tensor, overlaps: Tensor) -> "Chart":
-        """For training `weights`, from the solutions' derivatives at the weights `pilots`.
+        """Fit a chart to the training `weights`, from the solutions' sensitivities at `pilots`.
 
-        `overlaps` is (pilots, terms, terms): the inner products of the derivatives by the weights.
+        `weights` is (samples, terms) and `pilots` is (pilots, terms). `overlaps` is
+        (pilots, terms, terms): the Gram matrix of each solution's derivatives by the weights.
         """
         parts, at = _parts(weights), _parts(pilots)
         turns = torch.tensor([1, 1j], dtype=torch.complex128)

@@ -35,13 +35,14 @@ _AFTER_A_GUESS = 0.02  # the digits that a basis is expected to add to its own g
 
 @dataclass(frozen=True)
 class LeafFacts:
-    """What validation systems showed of a leaf.
+    """The rank of a leaf's basis, and how the leaf performed on validation systems.
 
     Attributes:
-        digits: What a step around the centre's factors gains; None if the leaf has no centre.
+        digits: The decimal digits gained by a step that is preconditioned with the centre's
+            factors; None if the leaf has no centre.
         residual: The median relative residual of its guesses.
-        level: Its part in the bound on a prediction's error, which is exp(level) times a power
-            of the residual.
+        level: The leaf's term in the conformal bound on a prediction's error, which is exp(level)
+            times a power of the relative residual.
     """
 
     rank: int
@@ -52,13 +53,14 @@ class LeafFacts:
 
 @dataclass(frozen=True, eq=False)
 class CoarseSpaces(Accelerator):
-    """The tree, its leaves and their router.
+    """An accelerator made of a tree over a family's weights, its leaves' bases, and a router.
 
     Attributes:
-        source: The digest of a `Family`'s terms, whose systems bring their weights; or the reader
-            of the weights of systems that do not.
-        facts: For each leaf. Formats 1 and 2 have none, and have a `TableRouter`.
-        power: Of the residual, in the bound on a prediction's error; None if there is no bound.
+        source: Where weights come from. For a `Family`, whose systems carry their weights, it is
+            the digest of the terms. For other systems it is the `Weights` that recovers them.
+        facts: One record for each leaf. Model formats 1 and 2 have none, and have a `TableRouter`.
+        power: The exponent of the residual in the conformal bound on a prediction's error; None if
+            there is no bound.
         evidence: What training measured, for reports.
     """
 
@@ -106,7 +108,10 @@ class CoarseSpaces(Accelerator):
         return basis.correct(self.weights_of(block)[0].to(block.device), block.f)
 
     def offers(self, matrix: Matrix, leaf: int, samples: int) -> list[Offer]:
-        """A leaf's correctors. Its factors are not charged for, since later solves share them."""
+        """A leaf's correctors, with their modelled costs for a block of `samples` systems.
+
+        The factorisation of the centre is not charged for, since later solves share it.
+        """
         facts, basis = self.facts[leaf], partial(self.bases.get, leaf)
         terms, projection = len(self.chart.signs) // 2, self._projection(leaf)
         step = 2 * costs.projection(matrix, terms, facts.rank, samples) + costs.verification(matrix)
@@ -121,7 +126,7 @@ class CoarseSpaces(Accelerator):
         return Projection(partial(self.bases.get, leaf), lambda block: self.weights_of(block)[0])
 
     def seen(self, points: Tensor, leaves: Tensor, digits: np.ndarray) -> Tensor:
-        """The router's features."""
+        """The router's features, (samples, features), for chart `points` in these `leaves`."""
         assert isinstance(self.tree.centres, Tensor)
         centres = self.tree.centres[torch.tensor(self.tree.leaves)[leaves]]
         return features(points, centres[:, None], torch.from_numpy(digits))
@@ -148,7 +153,7 @@ class CoarseSpaces(Accelerator):
         return Method(correctors, self.router, max_steps=40, name="routed")
 
     def prepare(self, system: System) -> Correct:
-        """Each sample's own leaf as its corrector, for a `TableRouter`."""
+        """A corrector for a `TableRouter`: the Galerkin solve in each sample's own leaf."""
         found, shared = self.leaves(system, False), system.matrix.samples == 1
         numbers = torch.from_numpy(found.of_samples if found else np.full(len(system), STRANGER))
         weights = self.weights_of(system)[0].to(system.device)

@@ -1,15 +1,15 @@
-"""What a leaf's guess and correctors cost, in the units of `solvers.offers`."""
+"""Modelled costs of a leaf's guess and correctors, in ns a sample as in `solvers.offers`."""
 
 from distmono.linalg import Affine, Matrix
 from distmono.solvers import gpu_costs
 from distmono.solvers.correctors.shared_factors import LANES
 
 USUAL_BATCH = 1024
-"""The samples that share the cost of each leaf's block, when leaves and ranks are chosen."""
+"""The batch size that training assumes when it chooses leaves and ranks by their cost."""
 
 
 def verification(matrix: Matrix) -> float:
-    """Of measuring a residual, with the bookkeeping around it."""
+    """The cost of computing one residual norm, with the bookkeeping around it."""
     stored = len(matrix.terms.segments.values) if isinstance(matrix, Affine) else 40 * matrix.size
     cost = _slowness(matrix) * (4 * matrix.size + 0.1 * stored)
     if gpu_costs.applies(matrix):  # There it is several passes in torch.
@@ -18,7 +18,10 @@ def verification(matrix: Matrix) -> float:
 
 
 def projection(matrix: Matrix, terms: int, rank: int, samples: float) -> float:
-    """Of a Galerkin solution, where so many samples share the reading of the basis."""
+    """The cost of one Galerkin solve in a basis of `rank` vectors, with `terms` matrix terms.
+
+    The cost of reading the basis from memory is shared by `samples` systems.
+    """
     n, slow = matrix.size, _slowness(matrix)
     if gpu_costs.applies(matrix):
         # Batched factors of small matrices reach a few hundredths of the rate of a large product.

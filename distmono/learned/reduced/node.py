@@ -38,7 +38,8 @@ class Merit(NamedTuple):
     """A node's facts, and the modelled cost of a validation system.
 
     Attributes:
-        floor: What its children would cost at best: with half its rank, and every guess right.
+        floor: The least that its children could cost: with half its rank, and every guess within
+            the tolerance.
         least: The cost at the cheapest rank, however poor its predictions.
     """
 
@@ -50,7 +51,11 @@ class Merit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BasisFit:
-    """`share` is the part of the family's systems that reach the node. `stem` begins its files."""
+    """The task of fitting one node's reduced basis, of rank `most` or less.
+
+    `share` is the fraction of the family's systems that reach the node. `stem` is the path of its
+    files, less their extension.
+    """
 
     stem: str
     training: Samples
@@ -79,7 +84,10 @@ class BasisFit:
 
 
 class _Growth:
-    """Each round solves for the worst errors that the basis leaves, and adds their POD modes."""
+    """The POD-greedy construction of one basis.
+
+    Each round solves for the errors of the systems of largest residual, and adds their POD modes.
+    """
 
     def __init__(self, fit: BasisFit, device: torch.device) -> None:
         self.fit, self.device, self.rng = fit, device, np.random.default_rng(fit.seed)
@@ -118,15 +126,19 @@ class _Growth:
         return self.basis, merit._replace(least=merit.cost * min(map(_COST, tried)) / chosen.cost)
 
     def _predicting(self, tried: list[Merit]) -> list[Merit]:
-        """The ranks that may be kept. A `Family`'s guesses are also its predictions."""
+        """The tried ranks that may be kept.
+
+        A `Family`'s guesses are also its predictions, so their median residual must be small.
+        """
         predicts = isinstance(self.fit.training.source, str)
         return [one for one in tried if not predicts or one.facts.residual <= _FAIR]
 
     def _is_hopeless(self, tried: list[Merit]) -> bool:
         """Whether no larger basis could be cheaper, or none is likely to be.
 
-        A family with resonances gains nothing until the basis holds all their modes, so only terms
-        that were found from samples, and may be no more than a sketch, are given up for slowness.
+        A family with resonances gains nothing until the basis holds all their modes. So slow
+        progress ends the search only for terms that were estimated from samples, and may be
+        inexact.
         """
         last, cheapest = tried[-1], min(range(len(tried)), key=lambda place: tried[place].cost)
         kept = min(map(_COST, self._predicting(tried)), default=math.inf)
@@ -137,13 +149,19 @@ class _Growth:
         return found and not falling and len(tried) - cheapest > _PATIENCE
 
     def _guess_cost(self, ranks: float = 1, samples: float = 1) -> float:
-        """With its verification; or for these shares of the rank and of the samples."""
+        """The cost of a Galerkin guess and its residual norm.
+
+        `ranks` and `samples` are factors on the present rank and batch size.
+        """
         (terms, rank, _), matrix = self.basis.matrices.shape, self.validation.matrix
         guess = costs.projection(matrix, terms, int(ranks * rank), max(1, samples * self.batch))
         return guess + costs.verification(matrix)
 
     def _residuals(self, samples: Samples, system: System) -> tuple[Tensor, Tensor]:
-        """What the guesses leave of each `f` at unit size, and how much that is, by both norms."""
+        """The residuals of the Galerkin guesses, and their relative norms, (samples, 2).
+
+        The two norms are those of `Matrix.sizes`: plain, and with the rows scaled.
+        """
         residual = system.f
         if len(self.basis.vectors):
             guess = self.basis.correct(samples.matrix_weights.to(self.device), system.f)
@@ -151,7 +169,10 @@ class _Growth:
         return residual, ratio(system.matrix.sizes(residual), system.matrix.sizes(system.f))
 
     def _errors(self, system: System, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The errors behind these residuals, and the steps around the centre that each took."""
+        """Solve `A e = residual`; return the errors and each one's centre-preconditioned steps.
+
+        A system that another method finished counts as twice a classical solve, in steps.
+        """
         leaves, count = None, len(system)
         if self.digits is not None:
             offer = Offer(self.method, 0, self.step, max(self.digits, 0.5), LANES, "mean")
@@ -197,7 +218,10 @@ class _Growth:
         self.basis = replace(self.basis, vectors=vectors, matrices=matrices, loads=loads)
 
     def _judged(self, measure: bool) -> Merit:
-        """The modelled cost on the validation systems; with the rate of the centre's steps anew."""
+        """The present basis's facts and modelled cost on the validation systems.
+
+        With `measure`, the digits gained by a centre-preconditioned step are measured again.
+        """
         system, rank = self.validation, len(self.basis.vectors)
         residual, left = self._residuals(self.fit.validation, system)
         digits = (left.amax(1).cpu() / self.fit.rtol).log10().clamp(0, 16)

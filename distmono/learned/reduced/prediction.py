@@ -22,7 +22,11 @@ def assign(spaces: CoarseSpaces, family: Family, weights: Tensor) -> tuple[Tenso
 
 
 def answer(spaces: CoarseSpaces, family: Family, weights: Tensor, judged: bool) -> Prediction:
-    """`y` is (samples, unknowns) and differentiable in `weights`. `error` comes if `judged`."""
+    """Predict each sample by the Galerkin solution in its leaf's basis.
+
+    `y` is (samples, unknowns) and differentiable in `weights`, (samples, terms). `error` is the
+    conformal bound, or None unless `judged` is true and the spaces are calibrated.
+    """
     leaves, unfamiliar = assign(spaces, family, weights)
     parts, order = [], leaves.argsort(stable=True)
     for leaf, rows in enumerate(order.split(leaves.bincount().tolist())):
@@ -64,7 +68,10 @@ def errors(spaces: CoarseSpaces, family: Family, weights: Tensor) -> tuple[Tenso
 def calibrated(
     spaces: CoarseSpaces, validation: tuple[Tensor, ...], calibration: tuple[Tensor, ...]
 ) -> CoarseSpaces:
-    """With split conformal bounds, from the `errors` of two sets, if those are large enough."""
+    """A copy of `spaces` with split conformal bounds, from the `errors` of two held-out sets.
+
+    If the sets are too small, `spaces` is returned as it is.
+    """
 
     def by_leaf(leaves: Tensor, relative: Tensor, residuals: Tensor) -> list[bounds.Errors]:
         marks = (leaves == leaf for leaf in range(len(spaces.facts)))

@@ -1,4 +1,4 @@
-"""What each first choice would cost after a leaf's guess: the data that the router learns from."""
+"""The router's training data: the cost to finish a solve after each possible first choice."""
 
 import math
 
@@ -27,7 +27,9 @@ def roll_out(
     share: float,
     rtol: float,
 ) -> RollOuts:
-    """Take each of the offers `names` first, for a leaf's systems that its guess leaves open.
+    """Find the cost of finishing a leaf's systems when each of the offers `names` is taken first.
+
+    Only systems that the leaf's guess leaves above `rtol` are recorded.
 
     Iterations are run as a solve would run them, with the untrained router's choices after the
     first. A factorisation's cost is known without running it, and so is that of a method whose
@@ -67,7 +69,10 @@ def _finish(
     first: int,
     known: list[bool],
 ) -> np.ndarray:
-    """Each system's cost from a `first` choice on. An offer of `known` cost ends it."""
+    """Each system's modelled cost to finish, (samples,), when the offer `first` is taken first.
+
+    An offer whose cost is `known` is charged without being run, and ends the roll-out.
+    """
     offers, count = router.offers(leaf), len(system)
     spent, going = np.zeros(count), attempts.unfinished()
     choices, tried = np.full(count, first), np.zeros((count, len(offers)), bool)

@@ -15,7 +15,11 @@ _DEAREST = 3.0  # in the logarithm of a cost over the best; beyond it one offer 
 
 
 class RollOuts(NamedTuple):
-    """Each state's `features`, and by offer the `promised` cost and the cost that was `met`."""
+    """The router's training data, with a row for each state of a solve.
+
+    `features` is (states, features). `promised` and `met` are (states, offers): each offer's
+    modelled cost, and the cost that its roll-out incurred.
+    """
 
     features: Tensor
     promised: Tensor
@@ -23,7 +27,11 @@ class RollOuts(NamedTuple):
 
 
 def features(points: Tensor, centres: Tensor, digits: Tensor) -> Tensor:
-    """What the router sees: where a sample lies, how far from its leaf's centre, and its digits."""
+    """The router's input features, (samples, 2 * coordinates + 2).
+
+    They are a sample's point in the chart, its offset and distance from its leaf's centre, and the
+    digits that its solve has still to gain.
+    """
     offsets = (points - centres).flatten(1).double()
     distance = offsets.square().sum(1, keepdim=True).sqrt()
     return torch.cat([points.flatten(1).double(), offsets, distance, digits[:, None] / 4], 1)
@@ -31,16 +39,20 @@ def features(points: Tensor, centres: Tensor, digits: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class CostAwareRouter:
-    """Scores each offer by its modelled cost, plus what a small network adds for those in `names`.
+    """Scores each offer by its modelled cost, plus a learned correction for those in `names`.
 
-    The network starts at zero, and so as the untrained router.
+    The correction is a small network whose output starts at zero, so training starts from the
+    untrained router.
     """
 
     names: Sequence[str]
     layers: Mapping[str, Tensor]
 
     def scores(self, seen: Tensor, names: Sequence[str], promised: Tensor) -> Tensor:
-        """(samples, offers), for offers of these `names` and `promised` costs."""
+        """The scores, (samples, offers), of the offers `names`; the highest is best.
+
+        `seen` is (samples, features), and `promised` the modelled costs, (samples, offers).
+        """
         w = self.layers
         scores = -_SHARPNESS * (promised / promised.amin(1, keepdim=True)).log()
         known = [(place, self.names.index(n)) for place, n in enumerate(names) if n in self.names]
@@ -62,12 +74,16 @@ class CostAwareRouter:
 
 
 def untrained_cost(states: RollOuts) -> float:
+    """The mean cost incurred by always taking the offer of least modelled cost."""
     return float(routing_loss(-states.promised, states.met).mean())
 
 
 @torch.enable_grad()
 def fit_cost_aware(names: Sequence[str], states: RollOuts, seed: int) -> CostAwareRouter:
-    """Minimise the surrogate loss (10), in which an offer weighs what it saves over the others."""
+    """Fit a router by minimising the router paper's surrogate loss (10).
+
+    Each offer is weighted by what it saves over the runner-up.
+    """
     generator, inputs = torch.Generator().manual_seed(seed), states.features.shape[1] + len(names)
     layers = {
         "inner": torch.randn(inputs, _WIDTH, generator=generator) / inputs**0.5,

@@ -1,4 +1,4 @@
-"""After the leaves: roll out their correctors, train the router, and calibrate the error bounds."""
+"""The last stage of training coarse spaces: roll-outs, the router and the conformal bounds."""
 
 import warnings
 from collections.abc import Sequence
@@ -35,7 +35,10 @@ _GAIN = 0.99  # The trained router must leave less than this share of the untrai
 
 
 class Sets(NamedTuple):
-    """Samples that no basis was fitted to. Those for calibration choose nothing else either."""
+    """The three sets of samples that no basis was fitted to.
+
+    `training` trains the router. `calibration` sets the conformal bounds and affects nothing else.
+    """
 
     training: Samples
     validation: Samples
@@ -54,7 +57,10 @@ class _Piece(NamedTuple):
 def finish(
     spaces: CoarseSpaces, sets: Sets, rtol: float, seed: int, runner: Runner, folder: str
 ) -> CoarseSpaces:
-    """With error bounds for a `Family`, and with a trained router if that beats the untrained."""
+    """A copy of `spaces` with conformal bounds and a trained router.
+
+    Only a `Family` gets bounds. The router is kept only if it beats the untrained one.
+    """
     pieces = _pieces(spaces, sets)
     usual = sets.training.select(slice(64)).system(devices.CPU)
     names = [one.method.name for one in offers.offers(usual) if one.method.name != "mean"]
@@ -101,7 +107,7 @@ def _pieces(spaces: CoarseSpaces, sets: Sets) -> list[_Piece]:
 def _examine(
     spaces: CoarseSpaces, names: list[str], rtol: float, piece: _Piece
 ) -> tuple[list[RollOuts], tuple[Tensor, ...]]:
-    """The roll-outs from a piece's systems, and the `prediction.errors` on them, as it needs."""
+    """A piece's roll-outs and its `prediction.errors`; either is empty if its set needs none."""
     which, leaf, share, samples = piece
     device, states, errors = devices.resolve(), [], tuple[Tensor, ...]()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -115,7 +121,10 @@ def _examine(
 
 
 def _fit(names: list[str], states: RollOuts, seed: int, output: str, device: torch.device) -> None:
-    """On the CPU, whatever the device: the network is smaller than one launch on a GPU is worth."""
+    """Fit the router and write its weights to `output`.
+
+    It runs on the CPU whatever the `device`, since the network is too small to gain from a GPU.
+    """
     files.write_bytes(output, tensors.encoded(fit_cost_aware(names, states, seed).layers))
 
 

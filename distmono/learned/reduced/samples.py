@@ -16,11 +16,13 @@ from distmono.solvers import System
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Systems by their `weights`, (samples, terms). Only a `Family`'s are made as they are needed.
+    """A set of systems, given by their affine terms and their `weights`, (samples, terms).
+
+    A `Family`'s systems are assembled when they are needed. Any others are held in `origin`.
 
     Attributes:
         loads: The terms of the right-hand side, (terms, unknowns).
-        source: As for `CoarseSpaces`.
+        source: The digest of the terms, or the reader of weights, as in `CoarseSpaces`.
     """
 
     terms: Terms

@@ -11,7 +11,7 @@ class TableRouter:
     """Chooses between a classical corrector, as 0, and a leaf's basis, as 1.
 
     Attributes:
-        follows: The choice after each corrector and, last, the first choice.
+        follows: The choice after corrector 0, the choice after corrector 1, and the first choice.
     """
 
     follows: tuple[int, ...]

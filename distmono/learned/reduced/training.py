@@ -39,7 +39,11 @@ _GAIN = 0.95  # A split stays if it leaves less than this share of the modelled 
 
 
 class CoarseSettings(Strict):
-    """`leaves` and `rank` are upper limits: the evidence at the tolerance `rtol` chooses."""
+    """Settings for training coarse spaces.
+
+    `leaves` and `rank` are upper limits. Within them, training chooses what minimises the modelled
+    cost of solving validation systems to `rtol`.
+    """
 
     leaves: Annotated[int, Field(ge=1, le=4096)] = 16
     rank: Annotated[int, Field(ge=1, le=2048)] = 160
@@ -51,10 +55,10 @@ class CoarseSettings(Strict):
 def train_coarse(
     source: sources.Source, settings: CoarseSettings, runner: Runner, work: str
 ) -> CoarseSpaces:
-    """Train for a problem's random systems or a user's own batch, with each node's files in `work`.
+    """Train coarse spaces on a problem's random systems or on a user's own batch.
 
     The bases see five eighths of the samples. The rest train the router, validate, and calibrate
-    the bounds on predictions.
+    the bounds on predictions. Each node's files are kept in the folder `work`.
     """
     count = settings.samples or (16384 if isinstance(source, Family) else 1536)
     samples = Samples.of(source, max(16, count), (settings.seed, SEED_STREAM))
@@ -91,7 +95,7 @@ def _read(names: Sequence[str], leaf: int) -> bytes:
 
 
 def _fingerprint(samples: Samples, settings: CoarseSettings) -> str:
-    """A stopped run's files serve only a run of the same systems and settings."""
+    """A hash of the systems and settings, so that only an identical run reuses saved files."""
     digest = hashlib.sha256(f"{samples.terms.digest} {settings!r}".encode())
     for part in (samples.weights, samples.loads):
         digest.update(as_numpy(part).tobytes())
@@ -100,7 +104,7 @@ def _fingerprint(samples: Samples, settings: CoarseSettings) -> str:
 
 @torch.no_grad()
 def _chart(training: Samples) -> Chart:
-    """Differentiate a few solutions by each weight of the matrices."""
+    """Fit the chart from the derivatives of a few solutions by each weight of the matrices."""
     pilots, device = training.select(slice(_PILOTS)), devices.resolve()
     system = pilots.system(device)
     solver, slopes = Solver(system), []
@@ -125,7 +129,10 @@ def _node_fits(
     validation: Samples,
     settings: CoarseSettings,
 ) -> list[BasisFit]:
-    """One for each node. One that no validation sample reaches is judged by training ones."""
+    """A `BasisFit` for each node of the tree.
+
+    A node that no validation sample reaches is validated on its training samples.
+    """
     reached = [tree.assign(chart.points(part.matrix_weights)) for part in (training, validation)]
     fits = []
     for node in range(len(tree.children)):
@@ -141,9 +148,11 @@ def _node_fits(
 def _fit_levels(
     tree: Tree, fits: Sequence[BasisFit], runner: Runner
 ) -> tuple[set[int], dict[int, Merit]]:
-    """Fit the tree a level at a time, below the nodes that could gain; give the splits that did.
+    """Fit bases level by level; return the splits that lower the cost, and each node's `Merit`.
 
-    The root goes with its children, since alone it would leave every other worker idle.
+    A node's children are fitted only if they could be cheaper than it.
+
+    The root is fitted with its children, since alone it would leave every other worker idle.
     """
     level, outcomes, depths = [0, *tree.children[0]], dict[int, Merit](), tree.depths()
     while level:

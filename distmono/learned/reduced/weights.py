@@ -1,4 +1,4 @@
-"""The terms of systems that came without any, on a grid or as a list, and each one's weights."""
+"""Affine decomposition of systems that come without one, on a grid or as a list of matrices."""
 
 import math
 from collections.abc import Mapping
@@ -28,9 +28,10 @@ class Weights:
     cheap to turn down a system from outside the family, by the mixture's test of familiarity.
 
     Attributes:
-        probes: The places that are read. `scales` brings the numbers there to order one.
-        terms: The terms' scaled numbers at those places, (terms, probes).
-        allowed: The largest relative remainder that a system of the family is expected to have.
+        probes: The indices of the entries that are read. `scales` brings those entries to order
+            one.
+        terms: The terms' scaled entries at those indices, (terms, probes).
+        allowed: The largest relative least-squares residual expected of a system of the family.
     """
 
     probes: Tensor
