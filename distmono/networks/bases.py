@@ -35,12 +35,15 @@ def make_basis(kind: str, space: Space, rank: int, samples: Tensor) -> Tensor:
 
 
 def thinned(samples: Tensor, rank: int) -> Tensor:
-    """A few dozen samples a direction settle a POD's leading directions, at a bounded cost."""
+    """An evenly strided subset of `samples`, which bounds the cost of a POD of this `rank`.
+
+    A few dozen samples a mode are enough to settle the leading modes.
+    """
     return samples[:: math.ceil(len(samples) / max(2048, 32 * rank))]
 
 
 def pod(space: Space, rank: int, samples: Tensor) -> Tensor:
-    """The functions that span `samples` best: their proper orthogonal decomposition."""
+    """The `rank` leading POD (proper orthogonal decomposition) modes, (rank, space.size)."""
     root = space.weights().sqrt()
     rows = thinned(samples, rank).flatten(1).cpu() * root
     # Subspace iteration, since only the leading directions of a large matrix are wanted.
@@ -55,7 +58,7 @@ def pod(space: Space, rank: int, samples: Tensor) -> Tensor:
 
 
 def fourier(space: Space, rank: int) -> Tensor:
-    """The lowest waves: sines and cosines on a periodic axis, half-wave cosines on others."""
+    """The lowest Fourier modes: sines and cosines on a periodic axis, and cosines on others."""
 
     free = ["periodic" if wraps else "neumann" for wraps in space.grid.periodic]
     grid = Grid(space.grid.shape, free, space.grid.extent, space.grid.placement)
@@ -63,7 +66,7 @@ def fourier(space: Space, rank: int) -> Tensor:
 
 
 def polynomial(space: Space, rank: int) -> Tensor:
-    """Piecewise cubics on ever finer dyadic pieces, the basis of the paper's Proposition 1."""
+    """Piecewise cubics on ever finer dyadic intervals, as in the mixture paper's Proposition 1."""
 
     def pieces(grid: Grid, axis: int, count: int) -> Tensor:
         unit = grid.points(axis) / grid.extent[axis]

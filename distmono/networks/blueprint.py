@@ -122,7 +122,7 @@ def load_weights(network: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module
 
 
 def real_state(network: nn.Module) -> dict[str, Tensor]:
-    """Real views of the network's own tensors. Some modules keep other things in their state."""
+    """The tensors of a network's state by name, as real views. Other entries are left out."""
     return {
         name: torch.view_as_real(value) if value.is_complex() else value
         for name, value in network.state_dict().items()

@@ -13,9 +13,10 @@ SECONDS = 60.0
 
 
 class Checkpoint:
-    """A file whose name stands for the fit, its data and its settings; or None, to save nothing.
+    """Saves and restores the state of one fit in the file `path`; with None, saves nothing.
 
-    A fit's state is a list of tensors that it changes in place, and the device's random state.
+    The path must identify the fit, its data and its settings. A fit's state is a list of tensors
+    that it changes in place, and the device's random state.
     """
 
     def __init__(self, path: str | None, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""The fast special case of Definition 2, in which hidden functions are constant."""
+"""The fast special case of the mixture paper's Definition 2: hidden functions are constant."""
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +56,7 @@ class CoefficientNetwork(nn.Module):
         self.mean.copy_(y_mean)
 
     def _survey(self, space: Space, rank: int, fields: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, a basis for what is left, and the spread along each of its functions."""
+        """The mean of `fields`, a basis for the centred fields, and their RMS coefficients."""
         mean = fields.flatten(1).mean(0)
         basis = make_basis(self.basis, space, rank, thinned(fields.flatten(1), rank) - mean)
         weighted, blocks = (basis * space.weights()).T.to(mean), fields.split(rows_at_once(space))

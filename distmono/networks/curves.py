@@ -30,7 +30,10 @@ def note(step: int, member: int = 0, **losses: float | torch.Tensor) -> None:
 
 @contextmanager
 def _recorded(folder: str) -> Iterator[_Record]:
-    """A function that records curves: live in a local folder, and when it ends at a URI."""
+    """Yield a function that records loss curves in `folder`.
+
+    A local folder is written as the fit runs. A URI gets a copy when the fit ends.
+    """
     from tensorboardX import SummaryWriter
 
     start = last = 0
@@ -55,7 +58,7 @@ def _recorded(folder: str) -> Iterator[_Record]:
 
 @dataclass(frozen=True)
 class Recording:
-    """A runner whose fits write to `folder`/STAGE/FIT."""
+    """Wraps a runner so that each fit writes its training curves to `folder`/STAGE/FIT."""
 
     runner: Runner
     folder: str

@@ -129,7 +129,7 @@ def _coarser(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _unfolded(coarse: Tensor, strides: Sequence[int], shape: Sequence[int]) -> Tensor:
-    """(batch, patch * channels, *coarser) as (batch, channels, *shape): a pixel shuffle."""
+    """Pixel-shuffle (batch, patch * channels, *coarser) to (batch, channels, *shape)."""
     axes, points = len(shape), _coarser(shape)
     channels = coarse.shape[1] // math.prod(strides)
     patches = coarse.movedim(1, axes + 1).reshape(-1, *points, *strides, channels)

@@ -1,4 +1,4 @@
-"""The neural operator of Definition 2, in full."""
+"""The neural operator of the mixture paper's Definition 2, in full."""
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class FiniteRankNetwork(nn.Module):
         self.register_buffer("quadrature", Space(target.grid).weights().float(), persistent=False)
         self.register_buffer("positions", target.features(), persistent=False)
         features = self.positions.shape[1]
-        # The matrices C[m, n] of equations (6a) and (6b), laid side by side.
+        # The matrices C[m, n] of the mixture paper's (6a) and (6b), laid side by side.
         self.first = nn.Linear(rank * source.channels, rank * width, bias=False)
         self.last = nn.Linear(rank * width, rank * target.channels, bias=False)
         self.first_bias = mlp(features, width, width, bias_depth, nn.Tanh)

@@ -43,7 +43,7 @@ class Schedule:
         return Optimiser(stacked, self.weight_decay, self.clip, self.muon)
 
     def checked_places(self) -> Iterator[tuple[float, bool]]:
-        """The `places`, each with whether the validation loss is taken after it."""
+        """Each step's position, with whether the validation loss is taken after that step."""
         checks = [math.ceil(self.steps * (i + 1) / self.checks) for i in range(self.checks)]
         for place in self.places():
             yield place, place >= checks[0]
@@ -51,7 +51,7 @@ class Schedule:
                 checks.pop(0)
 
     def places(self) -> Iterator[float]:
-        """How far through the schedule each step is, from 1 to `steps`."""
+        """Each step's position in the schedule, from 1 to `steps`."""
         return iter(range(1, self.steps + 1))
 
     def rate(self, step: float) -> float:
@@ -131,7 +131,7 @@ def _gradients(losses: Tensor, parameters: Sequence[Tensor], schedule: Schedule)
 
 
 def _near(data: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """The data on `device` if it takes a quarter of the free memory at most; else on the host."""
+    """Move the data to `device` if it takes at most a quarter of the free memory; else the host."""
     away = sum(part.nbytes for part in data if part.device.type != device.type)
     fits = not away or device.type != "cuda" or 4 * away <= devices.free_bytes(device)
     return [part.to(device if fits else devices.CPU) for part in data]

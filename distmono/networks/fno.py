@@ -15,7 +15,7 @@ _PADDING = 1.25
 
 
 class FNO(nn.Module):
-    """`depth` residual layers of `width` channels, each a spectral plus a local convolution.
+    """An FNO: `depth` residual layers of `width` channels, each a spectral and local convolution.
 
     The spectral one keeps wavenumbers below `modes` on each axis. The local one spans `kernel`
     points: 1 is the textbook FNO, and 3 also sees the interfaces that low modes blur.
@@ -60,7 +60,7 @@ class FNO(nn.Module):
 
 
 class _Spectral(nn.Module):
-    """Mixes channels mode by mode.
+    """A spectral convolution, which mixes the channels of each Fourier mode.
 
     So few modes are kept that a truncated transform, as one small real matrix an axis, beats
     the FFT. An axis that is not periodic gets a longer period, which pads it with zeros for free.

@@ -9,7 +9,7 @@ _WARM_UP = 3  # steps, in which cuBLAS and autograd make what a capture may not
 
 
 class Graphed:
-    """Calls `step(*inputs)` on a GPU: at first as it is, and then by replaying its capture.
+    """Runs `step(*inputs)` on a GPU: eagerly for a few calls, then by replaying a CUDA graph.
 
     `step` must keep all its state in tensors that it changes in place, and read none on the host.
     The inputs keep their shapes. A result is overwritten by the next call.

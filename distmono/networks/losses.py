@@ -1,4 +1,4 @@
-"""Relative errors, in the values of a function and in its slopes."""
+"""Relative L2 errors of a function and of its gradient."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from distmono.networks.space import Space
 
 
 def label_sizes(sizes: Tensor) -> Tensor:
-    """The norms to divide by. A vanishing label would outweigh the rest, so it takes their mean."""
+    """The denominators of relative errors, (samples,), from the labels' norms `sizes`.
+
+    A vanishing label would outweigh the rest, so its norm is replaced by the mean.
+    """
     usual = sizes.mean()
     return sizes.where(sizes > 1e-6 * usual, usual.where(usual > 0, 1))
 
@@ -41,7 +44,11 @@ class RelativeLoss:
         return (root if self.mask is None else root * self.mask).float()
 
     def images(self, fields: Tensor) -> Iterator[Tensor]:
-        """For each term, a linear image of `fields` whose rows' Euclidean norms are the term's."""
+        """Yield a linear image of `fields`, (samples, entries), for each term of the loss.
+
+        A row's Euclidean norm is that term's norm: L2, and with `slopes` the H1 seminorm times the
+        smallest spacing.
+        """
         root, spacing = resident(self.root, fields.device).to(fields), self.space.grid.spacing
         yield (fields * root).flatten(1)
         if self.slopes:
@@ -53,7 +60,7 @@ class RelativeLoss:
             yield torch.cat(parts, dim=1)
 
     def factors(self, y: Tensor) -> list[Tensor]:
-        """For each term, what each sample's absolute error is multiplied by."""
+        """For each term of the loss, the multiplier of each absolute error, (samples,)."""
         values, *slopes = (image.norm(dim=1) for image in self.images(y))
         values = label_sizes(values)
         return [1 / values, *(self.slopes / size.maximum(values / 100) for size in slopes)]

@@ -1,4 +1,4 @@
-"""The multilayer perceptron of Definition 1."""
+"""The multilayer perceptron of the mixture paper's Definition 1."""
 
 from itertools import pairwise
 

@@ -9,7 +9,7 @@ from distmono.networks.space import Space
 def neuraloperator_fno(
     source: Space, target: Space, modes: int = 8, width: int = 24, depth: int = 4
 ) -> nn.Module:
-    """`modes` counts wavenumbers of one sign, as it does for distmono's own FNO."""
+    """Build neuraloperator's FNO. `modes` counts wavenumbers of one sign, as in distmono's own."""
     try:
         from neuralop.models import FNO
     except ImportError as error:

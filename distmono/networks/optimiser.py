@@ -22,7 +22,7 @@ _LANES = 64
 
 
 class Optimiser:
-    """Moves `parameters`, real tensors whose first axis counts the members of a stack.
+    """AdamW or Muon for `parameters`, real tensors whose first axis counts a stack's members.
 
     With `muon`, weight matrices follow their orthogonalised Nesterov momentum, scaled to the size
     of an AdamW step so that one rate serves both. A member's gradient is clipped to the norm
@@ -50,11 +50,11 @@ class Optimiser:
         self._square = torch.zeros_like(self._means.get(None, torch.zeros(0)))
 
     def moments(self) -> list[Tensor]:
-        """Every tensor that a step changes, but for the parameters."""
+        """The optimiser's state: every tensor that a step changes, except the parameters."""
         return [*self._means.values(), self._square, self._powers]
 
     def step(self, gradients: Sequence[Tensor], rates: Tensor) -> None:
-        """Move the first `len(rates)` members, whose gradients these are, each at its own rate."""
+        """Update the first `len(rates)` members from their `gradients`, each at its own rate."""
         live = len(rates)
         joined = {shape: self._joined(gradients, own) for shape, own in self._groups.items()}
         size = torch.stack([part.norm(dim=1) for part in joined.values()], dim=1).norm(dim=1)
@@ -81,7 +81,10 @@ class Optimiser:
 
     @staticmethod
     def _joined(tensors: Sequence[Tensor], numbers: Sequence[int]) -> Tensor:
-        """A row for each member, padded so that vector instructions round every row alike."""
+        """Concatenate the tensors `numbers` as (members, entries).
+
+        Rows are padded so that vector instructions round every row alike.
+        """
         rows = [tensors[number].reshape(len(tensors[number]), -1) for number in numbers]
         if padding := -sum(row.shape[1] for row in rows) % _LANES:
             rows.append(rows[0].new_zeros(len(rows[0]), padding))

@@ -18,7 +18,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Whether a GPU may round the factors of single-precision products to 11 bits.
+    """Allow or forbid TF32, in which a GPU rounds the factors of float32 products to 11 bits.
 
     Residuals and a tree's distances are in double precision, which this never touches.
     """

@@ -1,4 +1,4 @@
-"""The functions that a network takes or returns."""
+"""The discrete function spaces of a network's inputs and outputs."""
 
 import math
 from dataclasses import asdict, dataclass

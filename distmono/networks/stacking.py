@@ -52,7 +52,10 @@ class Member:
         validation: Sequence[Tensor],
         schedule: Schedule,
     ) -> "Member":
-        """`network` has been adapted; `training` and `validation` are pairs (x, y)."""
+        """Project the pairs (x, y) of `training` and `validation` on the network's bases.
+
+        `network` must have been adapted.
+        """
         rank, shape = len(network.decoder), network.target.shape
         width = rank + 1 + -(rank + 1) % _ALIGNMENT
         images = loss.images(network.decoder.double().view(-1, *shape))
@@ -78,7 +81,7 @@ class Member:
         return cls(network, schedule, frames, reduced(*training), reduced(*validation))
 
     def parameters(self) -> list[Tensor]:
-        """Each layer's matrix, as (inputs, outputs), and then its bias; the network's memory."""
+        """Views of each layer's matrix, (inputs, outputs), and then its bias, (1, outputs)."""
         layers = [part for part in self.network.mlp if isinstance(part, nn.Linear)]
         return [part.detach() for layer in layers for part in (layer.weight.T, layer.bias[None])]
 
@@ -123,9 +126,10 @@ def optimise_stack(
 
 
 class _Stack:
-    """The members' weights, data and best states on a device. Only `finish` reads from it.
+    """The members' weights, data and best states on a device. Only `finish` copies to the host.
 
-    Its products never use TF32: they are too small to gain, and leaves reach errors below its own.
+    Its products never use TF32: they are too small to gain, and experts reach errors below TF32's
+    round-off.
     """
 
     def __init__(self, members: Sequence[Member], device: torch.device) -> None:
