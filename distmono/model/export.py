@@ -22,7 +22,7 @@ _TOLERANCE = 1e-3
 
 
 def export(mono: MoNO, file: str) -> None:
-    """Write `file`, once onnxruntime has given the model's own answers from it."""
+    """Write a mixture to an ONNX `file`, after checking that onnxruntime reproduces its answers."""
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("exporting needs: pip install 'distmono[onnx]'")
     if not files.storage.name_of(file).lower().endswith(".onnx"):
@@ -115,7 +115,7 @@ def _encoded(part: Encoding, values: Tensor) -> Tensor:
 
 
 def _examples(mono: MoNO) -> list[Tensor]:
-    """Each input, as the graph takes it, for samples near the centres of the leaves."""
+    """Test inputs near the centres of the leaves: a tensor for each input of the graph."""
     generator, probe = torch.Generator().manual_seed(0), mono.probe
     rows, rank = (
         mono.envelopes.rows[:: math.ceil(len(mono.leaves) / _MOST_CHECKED)],
@@ -136,7 +136,10 @@ def _examples(mono: MoNO) -> list[Tensor]:
 
 
 def _check(mono: MoNO, content: bytes, examples: dict[str, Tensor]) -> None:
-    """A trace may have frozen an expert's batch size or one of its branches."""
+    """Raise an error unless onnxruntime reproduces the mixture's answers on `examples`.
+
+    A trace may have frozen an expert's batch size or one of its branches.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

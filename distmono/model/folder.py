@@ -34,7 +34,10 @@ def write(
 
 
 def check_replaceable(folder: str, overwrite: bool) -> None:
-    """Only a model is ever replaced, and only on request."""
+    """Raise an error unless a model may be written to `folder`.
+
+    Only a model is ever replaced, and only if `overwrite` is true.
+    """
     if not storage.exists(folder):
         return
     if not storage.is_folder(folder):
@@ -84,13 +87,13 @@ def read_checked(folder: str, checksums: Mapping[str, str], name: str) -> bytes:
 
 
 def verify(folder: str) -> None:
-    """Check every file now, though a loaded model reads a leaf only when it is needed."""
+    """Check every file's checksum now; a loaded model checks a leaf only when it reads it."""
     checksums = read_manifest(folder)["sha256"]
     storage.each(lambda name: len(read_checked(folder, checksums, name)), checksums)
 
 
 def digest(folder: str) -> str:
-    """A short name for the whole content, since the manifest holds every file's checksum."""
+    """A short hash that identifies a model: that of its manifest, which lists every checksum."""
     return hashlib.sha256(storage.read_bytes(storage.join(folder, MANIFEST))).hexdigest()[:16]
 
 

@@ -12,9 +12,10 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _completed(mixture: dict[str, Any]) -> dict[str, Any]:
-    """An early mixture has one real field for input, and no symmetries, offsets or bounds.
+    """Fill in the fields that an early mixture's record lacks.
 
-    It samples an input that lies on a finer grid, and goes on doing so to give the same answers.
+    Such a mixture has one real field for input, and no symmetries, offsets or bounds. It samples an
+    input on a finer grid instead of averaging it, and goes on doing so to give the same answers.
     """
     usual = {"plain": None, "complex": False, "averages": False}
     sides = {
@@ -25,11 +26,14 @@ def _completed(mixture: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 has a key for each of two accelerators, and one verdict, timed on a CPU."""
+    """Convert a manifest of version 1 to the present layout.
+
+    Version 1 has a key for each of two accelerators, and one verdict, timed on a CPU.
+    """
     problem, accelerators, verdicts = old.get("problem"), [], {}
 
     def signature(kind: str) -> dict[str, Any]:
-        """`kind` is like "real sparse 50", or "complex" and then the model's own problem."""
+        """Parse a `kind`: "real sparse 50", say, or "complex" and then the model's own problem."""
         numbers, name, rest = kind.split(" ", 2)
         if name == "sparse":
             return _signature(None, {"shape": [int(rest)]}, numbers == "complex")

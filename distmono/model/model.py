@@ -1,4 +1,4 @@
-"""What is saved, loaded and served: a mixture, accelerators or both, and their problem."""
+"""The model that is saved, loaded and served: a mixture, accelerators or both, and a problem."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,10 +39,11 @@ InputArrays = Array | Mapping[str, Array]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Made by `load` or a `fit`. NumPy in, NumPy out; tensors in, tensors out, on their device.
+    """A trained mixture, accelerators or both, as returned by `load` and the `fit` functions.
 
-    `verdicts` has an entry for each type of device, such as "cpu", on which it was timed. `device`
-    is where it predicts, as for `solve`.
+    NumPy inputs give NumPy outputs, and tensors give tensors on the same device. `verdicts` has an
+    entry for each type of device, such as "cpu", on which the model was timed. `device` is where it
+    predicts, as for `solve`.
     """
 
     mono: MoNO | None = None
@@ -65,7 +66,7 @@ class Model:
 
     @property
     def reduced(self) -> CoarseSpaces | None:
-        """The bases that predict for a `Family`, unless a mixture does."""
+        """The reduced bases that predict for a `Family`; None otherwise, or with a mixture."""
         own = (one for one in self.accelerators if isinstance(one, CoarseSpaces))
         return (
             next(own, None) if isinstance(self.problem, problems.Family) and not self.mono else None
@@ -83,7 +84,7 @@ class Model:
         """The outputs for a batch of inputs, differentiable in a tensor `x`.
 
         They are in single precision, unless that would lose their variation. A model of several
-        inputs takes a mapping. That of a `Family` takes weights, and gives (samples, unknowns).
+        inputs takes a mapping. A `Family`'s model takes weights, and gives (samples, unknowns).
         `x` may lie on any grid of the training domain. Outputs follow it along the axes that
         they shared in training, unless `shape` gives their grid.
         """
@@ -95,10 +96,11 @@ class Model:
     def answer(
         self, x: InputArrays, *, leaf: Array | None = None, shape: Sequence[int] | None = None
     ) -> Prediction:
-        """`predict`'s `y`, with each input's `leaf` and whether it is `unfamiliar` there.
+        """Predict as `predict` does, and also report each input's leaf and an error bound.
 
-        It unpacks to those. Its `error` bounds the relative L2 error of nine answers in ten.
-        Given the `leaf` that `assign` returned, perhaps in another process, it skips the tree.
+        The result unpacks to `y`, `leaf` and `unfamiliar`. Its `error` is a conformal bound on the
+        relative L2 error, which holds for nine answers in ten. Given the `leaf` that `assign`
+        returned, perhaps in another process, a mixture skips the tree.
         """
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
         if self.reduced:
@@ -120,7 +122,7 @@ class Model:
         export(self.mixture(), os.fspath(file))
 
     def plot(self, x: InputArrays, y: Array | None = None, sample: int = 0) -> "Figure":
-        """One of the inputs `x`, its prediction, and its error if given `y`; first channels."""
+        """Plot the first channel of one input, of its prediction and, given `y`, of its error."""
         mono = self.mixture()
         named, first = mono.source.named(x), mono.source.parts[0]
         check_sample(sample, len(named[0]))
@@ -143,26 +145,33 @@ class Model:
         return picture
 
     def every_accelerator(self) -> list[Accelerator]:
-        """The mixture, if it can guess solutions of the problem, and then the stored ones."""
+        """All accelerators: the mixture's guess, if the problem allows, then the stored ones."""
         guesses = problems.grid_of(self.problem) and hasattr(self.problem, "pair")
         first = [MixtureGuess(self.mono, self.problem)] if self.mono and guesses else []
         return [*first, *self.accelerators]
 
     def assist(self, system: System, rtol: float | None) -> Assistance | None:
-        """The path that won at `rtol`; with None, the most learned one that suits `system`."""
+        """The guess and method with which the model helps to solve `system`, or None.
+
+        They are those of the path that was fastest at `rtol`. If `rtol` is None, they are those of
+        the last, most learned, of the `paths` that suits `system`.
+        """
         every, verdict = self.every_accelerator(), self.verdicts.get(system.f.device.type)
         chosen = paths(every)[::-1] if rtol is None else [verdict and verdict.path(system, rtol)]
         return next(filter(None, (Forced(every, p).assist(system) for p in chosen if p)), None)
 
     def judged(self, validation: System, tolerances: Iterable[float] = TOLERANCES) -> "Model":
-        """With a verdict for the systems' device. Losers stay, since they may win on another."""
+        """Time the accelerators on `validation`; return a copy with a verdict for that device.
+
+        Accelerators that lose are kept, since they may win on another device.
+        """
         validation = placed(validation, self.device)
         with remote.using(None):
             verdict = judge(self.every_accelerator(), validation, tolerances)
         return replace(self, verdicts={**self.verdicts, validation.f.device.type: verdict})
 
     def info(self) -> dict[str, Any]:
-        """What it is, as JSON values."""
+        """A summary of the model, as JSON values."""
         empty = {"leaves": 0, "active_parameters": 0, "total_parameters": 0}
         accelerators = {one.name: one.info() for one in self.accelerators}
         verdicts = {device: verdict.info() for device, verdict in self.verdicts.items()}

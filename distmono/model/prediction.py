@@ -29,7 +29,7 @@ _BLOCKS_AT_ONCE = 32
 _REMEDY = "name it with --x, or take the starts of trajectories with --time"
 
 Note = Callable[[str], object]
-"""Takes each remark on how a file was read."""
+"""A callback that receives each remark on how a file was read."""
 
 
 def predict(
@@ -42,7 +42,7 @@ def predict(
     shape: tuple[int, ...] | None = None,
     memory_mb: float | None = None,
 ) -> tuple[int, int]:
-    """Write an answer's arrays to `out`; return how many inputs there are, and unfamiliar ones.
+    """Write predictions for `data` to `out`; return the counts of all and of unfamiliar inputs.
 
     Only this process touches `data` and `out`. Workers read the model from `folder`.
     """
@@ -130,7 +130,7 @@ def _blocks(
 
 @lru_cache(maxsize=1)
 def _opened(folder: str, memory_mb: float | None, run: str) -> Model:
-    """One model a process. `run` keeps a long-lived worker from reusing a replaced one."""
+    """Load the model once a process. `run` keeps a long-lived worker from reusing a stale one."""
     return load(folder, memory_mb=memory_mb)
 
 
@@ -166,7 +166,7 @@ def evaluate(
 def _mixture_errors(
     model: Model, data: Any, x: Keys | None, y: str | None, note: Note | None
 ) -> tuple[list[Tensor], list[list[Tensor]]]:
-    """Block by block: the relative errors, and the rest of the answers."""
+    """A mixture's relative errors, and its leaves, unfamiliar flags and bounds, block by block."""
     mono, errors, answers = model.mixture(), [], []
     source, target, device = mono.source, mono.target, devices.resolve(model.device)
     with open_pairs(data, x, y, usual=(source.keys, target.key)) as pairs:
