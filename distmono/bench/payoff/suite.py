@@ -11,7 +11,7 @@ from distmono.bench.payoff import ablations, hindsight
 from distmono.bench.payoff.studies import RTOL, STUDIES
 from distmono.bench.payoff.verdicts import TEST_SEED, VALIDATION_SEED, show, verdict
 from distmono.bench.report import Report, Table
-from distmono.bench.speed.contest import threads
+from distmono.bench.speed.contest import cpu_threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.runner import Runner
@@ -94,7 +94,7 @@ def run(case: str | None, out: str, runner: Runner, data: str | None = None) -> 
     for name in chosen(case):
         # Training that an earlier attempt finished would be skipped, and so go uncounted.
         files.remove(work)
-        with threads(1):
+        with cpu_threads(1):
             if name in FAMILIES:
                 tables = _on_a_grid(FAMILIES[name], work, runner)
                 show(report, title(name, FAMILIES[name].problem.grid), tables["verdict"])

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from distmono.bench.report import Report, Table
-from distmono.bench.speed.contest import Contest, threads
+from distmono.bench.speed.contest import Contest, cpu_threads
 from distmono.core.errors import ConvergenceWarning
 from distmono.core.timing import take_turns
 from distmono.model.model import Model
@@ -37,7 +37,7 @@ def verdict(model: Model, problem: Any, systems: int, stage_seconds: Mapping[str
     def run(rtol: float, helper: Model | None) -> Solution:
         return solve(problem.system(**fields), rtol=rtol, model=helper)
 
-    with threads(1):
+    with cpu_threads(1):
         peers: dict[str, float] = {}
         for rtol, path in model.verdicts["cpu"].winners.items():
             # A factorisation takes the same time at any tolerance.

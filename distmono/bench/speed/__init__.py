@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from distmono import backends, files
 from distmono.bench.report import Report, Table
 from distmono.bench.speed import gpu, media, scaling
-from distmono.bench.speed.contest import ROUNDS, Contest, threads
+from distmono.bench.speed.contest import ROUNDS, Contest, cpu_threads
 from distmono.core import devices
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
@@ -92,7 +92,7 @@ def run(
     rows: Table = []
     for done, name in enumerate(names):
         progress("timing", done, len(names))
-        with threads(1):
+        with cpu_threads(1):
             rows += [{"case": name, **row, "met": _verdict(row)} for row in cases[name]()]
     progress("timing", len(names), len(names))
     races, others = ([row for row in rows if key in row] for key in ("solver", "measure"))

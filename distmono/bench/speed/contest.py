@@ -13,6 +13,7 @@ import torch
 from distmono.bench.speed import peers
 from distmono.core import devices
 from distmono.core.arrays import Fields, as_fields, as_numpy
+from distmono.core.threads import threads
 from distmono.core.timing import Stopwatch
 from distmono.linalg.nullspace import ANCHORED
 from distmono.problems import LinearProblem
@@ -142,12 +143,7 @@ def solved(problem: LinearProblem, fields: Fields, rtol: float = RTOL) -> Soluti
 
 
 @contextmanager
-def threads(count: int) -> Iterator[None]:
+def cpu_threads(count: int) -> Iterator[None]:
     """Limit torch and BLAS to `count` threads inside the block, and use no GPU."""
-    before = torch.get_num_threads()
-    with threadpoolctl.threadpool_limits(count), devices.using("cpu"):
-        torch.set_num_threads(count)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
+    with threads(count), threadpoolctl.threadpool_limits(count), devices.using("cpu"):
+        yield
