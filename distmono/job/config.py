@@ -164,7 +164,7 @@ def _with_family_beside(path: str, settings: dict[str, Any]) -> dict[str, Any]:
             return {key: found(one) for key, one in value.items()}
         if isinstance(value, list):
             return [found(one) for one in value]
-        # YAML takes a number such as 1e6 for text.
+        # A quoted number, such as "1e6", is not the name of a file.
         if not isinstance(value, str) or re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", value):
             return float(value) if isinstance(value, str) else value
         return value if "://" in value else os.path.join(home, os.path.expanduser(value))

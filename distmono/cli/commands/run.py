@@ -11,7 +11,9 @@ from distmono.cli import display, options
 def command(
     config: Annotated[
         str,
-        typer.Argument(help="A YAML file, or an example: darcy, helmholtz, burgers, corrosion."),
+        typer.Argument(
+            help="A YAML file, or an example: family, darcy, helmholtz, burgers, corrosion."
+        ),
     ],
     out: Annotated[str, typer.Option(help="The folder for the model and the report.")],
     address: options.Address = None,
