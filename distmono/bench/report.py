@@ -61,7 +61,7 @@ class Report:
 
     def figure(self, figure: Figure, description: str) -> None:
         image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=110)
+        figure.savefig(image, format="png", dpi=110, bbox_inches="tight")
         source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
         self._parts.append(f'<img alt="{html.escape(description)}" src="{source}">')
 
