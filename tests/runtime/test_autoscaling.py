@@ -123,13 +123,14 @@ def test_a_job_and_then_the_service_add_nodes_and_let_them_go(
     subprocess.run(deploy, check=True, capture_output=True)
     client = Client(f"http://127.0.0.1:{port}")
 
-    def answers():
+    def is_ready():
+        """The ingress answers before the other deployments have all started."""
         try:
-            return client.info()
-        except (OSError, InputError):
-            return None
+            return urlopen(f"http://127.0.0.1:{port}/readyz").status == 200
+        except OSError:
+            return False
 
-    wait_until(answers, 400, pause=0.5)
+    wait_until(is_ready, 400, pause=0.5)
     model = dm.load(f"{bucket}/darcy/model")
     a = model.problem.draw(3, 0)["a"].numpy()
     np.testing.assert_allclose(client.predict(a)["y"], model.predict(a), atol=1e-6)

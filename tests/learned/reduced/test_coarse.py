@@ -130,7 +130,7 @@ def test_a_verdict_decides_on_its_own_device_after_saving_and_loading(model, tmp
 
 @pytest.mark.parametrize(("seconds", "winner"), [(0.5, "coarse"), (0.95, None), (9, None)])
 def test_only_a_clear_winner_is_used_and_a_loser_is_kept(model, seconds, winner, monkeypatch):
-    def take_turns(works, hopeless):
+    def take_turns(works, turns, hopeless):
         return {
             name: Timing(1 if name == "classical" else seconds, run())
             for name, run in works.items()
