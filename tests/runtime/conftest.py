@@ -1,6 +1,7 @@
 """A real two-node Ray and a real S3 server, on loopback, shared by the tests that need them."""
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -27,9 +28,16 @@ def _wait_until(condition, seconds=180, pause=0.05):
     return value
 
 
+# Below 32768, where the system's own choices start, no other socket takes a port before its server
+# does. Each of pytest's workers has ports of its own, and two runs seldom start at the same one.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_PORTS = itertools.count(20000 + 16 * (os.getpid() % 400) + _WORKER % 16, 16)
+
+
 def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _kill_family(process):
