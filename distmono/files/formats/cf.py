@@ -59,26 +59,29 @@ def columns(variables: Mapping[str, Variable], path: str) -> dict[str, Column]:
     That order is the largest variable's own, so that results line up with the user's arrays. The
     coordinates of its grid become `x-coordinate` and so on, by position.
     """
-    variables = {key: _watched(v, f"{shown(path)}: {key}") for key, v in variables.items()}
+
+    def column(key: str, order: list[str]) -> Column:
+        return _column(variables[key], order, f"{shown(path)}: {key}")
+
     coordinates = {k: v for k, v in variables.items() if v.dimensions == (k.rpartition("/")[2],)}
     data = {key: v for key, v in variables.items() if key not in coordinates}
     named = [v for v in data.values() if len(set(v.dimensions) - {""}) == len(v.shape) > 1]
     if not named:
-        return {key: _column(variable, []) for key, variable in variables.items()}
+        return {key: column(key, []) for key in variables}
     largest = max(named, key=lambda variable: (len(variable.shape), math.prod(variable.shape)))
     order = _samples_first(largest.dimensions)
     grid = [d for d in order[1:] if not _TIME.fullmatch(d) and not _CHANNELS.fullmatch(d)]
     log.info(f"{shown(path)}: the axes are {order[0] or 'one sample'}, {', '.join(order[1:])}")
     _check_axis_names(grid, list(data), path)
-    found = {key: _column(variable, order) for key, variable in data.items()}
+    found = {key: column(key, order) for key in data}
     for key, variable in coordinates.items():
         group, _, name = key.rpartition("/")
         kind = variable.read(slice(0)).dtype.kind
         if name in grid[:3] and kind in "iuf":
             line = f"{group}/{'xyz'[grid.index(name)]}-coordinate".lstrip("/")
-            found.setdefault(line, _column(variable, []))
+            found.setdefault(line, column(key, []))
         elif kind == "f":  # such as a frequency for each sample; other kinds are only labels
-            found[key] = _column(variable, [])
+            found[key] = column(key, [])
     return found
 
 
@@ -119,7 +122,9 @@ def _check_axis_names(grid: list[str], keys: list[str], path: str) -> None:
     log.warning(f"{clash}, in options and in results such as flux_x0")
 
 
-def _column(variable: Variable, order: list[str]) -> Column:
+def _column(variable: Variable, order: list[str], name: str) -> Column:
+    """Return the unpacked variable as a column, which warns once of each `_doubt` as it is read."""
+    warn = cache(lambda doubt: log.warning(f"{name} {doubt}; they are read as data"))
     dimensions = variable.dimensions
     axes = list(range(len(variable.shape)))
     if len(set(dimensions)) == len(axes) and set(dimensions) <= set(order) - {""}:
@@ -128,30 +133,23 @@ def _column(variable: Variable, order: list[str]) -> Column:
 
     def rows(start: int, stop: int) -> np.ndarray:
         index = (*[slice(None)] * axes[0], slice(start, stop)) if axes else ()
-        return _unpacked(variable.read(index), variable.attributes).transpose(axes)
+        stored = variable.read(index)
+        values = _unpacked(stored, variable.attributes)
+        if doubt := _doubt(stored, values, variable.attributes):
+            warn(doubt)
+        return values.transpose(axes)
 
     if order[:1] == [""] and set(dimensions) == set(order[1:]):
         return Column((1, *shape), lambda start, stop: rows(0, shape[0])[None][start:stop])
     return Column(shape, rows)
 
 
-def _watched(variable: Variable, name: str) -> Variable:
-    """Wrap a variable so that reading it warns, once, of values that may stand for missing ones."""
-    warn = cache(lambda doubt: log.warning(f"{name} {doubt}; they are read as data"))
-
-    def read(index: Any) -> np.ndarray:
-        if doubt := _doubt(stored := variable.read(index), variable.attributes):
-            warn(doubt)
-        return stored
-
-    return variable._replace(read=read)
-
-
-def _doubt(stored: np.ndarray, attributes: Mapping[str, Any]) -> str | None:
+def _doubt(stored: np.ndarray, values: np.ndarray, attributes: Mapping[str, Any]) -> str | None:
     """Return a warning's text if `stored` has values that may stand for missing ones, or None.
 
     These are NetCDF's default fill value in packed integers, and values outside the valid range.
     netCDF4 masks them and xarray keeps them, so a file's author may have meant either.
+    `values` is `stored`, unpacked.
     """
     if stored.dtype.kind not in "iuf":
         return None
@@ -166,7 +164,6 @@ def _doubt(stored: np.ndarray, attributes: Mapping[str, Any]) -> str | None:
     if limits.dtype.kind not in "iuf" or len(limits) != 2:
         return None
     # The limits should be in the stored units, but are often in the unpacked ones.
-    values = _unpacked(stored, attributes)
     beyond = [((x < limits[0]) | (x > limits[1])) & ~np.isnan(values) for x in (stored, values)]
     if beyond[0].any() and beyond[1].any():
         return f"has values outside its valid range, {limits[0]:g} to {limits[1]:g}"
