@@ -84,8 +84,9 @@ def empty(shape: tuple[int, ...], like: "Tensor") -> "Tensor":
         return like.new_empty(shape)
     import torch
 
-    idle = _idle_small if size < 2 * _HUGE_PAGE else _idle_large
-    room = _room(size, idle)
+    large = size >= 2 * _HUGE_PAGE
+    idle, boundary = (_idle_large, _HUGE_PAGE) if large else (_idle_small, _CACHE_LINE)
+    room = _room(size, idle, boundary)
     # Torch keeps this very object for as long as any view of the tensor lives.
     array = room.view(_numpy_type(like.dtype)).reshape(shape)
     if size <= _LARGEST_KEPT:
@@ -101,14 +102,13 @@ def _numpy_type(dtype: "torch.dtype") -> np.dtype:
     return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
-def _room(size: int, idle: deque[np.ndarray]) -> np.ndarray:
+def _room(size: int, idle: deque[np.ndarray], boundary: int) -> np.ndarray:
     with suppress(IndexError):  # Another thread took the last one.
         for _ in range(len(idle)):
             if len(room := idle.pop()) == size:  # The latest is the likeliest to be in the cache.
                 return room
             idle.appendleft(room)
     # NumPy asks for huge pages, but only aligned memory gets them.
-    boundary = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _CACHE_LINE
     ragged = np.empty(size + 2 * boundary, np.uint8)
     start = -ragged.ctypes.data % boundary
     return ragged[start : start + size]

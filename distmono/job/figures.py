@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from distmono.bench.curves import Curves
+from distmono.core.arrays import as_numpy
 from distmono.core.plots import draw
 from distmono.mixture import MoNO
 
@@ -59,7 +60,7 @@ def choices(routers: Mapping[str, Curves], names: Sequence[str]) -> Figure:
     for axes, (name, curve) in zip(figure.subplots(1, 2), routers.items(), strict=True):
         systems, steps = curve.choices.shape
         axes.imshow(
-            curve.choices.numpy(),
+            as_numpy(curve.choices),
             ListedColormap(colours),
             aspect="auto",
             interpolation="nearest",

@@ -38,6 +38,11 @@ class Equation(NamedTuple):
     harmonic: bool = False
     active: Tensor | None = None
 
+    @property
+    def is_isotropic(self) -> bool:
+        """Whether every axis has the very same field `a`."""
+        return all(a is self.a[0] for a in self.a)
+
     def stencil(self, sealed: bool = False) -> Stencil:
         """Assemble the finite-volume matrix.
 

@@ -125,8 +125,7 @@ class GridSystem(System):
 
     @cached_property
     def is_uniform(self) -> bool:  # type: ignore[override]
-        a = self._equation.a
-        if self.matrix.holes or self.matrix.drift or any(other is not a[0] for other in a):
+        if self.matrix.holes or self.matrix.drift or not self._equation.is_isotropic:
             return False
         fields = [field for name, field in self.fields.items() if name != "f"]
         # A few points of the first sample usually settle it, and save a pass over the batch.
@@ -136,7 +135,7 @@ class GridSystem(System):
 
     @cached_property
     def has_varying_anisotropy(self) -> bool:  # type: ignore[override]
-        if all(a is self._equation.a[0] for a in self._equation.a):
+        if self._equation.is_isotropic:
             return False
         first, *others = (
             a[0].detach().flatten()[:: 1 + a[0].numel() // 4001] for a in self._equation.a

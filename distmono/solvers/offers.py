@@ -103,11 +103,8 @@ def factorisation_cost(matrix: Matrix) -> float:
 
 def one_factorisation_step(matrix: Matrix, samples: int) -> float:
     """Return the cost per sample of a Krylov step preconditioned by one shared factorisation."""
-    n, stored, empty = (
-        matrix.size,
-        matrix.stored_entries,
-        LANES * math.ceil(samples / LANES) / samples,
-    )
+    n, stored = matrix.size, matrix.stored_entries
+    empty = LANES * math.ceil(samples / LANES) / samples
     if is_inverted(matrix):
         passes = gpu_costs.streaming(55 * n + 2 * stored, gpu_costs.STEP_LAUNCHES, samples)
         reading = gpu_costs.streaming(0.1 * matrix.dtype.itemsize * n**2, 0, 1) / samples

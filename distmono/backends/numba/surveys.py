@@ -116,16 +116,12 @@ def _measure(
                         size, total = p + q, outer[k] * p + outer[k + one] * q
                         if len(wide):
                             p, q = wide[b + k], wide[b + k + count]
-                            size, total = (
-                                size + p + q,
-                                total + (1 - in_back) * p + (1 - in_front) * q,
-                            )
+                            size = size + p + q
+                            total = total + (1 - in_back) * p + (1 - in_front) * q
                         if len(deep):
                             p, q = deep[a + k], deep[a + k + sheet]
-                            size, total = (
-                                size + p + q,
-                                total + (1 - in_below) * p + (1 - in_above) * q,
-                            )
+                            size = size + p + q
+                            total = total + (1 - in_below) * p + (1 - in_above) * q
                         if len(shifts):
                             size, total = size + abs(shifts[d + k]), total + shifts[d + k]
                         scale, left = 0.5 / size if size else 0.0, loads[at + k]
