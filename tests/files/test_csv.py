@@ -133,7 +133,13 @@ def test_coordinates_and_units_in_names_leave_the_columns_in_place(tmp_path, hea
 
 @pytest.mark.parametrize(
     ("header", "doubt"),
-    [("E1,nu,E2", None), ("k2,k1,m", "columns of k"), ("k,m,K", None), ("ID,a,b", "column ID")],
+    [
+        ("E1,nu,E2", None),
+        ("k2,k1,m", "columns of k"),
+        ("k,m,K", None),
+        ("a,b,c", None),
+        ("ID,a,b", "column ID"),
+    ],
 )
 def test_columns_side_by_side_keep_the_files_order(tmp_path, header, doubt, caplog):
     read(tmp_path, f"{header}\n1.5,2.5,3.5\n4.5,5.5,6.5\n")
