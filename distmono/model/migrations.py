@@ -5,6 +5,8 @@ from typing import Any
 
 from distmono.core.grid import Grid
 
+VERSION = 4
+
 
 def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     manifest = _from_version_1(manifest) if manifest["version"] == 1 else manifest
