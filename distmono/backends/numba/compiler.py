@@ -5,13 +5,16 @@ numba optimises a function again inside every function that calls it, and wraps 
 """
 
 import logging
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import FunctionCache
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy
@@ -27,12 +30,44 @@ index: Any = numba.uint64
 """The unsigned type of kernels' indices. numba's check for negative ones stops vectorisation."""
 
 
+class _Cache(FunctionCache):
+    """numba's cache on disk, whose failures cost only the time to compile again."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # A file that is cut short can raise nearly anything.
+            self._forget()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except OSError as error:
+            # numba writes the index first, so it may name a file with an older version's code.
+            self._forget()
+            _report_unsaved(error.strerror or str(error))
+
+    def _forget(self) -> None:
+        """Delete the kernel's index, which takes no room on the disk."""
+        with suppress(OSError):
+            os.remove(self._cache_file._index_path)
+
+
+@cache
+def _report_unsaved(cause: str) -> None:
+    logging.getLogger(__name__).warning(
+        f"The compiled kernels cannot be kept ({cause}), so the next run compiles them again. "
+        "Make room, or name another folder with NUMBA_CACHE_DIR."
+    )
+
+
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function with numba on first use, to run without the GIL; cache it on disk."""
-    try:
-        return numba.njit(cache=True, nogil=True, **_OPTIONS, **options)(function)
-    except RuntimeError:  # Neither the installation nor the user's home can be written to.
-        return numba.njit(nogil=True, **_OPTIONS, **options)(function)
+    compiled = numba.njit(nogil=True, **_OPTIONS, **options)(function)
+    with suppress(RuntimeError):  # Neither the installation nor the user's home can be written to.
+        compiled._cache = _Cache(function)
+    return compiled
 
 
 def inlined(function: Callable[..., Any]) -> Any:
