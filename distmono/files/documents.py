@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
 from distmono.core.errors import InputError
+from distmono.core.limits import Limit
 from distmono.files.storage import about, decoded, parsing, read_bytes, shown, write_bytes
 
 if TYPE_CHECKING:
@@ -15,10 +16,29 @@ if TYPE_CHECKING:
 
     from distmono.core.settings import Checked
 
+NESTING = Limit(100, "levels of nesting")
+ALIASED = Limit(1_000_000, "characters repeated by aliases")
+
 
 def read_json(path: str) -> Any:
     with parsing(path, "JSON"):
-        return json.loads(read_bytes(path))
+        return parse_json(read_bytes(path), shown(path))
+
+
+def parse_json(text: str | bytes, what: str) -> Any:
+    """Parse JSON that is not nested too deeply. Text that is not JSON raises `ValueError`."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise InputError(f"{what} has over {NESTING.most} {NESTING.unit}, the limit") from None
+    depth, level = 0, [value]
+    while containers := [one for one in level if isinstance(one, list | dict)]:
+        depth += 1
+        NESTING.check(depth, what)
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    return value
 
 
 def write_json(path: str, value: Any) -> None:
@@ -42,15 +62,54 @@ def write_tensors(path: str, tensors: "Mapping[str, Tensor]") -> None:
     write_bytes(path, save(own))
 
 
-class _Loader(yaml.SafeLoader):
-    """Safe YAML in which a repeated key is an error."""
+class _Expansion(NamedTuple):
+    """The size that a YAML node would have with every alias in it written out."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
-        return super().construct_mapping(node, deep)
+    depth: int
+    characters: int
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML, in which a key may not repeat, and nesting and aliases have limits.
+
+    An alias costs the parser nothing, but whoever walks the result meets every repetition.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._aliased = 0
+        self._finished: dict[yaml.Node, _Expansion] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        place = f"the text up to line {event.start_mark.line + 1}"
+        if isinstance(event, yaml.AliasEvent):
+            node: Any = super().compose_node(parent, index)
+            if node not in self._finished:
+                problem = f"the alias *{event.anchor} lies inside the value that it names"
+                raise yaml.MarkedYAMLError(None, None, problem, event.start_mark)
+            self._aliased += self._finished[node].characters
+            ALIASED.check(self._aliased, place)
+            NESTING.check(self._depth + self._finished[node].depth, place)
+            return node
+        if isinstance(event, yaml.ScalarEvent):
+            node = super().compose_node(parent, index)
+            self._finished[node] = _Expansion(0, 1 + len(node.value))
+            return node
+        self._depth += 1
+        NESTING.check(self._depth, place)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeated_keys(node)
+            children = [child for pair in node.value for child in pair]
+        parts = [self._finished[child] for child in children]
+        self._finished[node] = _Expansion(
+            depth=1 + max((part.depth for part in parts), default=0),
+            characters=1 + sum(part.characters for part in parts),
+        )
+        return node
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         """Parse a number, unlike YAML 1.1, which reads 010 as 8 and the range 1:30 as 90."""
@@ -61,6 +120,15 @@ class _Loader(yaml.SafeLoader):
         return (
             int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)
         )
+
+
+def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
+            seen.add(key.value)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
@@ -78,7 +146,7 @@ def read_settings(
     """Read YAML, and `amend` it, into a pydantic model. An unknown key at any depth is an error."""
     from distmono.core.settings import validated
 
-    with parsing(path, "YAML"):
+    with parsing(path, "YAML"), about(path):
         try:
             settings = yaml.load(decoded(read_bytes(path)), _Loader)
         except yaml.MarkedYAMLError as error:
