@@ -1,6 +1,7 @@
 """Reading of a family's matrices and arrays, each given in memory or as the name of a file."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,35 +11,54 @@ from distmono import backends, files
 from distmono.core.arrays import as_double, as_numpy
 from distmono.core.devices import CPU
 from distmono.core.errors import InputError
+from distmono.files.matrices import read_array, read_system
 from distmono.linalg import Sparse
+
+
+def checked_terms(
+    matrices: Sequence[Any], f: Any
+) -> tuple[list[scipy.sparse.csr_array], np.ndarray]:
+    """Return a family's matrices and its right-hand side, each given in memory or as a file."""
+    matrices, f = [_plain(one) for one in matrices], _plain(f)
+    found, loads = read_system(matrices, f)
+    terms = [
+        _canonical(matrix, given if isinstance(given, str) else f"matrix {number}")
+        for number, (matrix, given) in enumerate(zip(found, matrices, strict=True))
+    ]
+    return terms, _from_file(loads, f, "f") if isinstance(f, str) else checked_array(f, "f")
 
 
 def checked_matrix(given: Any, number: int) -> scipy.sparse.csr_array:
     """Return a matrix, or the one in a named file, as a copy in canonical CSR form.
 
-    A name such as "plate.mat:K1" picks one matrix of several. `number` identifies it in messages.
+    `number` identifies it in messages.
     """
-    name, matrix = f"matrix {number}", given
-    if isinstance(given, str | os.PathLike):
-        path, mark, key = (name := os.fspath(given)).rpartition(".mat:")
-        if not mark:
-            matrix = files.read_matrix(name)
-        elif (matrix := (found := files.read_matrices(f"{path}.mat")).get(key)) is None:
-            raise InputError(f"{path}.mat has no matrix {key!r}, only {', '.join(found)}")
-    with files.about(name):
-        return Sparse.of(matrix, CPU, backends.for_device(CPU)).to_scipy()
+    if isinstance(given := _plain(given), str):
+        return _canonical(files.read_matrix(given), given)
+    return _canonical(given, f"matrix {number}")
 
 
 def checked_array(given: Any, name: str) -> np.ndarray:
     """Return an array, or the one in a named file, as a copy in double precision."""
-    if not isinstance(given, str | os.PathLike):
-        return as_numpy(as_double(given, name)).copy()
-    if name == "f":
-        values = files.read_right_hand_sides(os.fspath(given))
-    else:
-        with files.open_arrays(os.fspath(given)) as data:
-            values = table(data, os.fspath(given), name)
-    with files.about(os.fspath(given)):
+    if isinstance(given := _plain(given), str):
+        return _from_file(read_array(given, name), given, name)
+    return as_numpy(as_double(given, name)).copy()
+
+
+def _plain(given: Any) -> Any:
+    return os.fspath(given) if isinstance(given, os.PathLike) else given
+
+
+def _canonical(matrix: Any, name: str) -> scipy.sparse.csr_array:
+    with files.about(name):
+        return Sparse.of(matrix, CPU, backends.for_device(CPU)).to_scipy()
+
+
+def _from_file(values: np.ndarray, path: str, name: str) -> np.ndarray:
+    # MATLAB and Matrix Market have no vectors, so a file's one column is a load with no weight.
+    if name == "f" and values.shape[1:] == (1,):
+        values = values[:, 0]
+    with files.about(path):
         return checked_array(values, name)
 
 

@@ -86,6 +86,11 @@ def test_a_fault_is_named(tmp_path, body, message):
         read(tmp_path, BANNER + body)
 
 
+def test_a_pattern_is_no_matrix(tmp_path):
+    with pytest.raises(InputError, match="only a pattern"):
+        read(tmp_path, BANNER.replace("real", "pattern") + "2 2 1\n1 1\n")
+
+
 def test_lines_are_counted_across_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr("distmono.files.formats.market._BLOCK_BYTES", 20)
     lines = [f"{i} {i} {i}.25" for i in range(1, 31)]

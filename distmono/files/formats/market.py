@@ -15,7 +15,6 @@ import scipy.sparse
 
 from distmono.core import limits, memory
 from distmono.core.errors import InputError
-from distmono.files.formats import log
 
 KIND = "a Matrix Market file"
 
@@ -24,7 +23,7 @@ _BANNER = re.compile(
     r"(general|symmetric|skew-symmetric|hermitian)"
 )
 _BLOCK_BYTES = 1 << 20
-_LONGEST_LINE = 1 << 16
+LONGEST_LINE = 1 << 16
 
 
 class _Header(NamedTuple):
@@ -36,21 +35,18 @@ class _Header(NamedTuple):
 
     @property
     def indices(self) -> int:
-        return 2 * self.sparse
+        return 2 if self.sparse else 0
 
     @property
     def width(self) -> int:
-        return self.indices + {"complex": 2, "pattern": 0}.get(self.field, 1)
+        return self.indices + (2 if self.field == "complex" else 1)
 
 
-def matrix(file: IO[bytes], name: str) -> Any:
+def matrix(text: IO[str]) -> Any:
     """The matrix as a SciPy COO array. Entries that are given twice are added."""
-    text = io.TextIOWrapper(file, "utf-8-sig", "replace")
     header, number = _header(text)
     table = _table(text, header, number)
-    if header.field == "pattern":
-        log.warning(f"{name} gives only a pattern, so each entry is taken to be 1")
-    values = table[:, header.indices] if header.field != "pattern" else np.ones(len(table))
+    values = table[:, header.indices]
     if header.field == "complex":
         values = values + 1j * table[:, -1]
     if header.sparse:
@@ -60,12 +56,12 @@ def matrix(file: IO[bytes], name: str) -> Any:
     else:
         columns, rows = np.triu_indices(header.shape[0], header.symmetry == "skew-symmetric")
     stored = scipy.sparse.coo_array((values, (rows, columns)), shape=header.shape)
-    return stored if header.symmetry == "general" else _completed(stored, header.symmetry)
+    return stored if header.symmetry == "general" else completed(stored, header.symmetry)
 
 
 def _header(text: IO[str]) -> tuple[_Header, int]:
     """The banner and the sizes, and the number of the line that gives the sizes."""
-    lines = enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1)
+    lines = enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1)
     filled = ((number, " ".join(line.split())) for number, line in lines if line.strip())
     number, line = next(filled, (1, ""))
     if not (banner := _BANNER.fullmatch(line.lower())):
@@ -75,26 +71,37 @@ def _header(text: IO[str]) -> tuple[_Header, int]:
         )
     sparse, field, symmetry = banner[1] == "coordinate", banner[2], banner[3]
     number, line = next(((n, line) for n, line in filled if line[0] != "%"), (number + 1, ""))
-    if not re.fullmatch(" ".join([r"\d{1,30}"] * (2 + sparse)), line):
+    if not re.fullmatch(" ".join([r"\d{1,30}"] * (3 if sparse else 2)), line):
         sizes = "rows, columns and entries" if sparse else "rows and columns"
         raise InputError(f"line {number}: {line[:60]!r} is not the numbers of {sizes}")
     rows, columns, *count = map(int, line.split())
     if symmetry != "general" and rows != columns:
         raise InputError(f"line {number}: a {symmetry} matrix cannot be {rows} x {columns}")
-    if field == "pattern" and not sparse:
-        raise InputError("the banner says array, which cannot be a pattern")
-    triangle = rows * (rows - 1) // 2 + rows * (symmetry != "skew-symmetric")
-    entries = count[0] if sparse else rows * columns if symmetry == "general" else triangle
+    if field == "pattern":
+        raise InputError("it gives only a pattern; export the matrix with its values")
+    if sparse:
+        entries = count[0]
+    elif symmetry == "general":
+        entries = rows * columns
+    else:
+        diagonal = 0 if symmetry == "skew-symmetric" else rows
+        entries = rows * (rows - 1) // 2 + diagonal
     limits.MATRIX_ROWS.check(max(rows, columns), "the matrix")
     limits.MATRIX_ENTRIES.check(entries, "the matrix")
     memory.require(64 * entries + 16 * rows, f"a matrix of {rows:,} rows and {entries:,} entries")
     return _Header(sparse, field, symmetry, (rows, columns), entries), number
 
 
+def blocks(text: IO[str]) -> Iterator[str]:
+    """Yield the rest of a file in blocks of whole lines."""
+    while block := text.read(_BLOCK_BYTES) + text.readline(LONGEST_LINE):
+        yield block
+
+
 def _table(text: IO[str], header: _Header, number: int) -> np.ndarray:
     """Read the entries that follow line `number`, as an array of shape (entries, width)."""
     table, count = np.empty((header.entries, header.width)), 0
-    while block := text.read(_BLOCK_BYTES) + text.readline(_LONGEST_LINE):
+    for block in blocks(text):
         try:
             entries = _entries(block, header)
         except ValueError:
@@ -123,25 +130,24 @@ def _entries(lines: str, header: _Header) -> np.ndarray:
 
 
 def _faults(block: str, header: _Header, before: int) -> Iterator[str]:
-    parts = ["a row from 1 to {}, a column from 1 to {}".format(*header.shape)] * header.sparse
-    parts += {"complex": ["a real and an imaginary part"], "pattern": []}.get(
-        header.field, ["a value"]
-    )
+    form = "a real and an imaginary part" if header.field == "complex" else "a value"
+    if header.sparse:
+        form = f"a row from 1 to {header.shape[0]}, a column from 1 to {header.shape[1]}, {form}"
     for number, line in enumerate(block.split("\n"), before + 1):
         try:
             _entries(line, header)
         except ValueError:
             remedy = "; write decimal points, and no commas" if "," in line else ""
-            yield f"line {number}: {line.strip()[:60]!r} is not {', '.join(parts)}{remedy}"
+            yield f"line {number}: {line.strip()[:60]!r} is not {form}{remedy}"
 
 
-def _completed(stored: Any, symmetry: str) -> Any:
+def completed(stored: Any, symmetry: str) -> Any:
     """The whole matrix from one triangle, or from both if they agree."""
 
     def mirrored(part: Any) -> Any:
-        return {"symmetric": 1, "skew-symmetric": -1, "hermitian": 1}[symmetry] * (
-            part.T.conj() if symmetry == "hermitian" else part.T
-        )
+        if symmetry == "hermitian":
+            return part.T.conj()
+        return -part.T if symmetry == "skew-symmetric" else part.T
 
     lower, upper = scipy.sparse.tril(stored, -1, "csr"), scipy.sparse.triu(stored, 1, "csr")
     if (lower != 0).multiply(upper.T != 0).nnz:
@@ -149,8 +155,8 @@ def _completed(stored: Any, symmetry: str) -> Any:
         if gap.nnz and gap.data.max() > 1e-12 * abs(lower).max():
             row, column = gap.row[gap.data.argmax()] + 1, gap.col[gap.data.argmax()] + 1
             raise InputError(
-                f"the banner says {symmetry}, but both triangles are given, and entries "
-                f"({row}, {column}) and ({column}, {row}) disagree; give one, or say general"
+                f"it is said to be {symmetry}, but both triangles are given, and entries "
+                f"({row}, {column}) and ({column}, {row}) disagree; give one, or drop the symmetry"
             )
         return stored
     others = mirrored(lower + upper).tocoo()

@@ -30,16 +30,52 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
 
 
 def matrices(path: str) -> dict[str, Any]:
-    """The file's square sparse matrices, or else its square arrays."""
     with ExitStack() as stack:
-        found = _variables(path, stack)
-        if "Problem/A" in found:  # SuiteSparse keeps other matrices beside it.
-            found = {"A": found["Problem/A"]}
-        square = {k: v for k, v in found.items() if v.shape == v.shape[:1] * 2 and v.shape > (1, 1)}
-        if sparse := {key: v for key, v in square.items() if not isinstance(v, Column)}:
-            return sparse
-        memory.require(24 * sum(math.prod(v.shape) for v in square.values()), shown(path))
-        return {key: column.rows(0, column.shape[0]) for key, column in square.items()}
+        return {k: v for k, v in _variables(path, stack).items() if _is_square(v)}
+
+
+def matrix(path: str, name: str | None) -> Any:
+    """The named square matrix; or else the only sparse one, or else the only dense one."""
+    with ExitStack() as stack:
+        variables = _variables(path, stack)
+        square = {key: value for key, value in variables.items() if _is_square(value)}
+        keys = _usual_keys(square) if name is None else _fitting_keys(square, name)
+        if name is not None and len(keys) != 1:
+            raise InputError(
+                f"it has no square matrix {name!r}, only {', '.join(square) or 'none'}"
+            )
+        if not keys:
+            raise InputError("it holds no square matrix")
+        if len(keys) > 1:
+            raise InputError(
+                f"it must hold one square matrix, not {len(keys)} ({', '.join(keys)}); name one, "
+                f"as in {shown(path)}:{keys[0]}"
+            )
+        found = square[keys[0]]
+        if not isinstance(found, Column):
+            return found
+        memory.require(24 * math.prod(found.shape), shown(path))
+        return found.rows(0, found.shape[0])
+
+
+def _is_square(variable: Any) -> bool:
+    return len(variable.shape) == 2 and variable.shape[0] == variable.shape[1]
+
+
+def _usual_keys(square: dict[str, Any]) -> list[str]:
+    if "Problem/A" in square:  # SuiteSparse keeps other matrices beside it.
+        return ["Problem/A"]
+    keys = [key for key, value in square.items() if value.shape != (1, 1)]
+    return [key for key in keys if not isinstance(square[key], Column)] or keys
+
+
+def _fitting_keys(square: dict[str, Any], name: str) -> list[str]:
+    """The keys that a name may mean: `model.K` is `model/K`, and so are `K` and `k` if unique."""
+    wanted = name.replace(".", "/")
+    if wanted in square:
+        return [wanted]
+    inside = [key for key in square if key.endswith(f"/{wanted}")]
+    return inside or [key for key in square if f"/{key}".lower().endswith(f"/{wanted}".lower())]
 
 
 def _variables(path: str, stack: ExitStack) -> dict[str, Any]:

@@ -16,8 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from distmono.core import memory
 from distmono.core.errors import InputError
 from distmono.files.formats import Column, NamedArrays
+from distmono.files.formats.headings import Table, is_note
 from distmono.files.storage import is_folder, join, listdir, open_input, parsing, shown
 
 KIND = "a Parquet file"
@@ -33,6 +35,35 @@ class _Group(NamedTuple):
 
 
 def read(path: str, stack: ExitStack) -> dict[str, Column]:
+    fields, groups = _contents(path)
+    return {field.name: _column(groups, field) for field in fields}
+
+
+def table(path: str) -> Table | None:
+    """The file's columns, or None if some hold fields and not single values.
+
+    Anything but numbers is given as text. The index that pandas stores is left out.
+    """
+    fields, groups = _contents(path)
+    if not fields or any(_is_nested(field.type) for field in fields):
+        return None
+    index = (fields.pandas_metadata or {}).get("index_columns", [])
+    kept, rows = [field for field in fields if field.name not in index], groups[-1].stop
+    memory.require(24 * rows * len(kept), f"reading {shown(path)}")
+    columns = []
+    for field in kept:
+        if _is_numeric(field.type) or (pa.types.is_null(field.type) and not is_note(field.name)):
+            columns.append(_column(groups, field).rows(0, rows))
+        else:
+            cells = [cell for group in groups for cell in _values(group, field).to_pylist()]
+            texts = ["" if cell is None else str(cell) for cell in cells]
+            memory.require(4 * rows * max(map(len, texts)), f"{shown(path)}: {field.name}")
+            columns.append(np.array(texts))
+    return Table([field.name for field in kept], columns)
+
+
+def _contents(path: str) -> tuple[pa.Schema, list[_Group]]:
+    """The columns, of which a file without rows has none, and the groups of rows."""
     groups: list[_Group] = []
     schema, total = None, 0
     for part in _parts(path):
@@ -45,9 +76,7 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
                 if count := footer.metadata.row_group(number).num_rows:
                     groups.append(_Group(part, number, total, total + count))
                     total += count
-    if schema is None or not groups:
-        return {}
-    return {field.name: _column(groups, field) for field in schema}
+    return (schema if groups else pa.schema([])), groups
 
 
 def _parts(path: str) -> list[str]:
@@ -68,11 +97,9 @@ def _column(groups: list[_Group], field: pa.Field) -> Column:
     def load(group: _Group) -> np.ndarray:
         if group not in latest:
             latest.clear()
-            with open_input(group.path) as file, parsing(group.path, KIND):
-                reader = pq.ParquetFile(file, page_checksum_verification=True)
-                table = reader.read_row_group(group.number, [field.name], use_threads=False)
-                name = f"{shown(group.path)}: {field.name}"
-                latest[group] = to_array(table[field.name].combine_chunks(), field, name)
+            name = f"{shown(group.path)}: {field.name}"
+            with parsing(group.path, KIND):
+                latest[group] = to_array(_values(group, field), field, name)
         return latest[group]
 
     def rows(start: int, stop: int) -> np.ndarray:
@@ -84,6 +111,18 @@ def _column(groups: list[_Group], field: pa.Field) -> Column:
     else:
         sample = load(groups[0]).shape[1:] if _is_nested(field.type) else ()
     return Column((groups[-1].stop, *sample), rows)
+
+
+def _values(group: _Group, field: pa.Field) -> pa.Array:
+    with open_input(group.path) as file, parsing(group.path, KIND):
+        reader = pq.ParquetFile(file, page_checksum_verification=True)
+        read = reader.read_row_group(group.number, [field.name], use_threads=False)
+        return read[field.name].combine_chunks()
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
+    return any(test(kind) for test in tests)
 
 
 def _is_complex(field: pa.Field) -> bool:
@@ -114,7 +153,9 @@ def to_array(values: pa.Array, field: pa.Field, name: str) -> np.ndarray:
         shape.append(lengths[0] if lengths else 0)
         values = values.flatten()
     if values.null_count:
-        raise InputError(f"{name} has missing values")
+        raise InputError(f"{name} has missing values; fill them in, or delete their rows")
+    if pa.types.is_decimal(values.type):
+        values = values.cast(pa.float64())
     array = values.to_numpy(zero_copy_only=False).reshape(shape)
     if order:
         array = array.transpose(0, *(axis + 1 for axis in order))
