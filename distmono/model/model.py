@@ -100,11 +100,12 @@ class Model:
 
         The result unpacks to `y`, `leaf` and `unfamiliar`. Its `error` is a conformal bound on the
         relative L2 error, which holds for nine answers in ten. Given the `leaf` that `assign`
-        returned, perhaps in another process, a mixture skips the tree.
+        returned, perhaps in another process, it skips the tree.
         """
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
         if self.reduced:
-            answer = bases.answer(self.reduced, self.problem, self._weights(x, shape), True)
+            weights = self._weights(x, shape)
+            answer = bases.answer(self.reduced, self.problem, weights, True, leaves)
         else:
             answer = self.mixture().answer(x, leaves, shape, True, self.device)
         return Prediction(*(_like(x, part) for part in answer.arrays().values()))

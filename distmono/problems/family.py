@@ -16,7 +16,7 @@ from distmono.core.devices import CPU, resident
 from distmono.core.errors import InputError
 from distmono.files import tensors
 from distmono.linalg import Affine, Sparse, Terms
-from distmono.linalg.decomposition import interpolating_terms
+from distmono.linalg.decomposition import entry_scales, interpolating_terms
 from distmono.problems.family_files import checked_array, checked_matrix
 from distmono.solvers import System, solve
 
@@ -36,7 +36,7 @@ class Family:
     Args:
         matrices: Square SciPy matrices of one size, such as one for each material.
         f: The right-hand side, (n,). With (n, k) it has k terms of its own, whose weights come
-            after those of the matrices.
+            after those of the matrices. The weight of a lone column may be left out.
         ranges: For training, the lowest and the highest value of each weight. A range that lies on
             one side of zero is sampled evenly in its logarithm.
         weights: In place of `ranges`, typical weights, (samples, terms). They may be complex, and
@@ -64,11 +64,14 @@ class Family:
             raise InputError(f"the matrices of a family must have one size, not {sorted(shapes)}")
         self.terms = Terms(self.matrices)
         n, f = self.terms.size, checked_array(self.f, "f")
-        f = f.ravel() if f.size == n and f.shape[:1] in ((n,), (1,)) else f
+        if f.shape == (1, n) and n > 1:
+            f = f.ravel()
         if f.ndim not in (1, 2) or len(f) != n or f.size > n * MOST_TERMS:
             raise InputError(f"f has shape {f.shape}, but the matrices need ({n},) or ({n}, k)")
         self.f, self.loads = f, torch.from_numpy(f.reshape(n, -1).T.copy())
-        self.count = len(self.terms) + (f.shape[1] if f.ndim > 1 else 0)
+        terms, own = len(self.terms), f.shape[1] if f.ndim > 1 else 0
+        # Files hold a plain vector as one column, so such a column may go without a weight.
+        self._counts = (terms, terms + 1) if own == 1 else (terms + own,)
         self._check_typical()
         if self.points is not None:
             self.points = checked_array(self.points, "points")
@@ -78,20 +81,27 @@ class Family:
     def __repr__(self) -> str:
         return f"Family({self.count} weights, {self.terms.size} unknowns)"
 
+    @property
+    def count(self) -> int:
+        """How many weights a sample has."""
+        return self._counts[0]
+
     def _check_typical(self) -> None:
         if self.ranges is not None and self.weights is not None:
             raise InputError("give either ranges or typical weights, not both")
         if self.weights is not None:
             self.weights = as_numpy(self.checked(checked_array(self.weights, "weights")))
+            self._counts = (self.weights.shape[1],)
         if self.ranges is not None:
             self.ranges = ranges = checked_array(self.ranges, "ranges")
-            if ranges.shape != (self.count, 2) or ranges.dtype.kind == "c":
+            if ranges.shape not in [(n, 2) for n in self._counts] or ranges.dtype.kind == "c":
                 raise InputError(
                     f"ranges has shape {ranges.shape}, but must hold a real lowest and highest "
                     f"value for each of the {self.count} weights"
                 )
             if (backwards := np.flatnonzero(ranges[:, 0] > ranges[:, 1])).size:
                 raise InputError(f"the range of weight {backwards[0]} ends before it starts")
+            self._counts = (len(ranges),)
 
     @classmethod
     def from_samples(cls, matrices: Sequence[Any], f: Any) -> Self:
@@ -101,7 +111,9 @@ class Family:
         """
         batch = Sparse.of(list(matrices), CPU, backends.for_device(CPU))
         starts, columns, values = batch.compressed()
-        found, _ = interpolating_terms(values, min(MOST_TERMS, len(values)))
+        scales = torch.from_numpy(entry_scales(starts, as_numpy(values)))
+        found, pivots = interpolating_terms(scales * values, MOST_TERMS, _EXACT / 10)
+        found = found / scales * scales[pivots, None]
         if len(found) == len(values) > 1:
             raise InputError(
                 f"the {len(values)} matrices are not sums of fewer terms; give more of them, or "
@@ -115,17 +127,24 @@ class Family:
         """The weights that give these matrices, (samples, terms), by least squares."""
         starts, columns, table = self.terms.pattern
         places = np.repeat(np.arange(self.terms.size), np.diff(starts)), columns
-        dense, found = table.toarray(), []
-        sizes = np.linalg.norm(dense, axis=0).clip(1e-300)
-        inverse = np.linalg.pinv(dense / sizes) / sizes[:, None]
-        for number, given in enumerate(matrices):
-            matrix = checked_matrix(given, number)
-            if matrix.shape == self.matrices[0].shape:
-                found.append(weights := inverse @ matrix[places])
-                if abs(matrix - self.terms.sum(weights)).max() <= _EXACT * abs(matrix).max():
-                    continue
-            raise InputError(f"matrix {number} is not a weighted sum of the family's terms")
-        return np.array(found)
+        each = [checked_matrix(given, number) for number, given in enumerate(matrices)]
+        stranger = "matrix {} is not a weighted sum of the family's terms"
+        for number, matrix in enumerate(each):
+            if matrix.shape != self.matrices[0].shape:
+                raise InputError(stranger.format(number))
+        if not each:
+            raise InputError("there are no matrices to find the weights of")
+        entries = np.array([matrix[places] for matrix in each])
+        scales = entry_scales(starts, entries)
+        scaled = scales[:, None] * table.toarray()
+        sizes = np.linalg.norm(scaled, axis=0).clip(1e-300)
+        weights = (scales * entries) @ np.linalg.pinv(scaled / sizes).T / sizes
+        for number, (matrix, own) in enumerate(zip(each, entries, strict=True)):
+            missed = abs(scales * own - scaled @ weights[number]).max()
+            off_pattern = matrix.count_nonzero() > np.count_nonzero(own)
+            if off_pattern or missed > _EXACT * abs(scales * own).max():
+                raise InputError(stranger.format(number))
+        return weights
 
     def checked(self, weights: Array) -> Tensor:
         """Validate a caller's weights, and return a copy in double precision, (samples, terms)."""
@@ -133,11 +152,12 @@ class Family:
         rows = (
             given.reshape(-1, 1) if self.count == 1 and given.ndim < 2 else torch.atleast_2d(given)
         )
-        if rows.ndim > 2 or rows.shape[1] != self.count:
+        if rows.ndim > 2 or rows.shape[1] not in self._counts:
             own = self.count - len(self.terms)
+            also = f", and then one for each of the {own} terms of f" if own else ""
             raise InputError(
                 f"weights has shape {tuple(given.shape)}, but must be (samples, {self.count}): one "
-                f"for each matrix{f', and then one for each of the {own} terms of f' * bool(own)}"
+                f"for each matrix{also}"
             )
         return rows.clone()
 
@@ -163,7 +183,8 @@ class Family:
         matrix = Affine(self.terms, own, backends.for_device(rows.device))
         system = System(matrix, f.T)
         system.problem = self
-        return system.returning(isinstance(weights, Tensor), np.ndim(weights) < 2 > len(rows))
+        single = np.ndim(weights) < 2 and len(rows) == 1
+        return system.returning(isinstance(weights, Tensor), single)
 
     def draw(self, count: int, seed: int) -> dict[str, Tensor]:
         """Draw `weights`, (count, terms), from `ranges` or from the typical weights.

@@ -158,3 +158,24 @@ def test_the_parts_of_typical_weights_share_none():
 def test_bad_input_is_named(make, message):
     with pytest.raises(dm.InputError, match=message):
         make()
+
+
+def test_a_load_of_one_column_may_have_a_weight_or_none():
+    matrix, f = scipy.sparse.diags_array([1.0, 2, 4]).tocsr(), np.ones((3, 1))
+    family = dm.Family([matrix], f)
+    assert dm.solve(family.system([[2, 8]])).u[:, 0] == pytest.approx([4, 2, 1])
+    assert dm.solve(family.system([[2]])).u[:, 0] == pytest.approx([1 / 2, 1 / 4, 1 / 8])
+    with pytest.raises(dm.InputError, match=r"must be \(samples, 2\)"):
+        dm.Family([matrix], f, ranges=[(1, 2), (1, 2)]).system([[2]])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_terms_from_samples_give_every_sample_back_in_small_rows_too(seed):
+    """The entries depend smoothly on two parameters, so the singular values fall without a gap."""
+    rng, n = np.random.default_rng(seed), 300
+    x, sizes = np.linspace(0, 1, n), np.where(np.arange(n) < 10, 1, 1e-15)
+    diagonals = [sizes / (2 + a * x + b * x**2) for a, b in rng.uniform(-0.5, 0.5, (60, 2))]
+    diagonals = np.array(diagonals) * 10 ** rng.uniform(-3, 3, (60, 1))
+    family = dm.Family.from_samples([scipy.sparse.diags_array(d) for d in diagonals], np.ones(n))
+    terms = np.array([term.diagonal() for term in family.matrices])
+    np.testing.assert_allclose(family.weights @ terms, diagonals, rtol=1e-9)

@@ -72,7 +72,11 @@ class Chart:
     def points(self, weights: Tensor) -> Tensor:
         """The tree's inputs, (samples, 1, 2 terms)."""
         values = self._values(weights) - (self.low + self.high) / 2
-        return (values[:, :, None] * self.metric).sum(1)[:, None].float()
+        # Part by part, since a product of matrices would round a sample by its place in the batch.
+        points = torch.zeros_like(values)
+        for part in self.metric.any(1).nonzero()[:, 0].tolist():
+            points.addcmul_(values[:, part, None], self.metric[part])
+        return points[:, None].float()
 
     def outside(self, weights: Tensor) -> Tensor:
         """Marks the samples with some weight beyond its range in training."""
@@ -93,6 +97,5 @@ class Chart:
 
 
 def _parts(weights: Tensor) -> Tensor:
-    return torch.view_as_real(weights.detach().to("cpu", torch.complex128).resolve_conj()).flatten(
-        1
-    )
+    numbers = weights.detach().to("cpu", torch.complex128).resolve_conj()
+    return torch.view_as_real(numbers).flatten(1)

@@ -21,8 +21,8 @@ from distmono.learned.reduced.basis import Basis, Projection
 from distmono.learned.reduced.chart import Chart
 from distmono.learned.reduced.router import CostAwareRouter, features
 from distmono.learned.reduced.table_router import TableRouter
-from distmono.learned.reduced.weights import Weights
-from distmono.linalg import Affine, Matrix, Rows
+from distmono.learned.reduced.weights import Reader, restored_reader
+from distmono.linalg import Matrix, Rows
 from distmono.mixture import Tree
 from distmono.solvers import Correct, Method, System, offers
 from distmono.solvers.correctors.shared_factors import LANES
@@ -56,8 +56,7 @@ class CoarseSpaces(Accelerator):
     """An accelerator made of a tree over a family's weights, its leaves' bases, and a router.
 
     Attributes:
-        source: Where weights come from. For a `Family`, whose systems carry their weights, it is
-            the digest of the terms. For other systems it is the `Weights` that recovers them.
+        reader: Gives the weights of a system.
         facts: One record for each leaf. Model formats 1 and 2 have none, and have a `TableRouter`.
         power: The exponent of the residual in the conformal bound on a prediction's error; None if
             there is no bound.
@@ -65,7 +64,7 @@ class CoarseSpaces(Accelerator):
     """
 
     signature: Signature
-    source: str | Weights
+    reader: Reader
     chart: Chart
     tree: Tree
     bases: LeafCache[Basis]
@@ -78,17 +77,11 @@ class CoarseSpaces(Accelerator):
     guesses = corrects = True
 
     def suits(self, system: System) -> bool:
-        if isinstance(self.source, Weights):
-            return super().suits(system) and system.matrix.shares_pattern
-        own = isinstance(system.matrix, Affine) and system.matrix.terms.digest == self.source
-        return own and super().suits(system)
+        return super().suits(system) and self.reader.suits(system)
 
     def weights_of(self, system: System) -> tuple[Tensor, Tensor]:
         """Each system's weights, (samples, terms), and whether it belongs to the family."""
-        if isinstance(self.source, Weights):
-            return self.source.read(system)
-        weights = system.matrix.parts[0].detach().expand(len(system), -1)
-        return weights, torch.ones(len(system), dtype=torch.bool)
+        return self.reader.read(system)
 
     def leaves(self, system: System, correct: bool) -> Leaves | None:
         weights, members = self.weights_of(system)
@@ -104,8 +97,8 @@ class CoarseSpaces(Accelerator):
         return found._replace(offers=partial(self.offers, system.matrix), advice=advice)
 
     def _guess(self, leaf: int, block: System) -> Tensor:
-        basis = self.bases.get(leaf, block.device)
-        return basis.correct(self.weights_of(block)[0].to(block.device), block.f)
+        basis, weights = self.bases.get(leaf, block.device), self.reader.read(block)[0]
+        return basis.correct(block.matrix, weights.to(block.device), block.f)
 
     def offers(self, matrix: Matrix, leaf: int, samples: int) -> list[Offer]:
         """A leaf's correctors, with their modelled costs for a block of `samples` systems.
@@ -167,7 +160,7 @@ class CoarseSpaces(Accelerator):
             correction = torch.zeros_like(residual)
             for leaf in set(numbers[samples].tolist()) - {STRANGER}:
                 own, basis = numbers[samples] == leaf, self.bases.get(leaf, system.device)
-                correction[own] = basis.correct(weights[samples[own]], residual[own])
+                correction[own] = basis.correct(system.matrix, weights[samples[own]], residual[own])
             return correction
 
         return correct
@@ -187,16 +180,14 @@ class CoarseSpaces(Accelerator):
             return record | {"router": list(self.router.follows)}
         return record | {
             "router": self.router and list(self.router.names),
-            "terms": self.source if isinstance(self.source, str) else None,
+            **self.reader.describe(),
             "facts": [asdict(facts) for facts in self.facts],
             "power": self.power,
             "evidence": self.evidence,
         }
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
-        parts = self.tree.tensors() | self.chart.tensors()
-        if isinstance(self.source, Weights):
-            parts |= self.source.tensors()
+        parts = self.tree.tensors() | self.chart.tensors() | self.reader.tensors()
         if isinstance(self.router, CostAwareRouter):
             parts |= {f"router.{name}": x for name, x in self.router.layers.items()}
         yield _TREE, tensors.encoded(parts)
@@ -207,11 +198,11 @@ class CoarseSpaces(Accelerator):
     def restore(cls, stored: Stored) -> Self:
         signature, record, read, memory = stored
         parts = tensors.decoded(read(_TREE))
-        source = record.get("terms") or Weights.restore(parts)
+        reader = restored_reader({"terms": None, **record}, parts)
         bases = LeafCache(partial(read_leaf, read, _LEAF), Basis.decoded, memory)
         if "facts" not in record:
             chart, table = Chart.plain(len(parts["terms"])), TableRouter(tuple(record["router"]))
-            return cls(signature, source, chart, Tree.restore(chart.space, parts), bases, (), table)
+            return cls(signature, reader, chart, Tree.restore(chart.space, parts), bases, (), table)
         chart, facts = Chart.restore(parts), [LeafFacts(**one) for one in record["facts"]]
         tree = Tree.restore(chart.space, parts)
         if len(facts) != len(tree.leaves):
@@ -219,4 +210,4 @@ class CoarseSpaces(Accelerator):
         layers = {k.removeprefix("router."): x for k, x in parts.items() if k.startswith("router.")}
         router = CostAwareRouter(record["router"], layers) if record["router"] else None
         rest = facts, router, record["power"], record["evidence"]
-        return cls(signature, source, chart, tree, bases, *rest)
+        return cls(signature, reader, chart, tree, bases, *rest)

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from distmono import files
-from distmono.core.arrays import as_numpy, norm, ratio
+from distmono.core.arrays import norm, per_sample, ratio
 from distmono.core.errors import ConvergenceWarning
 from distmono.core.runner import StagedFit
 from distmono.learned.reduced import costs
 from distmono.learned.reduced.basis import Basis, around
 from distmono.learned.reduced.coarse import LeafFacts
+from distmono.learned.reduced.reductor import Reductor
 from distmono.learned.reduced.samples import Samples
-from distmono.linalg import ALL
 from distmono.solvers import System, offers
-from distmono.solvers.correctors.one_factorisation import middle
+from distmono.solvers.attempts import Attempts
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.greedy import Leaves
 from distmono.solvers.offers import Offer
@@ -28,6 +28,7 @@ from distmono.solvers.solver import Solver
 
 _LOOKED_AT = 192  # training systems a round, of which the worst are solved
 _ERROR_RTOL = 1e-4  # An error needs few digits to show which way the basis must grow.
+_SEEN_BELOW = 1e-2  # Residuals are told apart down to this share of the tolerance.
 _FAIR = 0.03  # the most median residual of a basis that predicts
 _COST = attrgetter("cost")
 _PATIENCE = 3  # rounds without a cheaper solve
@@ -91,7 +92,7 @@ class _Growth:
 
     def __init__(self, fit: BasisFit, device: torch.device) -> None:
         self.fit, self.device, self.rng = fit, device, np.random.default_rng(fit.seed)
-        self.validation, terms = fit.validation.system(device), fit.training.terms
+        self.validation = fit.validation.system(device)
         matrix, self.batch = self.validation.matrix, max(1.0, fit.share * costs.USUAL_BATCH)
         digits = -math.log10(fit.rtol)
         general = offers.offers(self.validation, samples=64)
@@ -100,15 +101,13 @@ class _Growth:
         useful = (
             2 * self.step < self.classical > offers.factorisation_cost(matrix) / _SOLVES_TO_REPAY
         )
-        centre = terms.sum(as_numpy(middle(fit.training.matrix_weights)[0])) if useful else None
-        self.method, self.digits = around(centre), 0.5 if useful else None
-        products = self.validation.backend.sparse_product
-        self.products = [
-            [products([one], device) for one in each.matrices] for each in (terms, terms.adjoint)
-        ]
-        like, count = self.validation.f, len(terms)
-        empty = like.new_zeros(0, terms.size), like.new_zeros(count, 0, 0)
-        self.basis = Basis(*empty, like.new_zeros(len(fit.training.loads), 0), centre)
+        self.reductor = Reductor(fit.training, self.validation.f.dtype, device)
+        self.centre = self.reductor.centre if useful else None
+        self.method, self.digits = around(self.centre), 0.5 if useful else None
+
+    @property
+    def basis(self) -> Basis:
+        return self.reductor.basis
 
     def best(self) -> tuple[Basis, Merit]:
         fit, tried = self.fit, list[Merit]()
@@ -121,16 +120,18 @@ class _Growth:
             if self.finished or self._is_hopeless(tried):
                 break
         fair = self._predicting(tried) or [min(tried, key=lambda one: one.facts.residual)]
-        self.basis = self.basis.truncated((chosen := min(fair, key=_COST)).facts.rank)
+        chosen = min(fair, key=_COST)
+        self.reductor.truncate(chosen.facts.rank)
         merit = self._judged(measure=True)
-        return self.basis, merit._replace(least=merit.cost * min(map(_COST, tried)) / chosen.cost)
+        least = merit.cost * min(map(_COST, tried)) / chosen.cost
+        return replace(self.basis, centre=self.centre), merit._replace(least=least)
 
     def _predicting(self, tried: list[Merit]) -> list[Merit]:
         """The tried ranks that may be kept.
 
         A `Family`'s guesses are also its predictions, so their median residual must be small.
         """
-        predicts = isinstance(self.fit.training.source, str)
+        predicts = self.fit.training.reader.exact
         return [one for one in tried if not predicts or one.facts.residual <= _FAIR]
 
     def _is_hopeless(self, tried: list[Merit]) -> bool:
@@ -145,7 +146,7 @@ class _Growth:
         if self._guess_cost() >= kept:
             return True
         falling = last.facts.residual < tried[max(0, len(tried) - 4)].facts.residual / 4
-        found = not isinstance(self.fit.training.source, str)
+        found = not self.fit.training.reader.exact
         return found and not falling and len(tried) - cheapest > _PATIENCE
 
     def _guess_cost(self, ranks: float = 1, samples: float = 1) -> float:
@@ -153,20 +154,23 @@ class _Growth:
 
         `ranks` and `samples` are factors on the present rank and batch size.
         """
-        (terms, rank, _), matrix = self.basis.matrices.shape, self.validation.matrix
+        (terms, rank, _), matrix = self.basis.equations.matrices.shape, self.validation.matrix
         guess = costs.projection(matrix, terms, int(ranks * rank), max(1, samples * self.batch))
         return guess + costs.verification(matrix)
 
     def _residuals(self, samples: Samples, system: System) -> tuple[Tensor, Tensor]:
-        """The residuals of the Galerkin guesses, and their relative norms, (samples, 2).
+        """The residuals of the basis's guesses, and their relative sizes, (samples,).
 
-        The two norms are those of `Matrix.sizes`: plain, and with the rows scaled.
+        The sizes are those by which a solve is judged, free of any datum and of the rows' scales.
         """
-        residual = system.f
-        if len(self.basis.vectors):
-            guess = self.basis.correct(samples.matrix_weights.to(self.device), system.f)
-            residual = system.residual(guess.nan_to_num_(0, 0, 0))
-        return residual, ratio(system.matrix.sizes(residual), system.matrix.sizes(system.f))
+        guess, residual = None, system.f
+        if self.reductor.rank:
+            weights = samples.matrix_weights.to(self.device)
+            guess = self.basis.correct(system.matrix, weights, system.f).nan_to_num_(0, 0, 0)
+            residual = system.residual(guess)
+        least = _SEEN_BELOW * self.fit.rtol
+        digits = Attempts(system, least, None, False, False, guess, None).digits_to_go()
+        return residual, least * 10 ** torch.from_numpy(digits)
 
     def _errors(self, system: System, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Solve `A e = residual`; return the errors and each one's centre-preconditioned steps.
@@ -189,33 +193,17 @@ class _Growth:
         )
         system = looked_at.system(self.device)
         residual, left = self._residuals(looked_at, system)
-        worst = left.amax(1).argsort(descending=True, stable=True)[: 2 * count]
-        system, residual = system.select(worst), residual[worst]
+        worst = left.argsort(descending=True, stable=True)[: 2 * count]
+        rows = worst.to(self.device)
+        system, residual = system.select(rows), residual[rows]
         # Errors count by the residual that they leave, since that is what a solve is judged by.
-        units = ratio(torch.ones(()), norm(system.f))[:, None]
-        errors, images = (
-            x.flatten(1) * units for x in (self._errors(system, residual)[0], residual)
-        )
+        images = system.matrix.row_scales * residual
+        units = per_sample(ratio(left[worst].to(self.device), norm(images)), residual)
+        errors = (units * self._errors(system, residual)[0]).flatten(1)
+        images = (units * images).flatten(1)
         strengths, mixes = (x.flip(-1) for x in torch.linalg.eigh(images @ images.mH))
         count = max(1, min(count, int((strengths > 1e-14 * strengths[0]).sum())))
-        self._add(mixes[:, :count].mH @ errors.nan_to_num(0, 0, 0))
-
-    def _add(self, new: Tensor) -> None:
-        """Orthonormalise vectors against the basis, and project the terms on the larger one."""
-        old, new = self.basis.vectors, ratio(new, norm(new)[:, None])
-        for _ in range(2):
-            factor, triangle = torch.linalg.qr((new - new @ old.mH @ old).T)
-            kept = triangle.diagonal().abs() > 1e-10
-            new = factor.T[kept if len(old) or kept.any() else slice(1)]
-        if not len(new):
-            return
-        vectors, rank = torch.cat([old, new]), len(old)
-        matrices = torch.nn.functional.pad(self.basis.matrices, (0, len(new), 0, len(new)))
-        for matrix, forward, backward in zip(matrices, *self.products, strict=True):
-            matrix[:, rank:] = (forward(new, ALL).conj() @ vectors.T).mH
-            matrix[rank:, :rank] = backward(new, ALL).conj() @ old.T
-        loads = (self.fit.training.loads.to(vectors).conj() @ vectors.T).conj().resolve_conj()
-        self.basis = replace(self.basis, vectors=vectors, matrices=matrices, loads=loads)
+        self.reductor.add(mixes[:, :count].mH @ errors.nan_to_num(0, 0, 0))
 
     def _judged(self, measure: bool) -> Merit:
         """The present basis's facts and modelled cost on the validation systems.
@@ -224,7 +212,7 @@ class _Growth:
         """
         system, rank = self.validation, len(self.basis.vectors)
         residual, left = self._residuals(self.fit.validation, system)
-        digits = (left.amax(1).cpu() / self.fit.rtol).log10().clamp(0, 16)
+        digits = (left / self.fit.rtol).log10().clamp(0, 16)
         self.finished, rest = not digits.any(), torch.full_like(digits, self.classical)
         if measure and self.digits is not None:
             steps = self._errors(system.select(slice(16)), residual[:16])[1].double().mean()
@@ -237,5 +225,5 @@ class _Growth:
             rest *= (digits / -math.log10(self.fit.rtol)).clamp(0.3, 1)
         checks = 3 * costs.verification(system.matrix)
         cost = self._guess_cost() + float(((rest + checks) * (digits > 0)).mean())
-        facts = LeafFacts(rank, self.digits, float(left[:, 0].median()))
+        facts = LeafFacts(rank, self.digits, float(left.median()))
         return Merit(facts, cost, self._guess_cost(1 / 2, 1 / 4))

@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from distmono.core import memory
 from distmono.core.arrays import norm, ratio
+from distmono.core.errors import InputError
 from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.mixture import Prediction, bounds
 from distmono.problems.family import Family
@@ -21,26 +23,44 @@ def assign(spaces: CoarseSpaces, family: Family, weights: Tensor) -> tuple[Tenso
     return spaces.tree.assign(spaces.chart.points(own)), spaces.chart.outside(own)
 
 
-def answer(spaces: CoarseSpaces, family: Family, weights: Tensor, judged: bool) -> Prediction:
-    """Predict each sample by the Galerkin solution in its leaf's basis.
+def answer(
+    spaces: CoarseSpaces, family: Family, weights: Tensor, judged: bool, leaf: Tensor | None = None
+) -> Prediction:
+    """Predict each sample by the solution in the basis of its `leaf`, or of the one the tree picks.
 
     `y` is (samples, unknowns) and differentiable in `weights`, (samples, terms). `error` is the
     conformal bound, or None unless `judged` is true and the spaces are calibrated.
     """
+    is_complex = spaces.signature.complex or weights.is_complex()
+    kind = torch.complex128 if is_complex else torch.float64
+    if weights.is_cpu:
+        size = len(weights) * family.terms.size * kind.itemsize
+        memory.require(size, f"the fields of {len(weights):,} samples")
     leaves, unfamiliar = assign(spaces, family, weights)
-    parts, order = [], leaves.argsort(stable=True)
-    for leaf, rows in enumerate(order.split(leaves.bincount().tolist())):
-        for some in rows.split(256) if len(rows) else ():
-            basis, own = spaces.bases.get(leaf, weights.device), weights[some.to(weights.device)]
-            shares = family.load_weights(own)
-            kind = torch.promote_types(shares.dtype, basis.loads.dtype)
-            loads = shares.to(kind) @ basis.loads.to(kind)
-            parts.append(basis.solve(own[:, : len(family.terms)], loads))
-    y, error = torch.cat(parts)[order.argsort().to(weights.device)], None
-    if judged and spaces.power is not None:
-        levels = torch.tensor([facts.level for facts in spaces.facts], dtype=torch.float64)
-        error = (levels[leaves] + spaces.power * _log_residuals(family, weights, y)).exp()
-    return Prediction(y, leaves, unfamiliar, error)
+    if leaf is not None:
+        leaves = _checked(leaf, len(weights), len(spaces.facts))
+    y = weights.new_empty(len(weights), family.terms.size, dtype=kind)
+    for number, rows in enumerate(leaves.argsort(stable=True).split(leaves.bincount().tolist())):
+        for some in rows.to(weights.device).split(256) if len(rows) else ():
+            basis, own = spaces.bases.get(number, weights.device), weights[some]
+            x = basis.equations.coefficients(own[:, : len(family.terms)], family.load_weights(own))
+            y[some] = basis.expand(x)
+    if not judged:
+        return Prediction(y, leaves, unfamiliar)
+    residuals = _log_residuals(family, weights, y)
+    unfamiliar |= ~residuals.isfinite()
+    if spaces.power is None:
+        return Prediction(y, leaves, unfamiliar)
+    levels = torch.tensor([facts.level for facts in spaces.facts], dtype=torch.float64)
+    error = (levels[leaves] + spaces.power * residuals).exp()
+    return Prediction(y, leaves, unfamiliar, error.where(~unfamiliar, torch.inf))
+
+
+def _checked(leaf: Tensor, samples: int, count: int) -> Tensor:
+    whole = not leaf.is_complex() and torch.equal(leaf, leaf.long().to(leaf.dtype))
+    if leaf.shape != (samples,) or not whole or leaf.min() < 0 or leaf.max() >= count:
+        raise InputError(f"leaf must hold a number from 0 to {count - 1} for each input")
+    return leaf.to("cpu", torch.int64)
 
 
 @torch.no_grad()
@@ -48,7 +68,8 @@ def _log_residuals(family: Family, weights: Tensor, y: Tensor) -> Tensor:
     count, found = max(8, _BLOCK_VALUES // y.shape[1]), []
     for own, u in zip(weights.split(count), y.split(count), strict=True):
         system = family.system(own)
-        found.append(ratio(system.matrix.measure(system.f.to(u.dtype), u)[:, 0], norm(system.f)))
+        residual = system.matrix.measure(system.f.to(u.dtype), u)[:, 0]
+        found.append(ratio(residual, norm(system.f)).where(residual.isfinite(), torch.inf))
     return torch.cat(found).cpu().clamp_min(1e-15).log()
 
 

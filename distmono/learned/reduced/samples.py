@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distmono.core.errors import InputError
 from distmono.learned import sources
-from distmono.learned.reduced.weights import Weights, decompose
+from distmono.learned.reduced.weights import OwnWeights, Reader, decompose
 from distmono.linalg import Affine, Rows, Terms
 from distmono.problems.family import Family
 from distmono.solvers import System
@@ -22,12 +22,12 @@ class Samples:
 
     Attributes:
         loads: The terms of the right-hand side, (terms, unknowns).
-        source: The digest of the terms, or the reader of weights, as in `CoarseSpaces`.
+        reader: Gives the weights of further systems.
     """
 
     terms: Terms
     loads: Tensor
-    source: str | Weights
+    reader: Reader
     weights: Tensor
     origin: Family | System
 
@@ -36,11 +36,12 @@ class Samples:
         if isinstance(source, Family):
             count = count if source.weights is None else min(count, len(source.weights))
             weights = source.draw(count, sources.own_seed(seed))["weights"]
-            return cls(source.terms, source.loads, source.terms.digest, weights, source)
+            return cls(source.terms, source.loads, OwnWeights(source.terms.digest), weights, source)
         system = source if isinstance(source, System) else sources.draw(source, count, seed)
         if isinstance(matrix := system.matrix, Affine):
             weights = matrix.weights.detach().cpu().expand(len(system), -1)
-            return cls(matrix.terms, system.problem.loads, matrix.terms.digest, weights, system)
+            own = OwnWeights(matrix.terms.digest)
+            return cls(matrix.terms, system.problem.loads, own, weights, system)
         if not matrix.shares_pattern or (matrix.grid is None and matrix.samples == 1):
             raise InputError("coarse spaces need a Family, or systems on a grid or of one pattern")
         terms, loads, reader = decompose(system)

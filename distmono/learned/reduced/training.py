@@ -24,6 +24,7 @@ from distmono.learned.reduced.basis import Basis
 from distmono.learned.reduced.chart import Chart
 from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.learned.reduced.node import BasisFit, Merit
+from distmono.learned.reduced.pruning import worthy_splits
 from distmono.learned.reduced.samples import Samples
 from distmono.linalg import ALL
 from distmono.mixture import Tree, grow
@@ -83,7 +84,7 @@ def train_coarse(
         "one leaf": {"cost": outcomes[0].least},
         "tree": {"cost": sum(outcomes[node].cost * fits[node].share for node in kept)},
     }
-    spaces = CoarseSpaces(signature, samples.source, chart, tree, bases, facts, evidence=evidence)
+    spaces = CoarseSpaces(signature, samples.reader, chart, tree, bases, facts, evidence=evidence)
     sets = routing.Sets(unseen, validation, calibration)
     spaces = routing.finish(spaces, sets, settings.rtol, settings.seed, runner, folder)
     contents = [bases.read(leaf) for leaf in range(len(kept))]
@@ -161,10 +162,5 @@ def _fit_levels(
         outcomes |= {node: fits[node].outcome() for node in level}
         hopeful = [node for node in level if outcomes[node].floor < _GAIN * outcomes[node].cost]
         level = [child for node in hopeful if node for child in tree.children[node]]
-    splits, best = set(), {node: one.cost * fits[node].share for node, one in outcomes.items()}
-    for node in sorted(outcomes, reverse=True):
-        children = [child for child in tree.children[node] if child in outcomes]
-        if children and (split := sum(best[child] for child in children)) < _GAIN * best[node]:
-            splits.add(node)
-            best[node] = split
-    return splits, outcomes
+    losses = {node: merit.cost * fits[node].share for node, merit in outcomes.items()}
+    return worthy_splits(tree.children, losses, _GAIN), outcomes

@@ -110,7 +110,7 @@ def test_a_ruined_basis_cannot_spoil_a_solve(model, value):
     ruined, system = pickle.loads(pickle.dumps(model)), unseen(model.problem, 24)
     (spaces,) = ruined.accelerators
     for leaf in range(len(spaces.facts)):
-        spaces.bases.get(leaf, system.f.device).matrices.fill_(value)
+        spaces.bases.get(leaf, system.f.device).equations.matrices.fill_(value)
     solution = dm.solve(system, rtol=1e-3, model=ruined, method="learned")
     assert solution.converged.all()
     assert solution.steps.all()

@@ -185,3 +185,14 @@ def test_the_chart_takes_a_logarithm_only_where_that_evens_the_slopes():
     assert chart.signs[[0, 2]].tolist() == [1, 0]
     moved = weights * torch.tensor([1, 1, 0.5])
     assert torch.allclose(chart.points(moved), chart.points(weights))
+
+
+def test_an_answer_comes_from_the_leaf_that_is_asked(model, unseen):
+    weights, wanted = unseen
+    own = model.answer(weights)
+    other = model.answer(weights, leaf=(own.leaf + 1) % (own.leaf.max() + 1))
+    assert (other.leaf != own.leaf).all()
+    assert np.median(errors(other.y, wanted) / errors(own.y, wanted)) > 3
+    assert np.array_equal(model.answer(weights, leaf=own.leaf).y, own.y)
+    with pytest.raises(dm.InputError, match="leaf must hold a number from 0"):
+        model.answer(weights, leaf=own.leaf + 1000)

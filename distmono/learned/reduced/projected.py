@@ -1,0 +1,85 @@
+"""A family's equations projected on a basis: small dense systems for the basis's coefficients."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from distmono import backends
+
+
+@dataclass(frozen=True, eq=False)
+class Projected:
+    """The equations for the coefficients x of `u = x V`, where the rows of V are a basis.
+
+    Galerkin's equations have a matrix `V* A_q V` for each term, and a load `V* f_l` for each term
+    of `f`. The normal equations of least squares, with row scales D, have `(D A_p V)* (D A_q V)`
+    for each pair of terms, and `(D A_p V)* (D f_l)` for each term and load. The first index of a
+    pair varies slowest.
+
+    Attributes:
+        matrices: (terms or pairs, rank, rank).
+        loads: (loads or pairs, rank).
+    """
+
+    matrices: Tensor
+    loads: Tensor
+    least_squares: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.matrices.shape[1]
+
+    @cached_property
+    def _has_symmetric_terms(self) -> bool:
+        skew = (self.matrices - self.matrices.mT).abs().amax((1, 2))
+        return bool((skew <= 1e-12 * self.matrices.abs().amax((1, 2))).all())
+
+    def is_symmetric(self, dtype: torch.dtype) -> bool:
+        """Whether the sum of `matrices` equals its transpose, for any weights of this type."""
+        return not dtype.is_complex if self.least_squares else self._has_symmetric_terms
+
+    def truncated(self, rank: int) -> Self:
+        """The equations of the basis's first `rank` vectors."""
+        matrices = self.matrices[:, :rank, :rank].contiguous()
+        return replace(self, matrices=matrices, loads=self.loads[:, :rank].contiguous())
+
+    def inside(self, z: Tensor) -> Self:
+        """The equations of the smaller basis `z V`, where `z` is (new rank, rank)."""
+        return replace(self, matrices=z.conj() @ self.matrices @ z.T, loads=self.loads @ z.mH)
+
+    def coefficients(self, weights: Tensor, shares: Tensor) -> Tensor:
+        """Solve for the family's own right-hand sides, giving (samples, rank).
+
+        `weights` are those of the matrix's terms, and `shares` those of the terms of `f`.
+        """
+        weights, shares, loads = promoted(weights, shares, self.loads)
+        return self.solve(weights, self._tested(weights, shares) @ loads)
+
+    def solve(self, weights: Tensor, loads: Tensor) -> Tensor:
+        """Solve for right-hand sides that are already projected, (samples, rank).
+
+        Either `weights` or `loads` may be one row for all the samples.
+        """
+        matrices, weights, loads = promoted(self.matrices, weights, loads)
+        factors, symmetric = self._tested(weights, weights), self.is_symmetric(loads.dtype)
+        return backends.for_device(loads.device).dense_solve(matrices, factors, loads, symmetric)
+
+    def _tested(self, weights: Tensor, factors: Tensor) -> Tensor:
+        """The weights of the projected terms, given the `factors` of the terms on the mesh."""
+        if not self.least_squares:
+            return factors
+        return (weights.conj()[:, :, None] * factors[:, None, :]).flatten(1)
+
+
+def promoted(*tensors: Tensor) -> list[Tensor]:
+    """Convert tensors to their common type, which is complex if any of them is."""
+    kind = reduce(torch.promote_types, [one.dtype for one in tensors])
+    return [one.to(kind) for one in tensors]
+
+
+def inner_products(rows: Tensor, vectors: Tensor) -> Tensor:
+    """Return `conj(vectors[j]) . rows[i]` as (rows, vectors), without copying `vectors`."""
+    return (rows.conj() @ vectors.to(rows.dtype).T).conj().resolve_conj()
