@@ -10,6 +10,7 @@ from torch import Tensor
 from distmono.core import devices, remote
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
+from distmono.problems.refinement import refined
 
 _TOLERANCE = 1e-6
 _MOST_POINTS = 1 << 14
@@ -66,20 +67,16 @@ class Burgers:
 
         The quadrature of the Cole-Hopf solution is refined until two successive results agree.
         """
-        points, home = 2 * self.grid.shape[0], x.device
+        (n,), home = self.grid.shape, x.device
         x = x.to(devices.for_batch("auto", home, movable=False)[0])
-        coarse = self._cole_hopf(x, points)
-        while (points := 2 * points) <= max(_MOST_POINTS, 4 * self.grid.shape[0]):
-            fine = self._cole_hopf(x, points)
-            if not fine.isfinite().all():
-                break
-            if ((fine - coarse).norm(dim=1) <= _TOLERANCE * x.norm(dim=1)).all():
-                return fine.to(home)
-            coarse = fine
-        raise InputError(
-            f"the Burgers reference solver cannot resolve viscosity {self.viscosity} at time "
-            f"{self.time} for these velocities; raise the viscosity or lower the amplitude"
-        )
+        most = max(_MOST_POINTS, 4 * n)
+        y = refined(self._cole_hopf, x, 2 * n, most, lambda x, _: _TOLERANCE * x.norm(dim=1))
+        if y is None:
+            raise InputError(
+                f"the Burgers reference solver cannot resolve viscosity {self.viscosity} at time "
+                f"{self.time} for these velocities; raise the viscosity or lower the amplitude"
+            )
+        return y.to(home)
 
     def _cole_hopf(self, x: Tensor, points: int) -> Tensor:
         """Evaluate the Cole-Hopf solution, (samples, n), by quadrature on `points` points.

@@ -10,6 +10,7 @@ from torch import Tensor
 from distmono.core import remote
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
+from distmono.problems.refinement import refined
 
 _PITS = 2
 _SOUND_WALL = 0.5
@@ -58,14 +59,16 @@ class Corrosion:
 
     def _measure(self, pits: Tensor) -> Tensor:
         """Return the outer voltage at the grid's points, from finer meshes until two agree."""
-        n = points = self.grid.shape[0]
-        coarse = self.reference(_coefficient(pits, n))
-        while (points := 2 * points) <= max(_MOST_POINTS, 2 * n):
-            fine = self.reference(_coefficient(pits, points))[:, :: points // n]
-            if ((fine - coarse).norm(dim=1) <= _TOLERANCE * fine.norm(dim=1)).all():
-                return fine
-            coarse = fine
-        raise InputError(f"the corrosion reference solver cannot resolve radius {self.radius}")
+        (n,) = self.grid.shape
+
+        def on_mesh(pits: Tensor, points: int) -> Tensor:
+            return self.reference(_coefficient(pits, points))[:, :: points // n]
+
+        most = max(_MOST_POINTS, 2 * n)
+        voltage = refined(on_mesh, pits, n, most, lambda _, u: _TOLERANCE * u.norm(dim=1))
+        if voltage is None:
+            raise InputError(f"the corrosion reference solver cannot resolve radius {self.radius}")
+        return voltage
 
     def reference(self, q: Tensor) -> Tensor:
         """Return the outer voltage for Robin coefficients `q`, both (samples, angles).

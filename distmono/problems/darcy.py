@@ -1,6 +1,5 @@
 """Darcy flow."""
 
-import logging
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,17 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import Array, as_numpy, as_tensor
+from distmono.core.arrays import Array
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.problems.elliptic import Elliptic
 from distmono.problems.fields import by_axis, sides_of
 from distmono.problems.grid_system import GridSystem
 from distmono.problems.homogenisation import homogenise
+from distmono.problems.masks import unmasked
 from distmono.problems.random_fields import correlated_field, forcing, gaussian_field
 from distmono.solvers import Solution
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,10 @@ class Darcy(Elliptic):
     A point where `a` is zero lies outside the domain: nothing flows through it, and `u` is zero.
 
     Args:
-        values: The coefficient where a mask is false and where it is true. With them, an `a` of
-            only zeros and ones is such a mask. A random `a` takes them (3 and 12 by default)
-            where a Gaussian field is negative and positive, with `f = 1`, or a random `f` if no
-            side lets fluid out.
+        values: The coefficient where a mask is false and where it is true. With them, a sample
+            of `a` that holds only 0 and 1, or only 0 and 255 or 65535, is such a mask; a number
+            never is. A random `a` takes them (3 and 12 by default) where a Gaussian field is
+            negative and positive, with `f = 1`, or a random `f` if no side lets fluid out.
         mean: How a face's coefficient follows from its two points: "arithmetic" or "harmonic".
         zones: If given, a random `a` has this many fixed regions instead, in each of which it is
             log-uniform between the two values.
@@ -77,7 +75,10 @@ class Darcy(Elliptic):
     def system(
         self, a: Any, f: Any, *, boundary: Any = None, robin: Any = None, fixed: Any = None
     ) -> GridSystem:
-        fields = {name: self._unmasked(one) for name, one in by_axis("a", a, self.grid).items()}
+        fields = {
+            name: unmasked(field, name, self.grid.shape, self.values)
+            for name, field in by_axis("a", a, self.grid).items()
+        }
         return self._assemble(
             fields, self.mean == "harmonic", f=f, boundary=boundary, robin=robin, fixed=fixed
         )
@@ -113,27 +114,3 @@ class Darcy(Elliptic):
             a = (low * (high / low) ** torch.from_numpy(rng.random((count, self.zones))))[:, zone]
         drained = sides_of(self.grid, "dirichlet", "robin")
         return {"a": a, "f": torch.ones_like(a) if drained else forcing(self.grid, count, rng)}
-
-    def _unmasked(self, a: Any) -> Any:
-        """Replace a binary mask by the two `values`, and return any other `a` as it is.
-
-        Files often store a mask as 0 and 1, and images as 0 and 255.
-        """
-        dtype = getattr(a, "dtype", None)
-        if self.values is None and dtype not in (torch.bool, np.dtype(bool)):
-            return a
-        mask = as_tensor(a, "a")
-        if mask.dtype != torch.bool:
-            white = 255 if dtype in (torch.uint8, np.dtype("u1")) and mask.max() > 1 else 1
-            if not ((mask == 0) | (mask == white)).all():
-                if "int" in str(dtype):  # perhaps the labels of phases
-                    _log.warning("a is not a mask of 0 and 1, so `values` goes unused")
-                return a
-            mask = mask != 0
-        if self.values is None:
-            raise InputError(
-                "a is a mask, so give the coefficient's two values: "
-                "Darcy(grid, values=(where false, where true)), or --values FALSE TRUE"
-            )
-        filled = torch.tensor(self.values, dtype=torch.float64, device=mask.device)[mask.long()]
-        return filled if isinstance(a, Tensor) else as_numpy(filled)

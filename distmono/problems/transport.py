@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -61,9 +62,12 @@ class Transport(Elliptic):
             robin=robin,
             fixed=fixed,
         )
-        if not any(system.fields[name].any() for name in diffusivity):
+        largest = [system.fields[name].flatten(1).amax(1) for name in diffusivity]
+        diffuses = reduce(torch.maximum, largest) > 0
+        if not diffuses.all():
             raise InputError(
-                "a is zero everywhere, which leaves no domain; for pure advection make it tiny"
+                f"a is zero everywhere in sample {int((~diffuses).nonzero()[0])}, which leaves no "
+                "domain; for pure advection make it tiny"
             )
         return system
 
