@@ -18,7 +18,7 @@ Time = Annotated[
     int | None,
     typer.Option(
         help="Read this index of time; -1 is the last. "
-        "Lone trajectories give their start as x and this time as y."
+        "For a model, lone trajectories give their start as x and this time as y."
     ),
 ]
 Shape = Annotated[

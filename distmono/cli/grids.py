@@ -13,7 +13,10 @@ Boundary = Annotated[
         "dirichlet:neumann,periodic. Default: dirichlet, where the problem allows it."
     ),
 ]
-Extent = Annotated[str | None, typer.Option(help="The domain's size, as in 2 or 2x1. Default: 1.")]
+Extent = Annotated[
+    str | None,
+    typer.Option(help="The domain's size, as in 2 or 2x1. Default: 1, unless a file gives it."),
+]
 
 
 def shape(text: str) -> tuple[int, ...]:

@@ -135,7 +135,7 @@ class Grid:
     def _checked(self, fields: Any, fewest_axes: int) -> Tensor:
         tensor = as_tensor(fields, "fields")
         if tensor.ndim < fewest_axes or tensor.shape[-self.ndim :] != self.shape:
-            samples = "an axis of samples and " * (fewest_axes > self.ndim)
+            samples = "an axis of samples and " if fewest_axes > self.ndim else ""
             raise InputError(
                 f"fields has shape {tuple(tensor.shape)}, but needs {samples}last axes {self.shape}"
             )

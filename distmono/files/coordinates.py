@@ -7,7 +7,6 @@ import torch
 
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.files.formats import log
 
 
 def coordinate_spacing(key: str, coordinates: np.ndarray) -> tuple[float, str | None]:
@@ -19,11 +18,6 @@ def coordinate_spacing(key: str, coordinates: np.ndarray) -> tuple[float, str | 
     spacing = float(points[-1] - points[0]) / (len(points) - 1)
     if not spacing or not ((points.diff() - spacing).abs() <= 0.01 * abs(spacing)).all():
         raise InputError(f"{key} is not evenly spaced; resample the data to an even grid")
-    if spacing < 0:
-        log.warning(
-            f"{key} descends: side {key[0]}0 is at its largest value, "
-            "and a positive velocity points to smaller ones"
-        )
 
     def is_round(length: float) -> bool:
         return abs(float(f"{length:.2g}") / length - 1) < 1e-5

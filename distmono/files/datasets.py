@@ -16,7 +16,7 @@ from distmono.core import memory
 from distmono.core.errors import InputError
 from distmono.files import storage
 from distmono.files.excerpts import Excerpt, is_coordinate, listed
-from distmono.files.formats import Column, log
+from distmono.files.formats import Axis, Column, log
 
 Value = TypeVar("Value")
 
@@ -78,7 +78,12 @@ class _Named(dict[str, Value]):
 
 
 class Arrays:
-    """An open file of arrays, read a slice at a time."""
+    """An open file of arrays, read a slice at a time.
+
+    Attributes:
+        shapes: The shape of each array, by name.
+        unreadable: The error for each name that leads to no array, as a broken link does.
+    """
 
     def __init__(
         self,
@@ -86,20 +91,28 @@ class Arrays:
         kind: str,
         columns: Mapping[str, Column],
         group: str,
+        unreadable: Mapping[str, InputError],
         places: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         self._path, self._kind, self._columns = path, kind, _Named(columns, group)
         self._places = places or {}
+        self.unreadable = _Named(unreadable, group)
         self.shapes = _Named({key: tuple(column.shape) for key, column in columns.items()}, group)
 
     @property
     def only_key(self) -> str | None:
         """The name of the file's one array, not counting coordinates."""
         keys = [key for key in self.shapes if not is_coordinate(key)]
-        return keys[0] if len(keys) == 1 else None
+        return keys[0] if len(keys) == 1 and not self.unreadable else None
+
+    def axes(self, key: str) -> tuple[Axis, ...]:
+        """Return what the file says about each axis of one array."""
+        return self._columns[key].last_axes(len(self.shapes[key]))
 
     def read(self, key: str, rows: slice = slice(None)) -> np.ndarray:
         """Read the samples `rows` of one array, in C order and native byte order."""
+        if key in self.unreadable:
+            raise self.unreadable[key]
         if key not in self.shapes:
             found = listed(self._columns)
             raise InputError(f"{storage.shown(self._path)} has no array {key!r}; it has {found}")
@@ -152,14 +165,19 @@ def open_arrays(source: str | Excerpt) -> Iterator[Arrays]:
     module = _format(suffix)
     with ExitStack() as stack:
         with storage.parsing(path, module.KIND):
-            columns = module.read(path, stack)
+            found = module.read(path, stack)
+        columns = {key: value for key, value in found.items() if isinstance(value, Column)}
+        errors = {key: value for key, value in found.items() if key not in columns}
         if not columns:
-            raise InputError(f"{storage.shown(path)} holds no arrays")
+            raise next(iter(errors.values()), InputError(f"{storage.shown(path)} holds no arrays"))
+        for key in errors:
+            log.info(f"{storage.shown(path)}: {key} cannot be read, and is refused if it is needed")
         places = {key: column.places for key, column in columns.items() if column.places}
         group = "" if places else _common_group(columns)
         with storage.parsing(path, module.KIND), storage.about(path):
             columns = excerpt.cut({k.removeprefix(group): c for k, c in columns.items()})
-        yield Arrays(path, module.KIND, columns, group, places)
+        unreadable = {key.removeprefix(group): error for key, error in errors.items()}
+        yield Arrays(path, module.KIND, columns, group, unreadable, places)
 
 
 def _common_group(keys: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from distmono.core import memory
 from distmono.core.errors import InputError
-from distmono.files.formats import Column, in_memory
+from distmono.files.formats import SPACE, Column, in_memory
 
 MOST_CHANNELS = 4
 """The greatest length of an axis that is taken to hold channels rather than points."""
@@ -21,13 +21,17 @@ Columns = dict[str, Column]
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A path and the part of its file to read. The fields match the commands' options."""
+    """A path and the part of its file to read. The fields match the commands' options.
+
+    With `pairs`, the `time` of a file of trajectories alone is read as `y`, and their start as `x`.
+    """
 
     path: str
     samples: tuple[int | None, int | None] | None = None
     stride: int = 1
     time: int | None = None
     shape: tuple[int, ...] | None = None
+    pairs: bool = True
 
     def __str__(self) -> str:
         return self.path
@@ -37,25 +41,37 @@ class Excerpt:
         axes = {k: _line(c) for k, c in columns.items() if is_coordinate(k)}
         rest = {key: column for key, column in columns.items() if key not in axes}
         if self.shape is not None:
+            if any(_is_volume_of(c, self.shape) and c.shape[1] > 1 for c in rest.values()):
+                axes = _without_first_axis(axes)
             rest = self._unflattened(rest, self.shape)
         largest = max((c.shape for c in rest.values()), key=math.prod, default=())
         if largest[:1] == (1,):  # One field may go with a batch of values on a side.
             sides = [c.shape for k, c in rest.items() if _SIDE.search(k)]
             largest = max((s for s in sides if len(s) == len(largest) - 1), default=largest)
         # Beside the samples there may be numbers, and fields such as a mask that they all share.
-        batched = {k for k, c in rest.items() if c.shape[:1] == largest[:1] != () != c.shape}
+        batched = {k for k, c in rest.items() if c.shape and c.shape[:1] == largest[:1]}
         if len(largest) > 2 and self.time is None:  # There may be as many samples as points.
             batched -= {k for k in batched if rest[k].shape == largest[1:]}
         fields = {key: column for key, column in rest.items() if key in batched}
         if self.time is not None:
-            fields = _at_time(fields, self.time)
+            fields = _at_time(fields, self.time, self.pairs)
         if self.samples is not None:
-            fields = _some_samples(fields, slice(*self.samples), largest[0] if largest else 0)
+            fields = _some_samples(fields, self.among(largest[0] if largest else 0))
         shared = {key: column for key, column in rest.items() if key not in batched} | axes
         if self.stride > 1:
             fields = {k: _mapped(c, lambda x: self._strided(x, 1)) for k, c in fields.items()}
-            shared = {k: in_memory(self._strided(_whole(c), 0)) for k, c in shared.items()}
+            shared = {k: in_memory(self._strided(_whole(c), 0), c.axes) for k, c in shared.items()}
         return fields | shared
+
+    def among(self, count: int) -> range:
+        """Return the samples to read from a file that has `count` of them."""
+        if self.samples is None:
+            return range(count)
+        start, stop = self.samples
+        kept = range(count)[start:stop]
+        if not kept or (stop or 0) > count:
+            raise InputError(f"--samples must lie within the {count} that there are")
+        return kept
 
     def _strided(self, array: np.ndarray, first: int) -> np.ndarray:
         steps = [self.stride if n > MOST_CHANNELS else 1 for n in array.shape[first:]]
@@ -64,13 +80,12 @@ class Excerpt:
     @staticmethod
     def _unflattened(columns: Columns, shape: tuple[int, ...]) -> Columns:
         flat = {k: c for k, c in columns.items() if c.shape[1:] == (math.prod(shape),)}
-        lone = {k: in_memory(_whole(c)[None]) for k, c in columns.items() if c.shape == shape}
+        lone = {k: _as_one_sample(c) for k, c in columns.items() if c.shape == shape}
         lone |= {k: c for k, c in columns.items() if c.shape == (1, *shape)}
-        # A volume, such as a TIFF stack, is cut into slices of that shape.
         lone |= {
-            k: in_memory(_whole(c)[0])
+            k: in_memory(_whole(c)[0], c.axes)
             for k, c in columns.items()
-            if c.shape[:1] == (1,) and c.shape[2:] == shape
+            if _is_volume_of(c, shape)
         }
         if not flat and not lone and not any(map(_SIDE.search, columns)):
             raise InputError(
@@ -78,7 +93,7 @@ class Excerpt:
                 f"not {listed(columns)}"
             )
         rows = {k: _mapped(c, lambda x: x.reshape(len(x), *shape)) for k, c in flat.items()}
-        return columns | rows | lone
+        return columns | {k: c._replace(axes=()) for k, c in rows.items()} | lone
 
 
 def is_coordinate(key: str) -> bool:
@@ -89,41 +104,57 @@ def listed(columns: Mapping[str, Column]) -> str:
     return ", ".join(f"{key} {tuple(column.shape)}" for key, column in columns.items())
 
 
-def _at_time(fields: Columns, time: int) -> Columns:
+def _as_one_sample(column: Column) -> Column:
+    """Return the array as one field, whose axes are all of space whatever the file calls them."""
+    axes = [axis if axis.role in SPACE else axis._replace(role="") for axis in column.axes]
+    return in_memory(_whole(column)[None], tuple(axes))
+
+
+def _is_volume_of(column: Column, shape: tuple[int, ...]) -> bool:
+    """Whether the column is one volume, such as a TIFF stack, whose slices have this shape."""
+    return column.shape[:1] == (1,) and column.shape[2:] == shape
+
+
+def _without_first_axis(coordinates: Columns) -> Columns:
+    """Return the coordinates of a volume's slices, given those of the volume."""
+    moved = {"y-coordinate": "x-coordinate", "z-coordinate": "y-coordinate"}
+    return {moved[key.lower()]: c for key, c in coordinates.items() if key.lower() in moved}
+
+
+def _at_time(fields: Columns, time: int, pairs: bool) -> Columns:
     """Select index `time` of the time axis, which follows the axis of samples.
 
-    Fields have that axis if they have more axes than the others. A file with one field of
-    trajectories gives their start as `x` and that time as `y`.
+    Fields have that axis if they have more axes than the others, or else if the file calls it
+    time. With `pairs`, one field of trajectories gives their start as `x` and that time as `y`.
     """
     ranks = {k: sum(n > 1 for n in c.shape[1:]) for k, c in fields.items()}
     ranks = {key: rank for key, rank in ranks.items() if rank}
-    timed = [
-        k
-        for k, rank in ranks.items()
-        if rank > 1 and (len(ranks) == 1 or rank > min(ranks.values()))
-    ]
+    roles = {key: fields[key].last_axes(len(fields[key].shape))[1].role for key in ranks}
+    possible = [key for key, rank in ranks.items() if rank > 1 and roles[key] not in SPACE]
+    timed = [key for key in possible if len(ranks) == 1 or ranks[key] > min(ranks.values())]
+    timed = timed or [key for key in possible if roles[key] == "time"]
     if not timed:
-        raise InputError(f"--time finds no axis of time among {listed(fields)}")
+        raise InputError(
+            f"--time finds no axis of time among {listed(fields)}; it must follow that of the "
+            "samples, or be a dimension named time"
+        )
     sliced = {}
     for key in timed:
         count = fields[key].shape[1]
         if not -count <= time < count:
             raise InputError(f"--time {time} is out of range: {key} has {count} times")
         sliced[key] = _mapped(fields[key], lambda x: x[:, time])
-    if len(ranks) == 1:  # Whole trajectories: the task is to get from their start to that time.
+    if pairs and len(ranks) == 1:
         return {"x": _mapped(fields[timed[0]], lambda x: x[:, 0]), "y": sliced[timed[0]]}
     return fields | sliced
 
 
-def _some_samples(fields: Columns, wanted: slice, count: int) -> Columns:
-    kept = range(count)[wanted]
-    if not kept or (wanted.stop or 0) > count:
-        raise InputError(f"--samples must lie within the {count} that there are")
-
+def _some_samples(fields: Columns, kept: range) -> Columns:
     def some(column: Column) -> Column:
         return Column(
             (len(kept), *column.shape[1:]),
             lambda start, stop: column.rows(kept.start + start, kept.start + stop),
+            axes=column.axes,
         )
 
     return {key: some(column) for key, column in fields.items()}
@@ -143,7 +174,8 @@ def _mapped(column: Column, change: Callable[[np.ndarray], np.ndarray]) -> Colum
             [change(column.rows(at, min(at + step, stop))).copy() for at in starts]
         )
 
-    return Column((column.shape[0], *change(np.empty((0, *column.shape[1:]))).shape[1:]), rows)
+    sample = change(np.empty((0, *column.shape[1:]))).shape[1:]
+    return Column((column.shape[0], *sample), rows, axes=column.axes)
 
 
 def _whole(column: Column) -> np.ndarray:

@@ -9,12 +9,14 @@ import numpy as np
 from distmono import files
 from distmono.core.arrays import Fields
 from distmono.core.runner import Runner
+from distmono.files.orientation import Orientation
 from distmono.files.storage import shown
-from distmono.problems import Elliptic, Family, LinearProblem
+from distmono.problems import Darcy, Elliptic, Family, LinearProblem
 from distmono.problems.family_files import table
 from distmono.problems.field_file import POINTS_IN_A_BLOCK, FieldFile
 from distmono.problems.fields import SIDES
-from distmono.problems.question import PARTS, RECORD, Question
+from distmono.problems.masks import require_masks
+from distmono.problems.question import PARTS, RECORD, Question, whole_names
 from distmono.solvers import Solution, System
 
 
@@ -23,10 +25,15 @@ def solve_fields(
 ) -> Solution:
     """Solve for the fields in `source`, write the results to `out`, and return them without `u`.
 
+    `u` is written with its axes as the file has them.
+
     Where the problem's grid has one point more than the fields, they lack the far boundary: it
     takes its neighbour's values, and is left out of `u` again.
     """
-    work = partial(_solve_block, source.path, source.shape, problem, question)
+    if question.flux:
+        source.require_own_letters("the sides of --flux")
+    stored = source.stored
+    work = partial(_solve_block, source.path, stored.shape, stored.orientation, problem, question)
     records = []
     with files.array_writer(out) as writer:
         for results in runner.map("solving", work, source, gpu=problem.suits_gpus):
@@ -62,7 +69,7 @@ def solve_matrix(matrix: str, rhs: str, question: Question, out: str, runner: Ru
     The results are written to `out`, and returned without `u`.
     """
     a, f = files.read_matrix(matrix), files.read_right_hand_sides(rhs)
-    if f.shape == (1, a.shape[0]) != (1, 1):  # MATLAB's and a spreadsheet's row of values
+    if f.shape == (1, a.shape[0]) and f.size > 1:  # MATLAB's and a spreadsheet's row of values
         f = f[0]
     with files.about(f"{shown(matrix)} with {shown(rhs)}"):
         System(a, f)
@@ -83,6 +90,7 @@ def _with_samples(u: np.ndarray, question: Question) -> np.ndarray:
 def _solve_block(
     path: str,
     shape: tuple[int, ...],
+    orientation: Orientation,
     problem: Elliptic,
     question: Question,
     block: tuple[int, Fields],
@@ -93,9 +101,22 @@ def _solve_block(
             name: _padded(name, field, problem.grid.shape, shape) for name, field in fields.items()
         }
     with files.about(path, start):
+        if isinstance(problem, Darcy) and problem.values:
+            _require_masks(fields)
         results = question.answer(problem, fields)
-    stored: Any = (..., *map(slice, shape))
-    return results | ({"u": results["u"][stored]} if "u" in results else {})
+    if "u" in results:
+        stored: Any = (..., *map(slice, shape))
+        results["u"] = orientation.as_stored(results["u"][stored])
+    return results
+
+
+def _require_masks(fields: Fields) -> None:
+    """Refuse a coefficient to which `--values` would not apply, since they have no other use."""
+    parts = {name: field for name, field in fields.items() if whole_names([name]) == {"a"}}
+    # Beside a mask along one axis, there may be a number along another.
+    on_the_grid = {name: field for name, field in parts.items() if field.ndim}
+    for name, field in (on_the_grid or parts).items():
+        require_masks(field, name)
 
 
 def _padded(

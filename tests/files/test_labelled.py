@@ -70,19 +70,29 @@ def test_a_field_without_samples_is_one_sample(axes):
     np.testing.assert_array_equal(files.read_arrays("a.nc")["a"], X[:1])
 
 
-def test_an_axis_whose_name_could_mean_either_is_refused(caplog):
-    data = xr.Dataset({"a": (("sample", "y", "x"), X)})
-    data.to_netcdf("a.nc")
-    files.read_arrays("a.nc")
-    assert "its axes y, x are x, y to distmono" in caplog.text
-    data.assign(v_x=data["a"]).to_netcdf("v.nc")
-    with pytest.raises(InputError, match="v_x could mean either"):
-        files.read_arrays("v.nc")
+def test_arrays_keep_the_files_order_and_direction():
+    """Stored models were trained on arrays as they are stored, and take them so."""
+    y, x = np.linspace(1, 0, 6), np.linspace(0, 3, 7)
+    xr.DataArray(X, {"sample": range(5), "y": y, "x": x}, name="a").to_netcdf("a.nc")
+    with files.open_arrays("a.nc") as data:
+        np.testing.assert_array_equal(data.read("a"), X)
+        assert [axis.role for axis in data.axes("a")] == ["", "y", "x"]
+        assert coordinate_spacing("x-coordinate", data.read("x-coordinate")) == (0.2, None)
 
 
-def test_coordinates_that_descend_draw_a_warning(caplog):
-    assert coordinate_spacing("y-coordinate", np.linspace(1, 0, 5)) == (0.25, None)
-    assert "side y0 is at its largest value" in caplog.text
+@pytest.mark.parametrize(
+    ("attributes", "samples"),
+    [
+        ({"axis": "Z"}, 1),
+        ({"positive": "down"}, 1),
+        ({"standard_name": "altitude"}, 1),
+        ({"axis": "T"}, 5),
+        ({"units": "Hz"}, 5),
+    ],
+)
+def test_attributes_say_whether_a_dimension_is_of_space(attributes, samples):
+    xr.Dataset({"a": (("k", "y", "x"), X)}, {"k": ("k", range(5), attributes)}).to_netcdf("a.nc")
+    assert len(files.read_arrays("a.nc")["a"]) == samples
 
 
 @pytest.mark.parametrize(
@@ -99,7 +109,7 @@ def test_marks_as_text_and_values_never_written(stored, mark, wanted):
     np.testing.assert_array_equal(files.read_arrays("d.h5")["a"], wanted)
 
 
-def test_links(caplog):
+def test_links():
     with h5py.File("d.h5", "w") as file:
         file["raw/v1"] = X
         file["a"], file["latest"] = h5py.SoftLink("/raw/v1"), h5py.SoftLink("/raw")
@@ -108,8 +118,19 @@ def test_links(caplog):
     found = files.read_arrays("d.h5")
     assert set(found) == {"a", "raw/v1", "latest/v1"}
     np.testing.assert_array_equal(found["a"], X)
-    assert "passed over broken" in caplog.text
-    assert "passed over far" in caplog.text
+    with files.open_arrays("d.h5") as data:
+        for key in ("broken", "far"):
+            with pytest.raises(InputError, match=f"{key} links to nothing"):
+                data.read(key)
+
+
+def test_groups_nested_too_deep_are_refused():
+    for depth in (100, 3000):
+        with h5py.File(f"{depth}.h5", "w") as file:
+            file["g/" * depth + "a"] = X
+    np.testing.assert_array_equal(files.read_arrays("100.h5")["a"], X)
+    with pytest.raises(InputError, match="101 levels of groups; the limit is 100"):
+        files.read_arrays("3000.h5")
 
 
 def test_a_missing_filter_is_not_called_damage():
@@ -212,43 +233,87 @@ def test_a_tiff_in_colour_or_cut_short_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    "options",
     [
-        ({"photometric": "miniswhite"}, "0 need not be black"),
-        ({"photometric": "palette", "colormap": np.zeros((3, 256), "u2")}, "0 need not be black"),
-        ({"photometric": "rgb", "planarconfig": "separate", "metadata": None}, "planes of colour"),
+        {"photometric": "miniswhite"},
+        {"photometric": "palette", "colormap": np.zeros((3, 256), "u2")},
     ],
 )
-def test_a_tiff_that_looks_unlike_its_numbers_draws_a_warning(caplog, options, message):
-    tifffile.imwrite("rock.tif", PHASES[:3], **options)
-    np.testing.assert_array_equal(files.read_arrays("rock.tif")["rock"], PHASES[:3])
-    assert message in caplog.text
+def test_a_tiff_that_looks_unlike_its_numbers_is_refused_with_a_remedy(options):
+    tifffile.imwrite("old.tif", PHASES, **options)
+    with pytest.raises(InputError, match="0 need not be black"):
+        files.read_arrays("old.tif")
+    tifffile.imwrite("new.tif", tifffile.imread("old.tif"), photometric="minisblack")
+    np.testing.assert_array_equal(files.read_arrays("new.tif")["new"], PHASES)
 
 
-@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])
-@pytest.mark.parametrize(
-    ("kind", "attributes", "last", "doubt"),
-    [
-        ("f4", {"valid_range": np.float32([0, 9])}, -5, "outside its valid range, 0 to 9"),
-        ("f8", {"valid_max": 9.0}, 99, "outside its valid range, -inf to 9"),
-        ("f8", {"valid_min": 0.0, "missing_value": -5.0}, -5, None),
-        ("i2", {"scale_factor": 0.5, "valid_range": np.int16([0, 9])}, 99, "outside"),
-        ("i2", {"scale_factor": 0.5, "valid_range": np.int16([0, 9])}, 4, None),
-        ("i2", {"scale_factor": 0.5}, None, "-32767, which NetCDF gives"),
-    ],
-)
-def test_values_that_netcdf4_would_mask_draw_one_warning(
-    format, kind, attributes, last, doubt, caplog
-):
+def test_a_tiff_that_is_grey_after_all():
+    ramp = np.tile(257 * np.arange(256, dtype="u2"), (3, 1))
+    tifffile.imwrite("ramp.tif", PHASES, photometric="palette", colormap=ramp)
+    np.testing.assert_array_equal(files.read_arrays("ramp.tif")["ramp"], PHASES)
+    tifffile.imwrite("mask.tif", PHASES > 0)
+    np.testing.assert_array_equal(files.read_arrays("mask.tif")["mask"], PHASES > 0)
+
+
+def test_planes_of_colour_are_not_samples():
+    planar = {"photometric": "rgb", "planarconfig": "separate", "metadata": None}
+    tifffile.imwrite("grey.tif", PHASES[[0, 0, 0]], **planar)
+    np.testing.assert_array_equal(files.read_arrays("grey.tif")["grey"], PHASES[:1], strict=True)
+    tifffile.imwrite("colour.tif", PHASES[:3], **planar)
+    with pytest.raises(InputError, match="in colour"):
+        files.read_arrays("colour.tif")
+
+
+def save_netcdf(format, kind, attributes, values):
+    """Write the first `values` of three, as they are to be stored."""
     with netCDF4.Dataset("f.nc", "w", format=format) as data:
         data.createDimension("sample", 3)
         (f := data.createVariable("f", kind, ["sample"])).setncatts(attributes)
         f.set_auto_maskandscale(False)
-        f[:2] = [1, 2]
-        if last is not None:
-            f[2] = last
-    with files.open_arrays("f.nc") as arrays:
-        found, _ = arrays.read("f"), arrays.read("f")
+        f[: len(values)] = values
+
+
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])
+@pytest.mark.parametrize(
+    ("kind", "attributes", "last"),
+    [
+        ("f4", {"valid_range": np.float32([0, 9])}, -5),
+        ("f8", {"valid_max": 9.0}, 99),
+        ("f8", {"valid_min": 0.0, "missing_value": -5.0}, -5),
+        ("i2", {"valid_min": np.int16(1)}, 0),
+        ("i2", {"scale_factor": 0.5, "valid_range": np.int16([0, 9])}, 12),
+        ("i2", {"scale_factor": 4.0, "valid_range": np.int16([0, 9])}, 4),
+        ("i2", {"valid_range": np.int16([0, 9])}, -32767),
+    ],
+)
+def test_missing_values_equal_netcdf4s_in_any_block(format, kind, attributes, last):
+    save_netcdf(format, kind, attributes, [1, 2, last])
     with netCDF4.Dataset("f.nc") as data:
-        assert np.ma.is_masked(data["f"][:]) == bool(doubt or np.isnan(found[2]))
-    assert [doubt in said for said in caplog.messages] == [True] * bool(doubt)
+        wanted = data["f"][:].astype(float).filled(np.nan)
+    with files.open_arrays("f.nc") as arrays:
+        blocks = [arrays.read("f", slice(i, i + 1)) for i in range(3)]
+    np.testing.assert_array_equal(np.concatenate(blocks), wanted)
+    assert len({block.dtype for block in blocks}) == 1
+
+
+def test_a_valid_range_in_floats_is_that_of_the_unpacked_values():
+    attributes = {"scale_factor": 0.5, "add_offset": 200.0, "valid_range": np.float32([150, 350])}
+    save_netcdf("NETCDF4", "i2", attributes, [1, 300, 302])
+    np.testing.assert_array_equal(files.read_arrays("f.nc")["f"], [200.5, 350, np.nan])
+
+
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_integers_that_may_never_have_been_written_are_refused_with_remedies(format):
+    save_netcdf(format, "i2", {}, [1, 2])
+    with pytest.raises(InputError, match="missing_value = -32767"):
+        files.read_arrays("f.nc")
+    with netCDF4.Dataset("f.nc", "a") as data:
+        data["f"].missing_value = np.int16(-32767)
+    np.testing.assert_array_equal(files.read_arrays("f.nc")["f"], [1, 2, np.nan])
+    save_netcdf(format, "f4", {}, [1, 2, -32767])
+    np.testing.assert_array_equal(files.read_arrays("f.nc")["f"], [1, 2, -32767])
+
+
+def test_plain_hdf5_has_no_fill_value():
+    files.write_arrays("d.h5", {"a": np.uint16([0, 65535])})
+    np.testing.assert_array_equal(files.read_arrays("d.h5")["a"], [0, 65535])

@@ -1,8 +1,9 @@
 """Readers and writers of file formats, one module for each.
 
 Each has `KIND`, its name in messages, and `read(path, stack)`, which returns a `Column` for each
-array and leaves open files on the `ExitStack`. One that takes results also has `writer(path)`,
-a context that yields a function to append a block.
+array and leaves open files on the `ExitStack`. A name that cannot be read has an `InputError` in
+place of its column. A format that takes results also has `writer(path)`, a context that yields a
+function to append a block.
 """
 
 import logging
@@ -21,6 +22,20 @@ NamedArrays = dict[str, np.ndarray]
 log = logging.getLogger("distmono.files")
 """The logger for how a file was interpreted and what was skipped. Commands show all of it."""
 
+SPACE = ("x", "y", "z")
+
+
+class Axis(NamedTuple):
+    """What a file says about one axis of an array.
+
+    Attributes:
+        role: "x", "y", "z", "time" or "channels"; or "" if the file does not say.
+        spacing: The distance between points, in a format that has no coordinates, or else None.
+    """
+
+    role: str = ""
+    spacing: float | None = None
+
 
 class Column(NamedTuple):
     """An array that need not be in memory: `rows(start, stop)` reads a range of its samples."""
@@ -29,10 +44,20 @@ class Column(NamedTuple):
     rows: Callable[[int, int], np.ndarray]
     places: tuple[int, ...] = ()
     """The indices of this array's columns, if it comes from a text table."""
+    axes: tuple[Axis, ...] = ()
+    """The last axes of the array, as far as the file describes them."""
+
+    def last_axes(self, count: int) -> tuple[Axis, ...]:
+        """Return the last `count` axes, with a blank `Axis` for each that is not described."""
+        padded = (Axis(),) * count + self.axes
+        return padded[len(padded) - count :]
 
 
-def in_memory(array: np.ndarray) -> Column:
-    return Column(array.shape, lambda start, stop: array[start:stop] if array.ndim else array)
+def in_memory(array: np.ndarray, axes: tuple[Axis, ...] = ()) -> Column:
+    def rows(start: int, stop: int) -> np.ndarray:
+        return array[start:stop] if array.ndim else array
+
+    return Column(array.shape, rows, axes=axes)
 
 
 def stem(path: str) -> str:

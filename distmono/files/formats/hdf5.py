@@ -12,7 +12,7 @@ import numpy as np
 
 from distmono.core import limits
 from distmono.core.errors import InputError
-from distmono.files.formats import Column, NamedArrays, cf, log
+from distmono.files.formats import Column, NamedArrays, cf
 from distmono.files.storage import open_input, shown
 
 KIND = "an HDF5 file"
@@ -21,31 +21,39 @@ _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _FILTERS = {307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32013: "ZFP", 32015: "Zstandard"}
 
 
-def read(path: str, stack: ExitStack) -> dict[str, Column]:
+def read(path: str, stack: ExitStack, netcdf: bool = False) -> dict[str, Column | InputError]:
     file = stack.enter_context(h5py.File(stack.enter_context(open_input(path)), "r"))
-    variables = {
-        key: _variable(dataset, f"{shown(path)}: {key}")
-        for key, dataset in datasets(file, path).items()
-        if not cf.text(dataset.attrs.get("NAME", "")).startswith(_BARE_DIMENSION)
-    }
-    return cf.columns(variables, path)
+    variables, unreadable = {}, {}
+    for key, dataset in _walk(file, path):
+        name = f"{shown(path)}: {key}"
+        if dataset is None:
+            unreadable[key] = InputError(
+                f"{name} links to nothing in this file; copy the array into it, or delete the link"
+            )
+        elif not cf.text(dataset.attrs.get("NAME", "")).startswith(_BARE_DIMENSION):
+            variables[key] = _variable(dataset, name)
+    return {**cf.columns(variables, path, netcdf or "_NCProperties" in file.attrs), **unreadable}
 
 
 def datasets(file: h5py.File, path: str) -> dict[str, h5py.Dataset]:
     """Every data set of numbers or text, under each name that a hard or soft link gives it."""
-    found, visited = {}, 0
+    return {key: dataset for key, dataset in _walk(file, path) if dataset is not None}
+
+
+def _walk(file: h5py.File, path: str) -> Iterator[tuple[str, h5py.Dataset | None]]:
+    """Yield the `datasets` by name, and None for each link that is broken or leaves the file."""
+    visited = 0
     pending: list[tuple[str, list[h5py.Group]]] = [("", [file["/"]])]
     for prefix, groups in pending:
         visited += len(groups[-1])
         limits.ARRAYS.check(visited, shown(path))
+        limits.GROUP_DEPTH.check(len(groups) - 1, f"a path in {shown(path)}")
         for name in groups[-1]:
             key = prefix + name
             elsewhere = isinstance(groups[-1].get(name, getlink=True), h5py.ExternalLink)
             item = None if elsewhere else groups[-1].get(name)
             if item is None:
-                log.warning(
-                    f"{shown(path)}: passed over {key}, which links to nothing in this file"
-                )
+                yield key, None
             elif isinstance(item, h5py.Group) and item not in groups:
                 pending.append((f"{key}/", [*groups, item]))
             elif isinstance(item, h5py.Dataset) and item.shape is not None:
@@ -54,8 +62,7 @@ def datasets(file: h5py.File, path: str) -> dict[str, h5py.Dataset]:
                         f"{shown(path)}: {key} lies in other files; copy it into this one"
                     )
                 if item.dtype.kind != "O" or h5py.check_string_dtype(item.dtype):
-                    found[key] = item
-    return found
+                    yield key, item
 
 
 def _variable(dataset: h5py.Dataset, name: str) -> cf.Variable:
