@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import norm
-from distmono.core.timing import Stopwatch
 from distmono.learned.examples import Examples
 from distmono.learned.neural.hybrid import Hybrid
 from distmono.solvers import Method, Router, State
 from distmono.solvers.routers import Energy, Hints, Once, Oracle, error
+from distmono.work.timing import Stopwatch
 
 
 class Curves(NamedTuple):

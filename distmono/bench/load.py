@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from distmono.core.timing import Stopwatch
+from distmono.work.timing import Stopwatch
 
 
 class Load(NamedTuple):

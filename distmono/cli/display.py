@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from distmono.core.progress import progress as progress
+from distmono.work.progress import progress as progress
 
 
 def say(text: str = "") -> None:

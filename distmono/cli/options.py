@@ -10,7 +10,7 @@ from distmono.cli import display
 from distmono.core.errors import InputError
 
 if TYPE_CHECKING:
-    from distmono.core.runner import Runner
+    from distmono.work.runner import Runner
 
 NOT_CONVERGED = 3
 """The exit status when results are written but some system missed its tolerance."""

@@ -1,1 +1,1 @@
-"""What every other package uses: errors, settings, users' arrays, grids, timing and runners."""
+"""What every other package uses: errors, settings, users' arrays, grids, devices and limits."""

@@ -12,12 +12,12 @@ from distmono import files
 from distmono.bench.payoff import TEST_SEED
 from distmono.bench.report import Table
 from distmono.core.errors import InputError
-from distmono.core.runner import Runner
 from distmono.job import hard, simulation
 from distmono.job.config import Config, DataSection
 from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.problems import generation
+from distmono.work.runner import Runner
 
 PAIRS, FAILURES = "data.parquet", "failures.json"
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from distmono import files
 from distmono.core.arrays import as_fields
-from distmono.core.runner import Runner
 from distmono.job.config import DataSection
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.problems import generation, grids_of
+from distmono.work.runner import Runner
 
 KEY = "picked"
 _ONE_IN = 10

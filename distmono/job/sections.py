@@ -9,7 +9,6 @@ from torch import Tensor
 from distmono.bench.curves import Curves, contenders, record_curves
 from distmono.bench.payoff import TEST_SEED
 from distmono.bench.report import Report, Table
-from distmono.core.runner import Runner
 from distmono.job import figures
 from distmono.job.config import BenchmarkSection
 from distmono.learned.examples import Examples
@@ -18,6 +17,7 @@ from distmono.model.model import Model
 from distmono.model.prediction import evaluate
 from distmono.problems import LinearProblem
 from distmono.solvers import Method, offers
+from distmono.work.runner import Runner
 
 _RTOL = 1e-8
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from distmono import files
 from distmono.core.errors import InputError
-from distmono.core.isolation import Isolated, Sample
-from distmono.core.runner import Runner
 from distmono.job.config import DataSection
+from distmono.work.isolation import Isolated, Sample
+from distmono.work.runner import Runner
 
 _TRIAL = 32
 """If this many samples fail before any succeeds, the fault is taken to be the simulator's."""

@@ -8,8 +8,6 @@ from distmono import files
 from distmono.bench import payoff
 from distmono.bench.report import Report, Table
 from distmono.core.errors import InputError
-from distmono.core.runner import Runner
-from distmono.core.timing import Stopwatch
 from distmono.files.storage import shown
 from distmono.job import data, figures, leaves, sections
 from distmono.job.config import Config
@@ -21,6 +19,8 @@ from distmono.model.model import Model
 from distmono.networks.curves import Recording
 from distmono.problems import Family, LinearProblem
 from distmono.problems.problem import grid_of, grids_of, title
+from distmono.work.runner import Runner
+from distmono.work.timing import Stopwatch
 
 _RECORD, _WORK, _REPORT, _CURVES = "job.json", "work", "report.html", "tensorboard"
 

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from distmono.core.errors import ConvergenceWarning
-from distmono.core.timing import Timing, take_turns
 from distmono.learned.accelerator import Accelerator, Signature
 from distmono.learned.paths import Forced, Path, paths
 from distmono.problems import Family
 from distmono.solvers import System, solve
+from distmono.work.timing import Timing, take_turns
 
 TOLERANCES = (1e-3, 1e-6, 1e-8)
 

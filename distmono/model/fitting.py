@@ -9,11 +9,9 @@ from functools import partial
 from typing import Any
 
 from distmono import files
-from distmono.core import devices, remote
+from distmono.core import devices
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
-from distmono.core.runner import Runner
-from distmono.files.local_runner import LocalRunner
 from distmono.learned import sources
 from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.neural.training import train_hybrid
@@ -28,6 +26,9 @@ from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.problems import Family
 from distmono.solvers import System
+from distmono.work import remote
+from distmono.work.local_runner import LocalRunner
+from distmono.work.runner import Runner
 
 _VALIDATION = 64
 _RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay", "seed"}

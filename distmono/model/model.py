@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from distmono import files, problems
-from distmono.core import devices, remote
+from distmono.core import devices
 from distmono.core.arrays import Array, as_numpy, as_tensor
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
@@ -29,6 +29,7 @@ from distmono.model.migrations import migrated
 from distmono.solvers import System
 from distmono.solvers.batch import Assistance
 from distmono.solvers.placement import placed
+from distmono.work import remote
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

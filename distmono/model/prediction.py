@@ -15,7 +15,6 @@ from distmono import files
 from distmono.core import devices
 from distmono.core.arrays import as_double, as_numpy, norm, ratio
 from distmono.core.errors import InputError
-from distmono.core.runner import Runner
 from distmono.mixture import Inputs, MoNO, Prediction
 from distmono.mixture.domain import remarks
 from distmono.mixture.training.pairs import USUAL_KEYS, Keys, as_keys, open_pairs
@@ -23,6 +22,7 @@ from distmono.model.model import Model, load
 from distmono.networks.losses import relative_errors
 from distmono.problems import Family
 from distmono.problems.family_files import table
+from distmono.work.runner import Runner
 
 _BLOCK_VALUES = 1 << 21
 _BLOCKS_AT_ONCE = 32

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distmono import files
-from distmono.core import team
+from distmono.work import team
 
 SECONDS = 60.0
 

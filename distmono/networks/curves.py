@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from distmono import files
-from distmono.core import team
-from distmono.core.runner import Item, Result, Runner, StagedFit
+from distmono.work import team
+from distmono.work.runner import Item, Result, Runner, StagedFit
 
 _Record = Callable[[int, dict[str, float]], None]
 _records: ContextVar[Sequence[_Record]] = ContextVar("records", default=())

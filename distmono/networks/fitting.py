@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from distmono.core import devices, team
+from distmono.core import devices
 from distmono.networks import curves
 from distmono.networks.blueprint import load_weights, real_state, weights
 from distmono.networks.checkpoints import Checkpoint
 from distmono.networks.losses import emphases, emphasised
 from distmono.networks.optimiser import Optimiser
 from distmono.networks.precision import tf32
+from distmono.work import team
 
 Loss = Callable[..., Tensor]
 """`loss(network, *batch)` returns one loss a sample, or their mean."""

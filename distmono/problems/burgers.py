@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from distmono.core import devices, remote
+from distmono.core import devices
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.problems.refinement import refined
+from distmono.work import remote
 
 _TOLERANCE = 1e-6
 _MOST_POINTS = 1 << 14

@@ -7,10 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distmono.core import remote
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.problems.refinement import refined
+from distmono.work import remote
 
 _PITS = 2
 _SOUND_WALL = 0.5

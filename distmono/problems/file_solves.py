@@ -8,7 +8,6 @@ import numpy as np
 
 from distmono import files
 from distmono.core.arrays import Fields
-from distmono.core.runner import Runner
 from distmono.files.orientation import Orientation
 from distmono.files.storage import shown
 from distmono.problems import Darcy, Elliptic, Family, LinearProblem
@@ -18,6 +17,7 @@ from distmono.problems.fields import SIDES
 from distmono.problems.masks import require_masks
 from distmono.problems.question import PARTS, RECORD, Question, whole_names
 from distmono.solvers import Solution, System
+from distmono.work.runner import Runner
 
 
 def solve_fields(

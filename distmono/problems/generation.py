@@ -8,8 +8,8 @@ import numpy as np
 from distmono import files
 from distmono.core import devices, limits, memory
 from distmono.core.arrays import Fields, as_fields
-from distmono.core.runner import Runner
 from distmono.problems import Problem, grid_of
+from distmono.work.runner import Runner
 
 _POINTS_IN_A_TASK = 2**19
 _BYTES_A_POINT = 200  # to draw the fields, assemble and solve

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from distmono.core.runner import Progress
     from distmono.runtime.runner import RayRunner
+    from distmono.work.runner import Progress
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from distmono import files, runtime
-from distmono.core import remote
-from distmono.core.progress import Progress, progress
+from distmono.work import remote
+from distmono.work.progress import Progress, progress
 
 
 @contextmanager

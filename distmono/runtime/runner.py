@@ -16,10 +16,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distmono import files
 from distmono.core.errors import InputError
-from distmono.core.runner import Item, Progress, Result, StagedFit, stacked, team_sizes
 from distmono.files.storage import shown
 from distmono.runtime import resources, worker
 from distmono.runtime.stage import Outcome, StageActor
+from distmono.work.runner import Item, Progress, Result, StagedFit, stacked, team_sizes
 
 _ATTEMPTS = 4
 """How many worker deaths a task or fit may cause before it counts as failed."""

@@ -49,7 +49,7 @@ def join_team(
     import torch
     from torch import distributed
 
-    from distmono.core import team
+    from distmono.work import team
 
     host, listener = ray.util.get_node_ip_address(), None
     for interface, addresses in psutil.net_if_addrs().items():

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from distmono.backends import FusedSolve, Goal, Iterates
-from distmono.core import stopping
 from distmono.core.errors import InputError
 from distmono.solvers.state import Correct, Corrector, Router, State, check_needs
 from distmono.solvers.system import System
 from distmono.solvers.updates import UPDATES
+from distmono.work import stopping
 
 DIVERGED = 1e6
 """The factor of growth in a residual norm at which an iteration counts as diverged."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distmono.core import devices, memory, remote
+from distmono.core import devices, memory
 from distmono.linalg import take
 from distmono.solvers import placement
 from distmono.solvers.system import System
+from distmono.work import remote
 
 SolveOnce = Callable[[System, Tensor | None], placement.Solved]
 

@@ -14,12 +14,12 @@ import distmono as dm
 from distmono.backends import BACKENDS, Backend, TritonBackend
 from distmono.bench import speed
 from distmono.core import devices
-from distmono.core.runner import silent
 from distmono.networks import CoefficientNetwork, RelativeLoss, Schedule, Space, optimise
 from distmono.networks.precision import tf32
 from distmono.networks.stacking import Member, optimise_stack
 from distmono.problems.membrane import Membrane
 from distmono.solvers import offers, placement
+from distmono.work.runner import silent
 
 pytestmark = pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 

@@ -6,7 +6,7 @@ import pytest
 from distmono import Corrosion, Grid
 from distmono.bench import mono
 from distmono.bench.mono import page
-from distmono.core.runner import silent
+from distmono.work.runner import silent
 
 
 def test_a_small_study_is_fair_in_size_and_resumes(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import distmono as dm
 from distmono.bench import speed
 from distmono.bench.speed import peers, scaling
 from distmono.bench.speed.contest import Contest
-from distmono.core.runner import silent
+from distmono.work.runner import silent
 
 
 def test_every_contender_solves_the_same_systems(tmp_path, monkeypatch):

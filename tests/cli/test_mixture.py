@@ -7,7 +7,7 @@ import pytest
 import distmono as dm
 from distmono import files
 from distmono.cli import main
-from distmono.files.local_runner import LocalRunner
+from distmono.work.local_runner import LocalRunner
 
 TRAIN = (
     "train data.h5 --out model --leaves 4 --expert coefficient --problem burgers "

@@ -6,10 +6,10 @@ from matplotlib import pyplot
 from tensorboardX.proto.event_pb2 import Event
 
 import distmono as dm
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.networks.curves import Recording
+from distmono.work.local_runner import LocalRunner
 
 DATA = dm.Darcy(dm.Grid((9, 7))).sample(30, 0)
 

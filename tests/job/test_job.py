@@ -9,8 +9,8 @@ import yaml
 import distmono as dm
 from distmono import files, job
 from distmono.cli import main
-from distmono.files.local_runner import LocalRunner
 from distmono.job.config import Config
+from distmono.work.local_runner import LocalRunner
 
 SMALL = {
     "problem": {"name": "darcy", "grid": [9, 9]},

@@ -10,7 +10,7 @@ import yaml
 import distmono as dm
 from distmono import files, job
 from distmono.cli import main
-from distmono.files.local_runner import LocalRunner
+from distmono.work.local_runner import LocalRunner
 
 MIXTURE = {"leaves": 1, "expert": "coefficient", "steps": 600}
 SIMULATOR = """

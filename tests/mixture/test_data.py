@@ -9,8 +9,8 @@ import torch
 import distmono as dm
 from distmono import files
 from distmono.cli import main
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture.regridding import averaged
+from distmono.work.local_runner import LocalRunner
 
 QUICK = {"expert": "coefficient", "options": {"width": 24}, "steps": 250, "leaves": 1}
 T = np.linspace(0, 1, 12)

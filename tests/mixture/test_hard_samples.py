@@ -4,10 +4,10 @@ import torch
 
 import distmono as dm
 from distmono import files, job
-from distmono.files.local_runner import LocalRunner
 from distmono.job import data
 from distmono.mixture.training.roles import TRAINING
 from distmono.mixture.training.stages import prepare
+from distmono.work.local_runner import LocalRunner
 
 MIXTURE = {"leaves": 1, "expert": "coefficient", "options": {"width": 24}, "steps": 450}
 JOB = {"problem": {"name": "burgers", "grid": 32}, "mixture": MIXTURE}

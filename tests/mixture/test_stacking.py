@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 import distmono as dm
 from distmono import files
-from distmono.core.runner import Stacking, StagedFit, stacked
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training import node
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.networks import Blueprint, RelativeLoss, Schedule, Space, optimise
 from distmono.networks.optimiser import orthogonalised
 from distmono.networks.stacking import Member, optimise_stack
+from distmono.work.local_runner import LocalRunner
+from distmono.work.runner import Stacking, StagedFit, stacked
 
 
 def test_a_leaf_is_the_same_whichever_others_share_its_stack(tmp_path, monkeypatch):

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 import distmono as dm
 from distmono.backends import Backend, NumbaBackend
 from distmono.backends.numba import mixture as numba_mixture
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture import Symmetries
 from distmono.mixture.training import trials
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.networks import Space
+from distmono.work.local_runner import LocalRunner
 
 QUICK = {"expert": "coefficient", "options": {"width": 16, "rank": 8}, "steps": 60, "leaves": 1}
 BURGERS = dm.Burgers(dm.Grid(32, "periodic"), viscosity=0.03)

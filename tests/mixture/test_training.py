@@ -9,13 +9,13 @@ from torch import nn
 
 import distmono as dm
 from distmono import files
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training import trials
 from distmono.mixture.training.roles import BORROWED, TRAINING, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare, train
 from distmono.model.prediction import evaluate
 from distmono.networks.blueprint import EXPERTS
+from distmono.work.local_runner import LocalRunner
 
 QUICK = {"expert": "coefficient", "options": {"width": 16, "rank": 6}, "steps": 200, "leaves": 1}
 FRONTS = QUICK | {"leaves": 4, "options": {"rank": 4, "output_rank": 4, "width": 8}}

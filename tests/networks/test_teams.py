@@ -9,13 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distmono.core import team
-from distmono.core.runner import StagedFit, team_sizes
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.networks import Schedule, checkpoints, optimise
 from distmono.networks.optimiser import Optimiser
+from distmono.work import team
+from distmono.work.local_runner import LocalRunner
+from distmono.work.runner import StagedFit, team_sizes
 
 
 @pytest.mark.parametrize(("size", "emphasis"), [(2, 0), (3, 1), (9, 0.5)])

@@ -20,10 +20,8 @@ from pyarrow import fs
 
 import distmono as dm
 from distmono import files, runtime
-from distmono.core import devices, team
+from distmono.core import devices
 from distmono.core.errors import InputError
-from distmono.core.runner import StagedFit, team_sizes
-from distmono.files.local_runner import LocalRunner
 from distmono.job.config import DataSection
 from distmono.job.simulation import simulate
 from distmono.learned.neural.settings import HybridSettings
@@ -31,6 +29,9 @@ from distmono.learned.neural.training import train_hybrid
 from distmono.runtime import runner as ray_runner
 from distmono.runtime.stage import StageActor
 from distmono.solvers import spreading
+from distmono.work import team
+from distmono.work.local_runner import LocalRunner
+from distmono.work.runner import StagedFit, team_sizes
 
 # SeaweedFS stores nothing large for its first 15 seconds, so it starts before it is needed.
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("s3_server")]

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.ray
 SCRIPT = """
 import signal, sys, time
 from distmono import runtime
-from distmono.core.runner import StagedFit
+from distmono.work.runner import StagedFit
 
 def stay(_):
     open("started", "w").close()

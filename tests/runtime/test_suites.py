@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from distmono.bench.load import load
-from distmono.core.runner import silent
 from distmono.runtime.suites import serve
+from distmono.work.runner import silent
 
 
 def test_refused_requests_are_counted_apart():

@@ -11,8 +11,8 @@ from distmono.bench.mono import accuracy, page, resources, use
 from distmono.bench.mono.studies import STUDIES
 from distmono.bench.report import Table
 from distmono.core.errors import InputError
-from distmono.core.runner import Progress
 from distmono.core.threads import threads
+from distmono.work.runner import Progress
 
 WORK = "mono-work"
 CASES = (*STUDIES, "real-darcy", "unfamiliar", "memory", "scaling", "stacking", "throughput")

@@ -11,13 +11,13 @@ from typing import Any
 from distmono import files
 from distmono.bench.mono.studies import Study
 from distmono.bench.report import Table
-from distmono.core.timing import CPU, Stopwatch
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
 from distmono.model.prediction import evaluate
 from distmono.networks import Blueprint, Schedule, Space, weights
+from distmono.work.local_runner import LocalRunner
+from distmono.work.timing import CPU, Stopwatch
 
 MIXTURE = "mixture"
 EQUAL_ACTIVE = "one expert, equal active size"

@@ -15,12 +15,12 @@ import torch
 from distmono import files
 from distmono.bench.mono.studies import STUDIES
 from distmono.bench.report import Table
-from distmono.core.timing import CPU, Stopwatch
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training.node import stage_fits
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
+from distmono.work.local_runner import LocalRunner
+from distmono.work.timing import CPU, Stopwatch
 
 _MIB = 2**20
 _BURGERS = STUDIES["burgers"]

@@ -5,8 +5,8 @@ from distmono.bench.paper.cases import FAMILIES, cells
 from distmono.bench.paper.page import page
 from distmono.bench.paper.results import Results
 from distmono.bench.paper.trials import DECAYS, Trial
-from distmono.core.runner import Runner
 from distmono.learned.neural.training import train_hybrids
+from distmono.work.runner import Runner
 
 WORK = "paper-work"
 """The folder, inside the output, from which an interrupted run resumes."""

@@ -8,7 +8,6 @@ from typing import Any
 from distmono.bench.payoff.verdicts import TEST_SEED
 from distmono.bench.report import Table
 from distmono.core.errors import ConvergenceWarning
-from distmono.core.timing import Stopwatch
 from distmono.learned.paths import Forced, Path, paths
 from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.learned.verdict import TOLERANCES, time_models
@@ -16,6 +15,7 @@ from distmono.model.model import Model
 from distmono.problems import Elliptic
 from distmono.solvers import System, solve
 from distmono.solvers.batch import Assistance
+from distmono.work.timing import Stopwatch
 
 _SYSTEMS = 16
 _STRANGERS, _AT_ONCE = 1000, 50

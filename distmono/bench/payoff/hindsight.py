@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from distmono.core.errors import ConvergenceWarning, InputError
-from distmono.core.timing import Stopwatch, take_turns
 from distmono.solvers import Solution, System, offers, solve
+from distmono.work.timing import Stopwatch, take_turns
 
 TARGET = 1.3
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from distmono.core.arrays import as_numpy
-from distmono.core.timing import CPU, Stopwatch
 from distmono.problems import Family
 from distmono.solvers import solve
+from distmono.work.timing import CPU, Stopwatch
 
 _SNAPSHOTS, _RANKS = 512, (25, 50, 100, 200, 400)
 _VALIDATION, _TEST = 32, 128

@@ -15,8 +15,6 @@ from distmono.bench.payoff.verdicts import TEST_SEED, VALIDATION_SEED
 from distmono.bench.report import Table
 from distmono.bench.speed.contest import Contest
 from distmono.core.arrays import as_fields
-from distmono.core.timing import CPU, Stopwatch
-from distmono.files.local_runner import LocalRunner
 from distmono.learned.paths import Forced, Path
 from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.learned.reduced.training import CoarseSettings, train_coarse
@@ -25,6 +23,8 @@ from distmono.model.model import Model, load
 from distmono.problems import Family
 from distmono.solvers import System, solve
 from distmono.solvers.batch import Assistance
+from distmono.work.local_runner import LocalRunner
+from distmono.work.timing import CPU, Stopwatch
 
 RTOL = 1e-6
 

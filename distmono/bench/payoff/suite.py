@@ -14,9 +14,6 @@ from distmono.bench.report import Report, Table
 from distmono.bench.speed.contest import cpu_threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.core.runner import Runner
-from distmono.core.timing import CPU, WALL, Stopwatch
-from distmono.files.local_runner import LocalRunner
 from distmono.learned.accelerator import Accelerator
 from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.neural.training import train_hybrid
@@ -27,6 +24,9 @@ from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.problems import Darcy, Elliptic, Helmholtz, generation
 from distmono.problems.problem import title
+from distmono.work.local_runner import LocalRunner
+from distmono.work.runner import Runner
+from distmono.work.timing import CPU, WALL, Stopwatch
 
 _SYSTEMS = 64
 _MIXTURE = MixtureSettings.of(leaves=1, expert="coefficient", steps=500)

@@ -10,9 +10,9 @@ from typing import Any
 from distmono.bench.report import Report, Table
 from distmono.bench.speed.contest import Contest, cpu_threads
 from distmono.core.errors import ConvergenceWarning
-from distmono.core.timing import take_turns
 from distmono.model.model import Model
 from distmono.solvers import Solution, solve
+from distmono.work.timing import take_turns
 
 # Training draws its systems from hashed seeds, so these two are apart from all of it.
 VALIDATION_SEED, TEST_SEED = 1001, 1002

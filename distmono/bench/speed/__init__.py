@@ -17,8 +17,8 @@ from distmono.bench.speed.contest import ROUNDS, Contest, cpu_threads
 from distmono.core import devices
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.core.runner import Progress
 from distmono.problems import Darcy, Helmholtz
+from distmono.work.runner import Progress
 
 _SQUARE = Grid((129, 129))
 _CONTESTS = {

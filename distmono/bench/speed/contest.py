@@ -14,10 +14,10 @@ from distmono.bench.speed import peers
 from distmono.core import devices
 from distmono.core.arrays import Fields, as_fields, as_numpy
 from distmono.core.threads import threads
-from distmono.core.timing import Stopwatch
 from distmono.linalg.nullspace import ANCHORED
 from distmono.problems import LinearProblem
 from distmono.solvers import Solution, solve
+from distmono.work.timing import Stopwatch
 
 RTOL = 1e-8
 ROUNDS = 5

@@ -15,12 +15,12 @@ from distmono.bench.speed import jax_peer
 from distmono.bench.speed.contest import ROUNDS, RTOL
 from distmono.core.arrays import as_numpy, norm
 from distmono.core.grid import Grid
-from distmono.core.timing import Stopwatch, take_turns
-from distmono.files.local_runner import LocalRunner
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.problems import Burgers, Darcy
 from distmono.solvers import Solution, solve
+from distmono.work.local_runner import LocalRunner
+from distmono.work.timing import Stopwatch, take_turns
 
 _TUNING = 256  # systems, of another seed, on which the peer's settings are chosen
 

@@ -9,9 +9,9 @@ import psutil
 import torch
 
 from distmono.core.grid import Grid
-from distmono.core.timing import Stopwatch
 from distmono.problems import Darcy
 from distmono.solvers import solve
+from distmono.work.timing import Stopwatch
 
 
 def main(path: str) -> None:

@@ -19,8 +19,8 @@ from distmono.bench.report import Table
 from distmono.bench.speed.contest import ROUNDS, Contest, solved
 from distmono.core.arrays import Fields
 from distmono.core.grid import Grid
-from distmono.core.timing import take_turns, timed
 from distmono.problems import Darcy
+from distmono.work.timing import take_turns, timed
 
 
 def growth() -> Table:

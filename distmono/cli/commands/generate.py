@@ -36,8 +36,8 @@ def command(
       distmono generate darcy --grid 65x65 --samples 1000 --out darcy.parquet
     """
     from distmono import files, problems
-    from distmono.files.local_runner import LocalRunner
     from distmono.problems import generation
+    from distmono.work.local_runner import LocalRunner
 
     chosen = {k: v.split(",") if "," in v else v for k, v in options.assignments(settings).items()}
     domain = grid and grids.shape(grid), grids.boundary(boundary or ""), grids.extent(extent or "1")

@@ -31,8 +31,8 @@ def command(
     Example:
       distmono predict model inputs.npz --out predictions.h5
     """
-    from distmono.files.local_runner import LocalRunner
     from distmono.model import prediction
+    from distmono.work.local_runner import LocalRunner
 
     options.check_output(out, overwrite)
     source = excerpt.of(data, samples, stride, time, shape)

@@ -11,11 +11,11 @@ from distmono.core.errors import InputError
 
 if TYPE_CHECKING:
     from distmono.core.grid import Grid
-    from distmono.core.runner import Runner
     from distmono.files import Excerpt
     from distmono.problems.field_file import FieldFile
     from distmono.problems.question import Question
     from distmono.solvers import Solution
+    from distmono.work.runner import Runner
 
 Source = Annotated[
     str, typer.Argument(metavar="INPUT", help="Fields, samples first; or a sparse matrix.")
@@ -149,10 +149,10 @@ def command(
         raise InputError("a matrix has no grid or fields; leave out the options that describe them")
 
     from distmono import files
-    from distmono.files.local_runner import LocalRunner
     from distmono.model.model import load
     from distmono.problems.file_solves import solve_matrix
     from distmono.problems.question import Question
+    from distmono.work.local_runner import LocalRunner
 
     files.check_writable_format(out)
     options.check_output(out, overwrite)

@@ -31,7 +31,7 @@ def command(
     """
     from distmono import files
     from distmono.bench.payoff import suite
-    from distmono.files.local_runner import LocalRunner
+    from distmono.work.local_runner import LocalRunner
 
     suite.chosen(case)
     options.check_output(out, overwrite)

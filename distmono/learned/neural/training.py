@@ -8,7 +8,6 @@ from functools import cached_property
 import torch
 
 from distmono import files
-from distmono.core.runner import Runner, StagedFit
 from distmono.learned import sources
 from distmono.learned.accelerator import Signature
 from distmono.learned.examples import Examples
@@ -26,6 +25,7 @@ from distmono.learned.neural.hybrid import (
 from distmono.learned.neural.settings import CorrectorSettings, HybridSettings, RouterSettings
 from distmono.learned.sources import Source
 from distmono.networks import weights
+from distmono.work.runner import Runner, StagedFit
 
 
 @dataclass(frozen=True)

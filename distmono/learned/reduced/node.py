@@ -13,7 +13,6 @@ from torch import Tensor
 from distmono import files
 from distmono.core.arrays import norm, per_sample, ratio
 from distmono.core.errors import ConvergenceWarning
-from distmono.core.runner import StagedFit
 from distmono.learned.reduced import costs
 from distmono.learned.reduced.basis import Basis, around
 from distmono.learned.reduced.coarse import LeafFacts
@@ -25,6 +24,7 @@ from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.greedy import Leaves
 from distmono.solvers.offers import Offer
 from distmono.solvers.solver import Solver
+from distmono.work.runner import StagedFit
 
 _LOOKED_AT = 192  # training systems a round, of which the worst are solved
 _ERROR_RTOL = 1e-4  # An error needs few digits to show which way the basis must grow.

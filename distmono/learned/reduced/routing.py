@@ -12,7 +12,6 @@ from torch import Tensor
 from distmono import files
 from distmono.core import devices
 from distmono.core.errors import ConvergenceWarning
-from distmono.core.runner import Runner, StagedFit
 from distmono.files import tensors
 from distmono.learned.reduced import prediction
 from distmono.learned.reduced.coarse import CoarseSpaces
@@ -26,6 +25,7 @@ from distmono.learned.reduced.router import (
 from distmono.learned.reduced.samples import Samples
 from distmono.problems.family import Family
 from distmono.solvers import offers
+from distmono.work.runner import Runner, StagedFit
 
 _MOST = 2048, 1024, 512  # samples of each set
 _MOST_VALUES = 2**24  # in the solutions of a set

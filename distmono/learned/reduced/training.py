@@ -15,7 +15,6 @@ from distmono.core import devices
 from distmono.core.arrays import as_numpy, norm, ratio
 from distmono.core.cache import LeafCache
 from distmono.core.errors import ConvergenceWarning
-from distmono.core.runner import Runner
 from distmono.core.settings import Strict
 from distmono.learned import sources
 from distmono.learned.accelerator import Signature
@@ -30,6 +29,7 @@ from distmono.linalg import ALL
 from distmono.mixture import Tree, grow
 from distmono.problems.family import Family
 from distmono.solvers.solver import Solver
+from distmono.work.runner import Runner
 
 SEED_STREAM = 7  # apart from those that the hybrid solver draws from
 

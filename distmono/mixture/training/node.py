@@ -13,11 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from distmono import files
-from distmono.core import team
 from distmono.core.errors import InputError
-from distmono.core.runner import Stacking, StagedFit
 from distmono.core.threads import threads
-from distmono.core.timing import CPU, Stopwatch
 from distmono.mixture import Encoding, Envelopes, Leaf, Symmetries, bounds
 from distmono.mixture.experts import new_expert
 from distmono.mixture.training.roles import BORROWED, CALIBRATION, VALIDATION
@@ -32,6 +29,9 @@ from distmono.networks import (
 )
 from distmono.networks.losses import label_sizes, relative_errors
 from distmono.networks.stacking import Member, optimise_stack
+from distmono.work import team
+from distmono.work.runner import Stacking, StagedFit
+from distmono.work.timing import CPU, Stopwatch
 
 _STACK_WEIGHTS = 1 << 19  # More would not stay in a core's cache, and would save no time.
 _GPU_STACK_WEIGHTS = 1 << 25

@@ -14,9 +14,9 @@ from torch import Tensor
 from distmono import files
 from distmono.core.arrays import as_fields
 from distmono.core.errors import InputError
-from distmono.core.runner import Result, Runner
 from distmono.files.datasets import extension
 from distmono.mixture import Encoding, Inputs
+from distmono.work.runner import Result, Runner
 
 Data = str | files.Excerpt | Mapping[str, Any]
 """A file's path, or named arrays."""

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from distmono import files
-from distmono.core.runner import Runner
 from distmono.mixture import Encoding, Inputs, Probe, Symmetries, Tree
 from distmono.mixture.training.pairs import Pairs
 from distmono.mixture.training.roles import BORROWED, TRAINING, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.survey import block_bytes
+from distmono.work.runner import Runner
 
 _MOST_LOANS = 2
 _LEAVES_A_BLOCK = 256  # More would cut a block into files that cost mostly their round trips.

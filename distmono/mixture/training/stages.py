@@ -13,7 +13,6 @@ from torch import Tensor
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.core.runner import Runner
 from distmono.mixture import Envelopes, Experts, MoNO, Probe, Tree, bounds, grow
 from distmono.mixture.centres import CentreNetworks
 from distmono.mixture.evidence import beats, helpful_splits
@@ -25,6 +24,7 @@ from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.survey import Survey, survey
 from distmono.mixture.training.trials import ENTRANTS, choose_expert
 from distmono.networks import Blueprint, Space
+from distmono.work.runner import Runner
 
 
 def train(

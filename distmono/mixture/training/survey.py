@@ -10,7 +10,6 @@ from torch import Tensor
 
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.core.runner import Runner
 from distmono.mixture import Encoding, Inputs, geometry
 from distmono.mixture.training import layout
 from distmono.mixture.training.pairs import Pairs
@@ -18,6 +17,7 @@ from distmono.mixture.training.roles import CALIBRATION, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.units import standardised
 from distmono.networks import Space
+from distmono.work.runner import Runner
 
 
 @dataclass(frozen=True)

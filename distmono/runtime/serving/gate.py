@@ -17,10 +17,10 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from distmono.core.errors import InputError
-from distmono.core.timing import Stopwatch
 from distmono.files.bodies import TooLarge
 from distmono.runtime.serving.replica import Unavailable, logger
 from distmono.runtime.serving.settings import ServiceSettings
+from distmono.work.timing import Stopwatch
 
 _OPEN = ("/healthz", "/readyz", "/docs", "/openapi.json")
 _COUNTED = ("/v1/predict", "/v1/solve", "/v1/model", "/Evaluate", "/Gradient")

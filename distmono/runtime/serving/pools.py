@@ -14,11 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from distmono.core import stopping
 from distmono.core.arrays import Fields, as_fields, as_tensor
 from distmono.core.errors import ConvergenceWarning, InputError
-from distmono.core.runner import Result
-from distmono.core.timing import CPU, Stopwatch
 from distmono.mixture import Prediction
 from distmono.model.model import Model, load
 from distmono.problems import LinearProblem
@@ -36,6 +33,9 @@ from distmono.runtime.serving.versions import (
     warm_up,
 )
 from distmono.solvers import solve
+from distmono.work import stopping
+from distmono.work.runner import Result
+from distmono.work.timing import CPU, Stopwatch
 
 
 class _Backend:

@@ -12,8 +12,6 @@ import numpy as np
 from distmono import files, job, runtime
 from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
-from distmono.core.runner import Progress, Runner, StagedFit
-from distmono.core.timing import Stopwatch
 from distmono.mixture import Experts
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
@@ -21,6 +19,8 @@ from distmono.model.model import Model
 from distmono.model.prediction import evaluate
 from distmono.problems import Darcy, grids_of
 from distmono.problems.random_fields import gaussian_field
+from distmono.work.runner import Progress, Runner, StagedFit
+from distmono.work.timing import Stopwatch
 
 CASES = ("tree", "expert", "family", "overheads")
 

@@ -23,8 +23,6 @@ from distmono import files
 from distmono.bench.load import Load, load
 from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
-from distmono.core.runner import Progress
-from distmono.core.timing import timed
 from distmono.files import bodies
 from distmono.mixture import Envelopes, Experts, MoNO, grow
 from distmono.model.fitting import fit
@@ -38,6 +36,8 @@ from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving.application import ONE_LOOP
 from distmono.runtime.serving.lifetime import deploy, listening
 from distmono.solvers import solve
+from distmono.work.runner import Progress
+from distmono.work.timing import timed
 
 CASES = ("leaves-16", "leaves-256", "solves", "crowded")
 

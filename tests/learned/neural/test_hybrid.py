@@ -11,11 +11,11 @@ import torch
 import distmono as dm
 from distmono import files
 from distmono.bench.curves import contenders, record_curves
-from distmono.files.local_runner import LocalRunner
 from distmono.learned import sources
 from distmono.learned.examples import Examples
 from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.neural.training import Plan, train_hybrid, train_hybrids
+from distmono.work.local_runner import LocalRunner
 
 DARCY = dm.Darcy(dm.Grid((9, 9)))
 SMALL = {

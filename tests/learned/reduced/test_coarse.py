@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import distmono as dm
-from distmono.core.timing import Timing
-from distmono.files.local_runner import LocalRunner
 from distmono.learned import verdict
 from distmono.learned.paths import Forced, Path
 from distmono.learned.reduced import weights
 from distmono.learned.reduced.training import CoarseSettings, train_coarse
 from distmono.learned.verdict import Verdict
+from distmono.work.local_runner import LocalRunner
+from distmono.work.timing import Timing
 
 WAVES = dm.Helmholtz(dm.Grid((17, 15), "absorbing"), wavenumber=6, parameters=2)
 ZONES = dm.Darcy(dm.Grid((17, 17)), (1, 10), zones=3)

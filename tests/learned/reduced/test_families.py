@@ -13,10 +13,10 @@ import distmono as dm
 from distmono import files, job
 from distmono.bench.speed.contest import threads
 from distmono.cli import main
-from distmono.files.local_runner import LocalRunner
 from distmono.learned.reduced.chart import Chart
 from distmono.learned.reduced.router import RollOuts, fit_cost_aware, untrained_cost
 from distmono.problems.membrane import Membrane
+from distmono.work.local_runner import LocalRunner
 
 MEMBRANE = Membrane(40, frequencies=(1, 16), stiffness=(1, 2)).family()
 TERMS = Membrane(10).family().matrices

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from distmono.core.progress import Progress as Progress
+from distmono.work.progress import Progress as Progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

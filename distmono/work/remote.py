@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from distmono.core.runner import Item, Result, Runner
+from distmono.work.runner import Item, Result, Runner
 
 
 class Cluster(NamedTuple):

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from distmono.core import timing
+from distmono.work import timing
 
 
 def test_work_takes_turns_and_a_hopeless_piece_drops_out(monkeypatch):

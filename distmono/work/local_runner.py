@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from distmono import files
 from distmono.core import devices
-from distmono.core.runner import Item, Progress, Result, StagedFit, silent, stacked
+from distmono.work.runner import Item, Progress, Result, StagedFit, silent, stacked
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Runners, teams, progress, timers, and the fingerprints by which work resumes."""
