@@ -2,8 +2,6 @@
 
 from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
-from distmono.mixture.familiar import Envelopes, Probe
 from distmono.mixture.inputs import Inputs
-from distmono.mixture.mixture import Leaf, MoNO, Prediction
+from distmono.mixture.mixture import Leaf, MoNO
 from distmono.mixture.symmetry import Symmetries
-from distmono.mixture.tree import Tree, grow

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distmono.mixture.tree import Tree
+from distmono.trees.tree import Tree
 
 FEWEST = 8
 _STANDARD_ERRORS = 2.0

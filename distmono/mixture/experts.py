@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from distmono import backends
-from distmono.core.cache import LeafCache
 from distmono.core.errors import InputError
 from distmono.networks import Blueprint, CoefficientNetwork, load_weights
+from distmono.trees.cache import LeafCache
 
 
 class _Standardised(nn.Module):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -11,48 +11,20 @@ from torch import Tensor
 
 from distmono import files
 from distmono.core import devices
-from distmono.core.cache import read_leaf
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
-from distmono.mixture import bounds
 from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
-from distmono.mixture.familiar import Envelopes, Probe
 from distmono.mixture.inputs import Inputs
 from distmono.mixture.symmetry import Symmetries
-from distmono.mixture.tree import Tree
 from distmono.networks import Blueprint
+from distmono.trees import Prediction, bounds
+from distmono.trees.cache import read_leaf
+from distmono.trees.familiar import Envelopes, Probe
+from distmono.trees.tree import Tree
 
 _TREE, _LEAF = "tree.safetensors", "leaves/{}.safetensors"
 _FILES_AT_ONCE = 32
-
-
-class _Answer(NamedTuple):
-    y: Any
-    leaf: Any
-    unfamiliar: Any
-
-
-class Prediction(_Answer):
-    """For each input: the answer, the leaf that gave it, and whether it is unfamiliar there.
-
-    It unpacks to those three. `error` is a bound on each answer's relative L2 error that holds for
-    nine inputs in ten, or None if the model has no bounds.
-    """
-
-    error: Any
-
-    def __new__(cls, y: Any, leaf: Any, unfamiliar: Any, error: Any = None) -> "Prediction":
-        self = super().__new__(cls, y, leaf, unfamiliar)
-        self.error = error
-        return self
-
-    def arrays(self) -> dict[str, Any]:
-        """The prediction's arrays by name, as files and the server's replies hold them."""
-        return self._asdict() | ({} if self.error is None else {"error": self.error})
-
-
-Prediction.error = None  # for the copies that a named tuple's own methods make
 
 
 @dataclass(frozen=True, slots=True)

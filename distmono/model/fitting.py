@@ -17,7 +17,7 @@ from distmono.learned.neural.settings import HybridSettings
 from distmono.learned.neural.training import train_hybrid
 from distmono.learned.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
 from distmono.learned.verdict import TOLERANCES, batch_size
-from distmono.mixture import Envelopes, Experts, bounds
+from distmono.mixture import Experts
 from distmono.mixture.training.node import NodeFit, stage_fits
 from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
@@ -26,6 +26,7 @@ from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.problems import Family
 from distmono.solvers import System
+from distmono.trees import Envelopes, bounds
 from distmono.work import remote
 from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import Runner

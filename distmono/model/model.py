@@ -22,13 +22,14 @@ from distmono.learned.paths import ACCELERATORS, Forced, paths
 from distmono.learned.reduced import prediction as bases
 from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.learned.verdict import TOLERANCES, Verdict, judge
-from distmono.mixture import MoNO, Prediction
+from distmono.mixture import MoNO
 from distmono.model import folder as model_folder
 from distmono.model.export import export
 from distmono.model.migrations import migrated
 from distmono.solvers import System
 from distmono.solvers.batch import Assistance
 from distmono.solvers.placement import placed
+from distmono.trees import Prediction
 from distmono.work import remote
 
 if TYPE_CHECKING:

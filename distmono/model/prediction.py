@@ -15,13 +15,14 @@ from distmono import files
 from distmono.core import devices
 from distmono.core.arrays import as_double, as_numpy, norm, ratio
 from distmono.core.errors import InputError
-from distmono.mixture import Inputs, MoNO, Prediction
+from distmono.mixture import Inputs, MoNO
 from distmono.mixture.domain import remarks
 from distmono.mixture.training.pairs import USUAL_KEYS, Keys, as_keys, open_pairs
 from distmono.model.model import Model, load
 from distmono.networks.losses import relative_errors
 from distmono.problems import Family
 from distmono.problems.family_files import table
+from distmono.trees import Prediction
 from distmono.work.runner import Runner
 
 _BLOCK_VALUES = 1 << 21

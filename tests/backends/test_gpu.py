@@ -320,7 +320,7 @@ def test_a_model_is_fitted_there_and_its_weights_are_sent_once(gpu, pairs, exper
 
 
 def test_tf32_reaches_a_network_s_steps_but_no_tree_or_residual(gpu):
-    from distmono.mixture import grow
+    from distmono.trees import grow
 
     x = 100 + torch.randn(300, 1, 64, generator=torch.Generator().manual_seed(0))
     tree, gpu.rounds = grow(Space(dm.Grid(64)), x, 40, 4, None, 1, 0), True

@@ -9,11 +9,11 @@ from torch import nn
 
 import distmono as dm
 from distmono.cli import main
-from distmono.mixture import bounds
 from distmono.mixture.training.roles import CALIBRATION, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.networks.blueprint import EXPERTS
+from distmono.trees import bounds
 from distmono.work.local_runner import LocalRunner
 
 BURGERS = dm.Burgers(dm.Grid(32, "periodic"), viscosity=0.03)

@@ -29,7 +29,7 @@ from starlette.responses import Response
 import distmono as dm
 from distmono import files
 from distmono.files import bodies
-from distmono.mixture import Envelopes, Experts, grow
+from distmono.mixture import Experts
 from distmono.model.fitting import fit
 from distmono.model.folder import digest
 from distmono.runtime import session
@@ -39,6 +39,7 @@ from distmono.runtime.serving.application import assemble
 from distmono.runtime.serving.lifetime import running
 from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.serving.versions import Reference
+from distmono.trees import Envelopes, grow
 
 pytestmark = pytest.mark.ray
 

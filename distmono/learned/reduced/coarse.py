@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.cache import LeafCache, read_leaf
 from distmono.files import tensors
 from distmono.learned.accelerator import Accelerator, Signature, Stored
 from distmono.learned.reduced import costs
@@ -23,11 +22,12 @@ from distmono.learned.reduced.router import CostAwareRouter, features
 from distmono.learned.reduced.table_router import TableRouter
 from distmono.learned.reduced.weights import Reader, restored_reader
 from distmono.linalg import Matrix, Rows
-from distmono.mixture import Tree
 from distmono.solvers import Correct, Method, System, offers
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.greedy import STRANGER, Leaves
 from distmono.solvers.offers import Offer
+from distmono.trees import Tree
+from distmono.trees.cache import LeafCache, read_leaf
 
 _TREE, _LEAF = "tree.safetensors", "{}.safetensors"
 _AFTER_A_GUESS = 0.02  # the digits that a basis is expected to add to its own guess

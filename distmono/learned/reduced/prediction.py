@@ -9,9 +9,9 @@ from distmono.core import memory
 from distmono.core.arrays import norm, ratio
 from distmono.core.errors import InputError
 from distmono.learned.reduced.coarse import CoarseSpaces
-from distmono.mixture import Prediction, bounds
 from distmono.problems.family import Family
 from distmono.solvers.solver import Solver
+from distmono.trees import Prediction, bounds
 
 _BLOCK_VALUES = 2**22
 _EXACT_RTOL = 1e-3  # of the error, which the bound needs to a digit or two

@@ -13,7 +13,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from distmono import files
 from distmono.core import devices
 from distmono.core.arrays import as_numpy, norm, ratio
-from distmono.core.cache import LeafCache
 from distmono.core.errors import ConvergenceWarning
 from distmono.core.settings import Strict
 from distmono.learned import sources
@@ -26,9 +25,10 @@ from distmono.learned.reduced.node import BasisFit, Merit
 from distmono.learned.reduced.pruning import worthy_splits
 from distmono.learned.reduced.samples import Samples
 from distmono.linalg import ALL
-from distmono.mixture import Tree, grow
 from distmono.problems.family import Family
 from distmono.solvers.solver import Solver
+from distmono.trees import Tree, grow
+from distmono.trees.cache import LeafCache
 from distmono.work.runner import Runner
 
 SEED_STREAM = 7  # apart from those that the hybrid solver draws from

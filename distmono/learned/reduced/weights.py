@@ -16,8 +16,8 @@ from torch import Tensor
 from distmono.core.arrays import as_numpy, norm, ratio
 from distmono.linalg import Affine, Sparse, Terms
 from distmono.linalg.decomposition import interpolating_terms
-from distmono.mixture.familiar import Envelopes, Probe, usual_limit
 from distmono.solvers import System
+from distmono.trees.familiar import Envelopes, Probe, usual_limit
 
 _MOST_TERMS = 24
 _EXTRA_PROBES = 96

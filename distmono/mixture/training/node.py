@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.threads import threads
-from distmono.mixture import Encoding, Envelopes, Leaf, Symmetries, bounds
+from distmono.mixture import Encoding, Leaf, Symmetries
 from distmono.mixture.experts import new_expert
 from distmono.mixture.training.roles import BORROWED, CALIBRATION, VALIDATION
 from distmono.mixture.training.shards import Shard
@@ -29,6 +29,7 @@ from distmono.networks import (
 )
 from distmono.networks.losses import label_sizes, relative_errors
 from distmono.networks.stacking import Member, optimise_stack
+from distmono.trees import Envelopes, bounds
 from distmono.work import team
 from distmono.work.runner import Stacking, StagedFit
 from distmono.work.timing import CPU, Stopwatch

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from distmono import files
-from distmono.mixture import Encoding, Inputs, Probe, Symmetries, Tree
+from distmono.mixture import Encoding, Inputs, Symmetries
 from distmono.mixture.training.pairs import Pairs
 from distmono.mixture.training.roles import BORROWED, TRAINING, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.survey import block_bytes
+from distmono.trees import Probe, Tree
 from distmono.work.runner import Runner
 
 _MOST_LOANS = 2

@@ -13,8 +13,7 @@ from torch import Tensor
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.mixture import Envelopes, Experts, MoNO, Probe, Tree, bounds, grow
-from distmono.mixture.centres import CentreNetworks
+from distmono.mixture import Experts, MoNO
 from distmono.mixture.evidence import beats, helpful_splits
 from distmono.mixture.training import invariance
 from distmono.mixture.training.node import NodeFit, stage_fits
@@ -24,6 +23,8 @@ from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.survey import Survey, survey
 from distmono.mixture.training.trials import ENTRANTS, choose_expert
 from distmono.networks import Blueprint, Space
+from distmono.trees import Envelopes, Probe, Tree, bounds, grow
+from distmono.trees.centres import CentreNetworks
 from distmono.work.runner import Runner
 
 

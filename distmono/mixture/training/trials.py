@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distmono.mixture import Tree
 from distmono.mixture.evidence import FEWEST
 from distmono.mixture.training.node import NodeFit, fitted, measured
 from distmono.mixture.training.roles import VALIDATION
 from distmono.mixture.training.survey import Survey
+from distmono.trees import Tree
 
 _TRIAL_SAMPLES = 1000
 _MOST_LEAVES = 8

@@ -16,7 +16,6 @@ import torch
 
 from distmono.core.arrays import Fields, as_fields, as_tensor
 from distmono.core.errors import ConvergenceWarning, InputError
-from distmono.mixture import Prediction
 from distmono.model.model import Model, load
 from distmono.problems import LinearProblem
 from distmono.problems.question import Question, nested
@@ -33,6 +32,7 @@ from distmono.runtime.serving.versions import (
     warm_up,
 )
 from distmono.solvers import solve
+from distmono.trees import Prediction
 from distmono.work import stopping
 from distmono.work.runner import Result
 from distmono.work.timing import CPU, Stopwatch

@@ -24,7 +24,7 @@ from distmono.bench.load import Load, load
 from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
 from distmono.files import bodies
-from distmono.mixture import Envelopes, Experts, MoNO, grow
+from distmono.mixture import Experts, MoNO
 from distmono.model.fitting import fit
 from distmono.model.model import Model
 from distmono.model.model import load as load_model
@@ -36,6 +36,7 @@ from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving.application import ONE_LOOP
 from distmono.runtime.serving.lifetime import deploy, listening
 from distmono.solvers import solve
+from distmono.trees import Envelopes, grow
 from distmono.work.runner import Progress
 from distmono.work.timing import timed
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from distmono import backends
 from distmono.core.devices import moved
-from distmono.mixture.centres import CentreNetworks
-from distmono.mixture.k_means import k_means, nearest
 from distmono.networks import Space, load_weights, weights
+from distmono.trees.centres import CentreNetworks
+from distmono.trees.k_means import k_means, nearest
 
 
 class Tree:

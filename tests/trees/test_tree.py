@@ -4,10 +4,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from distmono import Grid
-from distmono.mixture import Tree, grow
-from distmono.mixture.centres import CentreNetworks
 from distmono.mixture.evidence import helpful_splits
 from distmono.networks import Space
+from distmono.trees import Tree, grow
+from distmono.trees.centres import CentreNetworks
 
 SPACE = Space(Grid(5, extent=2.0), channels=2)
 
