@@ -2,7 +2,7 @@
 from .core.errors import ConvergenceWarning as ConvergenceWarning
 from .core.errors import InputError as InputError
 from .core.grid import Grid as Grid
-from .learned.neural.corrector import NeuralCorrector as NeuralCorrector
+from .hybrid.corrector import NeuralCorrector as NeuralCorrector
 from .model.fitting import fit as fit
 from .model.fitting import fit_coarse as fit_coarse
 from .model.fitting import fit_solver as fit_solver

@@ -15,11 +15,11 @@ import distmono as dm
 from distmono import files, job
 from distmono.backends import BACKENDS, Backend
 from distmono.cli import main
-from distmono.learned.accelerator import Accelerator, Signature
-from distmono.learned.paths import ACCELERATORS
-from distmono.learned.reduced.training import CoarseSettings, train_coarse
 from distmono.linalg import ALL, Matrix
+from distmono.model.paths import ACCELERATORS
 from distmono.problems import PROBLEMS
+from distmono.reduced.training import CoarseSettings, train_coarse
+from distmono.solvers.accelerator import Accelerator, Signature
 from distmono.work.local_runner import LocalRunner
 
 DARCY = dm.Darcy(dm.Grid((33, 33)))

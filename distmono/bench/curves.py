@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import norm
-from distmono.learned.examples import Examples
-from distmono.learned.neural.hybrid import Hybrid
+from distmono.hybrid.examples import Examples
+from distmono.hybrid.hybrid import Hybrid
 from distmono.solvers import Method, Router, State
 from distmono.solvers.routers import Energy, Hints, Once, Oracle, error
 from distmono.work.timing import Stopwatch

@@ -19,12 +19,12 @@ from pydantic import (
 from distmono import files, problems
 from distmono.core.errors import InputError
 from distmono.core.settings import Strict
-from distmono.learned.neural.fit_corrector import blueprint_for
-from distmono.learned.neural.settings import HybridSettings
-from distmono.learned.reduced.training import CoarseSettings
-from distmono.learned.verdict import TOLERANCES
+from distmono.hybrid.fit_corrector import blueprint_for
+from distmono.hybrid.settings import HybridSettings
 from distmono.mixture.training.settings import MixtureSettings
+from distmono.model.verdict import TOLERANCES
 from distmono.networks import Blueprint, Space
+from distmono.reduced.training import CoarseSettings
 
 _EXAMPLES = Path(__file__).parent / "examples"
 _NEEDS = {"stride": "files", "time": "files", "options": "simulator", "timeout": "simulator"}

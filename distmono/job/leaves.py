@@ -16,10 +16,10 @@ from distmono.bench.report import Report, Table
 from distmono.core.arrays import as_numpy
 from distmono.core.errors import ConvergenceWarning
 from distmono.core.plots import draw
-from distmono.learned.paths import Forced, Path
-from distmono.learned.reduced.coarse import CoarseSpaces
 from distmono.model.model import Model
+from distmono.model.paths import Forced, Path
 from distmono.model.prediction import evaluate
+from distmono.reduced.bases import ReducedBases
 from distmono.solvers import Solution, System, solve
 
 _GUESS = "the guess alone"
@@ -32,7 +32,7 @@ def section(
     report: Report,
     rows: Table,
     model: Model,
-    spaces: CoarseSpaces,
+    spaces: ReducedBases,
     problem: Any,
     count: int,
     rtol: float,
@@ -116,7 +116,7 @@ def _predictions(report: Report, rows: Table, model: Model, unseen: Any) -> list
     return [summary]
 
 
-def _over_the_weights(spaces: CoarseSpaces, system: System, last: np.ndarray) -> Figure:
+def _over_the_weights(spaces: ReducedBases, system: System, last: np.ndarray) -> Figure:
     chart, weights = spaces.chart, spaces.weights_of(system)[0].cpu()
     effects = ((chart.high - chart.low) * chart.metric.norm(dim=1)).view(-1, 2)
     terms = effects.amax(1).argsort(descending=True)[[0, min(1, len(effects) - 1)]].tolist()

@@ -9,10 +9,10 @@ from torch import Tensor
 from distmono.bench.curves import Curves, contenders, record_curves
 from distmono.bench.payoff import TEST_SEED
 from distmono.bench.report import Report, Table
+from distmono.hybrid.examples import Examples
+from distmono.hybrid.hybrid import Hybrid
 from distmono.job import figures
 from distmono.job.config import BenchmarkSection
-from distmono.learned.examples import Examples
-from distmono.learned.neural.hybrid import Hybrid
 from distmono.model.model import Model
 from distmono.model.prediction import evaluate
 from distmono.problems import LinearProblem

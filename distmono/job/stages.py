@@ -9,16 +9,16 @@ from distmono.bench import payoff
 from distmono.bench.report import Report, Table
 from distmono.core.errors import InputError
 from distmono.files.storage import shown
+from distmono.hybrid.training import train_hybrid
 from distmono.job import data, figures, leaves, sections
 from distmono.job.config import Config
-from distmono.learned.neural.training import train_hybrid
-from distmono.learned.reduced.training import train_coarse
-from distmono.learned.verdict import batch_size
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
+from distmono.model.verdict import batch_size
 from distmono.networks.curves import Recording
 from distmono.problems import Family, LinearProblem
 from distmono.problems.problem import grid_of, grids_of, title
+from distmono.reduced.training import train_coarse
 from distmono.work.runner import Runner
 from distmono.work.timing import Stopwatch
 

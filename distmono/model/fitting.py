@@ -12,11 +12,8 @@ from distmono import files
 from distmono.core import devices
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
-from distmono.learned import sources
-from distmono.learned.neural.settings import HybridSettings
-from distmono.learned.neural.training import train_hybrid
-from distmono.learned.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
-from distmono.learned.verdict import TOLERANCES, batch_size
+from distmono.hybrid.settings import HybridSettings
+from distmono.hybrid.training import train_hybrid
 from distmono.mixture import Experts
 from distmono.mixture.training.node import NodeFit, stage_fits
 from distmono.mixture.training.pairs import Data, open_pairs
@@ -24,7 +21,9 @@ from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
-from distmono.problems import Family
+from distmono.model.verdict import TOLERANCES, batch_size
+from distmono.problems import Family, sources
+from distmono.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
 from distmono.solvers import System
 from distmono.trees import Envelopes, bounds
 from distmono.work import remote

@@ -16,17 +16,17 @@ from distmono.core.arrays import Array, as_numpy, as_tensor
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
 from distmono.core.plots import check_sample, draw, figure
-from distmono.learned.accelerator import Accelerator, Signature, Stored
-from distmono.learned.mixture_guess import MixtureGuess
-from distmono.learned.paths import ACCELERATORS, Forced, paths
-from distmono.learned.reduced import prediction as bases
-from distmono.learned.reduced.coarse import CoarseSpaces
-from distmono.learned.verdict import TOLERANCES, Verdict, judge
 from distmono.mixture import MoNO
 from distmono.model import folder as model_folder
 from distmono.model.export import export
 from distmono.model.migrations import migrated
+from distmono.model.mixture_guess import MixtureGuess
+from distmono.model.paths import ACCELERATORS, Forced, paths
+from distmono.model.verdict import TOLERANCES, Verdict, judge
+from distmono.reduced import prediction as bases
+from distmono.reduced.bases import ReducedBases
 from distmono.solvers import System
+from distmono.solvers.accelerator import Accelerator, Signature, Stored
 from distmono.solvers.batch import Assistance
 from distmono.solvers.placement import placed
 from distmono.trees import Prediction
@@ -67,9 +67,9 @@ class Model:
         return self.mono
 
     @property
-    def reduced(self) -> CoarseSpaces | None:
+    def reduced(self) -> ReducedBases | None:
         """The reduced bases that predict for a `Family`; None otherwise, or with a mixture."""
-        own = (one for one in self.accelerators if isinstance(one, CoarseSpaces))
+        own = (one for one in self.accelerators if isinstance(one, ReducedBases))
         return (
             next(own, None) if isinstance(self.problem, problems.Family) and not self.mono else None
         )

@@ -10,9 +10,9 @@ from distmono.bench.paper import independent, trials
 from distmono.bench.paper.cases import PROBLEMS, Cell
 from distmono.bench.paper.published import PAPER, paper_gain
 from distmono.bench.paper.results import Results
-from distmono.learned.examples import Examples
-from distmono.learned.neural.settings import HybridSettings
-from distmono.learned.neural.training import Plan
+from distmono.hybrid.examples import Examples
+from distmono.hybrid.settings import HybridSettings
+from distmono.hybrid.training import Plan
 from distmono.work.local_runner import LocalRunner
 
 

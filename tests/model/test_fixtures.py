@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import distmono as dm
-from distmono.learned.accelerator import Signature
-from distmono.learned.verdict import Verdict
 from distmono.model.migrations import migrated
+from distmono.model.verdict import Verdict
+from distmono.solvers.accelerator import Signature
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

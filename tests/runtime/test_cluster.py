@@ -22,10 +22,10 @@ import distmono as dm
 from distmono import files, runtime
 from distmono.core import devices
 from distmono.core.errors import InputError
+from distmono.hybrid.settings import HybridSettings
+from distmono.hybrid.training import train_hybrid
 from distmono.job.config import DataSection
 from distmono.job.simulation import simulate
-from distmono.learned.neural.settings import HybridSettings
-from distmono.learned.neural.training import train_hybrid
 from distmono.runtime import runner as ray_runner
 from distmono.runtime.stage import StageActor
 from distmono.solvers import spreading

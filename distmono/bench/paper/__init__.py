@@ -5,7 +5,7 @@ from distmono.bench.paper.cases import FAMILIES, cells
 from distmono.bench.paper.page import page
 from distmono.bench.paper.results import Results
 from distmono.bench.paper.trials import DECAYS, Trial
-from distmono.learned.neural.training import train_hybrids
+from distmono.hybrid.training import train_hybrids
 from distmono.work.runner import Runner
 
 WORK = "paper-work"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.learned.neural.settings import HybridSettings
-from distmono.learned.neural.training import Plan
+from distmono.hybrid.settings import HybridSettings
+from distmono.hybrid.training import Plan
 from distmono.problems import Elliptic, Poisson, ScreenedPoisson
 
 _LINE, _SQUARE = Grid(65, "periodic"), Grid((33, 33), "periodic")

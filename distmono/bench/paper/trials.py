@@ -13,8 +13,8 @@ from distmono.bench.curves import Curves, contenders, record_curves
 from distmono.bench.paper import independent
 from distmono.bench.paper.cases import PROBLEMS, Cell
 from distmono.core.arrays import as_numpy
-from distmono.learned.examples import ROUND_OFF, Examples
-from distmono.learned.neural.hybrid import Hybrid
+from distmono.hybrid.examples import ROUND_OFF, Examples
+from distmono.hybrid.hybrid import Hybrid
 from distmono.problems.random_fields import gaussian_field
 from distmono.solvers import Correct, Corrector, Method, System
 from distmono.solvers.correctors.multigrid import Multigrid

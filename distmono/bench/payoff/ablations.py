@@ -8,11 +8,11 @@ from typing import Any
 from distmono.bench.payoff.verdicts import TEST_SEED
 from distmono.bench.report import Table
 from distmono.core.errors import ConvergenceWarning
-from distmono.learned.paths import Forced, Path, paths
-from distmono.learned.reduced.coarse import CoarseSpaces
-from distmono.learned.verdict import TOLERANCES, time_models
 from distmono.model.model import Model
+from distmono.model.paths import Forced, Path, paths
+from distmono.model.verdict import TOLERANCES, time_models
 from distmono.problems import Elliptic
+from distmono.reduced.bases import ReducedBases
 from distmono.solvers import System, solve
 from distmono.solvers.batch import Assistance
 from distmono.work.timing import Stopwatch
@@ -25,14 +25,14 @@ _STRANGERS, _AT_ONCE = 1000, 50
 class _Unguessed:
     """A stand-in model that offers its leaves' correctors, but no initial guess."""
 
-    spaces: CoarseSpaces
+    spaces: ReducedBases
 
     def assist(self, system: System, rtol: float | None) -> Assistance:
         leaves = self.spaces.leaves(system, True)
         return Assistance(leaves=leaves and leaves._replace(guess=None, advice=None))
 
 
-def ablations(model: Model, spaces: CoarseSpaces, one_leaf: CoarseSpaces) -> Table:
+def ablations(model: Model, spaces: ReducedBases, one_leaf: ReducedBases) -> Table:
     """Time every learned path, and the coarse spaces without their tree or without their guess."""
     system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
     every = model.every_accelerator()

@@ -15,12 +15,12 @@ from distmono.bench.payoff.verdicts import TEST_SEED, VALIDATION_SEED
 from distmono.bench.report import Table
 from distmono.bench.speed.contest import Contest
 from distmono.core.arrays import as_fields
-from distmono.learned.paths import Forced, Path
-from distmono.learned.reduced.coarse import CoarseSpaces
-from distmono.learned.reduced.training import CoarseSettings, train_coarse
-from distmono.learned.verdict import batch_size
 from distmono.model.model import Model, load
+from distmono.model.paths import Forced, Path
+from distmono.model.verdict import batch_size
 from distmono.problems import Family
+from distmono.reduced.bases import ReducedBases
+from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.solvers import System, solve
 from distmono.solvers.batch import Assistance
 from distmono.work.local_runner import LocalRunner
@@ -36,7 +36,7 @@ _SECONDS_FOR_A_PEER = 2.0
 class _Always:
     """A stand-in model that follows its initial guess with the method `name`, if available."""
 
-    spaces: CoarseSpaces
+    spaces: ReducedBases
     name: str
 
     def assist(self, system: System, rtol: float | None) -> Assistance:
@@ -76,7 +76,7 @@ class FamilyStudy:
         one_leaf = train_coarse(parts[0], _ONE_LEAF, LocalRunner(), work)
 
         routed, (own,) = Path(spaces.name, spaces.name), model.accelerators
-        assert isinstance(own, CoarseSpaces)
+        assert isinstance(own, ReducedBases)
         helped = {"model": model, "one leaf": Forced([one_leaf], routed)}
         singles = [
             "centre",

@@ -14,16 +14,16 @@ from distmono.bench.report import Report, Table
 from distmono.bench.speed.contest import cpu_threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.learned.accelerator import Accelerator
-from distmono.learned.neural.settings import HybridSettings
-from distmono.learned.neural.training import train_hybrid
-from distmono.learned.reduced.coarse import CoarseSpaces
-from distmono.learned.reduced.training import CoarseSettings, train_coarse
+from distmono.hybrid.settings import HybridSettings
+from distmono.hybrid.training import train_hybrid
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.problems import Darcy, Elliptic, Helmholtz, generation
 from distmono.problems.problem import title
+from distmono.reduced.bases import ReducedBases
+from distmono.reduced.training import CoarseSettings, train_coarse
+from distmono.solvers.accelerator import Accelerator
 from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import Runner
 from distmono.work.timing import CPU, WALL, Stopwatch
@@ -147,7 +147,7 @@ def _on_a_grid(family: PayoffCase, work: str, runner: Runner) -> dict[str, Table
 
 def _train(
     family: PayoffCase, work: str, runner: Runner
-) -> tuple[Model, CoarseSpaces, dict[str, float]]:
+) -> tuple[Model, ReducedBases, dict[str, float]]:
     problem, mono, accelerators = family.problem, None, list[Accelerator]()
     # Other processes' CPU time cannot be read from here.
     with (watch := Stopwatch(CPU if isinstance(runner, LocalRunner) else WALL)):

@@ -1,1 +1,0 @@
-"""Accelerators, which are the learned things that help a solve, and the verdicts on them."""

@@ -1,0 +1,86 @@
+"""Whether a model's paths are faster than solving without them, as timed on one kind of device."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from distmono.core.errors import ConvergenceWarning
+from distmono.model.paths import Forced, Path, paths
+from distmono.problems import Family
+from distmono.solvers import System, solve
+from distmono.solvers.accelerator import Accelerator, Signature
+from distmono.work.timing import Timing, take_turns
+
+TOLERANCES = (1e-3, 1e-6, 1e-8)
+
+_MARGIN = 0.85  # A path must take less than this share of the time, or it may be noise.
+_HOPELESS = 3.0  # times slower than the classical solve; such a path is timed no further
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of timing a model's paths on systems of one `signature`.
+
+    `winners` maps each timed tolerance to the fastest path, or to None if none clearly beat the
+    classical solve.
+    """
+
+    signature: Signature
+    winners: Mapping[float, Path | None]
+
+    def path(self, system: System, rtol: float) -> Path | None:
+        """The winner at the loosest timed tolerance that is at least as tight as `rtol`."""
+        timed = [tolerance for tolerance in self.winners if tolerance <= rtol]
+        suits = Signature.of(system) == self.signature
+        return self.winners[max(timed)] if timed and suits else None
+
+    def info(self) -> dict[str, Any]:
+        winners = [{"rtol": r, "path": path and path.name} for r, path in self.winners.items()]
+        return {"kind": str(self.signature), "winners": winners}
+
+    def describe(self) -> dict[str, Any]:
+        winners = [{"rtol": r, "path": path and path._asdict()} for r, path in self.winners.items()]
+        return {"signature": self.signature.describe(), "winners": winners}
+
+    @classmethod
+    def restore(cls, record: Mapping[str, Any]) -> "Verdict":
+        winners = {float(w["rtol"]): w["path"] and Path(**w["path"]) for w in record["winners"]}
+        return cls(Signature.restore(record["signature"]), winners)
+
+
+def batch_size(family: Family) -> int:
+    """How many of a family's systems are timed. Its leaves and lanes want hundreds at a time."""
+    return max(64, min(1024, 2**23 // family.terms.size))
+
+
+def judge(
+    accelerators: Sequence[Accelerator], validation: System, tolerances: Iterable[float]
+) -> Verdict:
+    """Time every path on the `validation` systems, on their device."""
+    models = [Forced(accelerators, path) for path in paths(accelerators)]
+    offered = {str(model.path): model for model in models if model.assist(validation)}
+    winners: dict[float, Path | None] = {}
+    for rtol in tolerances:
+        # A few systems and turns are enough to rule out a path that is many times slower.
+        trial = time_models(offered, validation.select(slice(8)), rtol, turns=5)
+        slowest = _HOPELESS * trial.pop("classical").seconds
+        hopeful = {name: offered[name] for name, one in trial.items() if one.seconds < slowest}
+        timings = time_models(hopeful, validation, rtol)
+        classical, winners[rtol] = timings.pop("classical"), None
+        best = _MARGIN * classical.seconds
+        for name, (seconds, solution) in timings.items():  # A later path must again win clearly.
+            if seconds < best and (solution.converged >= classical.result.converged).all():
+                winners[rtol], best = offered[name].path, _MARGIN * seconds
+    return Verdict(Signature.of(validation), winners)
+
+
+def time_models(
+    models: Mapping[str, Any], system: System, rtol: float, turns: int = 25
+) -> dict[str, Timing]:
+    """Time a solve with each model and, under the name "classical", with none."""
+    every = {"classical": None, **models}
+    works = {name: partial(solve, system, rtol=rtol, model=one) for name, one in every.items()}
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return take_turns(works, turns, hopeless=_HOPELESS)

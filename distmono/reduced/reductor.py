@@ -1,0 +1,117 @@
+"""Extend a basis by new vectors, and project a family's terms on it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from distmono import backends
+from distmono.core.arrays import as_numpy, norm, ratio
+from distmono.linalg import ALL, Affine
+from distmono.reduced.basis import Basis
+from distmono.reduced.projected import Projected, inner_products
+from distmono.reduced.samples import Samples
+from distmono.solvers.correctors.one_factorisation import middle
+
+Operator = Callable[[Tensor], Tensor]
+
+_INDEPENDENT = 1e-10  # the least part of a unit vector outside the basis that is worth adding
+_MOST_TERMS_TO_PAIR = 16  # The normal equations have a matrix for each pair of terms.
+
+
+class Reductor:
+    """Builds a `Basis` for the systems `samples`, a few vectors at a time.
+
+    The projection is Galerkin's where that is stable, and otherwise least squares on the scaled
+    rows. The vectors are orthonormal in a norm that keeps the projected matrices well conditioned
+    whatever the scales of the rows: one weighted by the rows' sizes for Galerkin's method, and that
+    of the scaled residual for least squares.
+    """
+
+    def __init__(self, samples: Samples, dtype: torch.dtype, device: torch.device) -> None:
+        terms, backend = samples.terms, backends.for_device(device)
+        weights = samples.matrix_weights.to(device)
+        self.typical = Affine(terms, middle(weights.abs()), backend)
+        self.centre = terms.sum(as_numpy(middle(weights)[0]))
+
+        def operator(matrix: scipy.sparse.csr_array) -> Operator:
+            product = backend.sparse_product([matrix], device)
+            return lambda vectors: product(vectors, ALL)
+
+        self.terms = [operator(one) for one in terms.matrices]
+        adjoints = [operator(one) for one in terms.adjoint.matrices]
+        loads, scales = samples.loads.to(device, dtype), None
+        pairable = samples.reader.exact and len(terms) <= _MOST_TERMS_TO_PAIR
+        if pairable and not _suits_galerkin(self.centre):
+            scales, centre = self.typical.row_scales[0], operator(self.centre)
+            self._metric: Operator = lambda vectors: scales * centre(vectors)
+            pairs = [(p, q) for p in range(len(terms)) for q in range(len(terms))]
+            normal = partial(_normal_term, scales.square())
+            self._forward = [normal(adjoints[p], self.terms[q]) for p, q in pairs]
+            self._backward = [normal(adjoints[q], self.terms[p]) for p, q in pairs]
+            loads = torch.cat([adjoint(scales.square() * loads) for adjoint in adjoints])
+        else:
+            roots = self.typical.magnitudes[0].sqrt()
+            self._metric = lambda vectors: roots * vectors
+            self._forward, self._backward = self.terms, adjoints
+        self._loads, self._measured = loads, loads[:0]
+        matrices = loads.new_zeros(len(self._forward), 0, 0)
+        equations = Projected(matrices, loads[:, :0], scales is not None)
+        self.basis = Basis(loads[:0], equations, scales=scales)
+
+    @property
+    def rank(self) -> int:
+        return len(self.basis.vectors)
+
+    def add(self, vectors: Tensor) -> None:
+        """Add the part of `vectors`, (count, unknowns), that lies outside the basis."""
+        old, new = self.basis.vectors, self._orthonormal(vectors.nan_to_num(0, 0, 0))
+        if not len(new):
+            if len(old):
+                return
+            new = torch.ones_like(vectors[:1])  # Every solution is zero, so any vector serves.
+        rank, every = len(old), torch.cat([old, new])
+        matrices = torch.nn.functional.pad(self.basis.equations.matrices, (0, len(new)) * 2)
+        for matrix, forward, backward in zip(matrices, self._forward, self._backward, strict=True):
+            matrix[:, rank:] = inner_products(forward(new), every).T
+            matrix[rank:, :rank] = inner_products(backward(new), old).conj()
+        loads = inner_products(self._loads, every)
+        equations = replace(self.basis.equations, matrices=matrices, loads=loads)
+        self.basis = replace(self.basis, vectors=every, equations=equations)
+        self._measured = torch.cat([self._measured, self._metric(new)])
+
+    def truncate(self, rank: int) -> None:
+        self.basis, self._measured = self.basis.truncated(rank), self._measured[:rank]
+
+    def _orthonormal(self, new: Tensor) -> Tensor:
+        """Block Gram-Schmidt, done twice, which drops the directions that are already spanned."""
+        new = ratio(new, norm(self._metric(new))[:, None])
+        for _ in range(2):
+            new = new - inner_products(self._metric(new), self._measured) @ self.basis.vectors
+            triangle = torch.linalg.qr(self._metric(new).T, mode="r").R
+            mixes, strengths, _ = torch.linalg.svd(triangle.T, full_matrices=False)
+            kept = strengths > _INDEPENDENT
+            new = (mixes[:, kept] / strengths[kept]).mH @ new
+            if not len(new):
+                break
+        return new
+
+
+def _normal_term(squares: Tensor, adjoint: Operator, term: Operator) -> Operator:
+    return lambda vectors: adjoint(squares * term(vectors))
+
+
+def _suits_galerkin(matrix: scipy.sparse.csr_array) -> bool:
+    """Whether the unknowns can be tested against their own equations.
+
+    That fails for a saddle point, whose diagonal has zeros or both signs. It also fails where rows
+    were replaced to hold boundary values, which leaves the pattern unsymmetric.
+    """
+    pattern = matrix != 0
+    diagonal = matrix.diagonal()[np.diff(pattern.indptr) > 0]
+    one_signed = (diagonal.real > 0).all() or (diagonal.real < 0).all()
+    return bool(one_signed) and not (pattern != pattern.T).nnz
