@@ -16,7 +16,7 @@ from distmono.job import hard, simulation
 from distmono.job.config import Config, DataSection
 from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
-from distmono.problems import generation
+from distmono.pipelines import generation
 from distmono.work.runner import Runner
 
 PAIRS, FAILURES = "data.parquet", "failures.json"

@@ -13,7 +13,8 @@ from distmono.core.arrays import as_fields
 from distmono.job.config import DataSection
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
-from distmono.problems import generation, grids_of
+from distmono.pipelines import generation
+from distmono.problems import grids_of
 from distmono.work.runner import Runner
 
 KEY = "picked"

@@ -18,7 +18,7 @@ from distmono.core.errors import ConvergenceWarning
 from distmono.core.plots import draw
 from distmono.model.model import Model
 from distmono.model.paths import Forced, Path
-from distmono.model.prediction import evaluate
+from distmono.pipelines.prediction import evaluate
 from distmono.reduced.bases import ReducedBases
 from distmono.solvers import Solution, System, solve
 

@@ -14,7 +14,7 @@ from distmono.hybrid.hybrid import Hybrid
 from distmono.job import figures
 from distmono.job.config import BenchmarkSection
 from distmono.model.model import Model
-from distmono.model.prediction import evaluate
+from distmono.pipelines.prediction import evaluate
 from distmono.problems import LinearProblem
 from distmono.solvers import Method, offers
 from distmono.work.runner import Runner

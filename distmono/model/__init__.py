@@ -1,1 +1,1 @@
-"""A trained model: its folder, manifest and migrations, and the functions that fit and run it."""
+"""A trained model: its folder, manifest and migrations, and the functions that fit it."""

@@ -180,7 +180,7 @@ def test_a_sample_of_a_file_is_the_same_in_any_range_or_block(arrays, monkeypatc
     """What the samples share has as many values as there are samples."""
     np.savez("in.npz", **arrays)
     whole = solved("in.npz --problem darcy")["u"]
-    monkeypatch.setattr("distmono.problems.field_file.POINTS_IN_A_BLOCK", 2 * whole[0].size)
+    monkeypatch.setattr("distmono.pipelines.field_file.POINTS_IN_A_BLOCK", 2 * whole[0].size)
     for start, stop in [(0, 5), (0, 1), (1, 4)]:
         part = solved(f"in.npz --problem darcy --samples {start}:{stop}")["u"]
         np.testing.assert_allclose(part, whole[start:stop], atol=1e-8)

@@ -36,7 +36,7 @@ def status_of(line):
     ],
 )
 def test_a_batch_held_only_in_one_sides_values(stored, options, a, rows, monkeypatch):
-    monkeypatch.setattr("distmono.problems.field_file.POINTS_IN_A_BLOCK", 150)
+    monkeypatch.setattr("distmono.pipelines.field_file.POINTS_IN_A_BLOCK", 150)
     np.savez("in.npz", boundary_x0=SIDE, **stored)
     assert status_of(f"solve in.npz --problem darcy --f 0 {options} --out u.npz") == 0
     system = dm.Darcy(dm.Grid((9, 7))).system(a, 0, boundary={"x0": SIDE[rows]})

@@ -13,7 +13,7 @@ import scipy.sparse
 PROGRAM = """
 import contextlib, io, json, resource, sys
 import psutil
-import distmono.model.fitting, distmono.problems.file_solves, distmono.runtime
+import distmono.model.fitting, distmono.pipelines.file_solves, distmono.runtime
 from distmono.cli import main
 
 cap = psutil.Process().memory_info().vms + 2**30

@@ -21,7 +21,7 @@ def status_of(line, *more):
 
 @pytest.mark.parametrize("suffix", ["npz", "h5", "parquet"])
 def test_generated_data_is_solved_in_blocks(suffix, monkeypatch):
-    monkeypatch.setattr("distmono.problems.field_file.POINTS_IN_A_BLOCK", 500)
+    monkeypatch.setattr("distmono.pipelines.field_file.POINTS_IN_A_BLOCK", 500)
     assert (
         status_of(f"generate darcy --grid 17x12 --samples 5 --set values=1,50 --out d.{suffix}")
         == 0
@@ -119,7 +119,7 @@ ON_CELLS = "--boundary dirichlet,neumann --placement centres --out u.npz"
 
 @pytest.mark.parametrize("suffix", ["npz", "h5"])
 def test_axes_wells_sides_and_fluxes_from_a_file(suffix, monkeypatch):
-    monkeypatch.setattr("distmono.problems.field_file.POINTS_IN_A_BLOCK", 130)
+    monkeypatch.setattr("distmono.pipelines.field_file.POINTS_IN_A_BLOCK", 130)
     side = np.arange(21.0).reshape(3, 7)
     files.write_arrays(
         f"in.{suffix}", {"kx": ROCK[0], "kz": ROCK[1], "Fixed": WELLS, "boundary_x1": side}

@@ -13,8 +13,8 @@ from distmono.mixture.training import trials
 from distmono.mixture.training.roles import BORROWED, TRAINING, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare, train
-from distmono.model.prediction import evaluate
 from distmono.networks.blueprint import EXPERTS
+from distmono.pipelines.prediction import evaluate
 from distmono.work.local_runner import LocalRunner
 
 QUICK = {"expert": "coefficient", "options": {"width": 16, "rank": 6}, "steps": 200, "leaves": 1}

@@ -14,8 +14,8 @@ from distmono.bench.report import Table
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
-from distmono.model.prediction import evaluate
 from distmono.networks import Blueprint, Schedule, Space, weights
+from distmono.pipelines.prediction import evaluate
 from distmono.work.local_runner import LocalRunner
 from distmono.work.timing import CPU, Stopwatch
 

@@ -12,7 +12,7 @@ from distmono.bench.mono import accuracy
 from distmono.bench.mono.studies import STUDIES
 from distmono.bench.report import Table
 from distmono.model.fitting import fit
-from distmono.model.prediction import evaluate
+from distmono.pipelines.prediction import evaluate
 from distmono.work.timing import CPU, Stopwatch, timed
 
 _BATCH = 256

@@ -19,7 +19,8 @@ from distmono.hybrid.training import train_hybrid
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
-from distmono.problems import Darcy, Elliptic, Helmholtz, generation
+from distmono.pipelines import generation
+from distmono.problems import Darcy, Elliptic, Helmholtz
 from distmono.problems.problem import title
 from distmono.reduced.bases import ReducedBases
 from distmono.reduced.training import CoarseSettings, train_coarse

@@ -27,7 +27,7 @@ def command(
       distmono evaluate model pairs.npz --samples -100: --json
     """
     from distmono.model.model import load
-    from distmono.model.prediction import evaluate
+    from distmono.pipelines.prediction import evaluate
 
     source = excerpt.of(data, samples, stride, time, shape)
     result = evaluate(load(model, memory_mb=memory_mb), source, x, y, display.note)

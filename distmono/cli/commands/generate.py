@@ -36,7 +36,7 @@ def command(
       distmono generate darcy --grid 65x65 --samples 1000 --out darcy.parquet
     """
     from distmono import files, problems
-    from distmono.problems import generation
+    from distmono.pipelines import generation
     from distmono.work.local_runner import LocalRunner
 
     chosen = {k: v.split(",") if "," in v else v for k, v in options.assignments(settings).items()}

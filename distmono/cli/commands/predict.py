@@ -31,7 +31,7 @@ def command(
     Example:
       distmono predict model inputs.npz --out predictions.h5
     """
-    from distmono.model import prediction
+    from distmono.pipelines import prediction
     from distmono.work.local_runner import LocalRunner
 
     options.check_output(out, overwrite)

@@ -12,8 +12,8 @@ from distmono.core.errors import InputError
 if TYPE_CHECKING:
     from distmono.core.grid import Grid
     from distmono.files import Excerpt
-    from distmono.problems.field_file import FieldFile
-    from distmono.problems.question import Question
+    from distmono.pipelines.field_file import FieldFile
+    from distmono.pipelines.question import Question
     from distmono.solvers import Solution
     from distmono.work.runner import Runner
 
@@ -150,8 +150,8 @@ def command(
 
     from distmono import files
     from distmono.model.model import load
-    from distmono.problems.file_solves import solve_matrix
-    from distmono.problems.question import Question
+    from distmono.pipelines.file_solves import solve_matrix
+    from distmono.pipelines.question import Question
     from distmono.work.local_runner import LocalRunner
 
     files.check_writable_format(out)
@@ -182,7 +182,7 @@ def _solve_problem(
 ) -> "Solution":
     """Solve the problem `name` for the fields in a file. The runner starts once they are found."""
     from distmono import files, problems
-    from distmono.problems.file_solves import solve_arrays, solve_fields
+    from distmono.pipelines.file_solves import solve_arrays, solve_fields
 
     of_model: Any = getattr(question.model, "problem", None)
     if name == "family" and not isinstance(of_model, problems.Family):
@@ -211,8 +211,8 @@ def _fields(
     source: "Excerpt", data: Any, kind: Any, on_grid: _OnGrid, question: "Question"
 ) -> "FieldFile":
     """Find in the open file the fields that the problem and the question need."""
-    from distmono.problems.field_file import FieldFile
-    from distmono.problems.question import DATA
+    from distmono.pipelines.field_file import FieldFile
+    from distmono.pipelines.question import DATA
 
     f = on_grid.f or ("0" if question.effective else None)
     sources = _sources(kind, data.shapes, on_grid.coefficient, f, on_grid.field or [])
@@ -256,7 +256,7 @@ def _sources(
     kind: Any, stored: Container[str], coefficient: str | None, f: str | None, others: list[str]
 ) -> dict[str, str]:
     """Map the flat name of each field that the options give to its key in the file or its value."""
-    from distmono.problems.question import DATA, PARTS
+    from distmono.pipelines.question import DATA, PARTS
 
     first, sources = kind.fields[0], {"f": f} if f else {}
     if coefficient and first == "f":

@@ -17,8 +17,8 @@ import torch
 from distmono.core.arrays import Fields, as_fields, as_tensor
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.model.model import Model, load
+from distmono.pipelines.question import Question, nested
 from distmono.problems import LinearProblem
-from distmono.problems.question import Question, nested
 from distmono.runtime import worker
 from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.runtime.serving.replica import TooSlow

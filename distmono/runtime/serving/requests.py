@@ -10,9 +10,9 @@ from distmono.core.arrays import Fields, as_numpy
 from distmono.core.errors import InputError
 from distmono.files.bodies import TooLarge
 from distmono.model.model import Model
+from distmono.pipelines.question import DATA, PARTS, Question, defaults_of, whole_names
 from distmono.problems import Family, LinearProblem, grid_of
 from distmono.problems.fields import SIDES
-from distmono.problems.question import DATA, PARTS, Question, defaults_of, whole_names
 from distmono.runtime.serving.settings import Limits
 from distmono.solvers.evolution import intervals
 

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from distmono.core.arrays import Fields
 from distmono.files import bodies
-from distmono.problems.question import DATA, PARTS
+from distmono.pipelines.question import DATA, PARTS
 from distmono.runtime.serving import umbridge
 from distmono.runtime.serving.batching import INLINE_BYTES, Answer, by_size
 from distmono.runtime.serving.gate import Refusal

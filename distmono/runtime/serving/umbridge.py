@@ -13,9 +13,9 @@ from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.files import bodies
 from distmono.model.model import Model
+from distmono.pipelines.question import defaults_of, whole_names
 from distmono.problems import LinearProblem, grid_of
 from distmono.problems.fields import AXES, SIDES
-from distmono.problems.question import defaults_of, whole_names
 from distmono.runtime.serving import requests
 from distmono.runtime.serving.batching import Answer, by_size
 from distmono.runtime.serving.gate import Refusal

@@ -16,7 +16,7 @@ from distmono.mixture import Experts
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
-from distmono.model.prediction import evaluate
+from distmono.pipelines.prediction import evaluate
 from distmono.problems import Darcy, grids_of
 from distmono.problems.random_fields import gaussian_field
 from distmono.work.runner import Progress, Runner, StagedFit

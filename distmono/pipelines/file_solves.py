@@ -10,12 +10,12 @@ from distmono import files
 from distmono.core.arrays import Fields
 from distmono.files.orientation import Orientation
 from distmono.files.storage import shown
+from distmono.pipelines.field_file import POINTS_IN_A_BLOCK, FieldFile
+from distmono.pipelines.question import PARTS, RECORD, Question, whole_names
 from distmono.problems import Darcy, Elliptic, Family, LinearProblem
 from distmono.problems.family_files import table
-from distmono.problems.field_file import POINTS_IN_A_BLOCK, FieldFile
 from distmono.problems.fields import SIDES
 from distmono.problems.masks import require_masks
-from distmono.problems.question import PARTS, RECORD, Question, whole_names
 from distmono.solvers import Solution, System
 from distmono.work.runner import Runner
 

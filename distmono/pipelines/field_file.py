@@ -11,10 +11,10 @@ from distmono import files
 from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.files.storage import shown
+from distmono.pipelines.question import DATA, PARTS, defaults_of, whole_names
+from distmono.pipelines.stored_grid import StoredGrid, axes_of, without_channel
 from distmono.problems.elliptic import Elliptic
 from distmono.problems.fields import AXES, SIDES
-from distmono.problems.question import DATA, PARTS, defaults_of, whole_names
-from distmono.problems.stored_grid import StoredGrid, axes_of, without_channel
 
 POINTS_IN_A_BLOCK = 2**22
 _OTHER_NAMES = {"a": ("coeff", "nu", "x"), "f": ("forcing", "rhs", "x")}
