@@ -13,7 +13,7 @@ spec:
     applications:
       - name: distmono
         route_prefix: /
-        import_path: distmono.runtime.serving.application:build
+        import_path: distmono.serving.application:build
         args:
           model: s3://my-bucket/darcy/model
           pools: 2

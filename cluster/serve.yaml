@@ -10,7 +10,7 @@ logging_config:
 applications:
   - name: distmono
     route_prefix: /
-    import_path: distmono.runtime.serving.application:build
+    import_path: distmono.serving.application:build
     args:
       model: runs/darcy/model
       pools: 2  # fixed, so that deploying another model removes no pool that is in use

@@ -19,8 +19,8 @@ from .problems import Poisson as Poisson
 from .problems import ScreenedPoisson as ScreenedPoisson
 from .problems import Transport as Transport
 from .problems import register_problem as register_problem
-from .runtime.client import Client as Client
 from .runtime.programs import cluster as cluster
+from .serving.client import Client as Client
 from .solvers import Method as Method
 from .solvers import Solution as Solution
 from .solvers import Solver as Solver

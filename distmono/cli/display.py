@@ -51,7 +51,7 @@ def as_json(value: Any) -> None:
 
 def table(rows: Sequence[Mapping[str, Any]]) -> None:
     """Show rows in aligned columns. Nothing is cut to fit, so a log holds every figure."""
-    from distmono.bench.report import columns, display
+    from distmono.job.report import columns, display
 
     lines: list[list[str]] = [[] for _ in range(len(rows) + 1)]
     for name in columns(rows):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distmono import files
-from distmono.bench.payoff import TEST_SEED
-from distmono.bench.report import Table
 from distmono.core.errors import InputError
 from distmono.job import hard, simulation
 from distmono.job.config import Config, DataSection
+from distmono.job.report import Table
+from distmono.job.verdict import TEST_SEED
 from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.pipelines import generation

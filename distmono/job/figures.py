@@ -9,9 +9,9 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from distmono.bench.curves import Curves
 from distmono.core.arrays import as_numpy
 from distmono.core.plots import draw
+from distmono.job.curves import Curves
 from distmono.mixture import MoNO
 
 

@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import Tensor
 
-from distmono.bench.payoff import TEST_SEED
-from distmono.bench.report import Report, Table
 from distmono.core.arrays import as_numpy
 from distmono.core.errors import ConvergenceWarning
 from distmono.core.plots import draw
+from distmono.job.report import Report, Table
+from distmono.job.verdict import TEST_SEED
 from distmono.model.model import Model
 from distmono.model.paths import Forced, Path
 from distmono.pipelines.prediction import evaluate

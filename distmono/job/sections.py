@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from distmono.bench.curves import Curves, contenders, record_curves
-from distmono.bench.payoff import TEST_SEED
-from distmono.bench.report import Report, Table
 from distmono.hybrid.examples import Examples
 from distmono.hybrid.hybrid import Hybrid
 from distmono.job import figures
 from distmono.job.config import BenchmarkSection
+from distmono.job.curves import Curves, contenders, record_curves
+from distmono.job.report import Report, Table
+from distmono.job.verdict import TEST_SEED
 from distmono.model.model import Model
 from distmono.pipelines.prediction import evaluate
 from distmono.problems import LinearProblem

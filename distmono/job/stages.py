@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from distmono import files
-from distmono.bench import payoff
-from distmono.bench.report import Report, Table
 from distmono.core.errors import InputError
 from distmono.files.storage import shown
 from distmono.hybrid.training import train_hybrid
 from distmono.job import data, figures, leaves, sections
 from distmono.job.config import Config
+from distmono.job.report import Report, Table
+from distmono.job.verdict import VALIDATION_SEED, show_verdict, time_verdict
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.model.verdict import batch_size
@@ -98,7 +98,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
             coarse = train_coarse(trained, config.coarse, runner, work)
     model = Model(mono, problem, [one for one in (hybrid, coarse) if one])
     if isinstance(problem, LinearProblem):
-        validation = problem.system(**validated.draw(systems, payoff.VALIDATION_SEED))
+        validation = problem.system(**validated.draw(systems, VALIDATION_SEED))
         model = model.judged(validation, sorted(tolerances, reverse=True))
     model.save(files.join(out, "model"), overwrite=True)
 
@@ -118,9 +118,9 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     report.heading("Wall time of each stage")
     report.table([{"stage": name, "seconds": spent} for name, spent in seconds.items()])
     if isinstance(problem, LinearProblem):
-        verdict = payoff.verdict(model, tested, systems, seconds)
+        verdict = time_verdict(model, tested, systems, seconds)
         rows += [{"section": "verdict", **row} for row in verdict]
-        summary += payoff.show(report, "Verdict: does learning pay?", verdict)
+        summary += show_verdict(report, "Verdict: does learning pay?", verdict)
         if paying := [row for row in verdict if row["breaks even after"] != "never"]:
             report.figure(figures.break_even(paying), "Total time against the number of solves")
     report.write(out, rows)

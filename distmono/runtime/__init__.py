@@ -1,4 +1,4 @@
-"""Everything that needs Ray: connecting, tasks, training and serving.
+"""Work on Ray: connecting to a cluster, its tasks, and Ray Train.
 
 Ray's helper processes import this package too, so importing it loads neither torch nor Ray.
 """

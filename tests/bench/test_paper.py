@@ -5,7 +5,6 @@ import pytest
 
 import distmono as dm
 from distmono.bench import paper
-from distmono.bench.curves import record_curves
 from distmono.bench.paper import independent, trials
 from distmono.bench.paper.cases import PROBLEMS, Cell
 from distmono.bench.paper.published import PAPER, paper_gain
@@ -13,6 +12,7 @@ from distmono.bench.paper.results import Results
 from distmono.hybrid.examples import Examples
 from distmono.hybrid.settings import HybridSettings
 from distmono.hybrid.training import Plan
+from distmono.job.curves import record_curves
 from distmono.work.local_runner import LocalRunner
 
 

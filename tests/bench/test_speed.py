@@ -4,8 +4,9 @@ from scipy.sparse.linalg import spsolve
 
 import distmono as dm
 from distmono.bench import speed
-from distmono.bench.speed import peers, scaling
-from distmono.bench.speed.contest import Contest
+from distmono.bench.speed import scaling
+from distmono.job import peers
+from distmono.job.contest import Contest
 from distmono.work.runner import silent
 
 

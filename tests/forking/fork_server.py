@@ -28,7 +28,7 @@ LIBRARIES = """
 RAY = """
     ray.serve ray.serve._private.replica ray.train ray.train.torch ray.dashboard.agent
     ray.train.v2._internal.execution.controller.controller
-    distmono.job.stages distmono.runtime.runner distmono.runtime.serving.application
+    distmono.job.stages distmono.runtime.runner distmono.serving.application
 """
 
 

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distmono as dm
-from distmono.bench.curves import record_curves
 from distmono.core.arrays import norm
 from distmono.hybrid.corrector import NeuralCorrector
 from distmono.hybrid.examples import Examples
 from distmono.hybrid.fit_corrector import blueprint_for, fit_corrector
 from distmono.hybrid.settings import CorrectorSettings
 from distmono.hybrid.waves import Waves
+from distmono.job.curves import record_curves
 from distmono.linalg import ALL
 from distmono.networks import Blueprint, Space
 

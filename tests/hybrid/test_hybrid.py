@@ -10,10 +10,10 @@ import torch
 
 import distmono as dm
 from distmono import files
-from distmono.bench.curves import contenders, record_curves
 from distmono.hybrid.examples import Examples
 from distmono.hybrid.settings import HybridSettings
 from distmono.hybrid.training import Plan, train_hybrid, train_hybrids
+from distmono.job.curves import contenders, record_curves
 from distmono.problems import sources
 from distmono.work.local_runner import LocalRunner
 

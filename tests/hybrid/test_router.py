@@ -6,12 +6,12 @@ import torch
 from pydantic import ValidationError
 
 import distmono as dm
-from distmono.bench.curves import record_curves
 from distmono.hybrid.examples import Examples
 from distmono.hybrid.features import Features, feature_count
 from distmono.hybrid.fit_router import Environment, fit_router, windowed_scores
 from distmono.hybrid.router import LearnedRouter, Scorer
 from distmono.hybrid.settings import HybridSettings, RouterSettings
+from distmono.job.curves import record_curves
 from distmono.solvers import State
 
 POISSON = dm.Poisson(dm.Grid(33, "periodic"))

@@ -11,8 +11,8 @@ from scipy.sparse.linalg import spsolve
 
 import distmono as dm
 from distmono import files, job
-from distmono.bench.speed.contest import threads
 from distmono.cli import main
+from distmono.job.contest import threads
 from distmono.problems.membrane import Membrane
 from distmono.reduced.chart import Chart
 from distmono.reduced.router import RollOuts, fit_cost_aware, untrained_cost

@@ -27,8 +27,8 @@ from ray.autoscaler._private.fake_multi_node.node_provider import (
 import distmono as dm
 from distmono import files, runtime
 from distmono.core.errors import InputError
-from distmono.runtime.client import Client
-from distmono.runtime.serving.lifetime import listening, running
+from distmono.serving.client import Client
+from distmono.serving.lifetime import listening, running
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("s3_server")]
 

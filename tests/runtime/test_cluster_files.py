@@ -12,7 +12,7 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from distmono.runtime import autoscaler
-from distmono.runtime.serving.settings import ServiceSettings
+from distmono.serving.settings import ServiceSettings
 
 ROOT = Path(__file__).parents[2]
 KUBERAY = ["ray-cluster.yaml", "ray-job.yaml", "ray-service.yaml"]

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from distmono.core.errors import InputError
-from distmono.runtime.serving.gate import Gate
-from distmono.runtime.serving.lifetime import url_of
-from distmono.runtime.serving.settings import ServiceSettings
+from distmono.serving.gate import Gate
+from distmono.serving.lifetime import url_of
+from distmono.serving.settings import ServiceSettings
 
 
 def answer(client, app=None, **settings):

@@ -9,9 +9,9 @@ import torch
 
 import distmono as dm
 from distmono.files import bodies
-from distmono.runtime.client import Client
-from distmono.runtime.serving import ingress, pools
-from distmono.runtime.serving.settings import ServiceSettings
+from distmono.serving import ingress, pools
+from distmono.serving.client import Client
+from distmono.serving.settings import ServiceSettings
 
 
 @pytest.mark.parametrize("kind", bodies.TYPES)

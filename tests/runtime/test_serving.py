@@ -33,12 +33,12 @@ from distmono.mixture import Experts
 from distmono.model.fitting import fit
 from distmono.model.folder import digest
 from distmono.runtime import session
-from distmono.runtime.client import Client
-from distmono.runtime.serving import listener
-from distmono.runtime.serving.application import assemble
-from distmono.runtime.serving.lifetime import running
-from distmono.runtime.serving.settings import ServiceSettings
-from distmono.runtime.serving.versions import Reference
+from distmono.serving import listener
+from distmono.serving.application import assemble
+from distmono.serving.client import Client
+from distmono.serving.lifetime import running
+from distmono.serving.settings import ServiceSettings
+from distmono.serving.versions import Reference
 from distmono.trees import Envelopes, grow
 
 pytestmark = pytest.mark.ray

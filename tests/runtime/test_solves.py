@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distmono as dm
-from distmono.runtime.serving import ingress, pools, solves
-from distmono.runtime.serving.settings import ServiceSettings
+from distmono.serving import ingress, pools, solves
+from distmono.serving.settings import ServiceSettings
 
 DARCY = dm.Darcy(dm.Grid((9, 9)))
 

@@ -4,8 +4,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from distmono.bench import serve
 from distmono.bench.load import load
-from distmono.runtime.suites import serve
 from distmono.work.runner import silent
 
 

@@ -4,7 +4,7 @@ import torch
 
 import distmono as dm
 from distmono.backends import Host
-from distmono.bench.speed.contest import threads
+from distmono.job.contest import threads
 from distmono.solvers import offers
 from distmono.solvers.correctors.direct import fill
 from distmono.solvers.greedy import STRANGER, Experience, GreedyRouter

@@ -9,9 +9,9 @@ from functools import partial
 from distmono import files
 from distmono.bench.mono import accuracy, page, resources, use
 from distmono.bench.mono.studies import STUDIES
-from distmono.bench.report import Table
 from distmono.core.errors import InputError
 from distmono.core.threads import threads
+from distmono.job.report import Table
 from distmono.work.runner import Progress
 
 WORK = "mono-work"

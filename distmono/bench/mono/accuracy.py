@@ -10,7 +10,7 @@ from typing import Any
 
 from distmono import files
 from distmono.bench.mono.studies import Study
-from distmono.bench.report import Table
+from distmono.job.report import Table
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from distmono.bench.mono.accuracy import EQUAL_ACTIVE, EQUAL_TOTAL, FNO, MIXTURE, PLAIN
 from distmono.bench.mono.studies import STUDIES
-from distmono.bench.report import Report, Table
+from distmono.job.report import Report, Table
 
 _ABOUT = {
     "real-darcy": "Default options, fitted at 16 x 16, on the Darcy files of neuraloperator.",

@@ -14,7 +14,7 @@ import torch
 
 from distmono import files
 from distmono.bench.mono.studies import STUDIES
-from distmono.bench.report import Table
+from distmono.job.report import Table
 from distmono.mixture.training.node import stage_fits
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare

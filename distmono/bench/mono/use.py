@@ -10,7 +10,7 @@ from torch import Tensor
 from distmono import files
 from distmono.bench.mono import accuracy
 from distmono.bench.mono.studies import STUDIES
-from distmono.bench.report import Table
+from distmono.job.report import Table
 from distmono.model.fitting import fit
 from distmono.pipelines.prediction import evaluate
 from distmono.work.timing import CPU, Stopwatch, timed

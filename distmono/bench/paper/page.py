@@ -8,7 +8,7 @@ from distmono.bench.paper.cases import FAMILIES
 from distmono.bench.paper.published import MEASURES
 from distmono.bench.paper.results import Results
 from distmono.bench.paper.trials import DECAYS, INSTANCES, TOLERANCE, Record
-from distmono.bench.report import Report, display
+from distmono.job.report import Report, display
 
 _FIGURES = {1: ("poisson-2d", "screened-1d"), 2: ("poisson-1d", "screened-2d")}
 _STYLES = {

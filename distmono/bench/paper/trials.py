@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from distmono import files
-from distmono.bench.curves import Curves, contenders, record_curves
 from distmono.bench.paper import independent
 from distmono.bench.paper.cases import PROBLEMS, Cell
 from distmono.core.arrays import as_numpy
 from distmono.hybrid.examples import ROUND_OFF, Examples
 from distmono.hybrid.hybrid import Hybrid
+from distmono.job.curves import Curves, contenders, record_curves
 from distmono.problems.random_fields import gaussian_field
 from distmono.solvers import Correct, Corrector, Method, System
 from distmono.solvers.correctors.multigrid import Multigrid

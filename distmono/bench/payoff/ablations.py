@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distmono.bench.payoff.verdicts import TEST_SEED
-from distmono.bench.report import Table
 from distmono.core.errors import ConvergenceWarning
+from distmono.job.report import Table
+from distmono.job.verdict import TEST_SEED
 from distmono.model.model import Model
 from distmono.model.paths import Forced, Path, paths
 from distmono.model.verdict import TOLERANCES, time_models

@@ -11,10 +11,10 @@ from typing import Any
 from distmono import files
 from distmono.bench.payoff import families, hindsight
 from distmono.bench.payoff.reduced_peer import time_pymor
-from distmono.bench.payoff.verdicts import TEST_SEED, VALIDATION_SEED
-from distmono.bench.report import Table
-from distmono.bench.speed.contest import Contest
 from distmono.core.arrays import as_fields
+from distmono.job.contest import Contest
+from distmono.job.report import Table
+from distmono.job.verdict import TEST_SEED, VALIDATION_SEED
 from distmono.model.model import Model, load
 from distmono.model.paths import Forced, Path
 from distmono.model.verdict import batch_size

@@ -9,13 +9,13 @@ from distmono import files
 from distmono.bench import speed
 from distmono.bench.payoff import ablations, hindsight
 from distmono.bench.payoff.studies import RTOL, STUDIES
-from distmono.bench.payoff.verdicts import TEST_SEED, VALIDATION_SEED, show, verdict
-from distmono.bench.report import Report, Table
-from distmono.bench.speed.contest import cpu_threads
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.hybrid.settings import HybridSettings
 from distmono.hybrid.training import train_hybrid
+from distmono.job.contest import cpu_threads
+from distmono.job.report import Report, Table
+from distmono.job.verdict import TEST_SEED, VALIDATION_SEED, show_verdict, time_verdict
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
@@ -98,7 +98,7 @@ def run(case: str | None, out: str, runner: Runner, data: str | None = None) -> 
         with cpu_threads(1):
             if name in FAMILIES:
                 tables = _on_a_grid(FAMILIES[name], work, runner)
-                show(report, title(name, FAMILIES[name].problem.grid), tables["verdict"])
+                show_verdict(report, title(name, FAMILIES[name].problem.grid), tables["verdict"])
             else:
                 tables = STUDIES[name].run(work) if name in STUDIES else _in_hindsight(data)
                 report.heading(name)
@@ -134,7 +134,7 @@ def _on_a_grid(family: PayoffCase, work: str, runner: Runner) -> dict[str, Table
     times = hindsight.compare(make, RTOL, {"model": {"model": model}})
     alone = [name for name in times if name not in ("auto", "model")]
     tables = {
-        "verdict": verdict(model, problem, _SYSTEMS, seconds),
+        "verdict": time_verdict(model, problem, _SYSTEMS, seconds),
         "ablations": ablations.ablations(trained, spaces, one_leaf),
         "hindsight": [
             {"model": "no"} | hindsight.row(times, "auto", alone),

@@ -11,12 +11,12 @@ import torch
 from matplotlib.figure import Figure
 
 from distmono import backends, files
-from distmono.bench.report import Report, Table
 from distmono.bench.speed import gpu, media, scaling
-from distmono.bench.speed.contest import ROUNDS, Contest, cpu_threads
 from distmono.core import devices
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
+from distmono.job.contest import ROUNDS, Contest, cpu_threads
+from distmono.job.report import Report, Table
 from distmono.problems import Darcy, Helmholtz
 from distmono.work.runner import Progress
 

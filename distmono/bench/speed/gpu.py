@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.bench.report import Table
 from distmono.bench.speed import jax_peer
-from distmono.bench.speed.contest import ROUNDS, RTOL
 from distmono.core.arrays import as_numpy, norm
 from distmono.core.grid import Grid
+from distmono.job.contest import ROUNDS, RTOL
+from distmono.job.report import Table
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.problems import Burgers, Darcy

@@ -15,10 +15,10 @@ import torch
 from distmono.backends.numba import cycle
 from distmono.backends.numba.compiler import kernel
 from distmono.backends.numba.levels import flat_levels
-from distmono.bench.report import Table
-from distmono.bench.speed.contest import ROUNDS, Contest, solved
 from distmono.core.arrays import Fields
 from distmono.core.grid import Grid
+from distmono.job.contest import ROUNDS, Contest, solved
+from distmono.job.report import Table
 from distmono.problems import Darcy
 from distmono.work.timing import take_turns, timed
 

@@ -33,7 +33,7 @@ def command(
       distmono serve runs/darcy/model --port 8000
     """
     display.note("Starting the service...")
-    from distmono.runtime.serving.lifetime import running
+    from distmono.serving.lifetime import running
 
     settings = {
         "model": model,

@@ -22,7 +22,8 @@ def command(
     Example:
       distmono bench scale --out runs/scale
     """
-    from distmono.runtime.suites import chosen, scale
+    from distmono.bench import scale
+    from distmono.bench.cases import chosen
 
     cases = chosen(case, scale.CASES)
     options.check_output(out, overwrite)

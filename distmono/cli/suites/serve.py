@@ -20,7 +20,8 @@ def command(
     Example:
       distmono bench serve --case leaves-16 --out runs/serve
     """
-    from distmono.runtime.suites import chosen, serve
+    from distmono.bench import serve
+    from distmono.bench.cases import chosen
 
     cases = chosen(case, serve.CASES)
     options.check_output(out, overwrite)

@@ -21,10 +21,10 @@ from distmono.pipelines.question import Question, nested
 from distmono.problems import LinearProblem
 from distmono.runtime import worker
 from distmono.runtime.ray_internals import keep_on_loopback
-from distmono.runtime.serving.replica import TooSlow
-from distmono.runtime.serving.requests import Gradient, Solve
-from distmono.runtime.serving.settings import ServiceSettings
-from distmono.runtime.serving.versions import (
+from distmono.serving.replica import TooSlow
+from distmono.serving.requests import Gradient, Solve
+from distmono.serving.settings import ServiceSettings
+from distmono.serving.versions import (
     ModelChanged,
     Reference,
     open_version,

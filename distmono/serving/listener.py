@@ -10,8 +10,8 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from distmono.runtime.serving.batching import detached
-from distmono.runtime.serving.gate import error_response
+from distmono.serving.batching import detached
+from distmono.serving.gate import error_response
 
 Endpoint = tuple[str, int]
 

@@ -12,11 +12,11 @@ import numpy as np
 from ray.serve.handle import DeploymentHandle
 
 from distmono.core.arrays import Fields
-from distmono.runtime.serving.batching import Answer, Batcher, split
-from distmono.runtime.serving.replica import TooSlow, Unavailable, call
-from distmono.runtime.serving.requests import Solve
-from distmono.runtime.serving.settings import ServiceSettings
-from distmono.runtime.serving.versions import Reference
+from distmono.serving.batching import Answer, Batcher, split
+from distmono.serving.replica import TooSlow, Unavailable, call
+from distmono.serving.requests import Solve
+from distmono.serving.settings import ServiceSettings
+from distmono.serving.versions import Reference
 
 SMALL_VALUES = 1 << 17
 CALLS_A_REPLICA = 2

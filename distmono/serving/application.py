@@ -11,14 +11,14 @@ from distmono.core.errors import InputError
 from distmono.model.model import load
 from distmono.problems import LinearProblem
 from distmono.runtime import resources
-from distmono.runtime.serving.gate import own_token_digest
-from distmono.runtime.serving.ingress import Ingress
-from distmono.runtime.serving.listener import Endpoint
-from distmono.runtime.serving.metrics import Metrics
-from distmono.runtime.serving.pools import ExpertPool, SolverPool
-from distmono.runtime.serving.settings import ServiceSettings
-from distmono.runtime.serving.solves import CALLS_A_REPLICA
-from distmono.runtime.serving.versions import predicts
+from distmono.serving.gate import own_token_digest
+from distmono.serving.ingress import Ingress
+from distmono.serving.listener import Endpoint
+from distmono.serving.metrics import Metrics
+from distmono.serving.pools import ExpertPool, SolverPool
+from distmono.serving.settings import ServiceSettings
+from distmono.serving.solves import CALLS_A_REPLICA
+from distmono.serving.versions import predicts
 
 # By default glibc returns each large array to the system, and a replica then spends a third of
 # its time on faulting the next one's pages in.

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from distmono.bench.report import Report, Table
-from distmono.bench.speed.contest import Contest, cpu_threads
 from distmono.core.errors import ConvergenceWarning
+from distmono.job.contest import Contest, cpu_threads
+from distmono.job.report import Report, Table
 from distmono.model.model import Model
 from distmono.solvers import Solution, solve
 from distmono.work.timing import take_turns
@@ -20,7 +20,9 @@ VALIDATION_SEED, TEST_SEED = 1001, 1002
 _SECONDS_FOR_A_PEER = 2.0
 
 
-def verdict(model: Model, problem: Any, systems: int, stage_seconds: Mapping[str, float]) -> Table:
+def time_verdict(
+    model: Model, problem: Any, systems: int, stage_seconds: Mapping[str, float]
+) -> Table:
     """Time solves on one thread with the model, without it and by the best peer.
 
     The table has a row for each tolerance that the model was judged at. `problem` draws the
@@ -83,7 +85,7 @@ def _peer(problem: Any, name: str, fields: dict[str, Any], rtol: float) -> float
     return statistics.mean(seconds for seconds, _ in runs)
 
 
-def show(report: Report, heading: str, rows: Table) -> list[str]:
+def show_verdict(report: Report, heading: str, rows: Table) -> list[str]:
     """Add a verdict to a page, and return it as a sentence for each tolerance."""
     report.heading(heading)
     report.text(

@@ -21,9 +21,9 @@ from ray import serve
 
 from distmono import files
 from distmono.bench.load import Load, load
-from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
 from distmono.files import bodies
+from distmono.job.report import Report, Row
 from distmono.mixture import Experts, MoNO
 from distmono.model.fitting import fit
 from distmono.model.model import Model
@@ -31,10 +31,10 @@ from distmono.model.model import load as load_model
 from distmono.problems import Darcy
 from distmono.problems.random_fields import gaussian_field
 from distmono.runtime import session
-from distmono.runtime.client import Client
 from distmono.runtime.ray_internals import keep_on_loopback
-from distmono.runtime.serving.application import ONE_LOOP
-from distmono.runtime.serving.lifetime import deploy, listening
+from distmono.serving.application import ONE_LOOP
+from distmono.serving.client import Client
+from distmono.serving.lifetime import deploy, listening
 from distmono.solvers import solve
 from distmono.trees import Envelopes, grow
 from distmono.work.runner import Progress

@@ -14,17 +14,17 @@ from distmono.model import folder as model_folder
 from distmono.model.model import Model
 from distmono.problems import LinearProblem
 from distmono.runtime.ray_internals import has_replica, keep_on_loopback
-from distmono.runtime.serving import requests
-from distmono.runtime.serving.batching import Answer, Batcher, detached, split
-from distmono.runtime.serving.gate import Gate
-from distmono.runtime.serving.listener import Endpoint, Listener
-from distmono.runtime.serving.metrics import Tally
-from distmono.runtime.serving.replica import Unavailable, call, logger
-from distmono.runtime.serving.requests import Gradient
-from distmono.runtime.serving.routes import routes
-from distmono.runtime.serving.settings import ServiceSettings
-from distmono.runtime.serving.solves import Solves
-from distmono.runtime.serving.versions import ModelChanged, Version, open_version, predicts, warm_up
+from distmono.serving import requests
+from distmono.serving.batching import Answer, Batcher, detached, split
+from distmono.serving.gate import Gate
+from distmono.serving.listener import Endpoint, Listener
+from distmono.serving.metrics import Tally
+from distmono.serving.replica import Unavailable, call, logger
+from distmono.serving.requests import Gradient
+from distmono.serving.routes import routes
+from distmono.serving.settings import ServiceSettings
+from distmono.serving.solves import Solves
+from distmono.serving.versions import ModelChanged, Version, open_version, predicts, warm_up
 
 _POLL_SECONDS = 2
 _BATCH_VALUES = 1 << 20

@@ -13,10 +13,10 @@ from ray import serve
 from distmono.core.errors import InputError
 from distmono.model import folder as model_folder
 from distmono.runtime import ray_internals, session
-from distmono.runtime.serving import listener
-from distmono.runtime.serving.gate import is_loopback, own_token_digest
-from distmono.runtime.serving.settings import ServiceSettings
 from distmono.runtime.worker import plain_input_errors
+from distmono.serving import listener
+from distmono.serving.gate import is_loopback, own_token_digest
+from distmono.serving.settings import ServiceSettings
 
 _NAME = "distmono"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -104,6 +104,6 @@ def deploy(application: serve.Application) -> None:
 def _start(
     settings: ServiceSettings, token_digest: bytes | None, endpoint: listener.Endpoint | None
 ) -> None:
-    from distmono.runtime.serving.application import assemble
+    from distmono.serving.application import assemble
 
     deploy(assemble(settings, token_digest, endpoint))

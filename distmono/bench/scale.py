@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from distmono import files, job, runtime
-from distmono.bench.report import Report, Row
 from distmono.core.grid import Grid
+from distmono.job.report import Report, Row
 from distmono.mixture import Experts
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train

@@ -1,6 +1,6 @@
 import csv
 
-from distmono.bench.report import Report
+from distmono.job.report import Report
 
 
 def test_users_text_stays_text(tmp_path):

@@ -13,7 +13,7 @@ from distmono.model.model import Model
 from distmono.pipelines.question import DATA, PARTS, Question, defaults_of, whole_names
 from distmono.problems import Family, LinearProblem, grid_of
 from distmono.problems.fields import SIDES
-from distmono.runtime.serving.settings import Limits
+from distmono.serving.settings import Limits
 from distmono.solvers.evolution import intervals
 
 _OPTIONS = ("rtol", "max_steps", "flux", "error", "effective", "times", "dt")

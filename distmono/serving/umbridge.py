@@ -16,11 +16,11 @@ from distmono.model.model import Model
 from distmono.pipelines.question import defaults_of, whole_names
 from distmono.problems import LinearProblem, grid_of
 from distmono.problems.fields import AXES, SIDES
-from distmono.runtime.serving import requests
-from distmono.runtime.serving.batching import Answer, by_size
-from distmono.runtime.serving.gate import Refusal
-from distmono.runtime.serving.requests import Gradient
-from distmono.runtime.serving.versions import Version, predicts
+from distmono.serving import requests
+from distmono.serving.batching import Answer, by_size
+from distmono.serving.gate import Refusal
+from distmono.serving.requests import Gradient
+from distmono.serving.versions import Version, predicts
 
 _Vector = list[Annotated[float, Field(allow_inf_nan=False, strict=True)]]
 _Names = Annotated[list[str], Field(max_length=32)]

@@ -18,8 +18,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from distmono.core.errors import InputError
 from distmono.files.bodies import TooLarge
-from distmono.runtime.serving.replica import Unavailable, logger
-from distmono.runtime.serving.settings import ServiceSettings
+from distmono.serving.replica import Unavailable, logger
+from distmono.serving.settings import ServiceSettings
 from distmono.work.timing import Stopwatch
 
 _OPEN = ("/healthz", "/readyz", "/docs", "/openapi.json")

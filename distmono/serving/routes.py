@@ -11,10 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from distmono.core.arrays import Fields
 from distmono.files import bodies
 from distmono.pipelines.question import DATA, PARTS
-from distmono.runtime.serving import umbridge
-from distmono.runtime.serving.batching import INLINE_BYTES, Answer, by_size
-from distmono.runtime.serving.gate import Refusal
-from distmono.runtime.serving.settings import Limits
+from distmono.serving import umbridge
+from distmono.serving.batching import INLINE_BYTES, Answer, by_size
+from distmono.serving.gate import Refusal
+from distmono.serving.settings import Limits
 
 _ARRAY = {"type": "array", "items": {}, "description": "Nested lists; the first axis is samples."}
 _FAULTS = {

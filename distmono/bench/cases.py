@@ -1,4 +1,4 @@
-"""The benchmarks that need Ray, which is why they are here and not in `bench`."""
+"""The choice of a suite's cases."""
 
 from collections.abc import Sequence
 

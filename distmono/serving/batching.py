@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from distmono.core.errors import InputError
-from distmono.runtime.serving.replica import TooSlow
+from distmono.serving.replica import TooSlow
 
 Request = TypeVar("Request")
 

@@ -10,10 +10,10 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from distmono.bench.speed import peers
 from distmono.core import devices
 from distmono.core.arrays import Fields, as_fields, as_numpy
 from distmono.core.threads import threads
+from distmono.job import peers
 from distmono.linalg.nullspace import ANCHORED
 from distmono.problems import LinearProblem
 from distmono.solvers import Solution, solve
