@@ -1,4 +1,4 @@
-"""The exception that distmono raises and the warning that it issues."""
+"""The exceptions that distmono raises and the warning that it issues."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class ConvergenceWarning(RuntimeWarning):
     """A solve returned, but some system missed its tolerance."""
+
+
+class StorageBusy(OSError):
+    """An object store went on refusing requests. The input is not at fault."""

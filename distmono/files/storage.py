@@ -7,20 +7,23 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
-from typing import IO, Any, TypeVar
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, TypeVar, cast
 from urllib.parse import quote, unquote, urlsplit
 
-from distmono.core.errors import InputError
+from distmono.core.errors import InputError, StorageBusy
+from distmono.files.throttling import PatientReader, is_throttled, patiently
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _URI = re.compile(r"[a-z][a-z0-9+.-]+://")
+_PUBLISHING = ".distmono-publishing"
 
 
 def each(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -59,13 +62,21 @@ def shown(path: str) -> str:
 
 @contextmanager
 def blamed(path: str, action: str) -> Iterator[None]:
-    """Turn a failure of the storage into an `InputError` that names the file."""
+    """Turn a failure of the storage into an `InputError` that names the file, or `StorageBusy`."""
     try:
         yield
+    except StorageBusy:
+        raise
     except FileNotFoundError as error:
         raise InputError(f"cannot {action} {shown(path)}: it does not exist") from error
     except OSError as error:
+        if is_throttled(error):
+            raise _busy(path, error) from error
         raise InputError(f"cannot {action} {shown(path)}: {error.strerror or error}") from error
+
+
+def _busy(path: str, error: Exception) -> StorageBusy:
+    return StorageBusy(f"the store of {shown(path)} is too busy; try again later ({error})")
 
 
 @contextmanager
@@ -87,9 +98,11 @@ def parsing(path: str, kind: str) -> Iterator[None]:
     """Turn any error of a parser into an `InputError` that names the file as damaged."""
     try:
         yield
-    except InputError:
+    except (InputError, StorageBusy):
         raise
     except Exception as error:
+        if is_throttled(error):
+            raise _busy(path, error) from error
         reason = (str(error) or type(error).__name__).splitlines()[0][:200]
         raise InputError(f"{shown(path)} is damaged or is not {kind}: {reason}") from error
 
@@ -127,7 +140,7 @@ def _file_system(root: str, *account: str | None) -> tuple[Any, str]:
 def _remote_kind(uri: str) -> str:
     with blamed(uri, "reach"):
         system, inner = _remote(uri)
-        return system.get_file_info(inner).type.name
+        return patiently(system.get_file_info, inner).type.name
 
 
 def exists(path: str) -> bool:
@@ -138,17 +151,41 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(absolute(path)) if is_local(path) else _remote_kind(path) == "Directory"
 
 
+def entries(folder: str) -> dict[str, bool]:
+    """Every name in a folder, hidden or not, and whether it is a folder itself.
+
+    A link is no folder. There are no names if `folder` is a file, or is missing.
+    """
+    return _listing(folder) if is_folder(folder) else {}
+
+
 def listdir(folder: str) -> list[str]:
     """The sorted names in a folder, without hidden ones such as unfinished writes."""
+    return [name for name in _listing(folder) if not name.startswith(".")]
+
+
+def _listing(folder: str) -> dict[str, bool]:
     with blamed(folder, "list"):
         if is_local(folder):
-            names = os.listdir(absolute(folder))
+            with os.scandir(absolute(folder)) as listed:
+                found = [(one.name, one.is_dir(follow_symlinks=False)) for one in listed]
         else:
             from pyarrow import fs
 
             system, inner = _remote(folder)
-            names = [info.base_name for info in system.get_file_info(fs.FileSelector(inner))]
-    return sorted(name for name in names if not name.startswith("."))
+            infos = patiently(system.get_file_info, fs.FileSelector(inner))
+            found = [(one.base_name, not one.is_file) for one in infos]
+    return dict(sorted(found))
+
+
+def walk(folder: str) -> Iterator[str]:
+    """Yield the relative path of each file under a folder, and of each empty or hidden folder."""
+    for name, holds_more in entries(folder).items():
+        inner = walk(join(folder, name)) if holds_more and not name.startswith(".") else iter(())
+        if (first := next(inner, None)) is None:
+            yield name
+        else:
+            yield from (f"{name}/{path}" for path in chain([first], inner))
 
 
 def remove(path: str) -> None:
@@ -161,7 +198,28 @@ def remove(path: str) -> None:
             (shutil.rmtree if is_folder(local) and not os.path.islink(local) else os.remove)(local)
         else:
             system, inner = _remote(path)
-            (system.delete_dir if is_folder(path) else system.delete_file)(inner)
+            # A request that is repeated may find that the first one did its work.
+            with suppress(FileNotFoundError):
+                patiently(system.delete_dir if is_folder(path) else system.delete_file, inner)
+
+
+def remove_if_empty(folder: str) -> None:
+    if is_local(folder):
+        with suppress(OSError):
+            os.rmdir(absolute(folder))
+    elif is_folder(folder) and not _listing(folder):
+        remove(folder)
+
+
+def remove_under(folder: str, paths: Collection[str]) -> None:
+    """Remove the relative `paths`, and the folders inside `folder` that this leaves empty."""
+    each(remove, [join(folder, path) for path in paths])
+    for parent in sorted(_parents(paths), reverse=True):
+        remove_if_empty(join(folder, parent))
+
+
+def _parents(paths: Iterable[str]) -> set[str]:
+    return {str(parent) for path in paths for parent in PurePosixPath(path).parents} - {"."}
 
 
 def open_input(path: str) -> IO[bytes]:
@@ -170,7 +228,7 @@ def open_input(path: str) -> IO[bytes]:
         if is_local(path):
             return open(absolute(path), "rb")
         system, inner = _remote(path)
-        return system.open_input_file(inner)
+        return cast(IO[bytes], PatientReader(patiently(system.open_input_file, inner)))
 
 
 @contextmanager
@@ -183,7 +241,7 @@ def staged(path: str) -> Iterator[str]:
                 os.fsync(file.fileno())
             os.replace(draft, absolute(path))
         else:
-            _upload(draft, path)
+            patiently(_upload, draft, path)
 
 
 @contextmanager
@@ -199,6 +257,11 @@ def _scratch(path: str) -> Iterator[str]:
         yield draft
     finally:
         remove(draft)
+
+
+def is_draft(name: str) -> bool:
+    """Whether this is the name of a write that is under way, or that was killed."""
+    return re.fullmatch(r"\.distmono-[0-9a-f]{32}", name) is not None
 
 
 def _upload(local: str, uri: str) -> None:
@@ -232,35 +295,67 @@ def write_bytes(path: str, content: bytes) -> None:
 def copy(source: str, target: str) -> None:
     """Copy a file, or the files under a folder."""
     if is_folder(source):
-        # Manifests go last: where a folder cannot be renamed, they mark it as complete.
-        names = listdir(source)
-        for last in (False, True):
-            chosen = [name for name in names if name.endswith(".json") == last]
-            each(lambda name: copy(join(source, name), join(target, name)), chosen)
+        each(lambda name: copy(join(source, name), join(target, name)), listdir(source))
         return
     with open_input(source) as file, staged(target) as draft, open(draft, "wb") as output:
         shutil.copyfileobj(file, output, 8 << 20)
 
 
 @contextmanager
-def publish(folder: str) -> Iterator[str]:
-    """Yield an empty local folder, which becomes `folder` if the block ends without error.
+def publish(folder: str, replaces: Collection[str] = ()) -> Iterator[str]:
+    """Yield an empty local folder, whose files go to `folder` if the block ends without error.
 
-    An object store cannot rename, so there the JSON files at the top are removed first and
-    written last: a reader that starts from a manifest finds the whole folder or none.
+    Of the files there, only those at the relative paths `replaces` are removed or replaced. A
+    local folder that holds nothing else is exchanged whole. Any other is changed in place.
     """
-    with blamed(folder, "write"), _scratch(folder) as draft:
+    place = os.path.realpath(absolute(folder)) if is_local(folder) else folder
+    with blamed(folder, "write"), _scratch(place) as draft:
         os.mkdir(draft)
         yield draft
-        old = listdir(folder) if exists(folder) else []
-        if old and not set(old) & set(listdir(draft)):
-            raise InputError(f"{shown(folder)} holds other files; choose another folder")
-        if is_local(folder):
-            _swap(draft, absolute(folder))
+        new, kept = set(walk(draft)), set(others(place, replaces))
+        if in_the_way := kept & (new | _parents(new)):
+            raise InputError(f"{shown(folder)} holds {min(in_the_way)}; choose another folder")
+        if is_local(place) and not kept:
+            _swap(draft, place)
         else:
-            for name in sorted(old, key=lambda name: not name.endswith(".json")):
-                remove(join(folder, name))
-            copy(draft, folder)
+            _replace_in_place(draft, place, {*replaces, *_half_published(place)}, new)
+
+
+def others(folder: str, own: Collection[str]) -> Iterator[str]:
+    """Yield the paths under `folder` that are not among `own`, nor left by a stopped `publish`."""
+    known = {*own, *_half_published(folder), _PUBLISHING}
+    known |= _parents(known)
+    return (path for path in walk(folder) if path not in known)
+
+
+def _half_published(folder: str) -> list[str]:
+    record = join(folder, _PUBLISHING)
+    return read_bytes(record).decode().splitlines() if exists(record) else []
+
+
+def _replace_in_place(draft: str, folder: str, own: set[str], new: set[str]) -> None:
+    """Move the files of `draft` into `folder`, and remove the others of `own`.
+
+    The JSON files are removed first and arrive last, so a reader that starts from a manifest finds
+    the whole folder or none. Meanwhile a record of the paths stands in for the manifest.
+    """
+
+    def arrive(path: str) -> None:
+        source, target = join(draft, path), join(folder, path)
+        if is_local(folder):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            shutil.move(source, target)
+        else:
+            patiently(_upload, source, target)
+
+    old, record = own.intersection(walk(folder)), join(folder, _PUBLISHING)
+    manifests = {path for path in old | new if path.endswith(".json")}
+    write_bytes(record, "\n".join(sorted(old | new)).encode())
+    remove_under(folder, old & manifests)
+    remove_under(folder, old - manifests - new)
+    each(arrive, new - manifests)
+    each(arrive, new & manifests)
+    remove(record)
 
 
 def _swap(draft: str, folder: str) -> None:
