@@ -7,7 +7,7 @@ only a fraction of the inputs to learn. Axes count from the last, which inputs a
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,7 +16,11 @@ from torch import Tensor
 
 from distmono import backends
 from distmono.core.devices import resident
+from distmono.mixture.peaks import peak_angles
 from distmono.networks import Space
+
+# Magnitudes of a Fourier coefficient. Inputs are scaled to unit spread.
+_FAINT_MODE, _FAINT_MEDIAN_MODE = 2e-3, 3e-2
 
 
 class Frame(NamedTuple):
@@ -49,6 +53,9 @@ class Symmetries:
     flipped. If `moves_output` is false, the output has no grid, and only its sign can change. With
     `augments`, experts are fitted to every mirror image and swap of their samples, and answer with
     the mean over them, which costs `order` times as much and cancels part of their error.
+
+    An input is shifted by the phases of its lowest Fourier modes, unless one of their coefficients
+    is under `faint_mode`; it is then shifted by its peak. If `faint_mode` is None, all inputs are.
     """
 
     source: Space
@@ -58,6 +65,7 @@ class Symmetries:
     mirrors: Sequence[Sequence[int]] = ()
     swaps: Sequence[Sequence[int]] = ()
     augments: bool = False
+    faint_mode: float | None = _FAINT_MODE
 
     @cached_property
     def order(self) -> int:
@@ -71,17 +79,42 @@ class Symmetries:
     def align(self, x: Tensor) -> tuple[Tensor, Frame]:
         """Move inputs, (samples, channels, *grid), to standard position; also return the `Frame`.
 
-        A shift gives the first channel's lowest Fourier mode a fixed phase. Of the mirrors and
-        swaps, it takes the one that best correlates the input with a fixed asymmetric function.
+        A shift gives the first channel's lowest Fourier mode a fixed phase, or moves the peak to
+        the origin. Of the mirrors and swaps, it takes the one that best correlates the input with a
+        fixed asymmetric function.
         """
         backend, angles, element = backends.for_device(x.device), None, None
         if self.shifts:
-            angles = backend.phases(x.flatten(1), resident(self._lowest_modes, x.device))
+            angles = self._angles(x)
             x = self._shifted(x, angles)
         if self.order > 1:
             element = backend.likest(x.flatten(1), resident(self._lopsided, x.device))
             x = self._actions[0](x, element)
         return x, Frame(angles, element)
+
+    def suited_to(self, x: Tensor) -> "Symmetries":
+        """A copy that shifts every input by its peak, if a lowest mode is faint in half of `x`."""
+        faint = bool(self.shifts) and self._phases(x)[1].amin(1).median() < _FAINT_MEDIAN_MODE
+        return replace(self, faint_mode=None if faint else _FAINT_MODE)
+
+    def _angles(self, x: Tensor) -> Tensor:
+        """The shifts that align the inputs, (samples, axes)."""
+        if self.faint_mode is None:
+            return peak_angles(x, self.shifts, self._odd_axes)
+        angles, sizes = self._phases(x)
+        if not torch.jit.is_tracing() and sizes.numpy(force=True).min() >= self.faint_mode:
+            return angles
+        faint = sizes.amin(1, keepdim=True) < self.faint_mode
+        return torch.where(faint, peak_angles(x, self.shifts, self._odd_axes), angles)
+
+    def _phases(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        waves = resident(self._lowest_modes, x.device)
+        return backends.for_device(x.device).phases(x.flatten(1), waves)
+
+    @cached_property
+    def _odd_axes(self) -> set[int]:
+        """The axes whose mirror changes the input's sign."""
+        return {axis for axis, sign, _ in self.mirrors if sign < 0}
 
     def follow(self, y: Tensor, frame: Frame) -> Tensor:
         """Transform the outputs `y` to match inputs that `align` moved by `frame`."""
@@ -122,16 +155,19 @@ class Symmetries:
     @cached_property
     @torch.inference_mode(False)  # or it could never carry a gradient later
     def _lowest_modes(self) -> Tensor:
-        """(2 * shifts, values): a cosine and a sine along each axis, in the first channel."""
-        odd, rows = {axis for axis, sign, _ in self.mirrors if sign < 0}, []
+        """(2 * shifts, values): a cosine and a sine along each axis, in the first channel.
+
+        They are divided by the number of points, so that a product with one is a mean.
+        """
+        rows = []
         for axis in self.shifts:
             n = self.source.shape[axis]
             # The aligned mode must survive the mirror, so an odd one needs a sine.
-            angle = 2 * math.pi * (torch.arange(n).double() / n - (axis in odd) / 4)
+            angle = 2 * math.pi * (torch.arange(n).double() / n - (axis in self._odd_axes) / 4)
             for wave in (angle.cos(), angle.sin()):
                 rows.append(torch.zeros(self.source.shape))
                 rows[-1][0] = wave.view(-1, *[1] * (-1 - axis))
-        return torch.stack(rows).flatten(1)
+        return torch.stack(rows).flatten(1) / math.prod(self.source.grid.shape)
 
     @cached_property
     def _lopsided(self) -> Tensor:
@@ -194,7 +230,7 @@ class Symmetries:
     def describe(self) -> dict[str, Any]:
         lists = {name: [list(v) for v in getattr(self, name)] for name in ("mirrors", "swaps")}
         flags = {"moves_output": self.moves_output, "augments": self.augments}
-        return flags | {"shifts": list(self.shifts)} | lists
+        return flags | {"shifts": list(self.shifts), "faint_mode": self.faint_mode} | lists
 
 
 def _filled(batch: Tensor, element: int) -> Tensor:

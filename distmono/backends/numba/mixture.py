@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.torch.mixture import TIE
 
 _MANY_VALUES = 1 << 14
 
@@ -25,13 +26,15 @@ def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
     return torch.fft.irfft(torch.from_numpy(spectrum), n)
 
 
-def phases(rows: Tensor, waves: Tensor) -> Tensor:
+def phases(rows: Tensor, waves: Tensor) -> tuple[Tensor, Tensor]:
     parts = _products(rows.contiguous().numpy(), waves.numpy())
-    return torch.from_numpy(np.arctan2(parts[:, 1::2], parts[:, ::2] + np.float32(1e-15)))
+    angles = np.arctan2(parts[:, 1::2], parts[:, ::2] + np.float32(1e-15))
+    return torch.from_numpy(angles), torch.from_numpy(np.abs(parts.view(np.complex64)))
 
 
 def likest(rows: Tensor, patterns: Tensor) -> Tensor:
-    return torch.from_numpy(_products(rows.contiguous().numpy(), patterns.numpy()).argmax(1))
+    scores = _products(rows.contiguous().numpy(), patterns.numpy())
+    return torch.from_numpy(_first_largest(scores, TIE))
 
 
 def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tensor:
@@ -86,6 +89,21 @@ def _products(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
                 total += rows[row, k] * others[other, k]
             products[row, other] = total
     return products
+
+
+@kernel
+def _first_largest(scores: np.ndarray, tie: float) -> np.ndarray:
+    """Return the index of each row's first score that is within the share `tie` of its largest."""
+    places = np.zeros(len(scores), np.int64)
+    for row in range(len(scores)):
+        largest, size = -np.inf, 0.0
+        for score in scores[row]:
+            largest, size = max(largest, score), max(size, abs(score))
+        for place in range(scores.shape[1]):
+            if scores[row, place] >= largest - tie * size:
+                places[row] = place
+                break
+    return places
 
 
 @kernel

@@ -16,6 +16,8 @@ _FEW_NODES = 32  # for one product with all the centres to beat a product a node
 # Larger networks and groups have enough arithmetic to run alone, and would only add padding.
 _STACK_WEIGHTS, _STACK_ROWS = 1 << 21, 128
 _MOST_SCORES = 1 << 25
+TIE = 1e-5
+"""The share of the largest score by which two may differ and still count as equal."""
 _CHUNK = 1 << 18  # values an expert takes at a time, since its hidden state is many times more
 
 
@@ -25,33 +27,41 @@ def shift(fields: Tensor, angles: Tensor, axis: int) -> Tensor:
     An even grid cannot hold its highest mode shifted, so that one moves by the nearest whole
     number of cells. The map is then orthogonal, and the opposite angle undoes it.
     """
-    n, lines = int(fields.shape[axis]), fields.movedim(axis, fields.ndim - 1)
+    n = int(fields.shape[axis])
     modes = torch.arange(n // 2 + 1, device=fields.device)
     phases = angles[:, None] * modes
     if n % 2 == 0:
         whole = (angles.detach() * (n / 2 / math.pi)).round() % 2
         phases = torch.cat([phases[:, :-1], math.pi * whole[:, None]], dim=1)
     phases = phases.view(-1, *[1] * (fields.ndim - 2), n // 2 + 1)
-    cosine, sine = phases.cos(), phases.sin()
+    return multiply_modes(fields, phases.cos(), phases.sin(), axis)
+
+
+def multiply_modes(fields: Tensor, real: Tensor, imaginary: Tensor, axis: int) -> Tensor:
+    """Multiply the Fourier modes along `axis` by `real + i imaginary`, (..., n // 2 + 1)."""
+    n, lines = int(fields.shape[axis]), fields.movedim(axis, fields.ndim - 1)
     if not torch.jit.is_tracing():
-        turned = torch.fft.rfft(lines) * torch.complex(cosine, sine)
-        return torch.fft.irfft(turned, n).movedim(-1, axis)
+        spectrum = torch.fft.rfft(lines) * torch.complex(real, imaginary)
+        return torch.fft.irfft(spectrum, n).movedim(-1, axis)
     # An exported graph has no complex numbers, so there the transform is two real matrices.
+    modes = torch.arange(n // 2 + 1)
     waves = torch.arange(n)[:, None] * modes % n * (2 * math.pi / n)
     even, odd = waves.cos(), waves.sin()
     a, b, counts = lines @ even, lines @ odd, torch.where(2 * modes % n == 0, 1 / n, 2 / n)
-    lines = (a * cosine + b * sine) @ (even * counts).T + (b * cosine - a * sine) @ (odd * counts).T
-    return lines.movedim(fields.ndim - 1, axis)
+    a, b = a * real + b * imaginary, b * real - a * imaginary
+    return (a @ (even * counts).T + b @ (odd * counts).T).movedim(fields.ndim - 1, axis)
 
 
-def phases(rows: Tensor, waves: Tensor) -> Tensor:
-    """Return the phases of some Fourier modes in `rows`, (samples, values), as (samples, modes).
+def phases(rows: Tensor, waves: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the phases and the amplitudes of some Fourier modes in `rows`, (samples, values).
 
-    `waves`, (2 * modes, values), holds each mode's cosine and then its sine.
+    Both are (samples, modes). `waves`, (2 * modes, values), holds each mode's cosine and then its
+    sine.
     """
     parts = rows @ waves.T
+    cosine, sine = parts[:, ::2], parts[:, 1::2]
     # The small term keeps the gradient finite where there is no such mode.
-    return torch.atan2(parts[:, 1::2], parts[:, ::2] + 1e-15)
+    return torch.atan2(sine, cosine + 1e-15), (cosine.square() + sine.square()).detach().sqrt()
 
 
 def likest(rows: Tensor, patterns: Tensor) -> Tensor:
@@ -59,7 +69,17 @@ def likest(rows: Tensor, patterns: Tensor) -> Tensor:
 
     `rows` is (samples, values), and `patterns` is (patterns, values).
     """
-    return (rows.detach() @ patterns.T).argmax(1)
+    scores = rows.detach() @ patterns.T
+    return first_largest(scores, TIE * scores.abs().amax(1, keepdim=True))
+
+
+def first_largest(scores: Tensor, tie: Tensor) -> Tensor:
+    """Return the index of each row's first score that is within `tie`, (rows, 1), of its largest.
+
+    A symmetric input has equal scores. Round-off, which changes with the size of the batch, must
+    not choose among them.
+    """
+    return torch.minimum(scores, scores.amax(1, keepdim=True) - tie).argmax(1)
 
 
 def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tensor:
