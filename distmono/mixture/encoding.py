@@ -20,6 +20,8 @@ from distmono.networks import Space
 
 _MOST_LEVEL = 1e3  # times the variation, beyond which single precision would lose digits of it
 _SINGLE_RANGE = (1e-30, 1e30)
+MOST_PARAMETERS = 64
+"""A longer plain vector is taken to hold one quantity at the nodes of a mesh."""
 
 
 def vector_space(size: int, channels: int = 1) -> Space:
@@ -43,6 +45,9 @@ class Encoding:
         averages: Whether a finer grid is averaged to the training grid, or only sampled.
         closing: For a grid whose far boundary the caller does not store, how the inside form
             fills it: "replicate" copies the last points, and "circular" the near boundary.
+        knees: For parameters of which some span decades, a number k for each, or 0 for the others.
+            Before its offset is taken, such a parameter p becomes sign(p) log(1 + |p| / k), which
+            is its logarithm far above k and, unlike that, exists for every p.
     """
 
     key: str
@@ -55,6 +60,7 @@ class Encoding:
     complex: bool = False
     averages: bool = True
     closing: str | None = None
+    knees: Tensor | None = None
 
     @cached_property
     def grid(self) -> Grid:
@@ -72,10 +78,21 @@ class Encoding:
         return self.space.channels // (1 + self.complex)
 
     @cached_property
+    def is_parameters(self) -> bool:
+        """Whether the array is a short plain vector, each of whose entries is its own quantity."""
+        return self.plain is not None and math.prod(self.plain) <= MOST_PARAMETERS
+
+    def is_coarser(self, points: Sequence[int]) -> bool:
+        """Whether a grid of shape `points` has fewer along some axis than the training grid."""
+        return any(n < own for n, own in zip(points, self.grid.shape, strict=True))
+
+    @cached_property
     def double(self) -> bool:
         """Whether single precision would lose the variation, or could not hold the values."""
         low, high = _SINGLE_RANGE
         fits = (self.offset.abs() <= _MOST_LEVEL * self.scale) & (low < self.scale)
+        if self.knees is not None:
+            fits &= (self.knees == 0) | ((low < self.knees) & (self.knees < math.sqrt(high)))
         return not bool((fits & (self.scale < high)).all())
 
     def shape(self, points: Sequence[int] | None = None) -> list[int]:
@@ -129,9 +146,9 @@ class Encoding:
             raise InputError(f"{self.key} is complex, but the model was fitted to real values")
         if (points := self.points_of(tensor.shape)) is None:
             wanted = ", ".join(map(str, ["samples", *self.shape()]))
+            other = ", or the same on another grid" if self.plain is None else ""
             raise InputError(
-                f"{self.key} has shape {tuple(tensor.shape)}, but the model takes ({wanted})"
-                + ", or the same on another grid" * (self.plain is None)
+                f"{self.key} has shape {tuple(tensor.shape)}, but the model takes ({wanted}){other}"
             )
         if self.plain is not None:
             fields = tensor.reshape(-1, 1, math.prod(self.plain)).expand(-1, -1, *points)
@@ -153,18 +170,48 @@ class Encoding:
             if self.double or arranged.dtype == torch.float64
             else arranged.float()
         )
+        exact = self.compressed(exact)
         if self._has_offset:
             exact = exact - resident(self.offset, exact.device).to(exact)
         return (exact / resident(self.scale, exact.device).to(exact)).float()
 
+    def compressed(self, arranged: Tensor) -> Tensor:
+        """An arranged batch with the logarithms of the parameters that have `knees`."""
+        if self.knees is None:
+            return arranged
+        knees = resident(self.knees, arranged.device).to(arranged)
+        logarithms = (1 + arranged.abs() / (knees + (knees == 0))).log()
+        return (knees > 0) * arranged.sign() * logarithms + (knees == 0) * arranged
+
+    def _expanded(self, values: Tensor) -> Tensor:
+        """The inverse of `compressed`."""
+        if self.knees is None:
+            return values
+        knees = resident(self.knees, values.device).to(values)
+        return torch.where(knees > 0, values.sign() * knees * values.abs().expm1(), values)
+
     def encode(self, arranged: Tensor) -> Tensor:
         """Take an arranged batch to the inside form."""
         fields = self.standardise(arranged)
-        if not math.isfinite(fields.detach().sum()):
+        # The sum is the quick test, but a whole batch may overflow it though no sample does.
+        if not math.isfinite(fields.detach().sum()) and not fields.isfinite().all():
             usual = float((self.scale + self.offset.abs()).max())
             raise InputError(f"{self.key} is far too large: usual values are near {usual:.3g}")
         here = self._grid_of(fields.shape[2:])
         return self.close(self._moved(fields, here, self.grid, self.averages))
+
+    def lost(self, arranged: Tensor, encoded: Tensor) -> Tensor:
+        """The root mean square of the detail, (samples,), that `encode` took from each sample.
+
+        It is infinite on a coarser grid, which gives no sign of the detail that it lacks.
+        """
+        points = arranged.shape[2:]
+        if self.is_coarser(points):
+            return encoded.new_full((len(encoded),), torch.inf)
+        kept = encoded[:, :, *map(slice, self.grid.shape)]
+        back = self._moved(kept, self.grid, self._grid_of(points), False)
+        difference = self._masked(self.standardise(arranged), points) - back
+        return difference.flatten(2).square().mean(2).sum(1).sqrt()
 
     def close(self, fields: Tensor) -> Tensor:
         """Pad a batch on the caller's training grid with the far boundary, if `closing` is set."""
@@ -181,9 +228,9 @@ class Encoding:
         fields = self._moved(fields, here, there, False)
         fields = fields.double() if self.double else fields
         fields = fields * resident(self.scale, fields.device).to(fields)
-        if not self._has_offset:
-            return fields
-        return self._masked(fields + resident(self.offset, fields.device).to(fields), points)
+        if self._has_offset:
+            fields = self._masked(fields + resident(self.offset, fields.device).to(fields), points)
+        return self._expanded(fields)
 
     def in_proportion(self, fields: Tensor) -> Tensor:
         """Flatten a batch in the inside form to float64 (samples, values), weighted by quadrature.
@@ -197,6 +244,19 @@ class Encoding:
 
     def size(self, fields: Tensor) -> Tensor:
         return self.in_proportion(fields).norm(dim=1)
+
+    def interpolation_error(self, fields: Tensor) -> Tensor:
+        """An estimate of the relative error, (samples,), of a batch between the grid's points.
+
+        It is the error of linear interpolation, an eighth of the second differences. That is also
+        the order of the error of a second-order scheme on this grid.
+        """
+        errors = torch.zeros_like(fields)
+        for axis, n in enumerate(self.space.grid.shape, 2):
+            if n > 2:
+                errors.narrow(axis, 1, n - 2).add_(fields.diff(2, dim=axis).abs() / 8)
+        root = resident(self._root, fields.device)
+        return ((errors * root).flatten(1).norm(dim=1) / self.size(fields)).float()
 
     @cached_property
     def _root(self) -> Tensor:
@@ -239,7 +299,10 @@ class Encoding:
     def describe(self) -> dict[str, Any]:
         """Everything but the mask, as JSON."""
         names = ("key", "channel_axis", "plain", "complex", "averages", "closing")
-        units = {name: getattr(self, name).flatten().tolist() for name in ("scale", "offset")}
+        units: dict[str, Any] = {
+            name: getattr(self, name).flatten().tolist() for name in ("scale", "offset")
+        }
+        units["knees"] = None if self.knees is None else self.knees.flatten().tolist()
         space = Space(self.grid, self.space.channels)
         return {name: getattr(self, name) for name in names} | units | space.describe()
 
@@ -257,6 +320,9 @@ class Encoding:
         plain = None if plain is None else tuple(map(int, plain))
         flags = bool(record["complex"]), bool(record["averages"])
         restored = cls(str(record["key"]), space, axis, scale, offset, mask, plain, *flags)
+        if record["knees"] is not None:
+            knees = torch.tensor(record["knees"], dtype=torch.float64).view(scale.shape)
+            restored = replace(restored, knees=knees)
         if (closing := record.get("closing")) not in (None, "replicate", "circular"):
             raise ValueError(f"its far boundary is filled in an unknown way, {closing!r}")
         return restored.closed(closing) if closing else restored

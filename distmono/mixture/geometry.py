@@ -43,6 +43,22 @@ def channel_axis(
     return None if axes == dimensions else -1 if last and not first else 1
 
 
+def neighbours_are_unrelated(rows: Tensor) -> bool:
+    """Whether nearby entries of `rows`, (samples, entries), differ as much as any two do.
+
+    So it is with a list of parameters, and with no field that its grid resolves.
+    """
+    centred = rows - rows.mean(0)
+    sizes = centred.abs().mean(0)
+    varying = sizes > 1e-12 * rows.abs().amax(0)
+    if len(rows) < 8 or varying.sum() < 3:
+        return False
+    scores = centred[:, varying] / sizes[varying]
+    any_two = 2 * scores.var(1).mean()
+    nearby = [(scores[:, lag:] - scores[:, :-lag]).square().mean() for lag in (1, 2)]
+    return bool(any_two > 1e-6) and all(abs(mean / any_two - 1) < 0.4 for mean in nearby)
+
+
 def looks_periodic(fields: Tensor, axis: int) -> bool:
     """Whether the fields curve about as much across the two ends of an axis as inside it."""
     along = fields.movedim(axis, -1).flatten(0, -2)

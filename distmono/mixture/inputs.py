@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from distmono.core.arrays import as_fields
 from distmono.core.errors import InputError
+from distmono.mixture.domain import COORDINATES, check_extent
 from distmono.mixture.encoding import Encoding, vector_space
 from distmono.networks import Space
 
 _MOST_CONSTANTS = 16
-MOST_PARAMETERS = 64
-"""A longer plain vector is taken to hold one quantity at the nodes of a mesh."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +67,28 @@ class Inputs:
         if len({len(one) for one in arranged}) > 1:
             counts = (f"{key} has {len(one)}" for key, one in zip(self.keys, arranged, strict=True))
             raise InputError(f"the inputs differ in their numbers of samples: {', '.join(counts)}")
+        if hasattr(x, "keys") and any(line in x for line in COORDINATES):
+            lines = as_fields({line: x[line] for line in COORDINATES if line in x})
+            shapes = {line: values.shape for line, values in lines.items()}
+            for part in self.parts:
+                check_extent(part, np.shape(x[part.key]), shapes, lines.__getitem__)
         return arranged
 
     def encode(self, arranged: Sequence[Tensor]) -> Tensor:
         """Take arranged parts to the inside form, (samples, *space.shape)."""
-        return self.joined([p.encode(one) for p, one in zip(self.parts, arranged, strict=True)])
+        return self.joined(self.encode_each(arranged))
+
+    def encode_each(self, arranged: Sequence[Tensor]) -> list[Tensor]:
+        return [part.encode(one) for part, one in zip(self.parts, arranged, strict=True)]
+
+    def lost(self, arranged: Sequence[Tensor], encoded: Sequence[Tensor]) -> Tensor | None:
+        """Each sample's largest `Encoding.lost`, or None if all parts lie on their own grids."""
+        losses = [
+            part.lost(given.detach(), kept.detach())
+            for part, given, kept in zip(self.parts, arranged, encoded, strict=True)
+            if given.shape[2:] != part.grid.shape
+        ]
+        return torch.stack(losses).amax(0) if losses else None
 
     def joined(self, encoded: Sequence[Tensor]) -> Tensor:
         if len(encoded) == 1:
@@ -94,8 +112,7 @@ class Inputs:
         """The factor on a part's entries in a plain vector, which keeps the whole of unit size."""
 
         def quantities(one: Encoding) -> int:
-            short = one.plain is not None and math.prod(one.plain) <= MOST_PARAMETERS
-            return _entries(one) if short else one.space.channels
+            return _entries(one) if one.is_parameters else one.space.channels
 
         share = quantities(part) / sum(map(quantities, self.parts))
         return math.sqrt(share * self.space.size / _entries(part))

@@ -1,5 +1,6 @@
 """The mixture of neural operators of the mixture paper's Definition 3."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor
 
 from distmono import files
-from distmono.core import devices
+from distmono.core import devices, memory
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
 from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.inputs import Inputs
+from distmono.mixture.ranges import Ranges
 from distmono.mixture.symmetry import Symmetries
 from distmono.networks import Blueprint
 from distmono.trees import Prediction, bounds
@@ -47,7 +49,7 @@ class MoNO:
     """A mixture of neural operators: a tree of centres with an expert at each leaf.
 
     `bound` holds the weights of `bounds.features`, if the model has error bounds. `assumed` says
-    what was guessed about the data, in sentences.
+    what was guessed about the data, in sentences. A model of an early format has no `ranges`.
     """
 
     source: Inputs
@@ -60,13 +62,17 @@ class MoNO:
     envelopes: Envelopes
     bound: Sequence[float] | None = None
     assumed: Sequence[str] = ()
+    ranges: Ranges | None = None
 
     def assign(self, x: Any, device: Device = "auto") -> tuple[Tensor, Tensor]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
         _refuse_tracing()
-        fields, _ = self.symmetries.align(self.source.encode(self._arranged(x, device)))
+        arranged = self._arranged(x, device)
+        encoded = self.source.encode_each(arranged)
+        fields, _ = self.symmetries.align(self.source.joined(encoded))
         leaf = self.tree.assign(fields)
-        return leaf, self.envelopes.outside(self.probe.read(fields), leaf)
+        reach = self.envelopes.reach(self.probe.read(fields), leaf)
+        return leaf, self._unfamiliar(encoded, self.source.lost(arranged, encoded), reach, leaf)
 
     def answer(
         self,
@@ -83,34 +89,90 @@ class MoNO:
         """
         _refuse_tracing()
         arranged = self._arranged(x, device)
-        fields, points = self.source.encode(arranged), self._points(arranged, shape)
-        leaf = None if leaf is None else self._checked(leaf, fields)
-        y, *rest = self.answer_encoded(fields, self.experts.ask, leaf, judged)
+        points = self._points(arranged, shape)
+        leaf = None if leaf is None else self._checked(leaf, arranged[0])
+        y, *rest = self.answer_arranged(arranged, points, leaf, judged)
         return Prediction(self.target.decode(y, points), *rest)
 
-    def answer_encoded(
+    def answer_arranged(
         self,
-        fields: Tensor,
-        ask: Callable[[Tensor, Tensor], Tensor],
+        arranged: Sequence[Tensor],
+        points: Sequence[int],
         leaf: Tensor | None = None,
         judged: bool = True,
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """Predict for `fields` in the inside form; return `y`, `leaf`, `unfamiliar` and `error`.
+        """Do what `answer_encoded` does for inputs on any grid, and outputs wanted at `points`."""
+        self._require_memory(arranged[0], points)
+        encoded = self.source.encode_each(arranged)
+        lost = self.source.lost(arranged, encoded) if judged else None
+        y, leaf, unfamiliar, error = self.answer_encoded(
+            encoded, self.experts.ask, leaf, judged, lost
+        )
+        resampled = lost is not None or tuple(points) != self.target.grid.shape
+        if error is not None and resampled and self.target.plain is None:
+            # The bound was calibrated at the training grid's points.
+            between = self.target.interpolation_error(y.detach())
+            error = error + between.nan_to_num(torch.inf, torch.inf)
+        return y, leaf, unfamiliar, error
 
-        `y` is in the inside form too. `ask(fields, leaf)` evaluates the experts.
+    def answer_encoded(
+        self,
+        encoded: Sequence[Tensor],
+        ask: Callable[[Tensor, Tensor], Tensor],
+        leaf: Tensor | None = None,
+        judged: bool = True,
+        lost: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Return `y`, `leaf`, `unfamiliar` and `error` for each input's batch in the inside form.
+
+        `y` is in the inside form too. `ask(fields, leaf)` evaluates the experts, and `lost` is
+        `Inputs.lost`.
         """
-        fields, frame = self.symmetries.align(fields)
-        leaves = self.tree.assign(fields) if leaf is None else leaf
-        y = self.symmetries.ask(lambda x: ask(x, leaves), fields)
+        fields, frame = self.symmetries.align(self.source.joined(encoded))
+        y, leaves = self._ask_aligned(fields, ask, leaf)
         unfamiliar = error = None
         if judged:
             reach = self.envelopes.reach(self.probe.read(fields), leaves)
-            unfamiliar = self.envelopes.beyond(reach)
+            unfamiliar = self._unfamiliar(encoded, lost, reach, leaves)
             if self.bound is not None:
-                features = bounds.features(reach, self.target.size(y.detach()))
+                size = self.target.size(y.detach())
                 levels, weights = (devices.resident(part, y.device) for part in self._bound_terms)
-                error = (levels.index_select(0, leaves) + features @ weights).exp()
+                logarithm = levels.index_select(0, leaves) + bounds.features(reach, size) @ weights
+                error = bounds.voided(logarithm.exp(), unfamiliar, size)
         return self.symmetries.undo(y, frame), leaves, unfamiliar, error
+
+    def outputs(self, fields: Tensor) -> Tensor:
+        """The outputs for joined inputs, both in the inside form."""
+        aligned, frame = self.symmetries.align(fields)
+        return self.symmetries.undo(self._ask_aligned(aligned, self.experts.ask, None)[0], frame)
+
+    def _ask_aligned(
+        self, fields: Tensor, ask: Callable[[Tensor, Tensor], Tensor], leaf: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        leaves = self.tree.assign(fields) if leaf is None else leaf
+        return self.symmetries.ask(lambda x: ask(x, leaves), fields), leaves
+
+    def _unfamiliar(
+        self, encoded: Sequence[Tensor], lost: Tensor | None, reach: Tensor, leaf: Tensor
+    ) -> Tensor:
+        flags = self.envelopes.beyond(reach)
+        if self.ranges is not None:
+            flags = flags | self.ranges.exceeded(self.source, encoded)
+        if lost is not None:
+            flags = flags | self.envelopes.too_fine(lost, leaf)
+        return flags
+
+    def _require_memory(self, batch: Tensor, points: Sequence[int]) -> None:
+        """Refuse a batch on the CPU unless two copies of each form that it takes would fit."""
+        if batch.is_cpu:
+            result = self.target.space.channels * math.prod(points)
+            values = self._inside_values + (2 * result if self.target.double else result)
+            count = batch.shape[0]
+            memory.require(2 * 4 * values * count, f"predicting {count:,} samples at once")
+
+    @cached_property
+    def _inside_values(self) -> int:
+        return self.source.space.size + self.target.space.size
 
     def _arranged(self, x: Any, device: Device) -> Sequence[Tensor]:
         parts = self.source.arrange(x)
@@ -182,6 +244,7 @@ class MoNO:
             "more_inputs": [part.describe() for part in self.source.parts[1:]],
             "symmetries": self.symmetries.describe(),
             "bound": self.bound and list(self.bound),
+            "ranges": self.ranges and self.ranges.describe(),
             "output": self.target.describe(),
             "expert": {"kind": blueprint.kind, "options": blueprint.options},
             "assumed": list(self.assumed),
@@ -206,9 +269,9 @@ class MoNO:
 
     @classmethod
     def restore(
-        cls, description: Mapping[str, Any], read: Callable[[str], bytes], memory: int | None
+        cls, description: Mapping[str, Any], read: Callable[[str], bytes], budget: int | None
     ) -> "MoNO":
-        """Rebuild the tree now, and each expert when it is first asked."""
+        """Rebuild the tree now, and each expert when it is first asked, within `budget` bytes."""
         tensors = safetensors.torch.load(read(_TREE))
         records = [description["input"], *description["more_inputs"], description["output"]]
         *parts, target = (
@@ -223,10 +286,11 @@ class MoNO:
         leaves = [Leaf(**record) for record in description["leaves"]]
         if len(leaves) != len(tree.leaves):
             raise ValueError(f"it lists {len(leaves)} leaves for a tree of {len(tree.leaves)}")
-        experts = Experts(blueprint, partial(read_leaf, read, _LEAF), memory)
+        experts = Experts(blueprint, partial(read_leaf, read, _LEAF), budget)
         probe = Probe(*(tensors[f"probe.{name}"] for name in ("mean", "root", "basis")))
         envelopes = Envelopes(tensors["envelopes"])
-        trust = probe, envelopes, description["bound"], description["assumed"]
+        ranges = description["ranges"] and Ranges.restore(description["ranges"])
+        trust = probe, envelopes, description["bound"], description["assumed"], ranges
         return cls(source, target, symmetries, tree, experts, leaves, *trust)
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from distmono.mixture.encoding import Encoding
-from distmono.mixture.inputs import MOST_PARAMETERS
 
 _ROUND_OFF = 1e-14
 _LARGE_LEVEL = 16
 _OUTPUT_LEVEL = 4
 _JUMP = 30
+_DECADES = 30  # the ratio of a parameter's largest values to its smallest, for a logarithm
 
 
 def standardised(encoding: Encoding, sample: Tensor, is_output: bool) -> Encoding:
@@ -23,8 +23,11 @@ def standardised(encoding: Encoding, sample: Tensor, is_output: bool) -> Encodin
     Outputs keep a mean of a few standard deviations, so that the relative error of a typical one is
     well defined.
     """
-    plain = encoding.plain
-    by_entry = plain is not None and (not is_output or math.prod(plain) <= MOST_PARAMETERS)
+    if encoding.is_parameters and not (is_output or encoding.complex):
+        knees = torch.tensor([[_knee(column) for column in sample[:, 0].T]], dtype=torch.float64)
+        encoding = replace(encoding, knees=knees if knees.any() else None)
+        sample = encoding.compressed(sample)
+    by_entry = encoding.is_parameters or (encoding.plain is not None and not is_output)
     inside = sample.flatten(2)[
         ..., slice(None) if encoding.mask is None else encoding.mask.flatten()
     ]
@@ -45,6 +48,25 @@ def standardised(encoding: Encoding, sample: Tensor, is_output: bool) -> Encodin
     scale = left if is_output else varying.where(varying > 1e-6 * left, left)
     shape = (len(scale), -1, *[1] * (sample.ndim - 3))
     return replace(encoding, scale=scale.where(scale > 0, 1).view(shape), offset=offset.view(shape))
+
+
+def _knee(values: Tensor) -> float:
+    """The knee of a parameter whose `values` are spread evenly over decades, and otherwise 0.
+
+    Values that are uniform between 0 and 1 span decades too, but their logarithms are more skewed.
+    """
+    sizes = values[values != 0].abs()
+    if 2 * len(sizes) <= len(values) or values.min() < 0 < values.max():
+        return 0.0
+    low, high = sizes.quantile(sizes.new_tensor([0.01, 0.99]))
+    if high < _DECADES * low or 2 * _skewness(sizes.log()) > _skewness(sizes / high):
+        return 0.0
+    return float(sizes.min()) / 10
+
+
+def _skewness(values: Tensor) -> float:
+    centred = values - values.mean()
+    return abs(float(centred.pow(3).mean() / centred.square().mean() ** 1.5))
 
 
 def differs_in_scale(sample: Tensor, axis: int) -> bool:

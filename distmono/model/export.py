@@ -30,7 +30,9 @@ def export(mono: MoNO, file: str) -> None:
     if mono.info()["total_bytes"] >= _MOST_BYTES:
         raise InputError("the experts take over 2 GiB, which one ONNX file cannot hold")
     examples, content = _examples(mono), io.BytesIO()
-    outputs = ["y", "leaf", "unfamiliar", *["error"] * (mono.bound is not None)]
+    outputs = ["y", "leaf", "unfamiliar"]
+    if mono.bound is not None:
+        outputs.append("error")
     inputs = (
         ["x"] if len(examples) == 1 else [f"x_{k}" if k in outputs else k for k in mono.source.keys]
     )
@@ -73,8 +75,8 @@ class _Graph(nn.Module):
 
     def forward(self, *x: Tensor) -> tuple[Tensor, ...]:
         source, target = self.mono.source, self.mono.target
-        fields = source.joined([_encoded(*pair) for pair in zip(source.parts, x, strict=True)])
-        y, *rest = self.mono.answer_encoded(fields, self._ask)
+        encoded = [_encoded(*pair) for pair in zip(source.parts, x, strict=True)]
+        y, *rest = self.mono.answer_encoded(encoded, self._ask)
         y, count = target.physical(y, target.grid.shape), target.channels
         parts = [
             target.callers(y[:, start : start + count])

@@ -20,6 +20,7 @@ from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.stages import train
+from distmono.mixture.training.survey import grouping_of
 from distmono.model.model import Model
 from distmono.model.verdict import TOLERANCES, batch_size
 from distmono.problems import Family, sources
@@ -32,7 +33,7 @@ from distmono.work.runner import Runner
 
 _VALIDATION = 64
 _RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay", "seed"}
-_RETRAINABLE |= {"optimiser", "slopes", "emphasis", "effort", "overlap", "picked"}
+_RETRAINABLE |= {"optimiser", "slopes", "emphasis", "effort", "overlap", "picked", "groups"}
 
 
 def fit(data: Data | os.PathLike[str], *, device: Device = "auto", **settings: Any) -> Model:
@@ -69,9 +70,10 @@ def retrain(
     with _workplace(device) as (runner, work):
         usual = mono.source.keys, mono.target.key
         with open_pairs(_as_data(data), chosen.x, chosen.y, usual) as pairs:
-            sharding = Sharding(
-                work, mono.source, mono.target, mono.symmetries, mono.tree, mono.probe, chosen, leaf
-            )
+            pairs.check_extent(mono.source)
+            grouping = grouping_of(pairs, chosen, mono.source, mono.target)
+            parts = mono.source, mono.target, mono.symmetries, mono.tree, mono.probe
+            sharding = Sharding(work, *parts, chosen, grouping, only=leaf)
             counts = sharding.write(pairs)
             if not counts[leaf, :, 0].any():
                 raise InputError(f"no sample reaches leaf {leaf}")

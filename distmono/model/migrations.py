@@ -9,8 +9,28 @@ VERSION = 4
 
 
 def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
-    manifest = _from_version_1(manifest) if manifest["version"] == 1 else manifest
-    return manifest | {"mixture": manifest["mixture"] and _completed(manifest["mixture"])}
+    version = manifest["version"]
+    if version == 1:
+        manifest = _from_version_1(manifest)
+    if version < 4 and manifest["mixture"]:
+        manifest = manifest | {"mixture": _from_version_3(_completed(manifest["mixture"]))}
+    return manifest
+
+
+def _from_version_3(mixture: dict[str, Any]) -> dict[str, Any]:
+    """Convert a mixture's record of version 3, which has no ranges and takes no logarithms.
+
+    It shifts an input by its lowest modes however faint they are. To give the same answers it goes
+    on doing so, except where those modes are round-off.
+    """
+    linear = {"knees": None}
+    converted = {
+        "input": linear | mixture["input"],
+        "more_inputs": [linear | record for record in mixture["more_inputs"]],
+        "output": linear | mixture["output"],
+        "symmetries": {"faint_mode": 1e-6} | mixture["symmetries"],
+    }
+    return {"ranges": None} | mixture | converted
 
 
 def _completed(mixture: dict[str, Any]) -> dict[str, Any]:

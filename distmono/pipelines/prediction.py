@@ -15,11 +15,10 @@ from distmono import files
 from distmono.core import devices
 from distmono.core.arrays import as_double, as_numpy, norm, ratio
 from distmono.core.errors import InputError
-from distmono.mixture import Inputs, MoNO
-from distmono.mixture.domain import remarks
+from distmono.mixture import Encoding, Inputs, MoNO
+from distmono.mixture.domain import check_extent, remarks
 from distmono.mixture.training.pairs import USUAL_KEYS, Keys, as_keys, open_pairs
 from distmono.model.model import Model, load
-from distmono.networks.losses import relative_errors
 from distmono.problems import Family
 from distmono.problems.family_files import table
 from distmono.trees import Prediction
@@ -27,6 +26,7 @@ from distmono.work.runner import Runner
 
 _BLOCK_VALUES = 1 << 21
 _BLOCKS_AT_ONCE = 32
+_VANISHING = 1e-6
 _REMEDY = "name it with --x, or take the starts of trajectories with --time"
 
 Note = Callable[[str], object]
@@ -95,6 +95,7 @@ def _inputs(
                 raise InputError(f"{key} holds no samples")
             for remark in remarks(data, arrays, key, part):
                 note(remark)
+            check_extent(part, arrays.shapes[key], arrays.shapes, arrays.read)
     given = sum(math.prod(arrays.shapes[key][1:]) for key in keys)
     largest = max(given, math.prod(shape or ()), mono.target.space.size)
     return _blocks(arrays, str(data), keys, mono.source, max(1, _BLOCK_VALUES // largest))
@@ -147,16 +148,18 @@ def evaluate(
     """Relative L2 errors on a file or named arrays, in their own units and on their own grid.
 
     For a model with error bounds, `coverage` is the share of the errors that lie within theirs, and
-    `bound_ratio` the median of a bound over its error.
+    `bound_ratio` the median of a finite bound over its error, or None if no bound is finite. An
+    answer that is not finite has an infinite error.
     """
     judge = _family_errors if model.reduced else _mixture_errors
     errors, answers = judge(model, data, x, y, note)
-    error = torch.cat(errors)
+    error = torch.cat(errors).nan_to_num(math.inf, math.inf)
     leaf, unfamiliar, *bound = map(torch.cat, zip(*answers, strict=True))
     overall = _summary(error, unfamiliar)
     if bound:
         overall["coverage"] = float((error <= bound[0]).float().mean())
-        overall["bound_ratio"] = float((bound[0] / error.clamp_min(1e-30)).median().clamp_max(1e30))
+        ratios = (bound[0].double() / error.clamp_min(1e-30))[bound[0].isfinite()]
+        overall["bound_ratio"] = float(ratios.median()) if len(ratios) else None
     by_leaf = [
         {"leaf": number} | _summary(error[leaf == number], unfamiliar[leaf == number])
         for number in leaf.unique().tolist()
@@ -175,14 +178,25 @@ def _mixture_errors(
             for key, part in zip(pairs.x, source.parts, strict=False):
                 for remark in remarks(data, pairs.arrays, key, part):
                     note(remark)
+        pairs.check_extent(source)
         for rows in pairs.spans(4 * _BLOCK_VALUES):
             inputs, labels = pairs.read(rows, source, target)
             points, inputs = labels.shape[2:], [devices.moved(one, device) for one in inputs]
-            found, *rest = mono.answer_encoded(source.encode(inputs), mono.experts.ask)
-            root = target.grid.with_shape(points).weights().sqrt()
-            errors.append(relative_errors(target.physical(found, points).cpu(), labels, root))
+            found, *rest = mono.answer_arranged(inputs, points)
+            errors.append(_relative_errors(target, target.physical(found, points).cpu(), labels))
             answers.append([part.cpu() for part in rest if part is not None])
     return errors, answers
+
+
+def _relative_errors(target: Encoding, found: Tensor, labels: Tensor) -> Tensor:
+    """The relative L2 errors of an arranged batch.
+
+    A label that vanishes is replaced, as the denominator, by the size of the training outputs.
+    """
+    weights = target.grid.with_shape(labels.shape[2:]).weights()
+    root = (weights / weights.sum()).sqrt()
+    usual, sizes = norm((target.scale * root)[None]), norm(labels * root)
+    return norm((found - labels) * root) / sizes.where(sizes > _VANISHING * usual, usual)
 
 
 def _family_errors(
@@ -196,7 +210,7 @@ def _family_errors(
             if u.shape[1:] != (size,):
                 raise InputError(f"{pairs.y} must be (samples, {size}), not {tuple(u.shape)}")
             found, *rest = model.answer(weights).arrays().values()
-            errors.append(ratio(norm(found - u), norm(u)))
+            errors.append(ratio(norm(found - u), norm(u)).where(norm(found).isfinite(), math.inf))
             answers.append(rest)
     return errors, answers
 

@@ -3,10 +3,10 @@
 A regression on the validation samples predicts the logarithm of the error from a few features. The
 calibration samples, which chose nothing else, then say how far above that prediction nine errors in
 ten stay. The guarantee needs only that new inputs are drawn as those were; the regression makes the
-bound tight.
+bound tight. Where samples come in groups, only the groups need be drawn alike, and each counts as
+one sample.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,10 +19,14 @@ _SHRINKAGE = 2.0  # as many samples, at the overall level, as are added to each 
 
 
 class Errors(NamedTuple):
-    """The relative errors, (samples,), and features, (samples, k), of one leaf's held-out data."""
+    """The relative errors, (samples,), and features, (samples, k), of one leaf's held-out data.
+
+    `groups`, (samples,), numbers each sample's group across all leaves. None means independence.
+    """
 
     errors: Tensor
     features: Tensor
+    groups: Tensor | None = None
 
 
 def features(reach: Tensor, size: Tensor) -> Tensor:
@@ -34,6 +38,15 @@ def features(reach: Tensor, size: Tensor) -> Tensor:
     return torch.cat([logs, reach[:, :1].clamp_max(4)], dim=1)
 
 
+def voided(error: Tensor, unfamiliar: Tensor, size: Tensor) -> Tensor:
+    """The bounds `error`, made infinite where the input is unfamiliar or the answer not finite.
+
+    `size` is the norm of each answer.
+    """
+    sound = ~unfamiliar & (size < torch.inf) & (error < torch.inf)
+    return error.where(sound, torch.inf)
+
+
 def calibrate(
     validation: Sequence[Errors], calibration: Sequence[Errors]
 ) -> tuple[list[float], list[float]] | None:
@@ -42,7 +55,7 @@ def calibrate(
     Returns `weights` and each leaf's `level`, or None if too few samples were held out. Each
     argument has an entry for each leaf.
     """
-    x, y, leaf = _gathered(validation)
+    x, y, leaf, _ = _gathered(validation)
     if not len(y):
         return None
     counts = leaf.bincount(minlength=len(validation))
@@ -53,25 +66,34 @@ def calibrate(
         rest = y - x @ weights
         sums = torch.zeros_like(levels).index_add_(0, leaf, rest - rest.mean())
         levels = sums / (counts + _SHRINKAGE)
-    x, y, leaf = _gathered(calibration)
-    margin = _quantile(y - x @ weights - levels[leaf])
+    x, y, leaf, groups = _gathered(calibration)
+    margin = _quantile(y - x @ weights - levels[leaf], groups)
     return None if margin is None else (weights.tolist(), (levels + margin).tolist())
 
 
 def level_alone(weights: Sequence[float], calibration: Errors) -> float | None:
     """The conformal level of one refitted leaf, from its own calibration samples."""
-    x, y, _ = _gathered([calibration])
-    return _quantile(y - x @ x.new_tensor(weights))
+    x, y, _, groups = _gathered([calibration])
+    return _quantile(y - x @ x.new_tensor(weights), groups)
 
 
-def _gathered(leaves: Sequence[Errors]) -> tuple[Tensor, Tensor, Tensor]:
-    errors, x = (torch.cat(parts).double() for parts in zip(*leaves, strict=True))
+def _gathered(leaves: Sequence[Errors]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The features, logarithmic error, leaf and group of every sample whose error is known."""
+    errors = torch.cat([one.errors for one in leaves]).double()
+    x = torch.cat([one.features for one in leaves]).double()
     leaf = torch.repeat_interleave(torch.tensor([len(one.errors) for one in leaves]))
+    labels = [one.groups for one in leaves if one.groups is not None]
+    groups = torch.cat(labels) if labels else torch.arange(len(errors))
     known = ~errors.isnan()
-    return x[known], errors[known].clamp(_TINY, 1 / _TINY).log(), leaf[known]
+    return x[known], errors[known].clamp(_TINY, 1 / _TINY).log(), leaf[known], groups[known]
 
 
-def _quantile(scores: Tensor) -> float | None:
-    """The order statistic that a new score stays under with probability `COVERAGE` or more."""
-    rank = math.ceil(COVERAGE * (len(scores) + 1))
-    return float(scores.kthvalue(rank).values) if rank <= len(scores) else None
+def _quantile(scores: Tensor, groups: Tensor) -> float | None:
+    """The order statistic that a new group's score stays under with probability `COVERAGE` or more.
+
+    Each group has a weight of one, which its samples share, and so has the new one.
+    """
+    scores, order = scores.sort()
+    _, group, sizes = groups[order].unique(return_inverse=True, return_counts=True)
+    enough = (1 / sizes.double())[group].cumsum(0) >= COVERAGE * (len(sizes) + 1) - 1e-9
+    return float(scores[enough][0]) if enough.any() else None

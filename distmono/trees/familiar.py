@@ -19,6 +19,7 @@ _QUANTILE = 0.99
 _MARGIN = 1.1
 # Inputs are scaled to unit spread, so this much is round-off.
 _NEGLIGIBLE = 1e-4
+_SLIGHT_DETAIL = 1e-2
 
 
 def usual_limit(sizes: Tensor, margin: float) -> Tensor:
@@ -96,6 +97,11 @@ class Envelopes:
     def beyond(reach: Tensor) -> Tensor:
         # Written so that a reading that overflowed counts as outside.
         return ~((reach[:, 0] <= 1) & (reach[:, 1] <= 1))
+
+    def too_fine(self, lost: Tensor, leaf: Tensor) -> Tensor:
+        """Whether the detail that resampling `lost` exceeds the usual remainder of each `leaf`."""
+        usual = resident(self.rows, leaf.device)[:, -1].index_select(0, leaf)
+        return ~(lost <= usual.clamp_min(_SLIGHT_DETAIL))
 
     def outside(self, readings: Tensor, leaf: Tensor) -> Tensor:
         return self.beyond(self.reach(readings, leaf))

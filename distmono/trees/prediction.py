@@ -13,7 +13,8 @@ class Prediction(_Answer):
     """For each input: the answer, the leaf that gave it, and whether it is unfamiliar there.
 
     It unpacks to those three. `error` is a bound on each answer's relative L2 error that holds for
-    nine inputs in ten, or None if the model has no bounds.
+    nine inputs in ten, or None if the model has no bounds. It is infinite for an unfamiliar input,
+    and for an answer that is not finite.
     """
 
     error: Any

@@ -123,15 +123,27 @@ def test_a_stride_may_not_change_the_models_domain(model, run, line):
     assert "--stride 3 would move the boundary" in run(f"{line} --stride 3", 2)
 
 
-def test_another_grid_or_extent_is_remarked_on(model, data, capsys):
-    for length, warnings in [(1, 0), (2, 1)]:
-        files.write_arrays("own.npz", data | {"x-coordinate": np.arange(32) / 32 * length})
-        with pytest.raises(SystemExit):
-            main(["evaluate", "model", "own.npz", "--stride", "2", "--json"])
-        output = capsys.readouterr()
-        assert json.loads(output.out)["samples"] == 1000
-        assert "16 points a sample, resampled to the model's 32" in output.err
-        assert output.err.count("warning: x-coordinate spans") == warnings
+def test_another_grid_is_remarked_on_and_its_json_is_valid(model, data, capsys):
+    files.write_arrays("own.npz", data | {"x-coordinate": np.arange(32) / 32})
+    with pytest.raises(SystemExit, match="0"):
+        main(["evaluate", "model", "own.npz", "--stride", "2", "--json"])
+    output = capsys.readouterr()
+    result = json.loads(output.out, parse_constant=pytest.fail)
+    assert (result["samples"], result["unfamiliar"], result["bound_ratio"]) == (1000, 1000, None)
+    assert "16 points a sample, resampled to the model's 32" in output.err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "evaluate model own.npz",
+        "predict model own.npz --out y.npz",
+        "train own.npz --out model --retrain 0",
+    ],
+)
+def test_another_extent_is_refused(model, data, run, line):
+    files.write_arrays("own.npz", data | {"x-coordinate": np.arange(32) / 32 * 1.045})
+    assert "x-coordinate spans 1.012" in run(line, 2)
 
 
 def test_a_lone_channel_may_come_first_or_last(model, data):

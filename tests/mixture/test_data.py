@@ -42,6 +42,41 @@ def test_parameters_in_any_units_are_recognised_and_keep_their_length():
         model.predict(np.ones((5, 7)))
 
 
+@pytest.mark.parametrize("count", [5, 7, 20, 50])
+def test_parameters_of_one_size_are_no_field(count):
+    model, _ = fitted({"p": uniform(0, count)}, smooth(0), steps=1)
+    with pytest.raises(dm.InputError, match=rf"takes \(samples, {count}\)$"):
+        model.predict(uniform(0, count + 1))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        smooth(0),
+        uniform(0, 1) * (1 + T),
+        np.cos(np.pi / 2 * np.arange(16) + 2 * np.pi * uniform(0, 1)),
+        uniform(0, 40),  # Noise, but of the output's length.
+    ],
+)
+def test_short_fields_are_fields(x):
+    assert fitted({"x": x}, x.cumsum(1), steps=1)[0].info()["input"]["has_grid"]
+
+
+def test_parameters_that_span_decades_are_taken_by_their_logarithms(tmp_path):
+    exponents = 6 * uniform(0, 2) - 9
+    p = np.c_[10 ** exponents[:, 0], -1e-20 * 10 ** exponents[:, 1], uniform(1) - 1]
+    model, error = fitted({"p": p}, exponents @ [T, T**2] + p[:, 2:])
+    assert error < 0.02
+    assert (model.mono.source.parts[0].knees > 0).tolist() == [[True, True, False]]
+    model.save(tmp_path / "model")
+    assert np.array_equal(dm.load(tmp_path / "model").predict(p), model.predict(p))
+    beyond = model.answer(p[:3] * [[0, 1, 1], [-1, 1, 1], [1, 1e8, 1]])
+    assert np.isfinite(beyond.y).all()
+    assert beyond.unfamiliar.all()
+    pytest.importorskip("onnxruntime")
+    model.export(tmp_path / "model.onnx")  # It checks the file's answers against the model's.
+
+
 def test_scalars_go_in_and_come_out():
     assert fitted({"s": uniform(0)}, 1e-9 * (uniform(0) ** 2 - 2))[1] < 0.05
 

@@ -8,6 +8,7 @@ import distmono as dm
 from distmono.backends import Backend, NumbaBackend
 from distmono.backends.numba import mixture as numba_mixture
 from distmono.mixture import Symmetries
+from distmono.mixture.peaks import peak_angles
 from distmono.mixture.training import trials
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
@@ -77,6 +78,59 @@ def test_predictions_respect_the_squares_symmetries(expert, options):
         lambda f: np.rot90(f, 1, (1, 2)),
     ):
         assert gap(model.predict(move(a)), move(model.predict(a))) < 1e-5
+
+
+def flows(count, seed, lowest):
+    """Incompressible velocities, (count, 2, 12, 12), with wavenumbers `lowest` and the next."""
+    kx, ky = np.fft.fftfreq(12, 1 / 12)[:, None], np.arange(7)
+    band = (lowest <= np.hypot(kx, ky)) & (np.hypot(kx, ky) <= lowest + 1)
+    stream = np.fft.rfft2(np.random.default_rng(seed).normal(size=(count, 12, 12))) * band
+    return np.float32(np.fft.irfft2(np.stack([1j * ky * stream, -1j * kx * stream], 1)))
+
+
+def gradient_size(model, x):
+    """The largest norm, over the samples, of the gradient of a unit functional of the output."""
+    x = torch.tensor(x, requires_grad=True)
+    y = model.predict(x).flatten(1)
+    (y @ torch.linspace(-1, 1, y.shape[1])).sum().backward()
+    return x.grad.flatten(1).norm(dim=1).max() / torch.linspace(-1, 1, y.shape[1]).norm()
+
+
+@pytest.mark.parametrize("lowest", [1, 2])
+def test_inputs_without_the_lowest_mode_are_shifted_by_their_peak(lowest, tmp_path):
+    x, new = flows(400, 0, lowest), flows(40, 1, lowest)
+    dm.fit({"x": x, "y": x}, **QUICK, symmetries=["shift"], periodic=True).save(tmp_path / "model")
+    model = dm.load(tmp_path / "model")
+    assert (model.mono.symmetries.shifts, model.mono.symmetries.faint_mode) == ([-2, -1], None)
+    moved = model.predict(np.roll(new, (3, 5), (2, 3)))
+    assert gap(moved, np.roll(model.predict(new), (3, 5), (2, 3))) < 1e-4
+    shear = new[:, :, :1].repeat(12, 2)
+    assert gradient_size(model, np.concatenate([new, shear, 0 * new])) < 20
+    pytest.importorskip("onnxruntime")
+    model.export(tmp_path / "model.onnx")  # It checks the file's answers against the model's.
+
+
+def test_one_input_whose_lowest_mode_is_faint_is_shifted_by_its_peak(tmp_path):
+    model = dm.fit(DATA, **QUICK, symmetries=["shift", "mirror"])
+    spectrum = np.fft.rfft(DATA["x"][:40])
+    spectrum[:, 1] *= np.resize([0, 1e-7, 1e-4, 1], 40)
+    x = np.fft.irfft(spectrum).astype(np.float32)
+    y = model.predict(x)
+    assert gap(model.predict(np.roll(x, 5, 1)), np.roll(y, 5, 1)) < 1e-4
+    assert gap(model.predict(-mirrored(x)), -mirrored(y)) < 1e-4
+    assert gradient_size(model, x) < 20
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model.export(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(str(tmp_path / "model.onnx"))
+    assert gap(session.run(["y"], {"x": x})[0], y) < 1e-4
+
+
+@given(st.floats(0, 2 * np.pi), st.floats(0, 2 * np.pi))
+def test_a_peak_is_found_between_the_points(first, second):
+    s, t = torch.arange(24)[:, None] * np.pi / 12, torch.arange(17) * 2 * np.pi / 17
+    x = (s - first).cos() + (2 * (s - first)).cos() + (t - second).cos()
+    found = peak_angles(x[None, None], [-2, -1], [])[0]
+    assert ((found - torch.tensor([first, second])) / 2).sin().abs().max() < 0.002
 
 
 def test_a_scalar_output_is_invariant():

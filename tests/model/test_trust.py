@@ -60,7 +60,7 @@ def test_calibration_samples_choose_nothing_but_the_bounds(model):
     spoilt = dm.fit({"x": DATA["x"], "y": DATA["y"] * (1 + 3 * held[:, None])}, **SETTINGS)
     ours, theirs = model.answer(NEW["x"]), spoilt.answer(NEW["x"])
     assert np.array_equal(ours.y, theirs.y)
-    assert (theirs.error > 3 * ours.error).all()
+    assert (theirs.error > 3 * ours.error)[~ours.unfamiliar].all()
 
 
 def test_a_leaf_that_is_fitted_again_gets_new_bounds(model):

@@ -1,4 +1,5 @@
-from typing import Annotated
+import math
+from typing import Annotated, Any
 
 import typer
 
@@ -32,15 +33,26 @@ def command(
     source = excerpt.of(data, samples, stride, time, shape)
     result = evaluate(load(model, memory_mb=memory_mb), source, x, y, display.note)
     if json:
-        display.as_json(result)
+        display.as_json(_with_nulls(result))
         return
     display.say(f"Mean relative L2 error: {result['mean_error']:.4g}")
     if "coverage" in result:
         share, ratio = result.pop("coverage"), result.pop("bound_ratio")
-        display.say(
-            f"Bounds cover {share:.1%} of the errors; the median is {ratio:.2g} times its error."
-        )
+        covered = f"Bounds cover {share:.1%} of the errors"
+        if ratio is None:
+            display.say(f"{covered}, but none of them is finite.")
+        else:
+            display.say(f"{covered}; the median is {ratio:.2g} times its error.")
     display.say("")
     by_leaf = result.pop("by_leaf")
     rows = [{"leaf": "all"} | result, *by_leaf]
     display.table([{name.replace("_", " "): cell for name, cell in row.items()} for row in rows])
+
+
+def _with_nulls(value: Any) -> Any:
+    """Replace each infinite number, which JSON cannot hold, by None."""
+    if isinstance(value, dict):
+        return {name: _with_nulls(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_with_nulls(entry) for entry in value]
+    return None if value == math.inf else value

@@ -30,6 +30,14 @@ def command(
         list[str] | None,
         typer.Option(metavar="KEY", help="An array with no grid: parameters, or a mesh's values."),
     ] = None,
+    groups: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            help="An array of labels, such as each step's trajectory. Samples with one label are "
+            "held out together. Default: the runs that the data shows.",
+        ),
+    ] = None,
     symmetry: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="shift, mirror or swap. Default: those of --problem."),
@@ -90,6 +98,7 @@ def command(
     from distmono.model import folder as model_folder
     from distmono.model.model import Model, load
     from distmono.networks.curves import Recording
+    from distmono.work.folders import clear_work
 
     named: dict[str, Any] = {
         "leaves": leaves,
@@ -98,7 +107,7 @@ def command(
         "y": y,
         "placement": placement,
     }
-    named |= {"parameters": parameters, "symmetries": symmetry}
+    named |= {"parameters": parameters, "groups": groups, "symmetries": symmetry}
     values: dict[str, Any] = (
         {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
     )
@@ -135,7 +144,7 @@ def command(
         equation = problems.create(problem, own, {}) if problem else None
         mono = candidates.finished(Recording(connect(), tensorboard) if tensorboard else connect())
     Model(mono, problem=equation).save(out, overwrite=overwrite)
-    files.remove(work)
+    clear_work(work)
     show(load(out))
     display.say(f"\nNext: distmono evaluate {shlex.quote(out)} TEST_DATA")
 

@@ -57,7 +57,8 @@ def verified(found: Survey, names: Sequence[str], demanded: bool) -> tuple[Symme
             where = (
                 f"{name} of ax{'is' if len(place) == 1 else 'es'} {' and '.join(map(str, place))}"
             )
-            for candidate, remark in _candidates(kept, name, place):
+            for proposed, remark in _candidates(kept, name, place):
+                candidate = proposed.suited_to(found.x)
                 aligned, told = _errors(found, candidate, place[0] if name == "shift" else None)
                 if not any(beats(rival, aligned, _LEAST_GAIN) for rival in (errors, told)):
                     kept, errors = candidate, aligned
@@ -110,7 +111,7 @@ def validation_errors(found: Survey, mono: MoNO) -> Tensor:
 
 def _misses(found: Survey, mono: MoNO, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The labels of some `rows` and the mixture's errors on them, weighted by quadrature."""
-    answers = mono.answer_encoded(found.x[rows], mono.experts.ask, judged=False)[0]
+    answers = mono.outputs(found.x[rows])
     y, root = found.y[rows], RelativeLoss(found.target.space, found.target.mask).root
     return (y * root).flatten(1), (y - answers) * root
 
@@ -119,7 +120,7 @@ def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]
     """The axes, or pairs of axes, on which the grids and the masks allow the symmetry."""
     if found.source.field is None:
         return []
-    grids = [kept.source.grid, *[kept.target.grid] * kept.moves_output]
+    grids = [kept.source.grid, kept.target.grid] if kept.moves_output else [kept.source.grid]
     masks = [part.mask for part in (*found.source.parts, found.target) if part.mask is not None]
     axes = [
         axis
@@ -157,7 +158,7 @@ def _candidates(
                 odd = [
                     side for side, sign in zip(("input", "output"), signs, strict=True) if sign < 0
                 ]
-                remark = f", with a change of sign in the {' and the '.join(odd)}," * bool(odd)
+                remark = f", with a change of sign in the {' and the '.join(odd)}," if odd else ""
                 yield replace(kept, mirrors=[*kept.mirrors, (*place, *signs)]), remark
 
 

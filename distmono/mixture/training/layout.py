@@ -20,7 +20,7 @@ from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.units import differs_in_scale
 from distmono.networks import Space
 
-_SHORT = 32
+_FEWEST_POINTS, _SHORT = 8, 32
 _GLIMPSE_VALUES = 1 << 20
 
 
@@ -44,14 +44,10 @@ def provisional(
     plain = key in settings.parameters or len(shape) == 1
     if grid and not plain:
         plain = grid.shape not in (tuple(shape[-grid.ndim :]), tuple(shape[1 : 1 + grid.ndim]))
-    if not plain and len(shape) == 2 and (dimensions != 1 or shape[1] == 1):
-        several = dimensions is not None and side == "x" and len(pairs.x) > 1
-        mixed = dimensions is None and shape[1] <= _SHORT and differs_in_scale(glimpse, 1)
-        plain = several or mixed or (shape[1] <= MOST_CHANNELS and dimensions in (None, 1))
-        if plain:
-            reason = (
-                "its entries differ greatly in scale" if mixed else "it is too short for a field"
-            )
+    if not plain and len(shape) == 2:
+        reason = _why_no_field(pairs, side, settings, dimensions, glimpse)
+        if reason:
+            plain = True
             assumed.append(f"{key} is taken as {shape[1]} parameters, with no grid: {reason}.")
     if plain:
         _refuse_a_stride(pairs, key)
@@ -68,6 +64,33 @@ def provisional(
         assumed.append(f"{key} has {channels} channels, on axis {axis}.")
     space = Space(Grid(shape[1:]), channels * (1 + complex_))
     return _in_own_units(key, space, axis, pairs.mask(mask, space.grid.shape), None, complex_)
+
+
+def _why_no_field(
+    pairs: Pairs, side: str, settings: MixtureSettings, dimensions: int | None, rows: Tensor
+) -> str | None:
+    """The reason to take `rows`, (samples, entries), for plain vectors, or None for fields."""
+    length, too_short = rows.shape[1], "it is too short for a field"
+    if length == 1:
+        return too_short
+    if dimensions is not None:
+        beside_fields = dimensions > 1 and side == "x" and len(pairs.x) > 1
+        return f"fields have {dimensions} axes" if beside_fields else None
+    if length <= _SHORT and differs_in_scale(rows, 1):
+        return "its entries differ greatly in scale"
+    if length <= MOST_CHANNELS:
+        return too_short
+    has_points = pairs.arrays.shapes.get("x-coordinate") == (length,)
+    if has_points or getattr(settings, f"{side}_mask"):
+        return None
+    if length < _FEWEST_POINTS:
+        return too_short
+    # Noise is a field too, if the output or a setting shows that it has a grid.
+    shared = length > _SHORT and length in pairs.arrays.shapes[pairs.y][1:]
+    on_a_grid = shared or (len(pairs.x) == 1 and (settings.periodic or settings.symmetries))
+    if side == "x" and not on_a_grid and geometry.neighbours_are_unrelated(rows):
+        return "neighbouring entries are unrelated"
+    return None
 
 
 def _glimpse(first: np.ndarray) -> Tensor:

@@ -90,7 +90,8 @@ class NodeFit:
             self.shard.count, mean if math.isfinite(mean) else None, *record["sizes"].tolist()
         )
         held = (
-            bounds.Errors(record["own"][rows], record["features"][rows]) for rows in (chose, checks)
+            bounds.Errors(record["own"][rows], record["features"][rows], record["group"][rows])
+            for rows in (chose, checks)
         )
         return Evidence(
             leaf, errors, record["envelope"], next(held), next(held), float(record["seconds"])
@@ -248,11 +249,11 @@ def measured(
 ) -> dict[str, Tensor]:
     """Evaluate an expert on the held-out samples of `shard`.
 
-    The result has a row for each: its `role`, its relative error in the loss's norm (`errors`) and
-    in the caller's units (`own`), and the `features` of its conformal bound, (samples, 4).
+    The result has a row for each: its `role` and `group`, its relative error in the loss's norm
+    (`errors`) and in the caller's units (`own`), and the `features` of its bound, (samples, 4).
     """
     empty, root = torch.zeros(0), fit.loss().root
-    columns = [(empty.long(), empty, empty, torch.zeros(0, 4))]
+    columns = [(empty.long(), empty.long(), empty, empty, torch.zeros(0, 4))]
     envelopes, expert = Envelopes(envelope[None]), expert.to(device)
     for part in _held_out(shard):
         y, guess = part["y"], fit.symmetries.ask(expert, part["x"].to(device)).cpu()
@@ -260,9 +261,10 @@ def measured(
         own = (found - true).norm(dim=1) / label_sizes(true.norm(dim=1))
         reach = envelopes.reach(part["readings"], torch.zeros(len(y), dtype=torch.long))
         features = bounds.features(reach, found.norm(dim=1))
-        columns.append((part["role"], relative_errors(guess, y, root), own.float(), features))
+        errors = relative_errors(guess, y, root)
+        columns.append((part["role"], part["group"], errors, own.float(), features))
     joined = map(torch.cat, zip(*columns, strict=True))
-    return dict(zip(("role", "errors", "own", "features"), joined, strict=True))
+    return dict(zip(("role", "group", "errors", "own", "features"), joined, strict=True))
 
 
 def _held_out(shard: Shard, size: int = 256) -> Iterator[dict[str, Tensor]]:
@@ -270,7 +272,7 @@ def _held_out(shard: Shard, size: int = 256) -> Iterator[dict[str, Tensor]]:
     waiting: dict[str, Tensor] = {}
     for part in shard.parts():
         rows = (part["role"] >= VALIDATION).nonzero()[:, 0]
-        new = {name: part[name][rows] for name in ("role", "x", "y", "readings")}
+        new = {name: part[name][rows] for name in ("role", "group", "x", "y", "readings")}
         waiting = {k: torch.cat([waiting[k], v]) for k, v in new.items()} if waiting else new
         while len(waiting["role"]) >= size:
             yield {name: values[:size] for name, values in waiting.items()}

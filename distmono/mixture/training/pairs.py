@@ -16,6 +16,8 @@ from distmono.core.arrays import as_fields
 from distmono.core.errors import InputError
 from distmono.files.datasets import extension
 from distmono.mixture import Encoding, Inputs
+from distmono.mixture.domain import check_extent
+from distmono.mixture.encoding import MOST_PARAMETERS
 from distmono.work.runner import Result, Runner
 
 Data = str | files.Excerpt | Mapping[str, Any]
@@ -72,6 +74,11 @@ class Pairs:
                 arranged.append(replace(part, key=key).arrange(block).double())
         return arranged[:-1], arranged[-1]
 
+    def check_extent(self, source: Inputs) -> None:
+        """Refuse the data if its coordinates span another domain than that of `source`."""
+        for key, part in zip(self.x, source.parts, strict=False):
+            check_extent(part, self.arrays.shapes[key], self.arrays.shapes, self.arrays.read)
+
     def map(
         self,
         label: str,
@@ -100,6 +107,22 @@ class Pairs:
         if not np.isin(flags, (0, 1)).all():
             raise InputError(f"{key} must be true or 1 for a picked sample, and else false or 0")
         return torch.from_numpy(flags != 0)
+
+    def groups(self, key: str) -> Tensor:
+        """Each sample's group, numbered from 0, by its label in the array `key`.
+
+        A label is a number, a string or a short row of numbers.
+        """
+        shape = _shape_of(self.arrays, key)
+        if shape[:1] != (len(self),) or not 0 < math.prod(shape[1:]) <= MOST_PARAMETERS:
+            raise InputError(
+                f"{key} has shape {shape}, not one label for each of {len(self)} samples"
+            )
+        labels = self.arrays.read(key).reshape(len(self), -1)
+        if np.ma.is_masked(labels) or (labels != labels).any():
+            raise InputError(f"{key} has missing values; give every sample the label of its group")
+        labels = np.asarray(labels, str if labels.dtype == object else None)
+        return torch.from_numpy(np.unique(labels, axis=0, return_inverse=True)[1].ravel())
 
     def mask(self, key: str | None, points: tuple[int, ...]) -> Tensor | None:
         """The data set's one mask `key`, which a file may repeat for each sample."""

@@ -44,6 +44,7 @@ class MixtureSettings(Strict):
     y: str | None = None
     parameters: list[str] = []
     picked: str | None = None
+    groups: str | None = None
     x_mask: str | None = None
     y_mask: str | None = None
     x_dimensions: _Dimensions | None = None

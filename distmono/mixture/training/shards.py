@@ -13,7 +13,7 @@ from torch import Tensor
 from distmono import files
 from distmono.mixture import Encoding, Inputs, Symmetries
 from distmono.mixture.training.pairs import Pairs
-from distmono.mixture.training.roles import BORROWED, TRAINING, roles
+from distmono.mixture.training.roles import BORROWED, TRAINING, Grouping, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.survey import block_bytes
 from distmono.trees import Probe, Tree
@@ -34,6 +34,7 @@ class Sharding:
     tree: Tree
     probe: Probe
     settings: MixtureSettings
+    grouping: Grouping | None
     only: int | None = None
 
     def write(self, pairs: Pairs, runner: Runner | None = None) -> Tensor:
@@ -53,8 +54,13 @@ class Sharding:
             inputs, y = pairs.read(rows, self.source, self.target)
             x, frame = self.symmetries.align(self.source.encode(inputs))
             columns = {"x": x, "y": self.symmetries.follow(self.target.encode(y), frame)}
-            role = roles(inputs, self.settings.seed, pairs.picked(self.settings.picked, rows))
-            columns |= {"role": role, "number": torch.tensor(rows)}
+            number = torch.tensor(rows)
+            if self.grouping is None:
+                picked = pairs.picked(self.settings.picked, rows)
+                role, group = roles(inputs, self.settings.seed, picked), number
+            else:
+                role, group = self.grouping.role[number], self.grouping.group[number]
+            columns |= {"role": role, "number": number, "group": group}
             columns["readings"], homes = self.probe.read(x), self.tree.assign(x)
             for kind, (some, leaves) in enumerate([(columns, homes), self._loans(columns, homes)]):
                 counts[:, kind] += leaves.bincount(minlength=len(counts))

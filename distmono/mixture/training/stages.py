@@ -1,30 +1,26 @@
 """The stages that train a mixture, with a work folder from which a stopped run resumes."""
 
-import hashlib
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
-from distmono.mixture import Experts, MoNO
+from distmono.mixture import Experts, MoNO, Symmetries
 from distmono.mixture.evidence import beats, helpful_splits
 from distmono.mixture.training import invariance
 from distmono.mixture.training.node import NodeFit, stage_fits
 from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
+from distmono.mixture.training.plan import Plan
 from distmono.mixture.training.settings import MixtureSettings
-from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.survey import Survey, survey
 from distmono.mixture.training.trials import ENTRANTS, choose_expert
-from distmono.networks import Blueprint, Space
-from distmono.trees import Envelopes, Probe, Tree, bounds, grow
-from distmono.trees.centres import CentreNetworks
+from distmono.networks import Blueprint
+from distmono.trees import Envelopes, Probe, Tree, bounds
+from distmono.work.fingerprints import work_name
 from distmono.work.runner import Runner
 
 
@@ -102,8 +98,9 @@ class Candidates:
         if calibrated:
             weights, levels = calibrated
             leaves = [replace(leaf, level=at) for leaf, at in zip(leaves, levels, strict=True)]
-        alone = len(nodes) == 1 < len(self.fits)
-        note = ["The tree keeps one leaf: no split beat one expert on held-out samples."] * alone
+        assumed = list(self.survey.assumed)
+        if len(nodes) == 1 and len(self.fits) > 1:
+            assumed.append("The tree keeps one leaf: no split beat one expert on held-out samples.")
         return MoNO(
             self.survey.source,
             self.survey.target,
@@ -114,7 +111,8 @@ class Candidates:
             self.probe,
             Envelopes(torch.stack([record.envelope for record in evidence])),
             weights,
-            [*self.survey.assumed, *note],
+            assumed,
+            self.survey.ranges,
         )
 
 
@@ -137,103 +135,76 @@ def prepare(
     """
     with open_pairs(data, settings.x, settings.y) as pairs:
         found = survey(pairs, settings, grids, readers)
-    automatic = settings.expert == "auto"
-    if automatic and settings.options:
-        raise InputError("options belong to one kind of expert; name it with --expert")
-    kind, source, target = (
-        "coefficient" if automatic else settings.expert,
-        found.source,
-        found.target,
-    )
-    blueprint = Blueprint(kind, source.space, target.space, settings.options)
-    blueprint.build()
-    recipe, demanded = settings.recipe(kind, source.space), settings.symmetries is not None
-    names = settings.symmetries or [] if demanded else declared
-    (symmetries, notes), without_them = invariance.verified(found, names, demanded), None
-    if automatic and not (demanded or declared) and (guess := invariance.guessed(found)):
-        symmetries, none = guess, settings.model_copy(update={"symmetries": []})
+    first = _first_blueprint(found, settings)
+    symmetries, guessed, notes = _chosen_symmetries(found, settings, declared)
+    folder = _folder(work, found, settings, first, symmetries)
+    with open_pairs(data, pairs.x, pairs.y) as pairs:
+        plan = Plan.of(folder, pairs, found, settings, first.kind, symmetries, readers)
+    if settings.expert == "auto":
+        tree, fits, reasons = _chosen_by_trials(plan, first.kind)
+        notes += reasons
+    else:
+        tree, fits = plan.fits(first.kind, first.options)
+    without_them = None
+    if guessed:
+        none = settings.model_copy(update={"symmetries": []})
         without_them = partial(prepare, data, none, work, grids, readers)
-        notes.append(
-            f"Held-out samples show symmetries, which are used: {', '.join(guess.names())}."
-        )
-
-    identity: list[Any] = [
-        settings.model_dump(),
-        vars(recipe),
-        blueprint.describe(),
-        found.fingerprint,
-    ]
-    identity += [symmetries.describe(), [part.describe() for part in (*source.parts, target)]]
-    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
-    folder = files.join(files.absolute(work), f"mixture-{name}")
-    plan_file, choice_file = (files.join(folder, n) for n in ("plan.safetensors", "choice.json"))
-    if not files.exists(plan_file):
-        sample = symmetries.align(found.x)[0]
-        smallest = -(-recipe.min_samples * len(sample) // len(pairs))
-        tree, probe = (
-            _grow(source.space, sample, settings, smallest),
-            Probe.of(source.space, sample),
-        )
-        sharding = Sharding(folder, source, target, symmetries, tree, probe, settings)
-        with open_pairs(data, pairs.x, pairs.y) as pairs:
-            counts = sharding.write(pairs, readers)
-        files.write_tensors(plan_file, tree.tensors() | vars(probe) | {"counts": counts})
-    plan = files.read_tensors(plan_file)
-    full, counts = Tree.restore(source.space, plan), plan["counts"]
-    # A leaf is fitted to all its samples, and an inner node to as many as memory then allows.
-    most = max(int(counts.sum((1, 2)).max()), int(settings.memory_mb * 2**20 // pairs.sample_bytes))
-
-    def planned(
-        kind: str, options: Mapping[str, Any], fewest: int = 1
-    ) -> tuple[Tree, list[NodeFit]]:
-        tree, leaves = _with_leaves_of(fewest, full, counts[..., 0].sum(1))
-        recipe, fits = settings.recipe(kind, source.space), []
-        blueprint = Blueprint(kind, source.space, target.space, options)
-        own = replace(symmetries, augments=recipe.augment and symmetries.order > 1)
-        for node, under in enumerate(leaves):
-            shard = Shard.of(folder, counts, under, most)
-            schedule = recipe.schedule(min(shard.count, most), settings.seed)
-            fits.append(
-                NodeFit(folder, node, shard, blueprint, schedule, recipe.slopes, target, own)
-            )
-        return tree, fits
-
-    tree, fits = planned(kind, settings.options)
-    if automatic:
-        if not files.exists(choice_file):
-            choice = choose_expert(found, tree, lambda one: planned(one.kind, one.options)[1])
-            files.write_json(choice_file, list(choice))
-        place, reason = files.read_json(choice_file)
-        winner, notes = ENTRANTS[place], [*notes, reason]
-        # The tree was grown for coefficient networks, and another kind may need fuller leaves.
-        fewest = (
-            1 if winner.kind == kind else settings.recipe(winner.kind, source.space).min_samples
-        )
-        tree, fits = planned(winner.kind, winner.options, fewest)
-        if len(fits) == 1 < settings.leaves:
-            notes.append("The tree keeps one leaf: there are too few samples for two such experts.")
-    probe = Probe(plan["mean"], plan["root"], plan["basis"])
     found = replace(found, assumed=[*found.assumed, *notes])
-    return Candidates(folder, found, tree, probe, fits, without_them)
+    return Candidates(folder, found, tree, plan.probe, fits, without_them)
 
 
-def _grow(space: Space, sample: Tensor, settings: MixtureSettings, smallest: int) -> Tree:
-    limits = settings.leaves, settings.valency, settings.height
-    tree = grow(space, sample, *limits, smallest, settings.seed)
-    if settings.centres == "values":
-        return tree
-    networks = CentreNetworks.imitate(space, tree.tensors()["centres"], settings.seed)
-    return Tree(space, tree.children, networks)
+def _first_blueprint(found: Survey, settings: MixtureSettings) -> Blueprint:
+    """The expert for which the tree is grown. Building it once refuses bad options."""
+    if settings.expert == "auto" and settings.options:
+        raise InputError("options belong to one kind of expert; name it with --expert")
+    kind = "coefficient" if settings.expert == "auto" else settings.expert
+    blueprint = Blueprint(kind, found.source.space, found.target.space, settings.options)
+    blueprint.build()
+    return blueprint
 
 
-def _with_leaves_of(fewest: int, tree: Tree, sizes: Tensor) -> tuple[Tree, list[list[int]]]:
-    """Undo each split with a child of under `fewest` samples; list the old leaves under each node.
+def _chosen_symmetries(
+    found: Survey, settings: MixtureSettings, declared: Sequence[str]
+) -> tuple[Symmetries, bool, list[str]]:
+    """The symmetries to use, whether they are only a guess, and notes for the user."""
+    if settings.symmetries is not None:
+        symmetries, notes = invariance.verified(found, settings.symmetries, demanded=True)
+        return symmetries, False, notes
+    if settings.expert == "auto" and not declared and (guess := invariance.guessed(found)):
+        note = f"Held-out samples show symmetries, which are used: {', '.join(guess.names())}."
+        return guess, True, [note]
+    symmetries, notes = invariance.verified(found, declared, demanded=False)
+    return symmetries, False, notes
 
-    k-means leaves no cluster empty, but an MLP only approximates its centre.
-    """
-    number = {node: leaf for leaf, node in enumerate(tree.leaves)}
-    under = [[number[n] for n in tree.leaves_under(node)] for node in range(len(tree.children))]
-    filled = [bool(sizes[leaves].sum() >= fewest) for leaves in under]
-    splits = {node for node, own in enumerate(tree.children) if all(filled[n] for n in own)}
-    tree, nodes = tree.pruned(splits)
-    return tree, [under[node] for node in nodes]
+
+def _folder(
+    work: str, found: Survey, settings: MixtureSettings, first: Blueprint, symmetries: Symmetries
+) -> str:
+    """The folder of this training, named by a hash of all that its files depend on."""
+    name = work_name(
+        "mixture",
+        settings.model_dump(),
+        vars(settings.recipe(first.kind, first.source)),
+        first.describe(),
+        found.fingerprint,
+        symmetries.describe(),
+        [part.describe() for part in (*found.source.parts, found.target)],
+    )
+    return files.join(files.absolute(work), name)
+
+
+def _chosen_by_trials(plan: Plan, grown_for: str) -> tuple[Tree, list[NodeFit], list[str]]:
+    """The tree and the fits of the expert that wins the trials, and notes for the user."""
+    path, settings = files.join(plan.folder, "choice.json"), plan.settings
+    if not files.exists(path):
+        tree = plan.fits(grown_for, {})[0]
+        choice = choose_expert(plan.survey, tree, lambda one: plan.fits(one.kind, one.options)[1])
+        files.write_json(path, list(choice))
+    place, reason = files.read_json(path)
+    winner, notes, fewest = ENTRANTS[place], [reason], 1
+    if winner.kind != grown_for:  # It may need fuller leaves than the tree has.
+        fewest = settings.recipe(winner.kind, plan.survey.source.space).min_samples
+    tree, fits = plan.fits(winner.kind, winner.options, fewest)
+    if len(fits) == 1 and settings.leaves > 1:
+        notes.append("The tree keeps one leaf: there are too few samples for two such experts.")
+    return tree, fits, notes

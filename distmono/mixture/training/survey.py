@@ -1,6 +1,5 @@
 """The first pass over the data: check it, fingerprint it, sample it, and work out its grids."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,12 +10,15 @@ from torch import Tensor
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.mixture import Encoding, Inputs, geometry
+from distmono.mixture.ranges import Ranges
 from distmono.mixture.training import layout
+from distmono.mixture.training.groups import find_runs, sketch
 from distmono.mixture.training.pairs import Pairs
-from distmono.mixture.training.roles import CALIBRATION, roles
+from distmono.mixture.training.roles import CALIBRATION, Grouping, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.units import standardised
 from distmono.networks import Space
+from distmono.work.fingerprints import fingerprint
 from distmono.work.runner import Runner
 
 
@@ -25,7 +27,7 @@ class Survey:
     """The result of the first pass over the data: its encodings and a random subset of it.
 
     `x` and `y` hold the subset in the inside form, (samples, channels, *grid), and `role` each
-    sample's role. Calibration samples are left out.
+    sample's role. Calibration samples are left out. `grouping` is None if samples are independent.
     """
 
     source: Inputs
@@ -35,6 +37,8 @@ class Survey:
     role: Tensor
     fingerprint: str
     assumed: list[str]
+    ranges: Ranges
+    grouping: Grouping | None
 
 
 def block_bytes(settings: MixtureSettings) -> float:
@@ -57,8 +61,16 @@ def survey(
         layout.provisional(pairs, key, side, settings, grid, assumed)
         for key, side, grid in zip(keys, sides, known, strict=True)
     ]
-    samples, picked, fingerprint = _sampled(pairs, settings, parts, runner)
-    role = roles(samples[:-1], settings.seed, picked)
+    chosen = _chosen(pairs, settings)
+    samples, sketches, marks = _sampled(pairs, settings, parts, chosen, runner)
+    picked = pairs.picked(settings.picked, range(len(pairs)))
+    grouping = _grouping(pairs, settings, sketches, picked)
+    del sketches
+    if grouping is None:
+        role = roles(samples[:-1], settings.seed, picked[chosen])
+    else:
+        role = grouping.role[chosen]
+        assumed.append(grouping.note)
     if (free := role != CALIBRATION).any():
         role, samples = role[free], [samples.pop(0)[free] for _ in parts]
 
@@ -79,8 +91,35 @@ def survey(
                 "replicate" if sides[number] == "x" else "circular"
             )
     source, target = Inputs(parts[:-1]), parts[-1]
-    x, y = source.encode(samples[:-1]), target.encode(samples[-1])
-    return Survey(source, target, x, y, role, fingerprint, assumed)
+    encoded = source.encode_each(samples[:-1])
+    x, y = source.joined(encoded), target.encode(samples[-1])
+    ranges = Ranges.around(source, encoded)
+    groups = None if grouping is None else grouping.group
+    content = fingerprint(marks, [part.mask for part in parts], picked, groups)
+    return Survey(source, target, x, y, role, content, assumed, ranges, grouping)
+
+
+def grouping_of(
+    pairs: Pairs, settings: MixtureSettings, source: Inputs, target: Encoding
+) -> Grouping | None:
+    """The `grouping` that a survey would find, for data whose encodings are known."""
+    nobody = torch.zeros(len(pairs), dtype=torch.bool)
+    sketches = _sampled(pairs, settings, [*source.parts, target], nobody, None)[1]
+    return _grouping(pairs, settings, sketches, pairs.picked(settings.picked, range(len(pairs))))
+
+
+def _grouping(
+    pairs: Pairs, settings: MixtureSettings, sketches: Sequence[Tensor], picked: Tensor
+) -> Grouping | None:
+    """The groups that the settings name, or else the runs that the samples' `sketches` show."""
+    if settings.groups is not None:
+        group, origin = pairs.groups(settings.groups), f"Groups labelled by {settings.groups}"
+    elif (runs := find_runs(sketches[:-1], sketches[-1])) is not None:
+        group, origin = runs, "Runs of samples that follow from each other"
+    else:
+        return None
+    found = Grouping.of(group, settings.seed, picked)
+    return replace(found, note=f"{origin}: {int(group.max()) + 1:,}. {found.note}")
 
 
 def _lacks_its_far_boundary(parts: Sequence[Encoding], y: Tensor) -> bool:
@@ -91,36 +130,43 @@ def _lacks_its_far_boundary(parts: Sequence[Encoding], y: Tensor) -> bool:
     return alike and grid.placement == "near-end" == geometry.vanishing_placement(y, bounded)
 
 
-def _sampled(
-    pairs: Pairs, settings: MixtureSettings, parts: Sequence[Encoding], runner: Runner | None
-) -> tuple[list[Tensor], Tensor, str]:
-    """Some samples of each part, arranged; which were picked; and a fingerprint of all the data."""
+def _chosen(pairs: Pairs, settings: MixtureSettings) -> Tensor:
+    """Flags, (samples,), for the survey's random subset."""
     room = int(4 * block_bytes(settings) // pairs.sample_bytes)
     count = min(max(4096, 64 * settings.leaves), max(room, 8 * settings.leaves, 64))
     generator = torch.Generator().manual_seed(settings.seed)
-    chosen = torch.randperm(len(pairs), generator=generator) < count
-    picked = pairs.picked(settings.picked, range(len(pairs)))
+    return torch.randperm(len(pairs), generator=generator) < count
 
-    # Allocated at once: small pieces kept from every block would pin the heap between them.
-    size, digest, filled = int(chosen.sum()), hashlib.sha256(picked.numpy().data), 0
-    samples = [torch.empty(size, *part.space.shape, dtype=torch.float64) for part in parts]
+
+def _sampled(
+    pairs: Pairs,
+    settings: MixtureSettings,
+    parts: Sequence[Encoding],
+    chosen: Tensor,
+    runner: Runner | None,
+) -> tuple[list[Tensor], list[Tensor], list[str]]:
+    """Each part's `chosen` samples, arranged; each part's sketches; each block's fingerprint."""
+    seen, filled = 0, 0
+    samples, sketches, marks = list[Tensor](), list[Tensor](), list[str]()
     look = partial(_look, Inputs(parts[:-1]), parts[-1], chosen)
-    for mark, some in pairs.map("Checking the data", look, block_bytes(settings), runner):
-        digest.update(mark)
-        start, filled = filled, filled + len(some[0])
+    for mark, some, brief in pairs.map("Checking the data", look, block_bytes(settings), runner):
+        if not seen:
+            # Allocated at once: small pieces kept from every block would pin the heap between them.
+            samples = [piece.new_empty(int(chosen.sum()), *piece.shape[1:]) for piece in some]
+            sketches = [piece.new_empty(len(pairs), piece.shape[1]) for piece in brief]
+        marks.append(mark)
         for sample, piece in zip(samples, some, strict=True):
-            sample[start:filled] = piece
-    for part in parts:
-        digest.update(b"" if part.mask is None else part.mask.contiguous().numpy().data)
-    return samples, picked[chosen], digest.hexdigest()
+            sample[filled : filled + len(piece)] = piece
+        for whole, piece in zip(sketches, brief, strict=True):
+            whole[seen : seen + len(piece)] = piece
+        seen, filled = seen + len(brief[0]), filled + len(some[0])
+    return samples, sketches, marks
 
 
 def _look(
     source: Inputs, target: Encoding, chosen: Tensor, pairs: Pairs, rows: range
-) -> tuple[bytes, list[Tensor]]:
-    """A block's fingerprint, and those of its samples that are `chosen`."""
+) -> tuple[str, list[Tensor], list[Tensor]]:
+    """A block's fingerprint, those of its samples that are `chosen`, and sketches of them all."""
     x, y = pairs.read(rows, source, target)
-    digest, kept = hashlib.sha256(), chosen[rows.start : rows.stop]
-    for fields in (*x, y):
-        digest.update(fields.contiguous().numpy().data)
-    return digest.digest(), [fields[kept] for fields in (*x, y)]
+    batches, kept = [*x, y], chosen[rows.start : rows.stop]
+    return fingerprint(batches), [batch[kept] for batch in batches], list(map(sketch, batches))
