@@ -1,7 +1,6 @@
 """Error against size: the default mixture beside single networks that had the same CPU time."""
 
 import bisect
-import hashlib
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model, load
 from distmono.networks import Blueprint, Schedule, Space, weights
 from distmono.pipelines.prediction import evaluate
+from distmono.work.fingerprints import work_name
 from distmono.work.local_runner import LocalRunner
 from distmono.work.timing import CPU, Stopwatch
 
@@ -64,7 +64,7 @@ def measured(study: Study, model: Model) -> dict[str, Any]:
         "mean error": errors["mean_error"],
         "worst error": errors["worst_error"],
         "coverage": errors.get("coverage", 0.0),
-        "bound / error": errors.get("bound_ratio", 0.0),
+        "bound / error": errors.get("bound_ratio") or 0.0,
     }
 
 
@@ -91,8 +91,8 @@ def fitted(
 
     Given `seconds`, it fits a single network for that much CPU time, not counting the set-up.
     """
-    name = hashlib.sha256(repr((study.problem, settings, seed)).encode()).hexdigest()[:12]
-    folder = files.join(work, "models", f"{study.problem.name}-{name}")
+    name = work_name(study.problem.name, study.problem, study.samples, settings, seed)
+    folder = files.join(work, name)
     if not files.exists(record := files.join(folder, "seconds.json")):
         chosen = MixtureSettings.of(seed=seed, **settings | ({"leaves": 1} if seconds else {}))
         data, declared = study.training(), study.problem.symmetries

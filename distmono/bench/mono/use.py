@@ -15,6 +15,9 @@ from distmono.model.fitting import fit
 from distmono.pipelines.prediction import evaluate
 from distmono.work.timing import CPU, Stopwatch, timed
 
+FILES = ("darcy_train_16.pt", "darcy_test_16.pt", "darcy_test_32.pt")
+"""The files that `real_darcy` reads."""
+
 _BATCH = 256
 
 
