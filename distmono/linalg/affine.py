@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distmono.core import devices
 from distmono.core.arrays import as_numpy, needs_gradient
+from distmono.linalg.balance import UNEVEN, Balance, balanced, mixes_units
 from distmono.linalg.matrix import (
     ALL,
     ROUND_OFF,
@@ -22,10 +23,11 @@ from distmono.linalg.matrix import (
     fitted_constant,
     take,
 )
-from distmono.linalg.nullspace import Nullspace
+from distmono.linalg.nullspace import ANCHORED, Nullspace
 from distmono.linalg.sparse import Sparse
 
 _CPU = torch.device("cpu")
+_NULLSPACES_KEPT = 64
 
 
 class Segments(NamedTuple):
@@ -127,21 +129,42 @@ class Terms:
     def adjoint(self) -> "Terms":
         return Terms([matrix.conj().T.tocsr() for matrix in self.matrices])
 
+    @cached_property
+    def absolute(self) -> "Terms":
+        return Terms([abs(matrix) for matrix in self.matrices])
+
+    @cached_property
+    def have_strong_diagonals(self) -> bool:
+        """Whether no term has a row in which the diagonal entry is tiny or missing."""
+        return all((UNEVEN * abs(one.diagonal()) >= abs(one).sum(1)).all() for one in self.matrices)
+
     def sum(self, weights: np.ndarray) -> scipy.sparse.csr_array:
         starts, columns, table = self.pattern
         return scipy.sparse.csr_array((table @ weights, columns, starts), (self.size,) * 2)
 
     def fact(self, name: str, products: Products) -> Any:
-        """Return the `Sparse` property `name` of a generic weighted sum of the terms.
-
-        The weights are random and scaled by the terms' sizes, so that no term is lost beside
-        another and none cancels.
-        """
+        """Return the `Sparse` property `name` of a generic weighted sum of the terms."""
         if name not in self._facts:
-            sizes = np.array([abs(matrix.data).max(initial=0) or 1 for matrix in self.matrices])
-            weights = np.random.default_rng(0).uniform(1, 2, len(self)) / sizes
-            self._facts[name] = getattr(Sparse([self.sum(weights)], _CPU, products), name)
+            generic = Sparse([self.sum(self._generic_weights)], _CPU, products)
+            self._facts[name] = getattr(generic, name)
         return self._facts[name]
+
+    @cached_property
+    def _generic_weights(self) -> np.ndarray:
+        """Random weights, scaled so that no term is lost beside another and none cancels."""
+        sizes = np.array([abs(matrix.data).max(initial=0) or 1 for matrix in self.matrices])
+        return np.random.default_rng(0).uniform(1, 2, len(self)) / sizes
+
+    def floating(self, present: np.ndarray, products: Products) -> Tensor | None:
+        """Return the `Nullspace` labels of a generic sum of the terms marked `present`, if any."""
+        known, key = self._facts.setdefault("floating", {}), present.tobytes()
+        if key in known:
+            return known[key]
+        found = Sparse([self.sum(self._generic_weights * present)], _CPU, products).nullspace
+        labels = None if found is None else found.labels
+        if len(known) < _NULLSPACES_KEPT:
+            known[key] = labels
+        return labels
 
     def are_semidefinite(self, products: Products) -> bool:
         """Whether every term is positive semidefinite, tested with a tiny diagonal shift."""
@@ -188,9 +211,18 @@ class Affine(Matrix):
 
     @cached_property
     def nullspace(self) -> Nullspace | None:
-        """The null space of a generic sum of the terms, which lies in that of every sample."""
-        found = self.terms.fact("nullspace", self.products)
-        return found and Nullspace(found.labels.to(self.device))
+        """For each sample, the null space of a generic sum of the terms that it gives a weight."""
+        present = as_numpy(self.weights != 0)
+        if present.all():
+            found = self.terms.fact("nullspace", self.products)
+            return found and Nullspace(found.labels.to(self.device))
+        kinds, kind_of = np.unique(present, axis=0, return_inverse=True)
+        each = [self.terms.floating(kind, self.products) for kind in kinds]
+        if all(labels is None for labels in each):
+            return None
+        anchored = torch.full((1, self.size), ANCHORED)
+        table = torch.cat([anchored if labels is None else labels for labels in each])
+        return Nullspace(table[kind_of.ravel()].to(self.device))
 
     @property
     def width(self) -> float:
@@ -234,9 +266,20 @@ class Affine(Matrix):
             total.addcmul_(weights[:, part, None], held[key][part])
         return total
 
+    @cached_property
+    def balance(self) -> Balance | None:
+        if self.terms.have_strong_diagonals:
+            return None
+        absolute = Affine(self.terms.absolute, self.weights.detach().abs(), self.products)
+        products = absolute.apply, absolute.adjoint().apply
+        mixed = mixes_units(absolute.diagonal(), self.magnitudes, *products)
+        return balanced(mixed, self.magnitudes, *products)
+
     def _find_diagonal(self) -> Tensor:
-        diagonals = np.stack([matrix.diagonal() for matrix in self.terms.matrices])
-        return self.weights.detach() @ torch.from_numpy(diagonals).to(self.weights)
+        if (key := ("diagonals", self.device)) not in self.terms.cache:
+            diagonals = np.stack([matrix.diagonal() for matrix in self.terms.matrices])
+            self.terms.cache[key] = torch.from_numpy(diagonals).to(self.device)
+        return self.weights.detach() @ self.terms.cache[key].to(self.dtype)
 
     def select(self, rows: Rows) -> Self:
         return self if self.samples == 1 else self.with_parts([self.weights[rows]])

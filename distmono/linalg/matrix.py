@@ -14,6 +14,7 @@ from torch import Tensor
 from distmono.core.arrays import dot, norm, ratio
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
+from distmono.linalg.balance import Balance
 from distmono.linalg.nullspace import Nullspace
 
 Rows: TypeAlias = slice | Tensor
@@ -209,6 +210,24 @@ class Matrix(ABC):
     def row_scales(self) -> Tensor:
         """The row equilibration `1 / magnitudes`, (samples or 1, *shape); zero for an empty row."""
         return self.magnitudes.reciprocal().nan_to_num(0, 0, 0)
+
+    @property
+    def balance(self) -> Balance | None:
+        """Scales for the rows and columns, or None if `row_scales` alone serve every sample."""
+        return None
+
+    @cached_property
+    def is_z_matrix(self) -> Tensor:
+        """Mark the real matrices with no positive entry off the diagonal, (samples,)."""
+
+        def is_so(matrix: scipy.sparse.csr_array) -> bool:
+            entries = matrix.tocoo()
+            allowed = ROUND_OFF * abs(matrix).sum(1)[entries.row]
+            coupling = entries.data.real * (entries.row != entries.col)
+            return not (entries.data.imag.any() or (coupling > allowed).any())
+
+        marks = [is_so(self.to_scipy(sample)) for sample in range(self.samples)]
+        return torch.tensor(marks, device=self.device)
 
     def sizes(self, residual: Tensor) -> Tensor:
         """Return each residual's 2-norm and its 2-norm after `row_scales`, as (samples, 2)."""

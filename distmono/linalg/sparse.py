@@ -1,7 +1,7 @@
 """Users' own matrices, kept in SciPy's compressed rows."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from distmono.core.arrays import as_double, as_numpy
 from distmono.core.errors import InputError
 from distmono.core.memory import available
+from distmono.linalg.balance import Balance, balanced, mixes_units
 from distmono.linalg.matrix import (
     ALL,
     Compressed,
@@ -131,6 +132,17 @@ class Sparse(Matrix):
     @cached_property
     def magnitudes(self) -> Tensor:
         return torch.from_numpy(np.stack([one.magnitudes for one in self._surveys])).to(self.device)
+
+    @cached_property
+    def balance(self) -> Balance | None:
+        @cache
+        def absolute(transposed: bool) -> Self:
+            each = [abs(one.T.tocsr() if transposed else one) for one in self.matrices]
+            return type(self)(each, self.device, self.products)
+
+        products = (lambda u: absolute(False).apply(u)), (lambda u: absolute(True).apply(u))
+        mixed = mixes_units(self.diagonal().abs(), self.magnitudes, *products)
+        return balanced(mixed, self.magnitudes, *products)
 
     def _find_diagonal(self) -> Tensor:
         return torch.from_numpy(np.stack([one.diagonal for one in self._surveys])).to(self.device)

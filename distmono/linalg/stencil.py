@@ -86,6 +86,14 @@ class Stencil(Matrix):
         return int(real and (self.shift is None or bool(self.shift.min() >= 0)))
 
     @cached_property
+    def is_z_matrix(self) -> Tensor:
+        # A conductance is never negative, nor less than half the drift.
+        real = torch.ones(self.samples, dtype=torch.bool, device=self.device)
+        for part in filter(Tensor.is_complex, self.parts):
+            real &= (part.imag == 0).flatten(1).all(1)
+        return real
+
+    @cached_property
     def nullspace(self) -> Nullspace | None:
         if not self.holes and any("dirichlet" in sides for sides in self.grid.boundary):
             return None

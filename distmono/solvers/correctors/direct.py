@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from distmono.backends import Host
+from distmono.backends import Host, for_device
 from distmono.core import memory
-from distmono.linalg import Affine, Matrix, Terms
+from distmono.core.arrays import as_numpy
+from distmono.core.devices import CPU
+from distmono.linalg import Affine, Matrix, Sparse, Terms
+from distmono.linalg.balance import UNEVEN
 from distmono.linalg.sparse import same_pattern
 from distmono.solvers.correctors.on_host import Inverse, OnHost
 
@@ -55,8 +58,58 @@ def analysis_of(terms: Terms) -> Any:
 def superlu(matrix: scipy.sparse.csr_array) -> Any:
     """Return SuperLU's factors of the matrix, or None if it cannot be factorised.
 
-    An exactly singular matrix is factorised with a tiny shift of its diagonal.
+    SuperLU chooses pivots by their size, so a badly scaled matrix is equilibrated for it.
     """
+    one = Sparse([matrix], CPU, for_device(CPU))
+    if one.balance is not None:
+        rows, columns = (as_numpy(scales[0]) for scales in one.balance)
+    else:
+        rows, columns = as_numpy(one.row_scales[0]), np.ones(one.size)
+        if rows.max() <= UNEVEN * rows.min():
+            return _pivoted(matrix)
+    rows, columns = _powers_of_two(rows), _powers_of_two(columns)
+    scaled = matrix.copy()
+    scaled.data *= np.repeat(rows, np.diff(matrix.indptr)) * columns[matrix.indices]
+    factors = _pivoted(scaled)
+    return None if factors is None else _Unscaled(factors, rows, columns)
+
+
+def _powers_of_two(scales: np.ndarray) -> np.ndarray:
+    """Round scales to factors that cost no digit. Zero becomes one."""
+    return np.ldexp(1.0, np.frexp(scales)[1])
+
+
+class _Unscaled:
+    """The factors of a matrix A in SuperLU's form, given those of `diag(rows) A diag(columns)`."""
+
+    def __init__(self, factors: Any, rows: np.ndarray, columns: np.ndarray) -> None:
+        self._factors, self._rows, self._columns = factors, rows, columns
+        self.perm_r, self.perm_c = factors.perm_r, factors.perm_c
+
+    def solve(self, f: np.ndarray) -> np.ndarray:
+        """Solve for the columns of `f`, (n, k)."""
+        return self._columns[:, None] * self._factors.solve(self._rows[:, None] * f)
+
+    @property
+    def L(self) -> scipy.sparse.csc_array:
+        rows = self._rows[np.argsort(self.perm_r)]
+        return _between(1 / rows, self._factors.L, rows)
+
+    @property
+    def U(self) -> scipy.sparse.csc_array:
+        rows, columns = self._rows[np.argsort(self.perm_r)], self._columns[np.argsort(self.perm_c)]
+        return _between(1 / rows, self._factors.U, 1 / columns)
+
+
+def _between(left: np.ndarray, matrix: Any, right: np.ndarray) -> scipy.sparse.csc_array:
+    """Return `diag(left) @ matrix @ diag(right)` for a CSC matrix, with its pattern unchanged."""
+    scaled = matrix.copy()
+    scaled.data *= left[matrix.indices] * np.repeat(right, np.diff(matrix.indptr))
+    return scaled
+
+
+def _pivoted(matrix: scipy.sparse.csr_array) -> Any:
+    """Run SuperLU. An exactly singular matrix is factorised with a tiny shift of its diagonal."""
     from scipy.sparse.linalg import splu
 
     columns, options = matrix.tocsc(), {}
