@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distmono import backends
-from distmono.core import devices
+from distmono.core import devices, memory
 from distmono.core.arrays import Array
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
@@ -95,6 +95,11 @@ class GridSystem(System):
     @property
     def unknowns(self) -> int:
         return math.prod(kept.stop - kept.start for kept in self.grid.unknowns)
+
+    @property
+    def _value_bytes(self) -> int:
+        given = (*self.fields.values(), *self._equation.q.values(), *self.known_values)
+        return max(values.element_size() for values in given)
 
     @property
     def needs_gradient(self) -> bool:
@@ -280,6 +285,9 @@ class GridSystem(System):
         self._count = sample_count(
             {**self.fields, **sides, **({"fixed": self._fixed.held} if self._fixed else {})}
         )
+        if device.type == "cpu":  # A batch of values on one side is far smaller than its loads.
+            size = 2 * self._count * self.unknowns * self._value_bytes
+            memory.require(size, f"the right-hand sides of {self._count:,} systems")
         self._forms = self._forms | {
             name: (bool(tensors_among(value)), has_samples(value, grid.shape))
             for name, value in given.items()

@@ -11,23 +11,29 @@ from distmono.core.arrays import as_numpy, norm, per_sample, ratio
 from distmono.core.memory import copied
 from distmono.linalg.matrix import ROUND_OFF
 from distmono.linalg.nullspace import ANCHORED
+from distmono.solvers import accuracy, rounding
 from distmono.solvers.method import DIVERGED, Method, Run, Task
 from distmono.solvers.solution import CONVERGED
 from distmono.solvers.system import System
 
-_EPSILON = torch.finfo(torch.float64).eps
 _RESTARTS = 4
 _DATUM_SHARE = 0.75  # A constant is a datum if it removes half the scaled residual's norm.
-_MOST_GROWTH = 1e-2 / _EPSILON  # the largest |u| / |row-scaled f| that leaves a correct digit
+_MOST_GROWTH = 1e-2 / rounding.EPSILON  # the largest |u| / |scaled f| that leaves a correct digit
+_ALIKE = 10  # Two relative residuals within this factor say the same.
+_FEW_DIGITS = 1e-3
 
 
 class Attempts:
     """The best iterates so far for a block of systems, with their residuals, steps and statuses.
 
     A sample is finished when two norms of its residual meet `rtol`: the plain one, and one with
-    every row scaled to unit size. If a constant offset (a *datum*, such as a reservoir's pressure)
-    explains most of `f`, both are relative to the residual of that constant. Otherwise a few large
-    rows, or a large datum, would pass a wrong answer for converged.
+    every row scaled to unit size, after the columns if they need a `Matrix.balance`. If a constant
+    offset (a *datum*, such as a reservoir's pressure) explains most of `f`, both are relative to
+    the residual of that constant. Otherwise a few large rows, or a large datum, would pass a wrong
+    answer for converged.
+
+    Where the rows' scales keep one norm above `rtol` although the scaled residual is round-off, a
+    sample has converged if the estimated error of its `u` is below `rtol`.
 
     Args:
         alone: Whether one method was asked for. Its iterate then stands unless it diverged;
@@ -54,16 +60,21 @@ class Attempts:
             f, guess = f * self._scale, None if guess is None else guess * self._scale
             self._sizes, datum, share = matrix.best_constant(f)
         self._asked = self._system = system.with_unknowns(f)
+        if matrix.balance is not None:
+            self._sizes = self._sizes_of(f)
+        self._whole = self._sizes
         self._size, self._goal = self._sizes[:, 0], rtol * self._sizes
         self._inconsistent = torch.zeros_like(self._size, dtype=torch.bool)
         self._exact = torch.zeros_like(self._inconsistent)
+        self._accurate = torch.zeros_like(self._inconsistent)
+        self._has_missed = False
         if matrix.nullspace is not None:
             self._leave_out_the_null_space()
         self._methods: list[list[str]] = [[] for _ in range(len(f))]
         self._u: Tensor | None = None
         has_datum = share > _DATUM_SHARE
         if has_datum.any():
-            self._start_from_datum(datum.where(has_datum, 0))
+            self._start_from_datum(datum, has_datum)
         if guess is not None:
             self._start_from(system.centred(guess), guesser, has_datum)
         self.steps = torch.zeros_like(self._size, dtype=torch.long)
@@ -78,6 +89,11 @@ class Attempts:
 
     def unfinished(self) -> np.ndarray:
         return as_numpy(self._open).copy()
+
+    def end_at_round_off(self) -> None:
+        """Finish the systems whose scaled residual is round-off."""
+        if self._has_missed:
+            self._close(self._open & self._exact, "round-off")
 
     def digits_to_go(self) -> np.ndarray:
         """Return the powers of ten by which each residual must still fall, (samples,)."""
@@ -103,7 +119,8 @@ class Attempts:
         if among is not None:
             going = tried = going & torch.from_numpy(among).to(going.device)
         for _ in range(_RESTARTS):
-            goal = Goal(self._goal.where(going[:, None], math.inf), limit - self.steps, patience)
+            wanted = self._goal_for_methods().where(going[:, None], math.inf)
+            goal = Goal(wanted, limit - self.steps, patience)
             trace = None if self._trace is None else self._record
             u, steps, given_up = run(Task(self._system, None if afresh else self._u, goal, trace))
             self.steps += steps
@@ -114,9 +131,13 @@ class Attempts:
         for sample in tried.nonzero()[:, 0].tolist():
             self._methods[sample].append(method.name)
         self._correctors += len(method.correctors) * tried
+        if self._has_missed:
+            self._judge_round_off(run, tried, method.max_steps, patience)
         if self._alone or self._max_steps is not None:
             spent = self._open & (self.steps >= (self._max_steps or limit))
-            self._close(spent, "max-steps")
+            self._close(spent & ~self._exact, "max-steps")
+            if self._has_missed:
+                self._close(spent & self._exact, "round-off")
 
     def result(self, final: bool = True) -> tuple[Tensor, Tensor, np.ndarray, list[str]]:
         """Return the solutions, their relative residuals, their statuses and the methods used.
@@ -125,24 +146,29 @@ class Attempts:
         are inconsistent.
         """
         u, error, scale = self._iterates(), self._sizes[:, 0], self._scale
+        accurate = self._accurate
         if scale is not None:
             u = torch.where(per_sample(self._size.isfinite(), u), u / scale, math.nan)
             error = norm(self._asked.residual(u * scale))  # Scaling back may have lost digits.
-            self._close(
-                ~error.isfinite() | (error > 2 * self._sizes[:, 0] + self._goal[:, 0]), "overflow"
-            )
+            lost = (error > 2 * self._sizes[:, 0] + self._goal[:, 0]) & (scale.flatten() != 1)
+            overflow = lost | ~error.isfinite()
+            self._close(overflow, "overflow")
+            accurate = accurate & ~overflow
         elif self._asked is not self._system:
             error = self._asked.matrix.measure(self._asked.f, u)[:, 0]
         residual = torch.where(error == 0, 0, error / self._size)
-        self._close(self._open & self._exact, "round-off")
+        self.end_at_round_off()
         self._close(self._inconsistent, "inconsistent")
         if (matrix := self._asked.matrix).grid is None and final and not self.finished:
             # A residual that the adjoint takes to zero has no part in the matrix's range.
             slope = matrix.adjoint().apply(self._asked.residual(self._iterates()))
             flat = norm(ratio(slope, matrix.magnitudes.amax(1, keepdim=True))) <= 1e-9 * error
             self._close(self._open & flat, "inconsistent")
-        trusted = (self._exact | ~(self._sizes[:, 1] > self._goal[:, 1])) & ~self._inconsistent
-        status = np.where(as_numpy(trusted & (residual <= self._rtol)), CONVERGED, self._failure)
+        scaled = self._sizes[:, 1]
+        nearly = self._exact & (scaled <= _ALIKE * self._rtol * self._whole[:, 1])
+        met = (residual <= self._rtol) & (nearly | ~(scaled > self._goal[:, 1]))
+        converged = (met | accurate) & ~self._inconsistent
+        status = np.where(as_numpy(converged), CONVERGED, self._failure)
         methods = ["+".join(names) or "none" for names in self._methods]
         return u, residual, status, methods
 
@@ -163,22 +189,23 @@ class Attempts:
         # A source in a sealed pore counts against that pore's own `f`, however large the rest is.
         assert matrix.nullspace is not None
         own = self._asked.f * (matrix.nullspace.labels != ANCHORED).view(-1, *matrix.shape)
-        floor = torch.maximum(self._rtol * matrix.sizes(own)[:, 1], ROUND_OFF * self._sizes[:, 1])
-        self._inconsistent = (lost >= 1) | (matrix.sizes(self._asked.f - f)[:, 1] > 10 * floor)
-        self._system, self._sizes = self._asked.with_unknowns(f), matrix.best_constant(f)[0]
+        floor = torch.maximum(self._rtol * self._sizes_of(own)[:, 1], ROUND_OFF * self._sizes[:, 1])
+        self._inconsistent = (lost >= 1) | (self._sizes_of(self._asked.f - f)[:, 1] > 10 * floor)
+        self._system, self._sizes = self._asked.with_unknowns(f), self._sizes_of(f)
         plain = self._goal[:, 0] * torch.where(self._inconsistent, 1, (1 - lost**2).sqrt())
         self._goal = torch.stack([plain, self._rtol * self._sizes[:, 1]], 1)
 
-    def _start_from_datum(self, datum: Tensor) -> None:
+    def _start_from_datum(self, datum: Tensor, has_datum: Tensor) -> None:
         """Start from the constants `datum`, and tighten the goal to `rtol` of their residual."""
         matrix, f = self._system.matrix, self._system.f
-        self._u = self._system.centred(per_sample(datum, f).expand_as(f).contiguous())
-        self._sizes = matrix.measure(f, self._u)
-        reachable = torch.maximum(self._rtol * self._sizes, self._noise(self._u))
-        self._goal = torch.minimum(self._goal, reachable)
+        constants = per_sample(datum.where(has_datum, 0), f).expand_as(f)
+        self._u = self._system.centred(constants.contiguous())
+        self._sizes = self._measure(self._u)
+        reachable = torch.maximum(self._rtol * self._sizes, rounding.noise(matrix, self._u))
+        self._goal = torch.minimum(self._goal, reachable.where(has_datum[:, None], math.inf))
 
     def _start_from(self, guess: Tensor, guesser: str | None, has_datum: Tensor) -> None:
-        sizes = self._system.matrix.measure(self._system.f, guess)
+        sizes = self._measure(guess)
         # Digits lost to a wild guess would have to be won back; zero is the better start.
         sane = (sizes[:, 0] <= DIVERGED * self._size) & (norm(guess) > 0)
         sane &= ~has_datum | (sizes[:, 1] < self._sizes[:, 1])
@@ -193,19 +220,19 @@ class Attempts:
         Returns a mask, (samples,), of those in which a residual norm above its goal was halved.
         """
         matrix, f, before = self._system.matrix, self._system.f, self._sizes
-        sizes = matrix.measure(f, u)
+        sizes = self._measure(u)
         met, gained = (
             (sizes <= self._goal).all(1),
             ((sizes < before / 2) & (before > self._goal)).any(1),
         )
         if not met.all():
-            old = self._iterates()
+            old, self._has_missed = self._iterates(), True
             # A singular matrix can give an enormous u, whose residual is nothing but round-off.
-            noise, allowed = self._noise(u), before + self._noise(old)
+            noise, allowed = rounding.noise(matrix, u), before + rounding.noise(matrix, old)
             better = (sizes + noise <= allowed * (DIVERGED / 2 if self._alone else 1)).any(1)
             # Row by row, u may be as good as the arithmetic allows, whatever its residual's norm.
             exact = (sizes[:, 1] <= 2 * noise[:, 1]) & sizes[:, 0].isfinite()
-            exact &= norm(u) < _MOST_GROWTH * matrix.sizes(f)[:, 1]
+            exact &= norm(rounding.unitless(matrix, u)) < _MOST_GROWTH * self._sizes_of(f)[:, 1]
             kept = tried & (met | exact | (better & ~self._exact)) & sizes[:, 0].isfinite()
             if self._alone:
                 self._close(tried & ~kept, "diverged")
@@ -216,9 +243,55 @@ class Attempts:
         self._open = self._open & (sizes > self._goal).any(1)
         return gained
 
-    def _noise(self, u: Tensor) -> Tensor:
-        """Bound the two residual norms that rounding `u` alone would cause, as (samples, 2)."""
-        return _EPSILON * torch.stack([norm(self._system.matrix.magnitudes * u), norm(u)], 1)
+    def _judge_round_off(self, run: Run, tried: Tensor, steps: int, patience: float) -> None:
+        """Finish the samples that are accurate, though their rows' scales make a norm miss `rtol`.
+
+        A residual of round-off says nothing if the matrix is nearly singular, as one with an island
+        of enormous conductivity is. So the method that has just run estimates the error itself.
+        """
+        least, most = (self._sizes / self._whole).aminmax(dim=1)
+        doubted = tried & self._exact & (self._sizes > self._goal).any(1)
+        doubted &= (least <= self._rtol) & (most > _ALIKE * least)
+        if not doubted.any():
+            return
+
+        def respond(system: System, f: Tensor) -> accuracy.Response:
+            wanted = (accuracy.RTOL * system.matrix.sizes(f)).where(doubted[:, None], math.inf)
+            goal, own = (
+                Goal(wanted, torch.full_like(self.steps, steps), patience),
+                system.with_unknowns(f),
+            )
+            u = own.centred(run(Task(own, None, goal)).u)
+            left, before = self._sizes_of(own.residual(u)), self._sizes_of(f)
+            return accuracy.Response(u, left[:, 1] <= _FEW_DIGITS * before[:, 1])
+
+        system, u = self._system, self._iterates()
+        lacking = accuracy.correction(system, u, respond)
+        error = accuracy.relative_error(system, system.on_grid(u), lacking, respond)
+        self._accurate = self._accurate | (doubted & (error <= self._rtol))
+        self._open = self._open & ~self._accurate
+
+    def _measure(self, u: Tensor) -> Tensor:
+        """Return the plain and scaled norms of the residuals of `u`, as (samples, 2)."""
+        if self._system.matrix.balance is None:
+            return self._system.matrix.measure(self._system.f, u)
+        return self._sizes_of(self._system.residual(u))
+
+    def _sizes_of(self, residual: Tensor) -> Tensor:
+        matrix = self._system.matrix
+        if matrix.balance is None:
+            return matrix.sizes(residual)
+        return torch.stack([norm(residual), norm(matrix.balance.rows * residual)], 1)
+
+    def _goal_for_methods(self) -> Tensor:
+        """Return the goal in the norms of `Matrix.sizes`, which know nothing of the columns.
+
+        Each is asked to fall by the factor that is still needed.
+        """
+        system = self._system
+        if system.matrix.balance is None:
+            return self._goal
+        return system.matrix.measure(system.f, self._iterates()) * ratio(self._goal, self._sizes)
 
     def _iterates(self) -> Tensor:
         return torch.zeros_like(self._system.f) if self._u is None else self._u
@@ -235,9 +308,10 @@ class Attempts:
 def _rescaling(f: Tensor, size: Tensor) -> Tensor | None:
     """Return a power of two for each sample that keeps the squares of `f` in range.
 
-    It is None if no sample risks overflow or underflow.
+    It is one for a sample that risks neither overflow nor underflow, and None if none does.
     """
-    if ((size > 1e-100) & (size < 1e100)).all():
+    safe = (size > 1e-100) & (size < 1e100)
+    if safe.all():
         return None
     exponent = torch.frexp(f.abs().flatten(1).amax(1)).exponent.clamp(-1000, 1000)
-    return per_sample(2.0 ** -exponent.double(), f)
+    return per_sample(2.0 ** -exponent.where(~safe, 0).double(), f)

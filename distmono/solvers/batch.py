@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -178,11 +177,14 @@ class Batch:
         attempts, trial = self._attempts(system, guess), None
 
         def attempt(method: Method, patience: float, among: np.ndarray | None = None) -> bool:
-            with suppress(*[OutOfMemory] * (not self.alone)):
+            try:
                 run = self.prepared(method, block.samples, system)
                 attempts.attempt(method, run, patience, among, method is LEAST_SQUARES)
-                return True
-            return False
+            except OutOfMemory:
+                if self.alone:
+                    raise
+                return False
+            return True
 
         if learned and not attempts.finished:
             attempt(learned, math.inf)
@@ -202,6 +204,7 @@ class Batch:
             among = ~done & (choices == choice) & (tried == tried[leader]).all(1)
             ran = attempt(method, router.patience(block.leaf, choice, tried[leader]), among)
             tried[among, slice(None) if ran and method is DIRECT else choice] = True
+        attempts.end_at_round_off()
         if not (
             attempts.finished or self.alone or (system.matrix.grid and system.matrix.symmetric)
         ):

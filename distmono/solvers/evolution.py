@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core import memory
-from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
+from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient, per_sample
 from distmono.core.errors import ConvergenceWarning, InputError
+from distmono.solvers.extremes import Extremes
 from distmono.solvers.placement import placed
+from distmono.solvers.rounding import EPSILON
 from distmono.solvers.solution import CONVERGED, Origin, Solution, combined, complaint, solution_of
 from distmono.solvers.solver import Solver, check_options
 from distmono.solvers.system import System
@@ -20,6 +21,8 @@ from distmono.solvers.system import System
 MOST_STEPS = 10_000_000
 
 _GAMMA = 1 - 1 / math.sqrt(2)
+_NOISE = 30  # how far a stage may be off at a point, as a multiple of its tolerance
+_WORKING_ARRAYS = 8
 
 
 def evolve(
@@ -29,6 +32,9 @@ def evolve(
 
     The method is Alexander's two-stage SDIRK, which is of second order and L-stable. Both stages
     solve with one matrix, whose set-up is kept, and each starts from the last one's result.
+
+    No linear method of second order keeps the maximum principle at every step length. So if the
+    matrix has one, a sample whose step would break it takes that step by backward Euler.
 
     Args:
         u0: Shaped like a solution, or a number. `capacity` is alike, and positive.
@@ -53,13 +59,10 @@ def evolve(
         else start.to(mass.device).expand(1, *mass.shape[1:])
     )
     system = system.broadcast({"u0": u0, "capacity": capacity}, u, mass)
+    system.check_room(2 * len(counts) + _WORKING_ARRAYS, f"u at {len(counts):,} times")
     u = (u * (mass != 0)).to(system.f.dtype).expand_as(system.f)
 
-    if u.is_cpu:  # The frames are kept, and then stacked.
-        memory.require(
-            2 * len(counts) * u.numel() * u.element_size(), f"u at {len(counts):,} times"
-        )
-    stepper, frames = _Stepper(system, mass, rtol), []
+    stepper, frames = _Stepper(system, mass, Extremes(system, mass, u), rtol), []
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         for length, count in zip(lengths, counts, strict=True):
             if count:
@@ -70,6 +73,7 @@ def evolve(
             unknowns.copy_(u)
             frames.append(system.completed(whole))
     record, whole = stepper.record, torch.stack(frames, 1)
+    frames.clear()  # The caller's copy of u takes their place in memory.
     if (record["status"] != CONVERGED).any():
         warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=2)
     return solution_of(record, Origin(system, whole, None))
@@ -96,8 +100,8 @@ class _Stepper:
     Each stage solves for the change of `u`, so a large constant offset in `u` costs no accuracy.
     """
 
-    def __init__(self, system: System, mass: Tensor, rtol: float) -> None:
-        self._system, self._mass, self._rtol = system, mass, rtol
+    def __init__(self, system: System, mass: Tensor, extremes: Extremes, rtol: float) -> None:
+        self._system, self._mass, self._extremes, self._rtol = system, mass, extremes, rtol
         self._length, self._slope = 0.0, torch.zeros_like(system.f)
         zeros = torch.zeros(len(system), dtype=torch.float64, device=mass.device)
         self.record: dict[str, Any] = {"residual": zeros, "steps": zeros.long()}
@@ -118,12 +122,43 @@ class _Stepper:
     def step(self, u: Tensor) -> Tensor:
         residual = self._system.residual(u)
         first = self._change(residual, _GAMMA * self._length)
-        return u + self._change(residual + (1 / _GAMMA - 1) * self._inertia * first, self._length)
+        change = self._change(residual + (1 / _GAMMA - 1) * self._inertia * first, self._length)
+        new = u + change
+        if not self._extremes.apply_to_any:
+            return new
+        excess = self._extremes.excess(u, new, self._length)
+        noise = _NOISE * (self._rtol * _peak(change) + EPSILON * _peak(u))
+        breaks = per_sample(_peak(excess) > noise, u)
+        if breaks.any():
+            new = torch.where(breaks, u + self._by_backward_euler(first * breaks), new)
+            excess = self._extremes.excess(u, new, self._length)
+        return new - excess  # What is left is the error of the solves, which has no gradient.
+
+    def _by_backward_euler(self, first: Tensor) -> Tensor:
+        """Return the change of `u` over a whole step by backward Euler, given the `first` stage.
+
+        That stage is itself a backward Euler step of `_GAMMA` times the length. More such steps
+        need no new set-up, and the last is cut short, which averages two states within the bounds.
+        """
+        total = change = first
+        for share in (1, 1, 1 / _GAMMA - 3):
+            change = self._solved(self._inertia * change, change)
+            total = total + share * change
+        return total
 
     def _change(self, f: Tensor, time: float) -> Tensor:
+        change = self._solved(f, time * self._slope)
+        self._slope = change.detach() / time
+        return change
+
+    def _solved(self, f: Tensor, guess: Tensor) -> Tensor:
         with torch.no_grad():
-            change, new = self._solver.solve_unknowns(f, self._rtol, time * self._slope)
-        self._slope, self.record = change / time, combined(self.record, new)
+            change, new = self._solver.solve_unknowns(f, self._rtol, guess.detach())
+        self.record = combined(self.record, new)
         if needs_gradient(f, *self._stage.matrix.parts):
             return self._solver.differentiable(self._stage.with_unknowns(f), change, self._rtol)
         return change
+
+
+def _peak(values: Tensor) -> Tensor:
+    return values.detach().abs().flatten(1).amax(1)

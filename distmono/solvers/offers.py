@@ -209,7 +209,9 @@ def _offers(system: System, solves: int, samples: int) -> list[Offer]:
         digits = min(1.0, 25 * first.width / n)
         found.append(offer(ILU, (2e6 + 8 * stored) * solves, 4 * stored, digits))
     if is_network(first):
-        found.append(offer(AGGREGATION, 2e6 + 80 * stored, passes + 6 * stored, 0.25))
+        # The other matrices of the batch need not be like the first.
+        lenient = replace(AGGREGATION, correctors=[Aggregates(strict=False)])
+        found.append(offer(lenient, 2e6 + 80 * stored, passes + 6 * stored, 0.25))
     if (matrix.grid and matrix.definite) or _one_signed(first):
         # To find out whether any other matrix is definite would take a factorisation.
         known = matrix.grid or (first.magnitudes <= (2 + 1e-13) * first.diagonal().abs()).all()

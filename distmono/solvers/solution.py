@@ -1,7 +1,8 @@
 """What a solve returns."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,9 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import Array, norm, per_sample
+from distmono.core.arrays import Array, per_sample
 from distmono.core.errors import InputError
+from distmono.core.memory import copied
 from distmono.core.plots import check_sample, draw, figure
+from distmono.solvers import accuracy
+from distmono.solvers.loans import Loan
 from distmono.solvers.system import System
 
 if TYPE_CHECKING:
@@ -35,12 +39,12 @@ class Origin(NamedTuple):
     Attributes:
         system: The systems that were solved.
         whole: The solutions, samples first, boundary points included.
-        estimate: `estimate(system, whole)` returns the error in the unknowns; None after `evolve`.
+        respond: Solves for other right-hand sides; None after `evolve`.
     """
 
     system: System
     whole: Tensor
-    estimate: Callable[[System, Tensor], Tensor] | None
+    respond: accuracy.Respond | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +54,8 @@ class Solution:
     Attributes:
         u: In the shape of the fields, boundary points included, or of the right-hand sides.
         status: "converged" when `residual` meets the tolerance, and so does a residual that is
-            free of any datum and of the rows' scales; otherwise why not.
+            free of any datum and of the matrix's scales; otherwise why not. If those scales keep
+            one of the two above it, it is enough that the error of `u` meets the tolerance.
         residual: `|f - A u| / |f|` over the unknowns, recomputed from `u` in double precision.
         steps: How many corrections it took.
         method: What was used. "multigrid+direct" says that the second took over from the first.
@@ -67,6 +72,7 @@ class Solution:
     history: Array | None = None
     choices: Array | None = None
     _origin: Origin | None = None
+    _loan: Loan | None = None
 
     @property
     def converged(self) -> np.ndarray:
@@ -76,18 +82,25 @@ class Solution:
     def error(self) -> Array:
         """An estimate of `|u - exact| / |u|`, where `exact` solves the discrete system.
 
-        It costs one more solve, with the residual of `u`. That solve is made on first use, and is
-        shared with the fluxes.
+        It is infinite if there is no such solution, or if the matrix is too nearly singular to
+        tell. It costs two more solves, which are made on first use. The fluxes share one of them.
         """
-        (system, whole, _), size = self._from(), norm(self._correction)
-        return system.like_input(torch.where(size == 0, 0, size / norm(whole.detach())))
+        system, whole, _ = self._from()
+        error = accuracy.relative_error(system, whole, self._correction, self._respond)
+        unsolvable = torch.from_numpy(np.isin(self.status, ["inconsistent", "overflow"]))
+        return system.like_input(error.masked_fill(unsolvable.to(error.device), math.inf))
 
     @cached_property
-    def _correction(self) -> Tensor:
-        system, whole, estimate = self._from()
-        if estimate is None:
+    def _correction(self) -> accuracy.Response:
+        system, whole, _ = self._from()
+        return accuracy.correction(system, system.unknowns_in(whole), self._respond)
+
+    @property
+    def _respond(self) -> accuracy.Respond:
+        respond = self._from().respond
+        if respond is None:
             raise InputError("the error of evolve is that of its time steps; halve dt and compare")
-        return estimate(system, whole)
+        return respond
 
     def flux(self, side: str) -> Array:
         """Return the total outflow through a side such as "x0", or through the "fixed" cells.
@@ -96,7 +109,7 @@ class Solution:
         """
         if side not in self._fluxes:
             raise InputError(f"there is no side {side!r}; use {', '.join(self._fluxes)}")
-        return self._from().system.like_input(self._fluxes[side])
+        return self._from().system.like_input(self._fluxes[side].clone())
 
     @property
     def sides(self) -> list[str]:
@@ -109,7 +122,7 @@ class Solution:
         if steady:
             # Behind a seal the flow is far less than `f`, and so is not known to `rtol` from `u`.
             converged = torch.from_numpy(self.converged).to(whole.device)
-            correction = system.on_grid(self._correction)
+            correction = system.on_grid(self._correction.u)
             return system.fluxes(
                 whole + correction.where(per_sample(converged, whole), 0), converged
             )
@@ -118,7 +131,12 @@ class Solution:
 
     def _from(self) -> Origin:
         assert self._origin is not None
-        return self._origin
+        return self._origin if self._loan is None else self._origin._replace(whole=self._recalled)
+
+    @cached_property
+    def _recalled(self) -> Tensor:
+        assert self._origin is not None and self._loan is not None
+        return self._loan.recalled(self._origin.whole)
 
     def plot(self, sample: int = 0) -> "Figure":
         """Plot one sample's `u`, beside its residual history if that was recorded.
@@ -165,10 +183,14 @@ def combined(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def solution_of(record: Mapping[str, Any], origin: Origin) -> Solution:
-    """Build a `Solution` from a solve's record, in the kind of arrays that the caller gave."""
+def solution_of(record: Mapping[str, Any], origin: Origin, loan: Loan | None = None) -> Solution:
+    """Build a `Solution` from a solve's record, in the kind of arrays that the caller gave.
+
+    The caller may change `u`, so it is a copy unless there is a `loan` of it.
+    """
     system, whole, _ = origin
     given: dict[str, Any] = {
         k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()
     }
-    return Solution(system.present(whole), **given, _origin=origin)
+    u = system.present(copied(whole) if loan is None else whole)
+    return Solution(u, **given, _origin=origin, _loan=loan)

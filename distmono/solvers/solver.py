@@ -4,6 +4,7 @@ import math
 import numbers
 import threading
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,7 +16,7 @@ from distmono.core.arrays import Array, as_double, as_numpy
 from distmono.core.devices import Device
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.linalg import ALL, take
-from distmono.solvers import adjoint, offers, placement, spreading
+from distmono.solvers import accuracy, adjoint, loans, offers, placement, spreading
 from distmono.solvers.batch import Assistance, Batch
 from distmono.solvers.greedy import Leaves
 from distmono.solvers.method import Method, Run, for_unfinished
@@ -26,8 +27,6 @@ from distmono.solvers.system import System
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
-
-_ERROR_RTOL = 1e-5
 
 
 class Learned(Protocol):
@@ -69,6 +68,9 @@ def solve(
     """
     _check_kinds(system, model)
     check_options(rtol, max_steps)
+    options = {"rtol": rtol, "max_steps": max_steps, "history": history}
+    again = _repetition(system, guess, method, model=model, device=device, **options)
+    system.check_room(1 if again else 2)
     places, start = placement.devices_for(system, device), _start_of(system, guess)
 
     alone = partial(_solve_once, model, method, rtol, max_steps, history)
@@ -77,11 +79,11 @@ def solve(
         return alone(part, None if start is None else take(start, rows))
 
     if not history and (pieces := spreading.pieces(system)):
-        return _solution(system, *spreading.solved(system, start, pieces, alone, device))
+        return _solution(system, *spreading.solved(system, start, pieces, alone, device), again)
     if placement.should_stream(system, places) and not history and not system.needs_gradient:
-        return _solution(system, *placement.streamed(system, places, once))
+        return _solution(system, *placement.streamed(system, places, once), again)
     system = system.to(places[0])
-    return _solution(system, *once(system))
+    return _solution(system, *once(system), again)
 
 
 def _solve_once(
@@ -161,8 +163,13 @@ class Solver:
         check_options(rtol, max_steps)
         solver = self._beside(f)
         system = solver._system.with_data(f, boundary, fixed)
+        options = {"rtol": rtol, "max_steps": max_steps, "history": history}
+        again = _repetition(
+            system, guess, self._method, model=self._model, device=self._device, **options
+        )
+        system.check_room(1 if again else 2)
         start = _start_of(system, guess)
-        return _solution(system, *solver._solve(system, rtol, start, max_steps, history))
+        return _solution(system, *solver._solve(system, rtol, start, max_steps, history), again)
 
     def _beside(self, f: Any) -> "Solver":
         """Return the solver to use for `f`: this one, or a copy on the GPU that holds `f`.
@@ -332,9 +339,29 @@ def _start_of(system: System, guess: Array | None) -> Tensor | None:
     return start
 
 
-def _solution(system: System, whole: Tensor, record: dict[str, Any]) -> Solution:
+def _solution(
+    system: System, whole: Tensor, record: dict[str, Any], again: Callable[[], Tensor] | None
+) -> Solution:
     _warn_of_failures(record)
-    return solution_of(record, Origin(system, whole, _estimate_error))
+    loan = None if again is None else loans.lend(whole, again)
+    return solution_of(record, Origin(system, whole, _respond), loan)
+
+
+def _repetition(
+    system: System, guess: Array | None, method: str | Method, **options: Any
+) -> Callable[[], Tensor] | None:
+    """Return a function that repeats a solve, or None if the caller could change its outcome."""
+    if guess is not None or isinstance(method, Method) or system.needs_gradient:
+        return None
+    return partial(_solved_again, system, method=method, **options)
+
+
+@torch.no_grad()
+def _solved_again(system: System, **options: Any) -> Tensor:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        origin = solve(system, **options)._origin
+    assert origin is not None
+    return origin.whole
 
 
 def _warn_of_failures(record: dict[str, Any]) -> None:
@@ -349,13 +376,9 @@ def check_options(rtol: float, max_steps: int | None = None) -> None:
         raise InputError(f"max_steps must be a positive whole number, not {max_steps!r}")
 
 
-@torch.no_grad()
-def _estimate_error(system: System, whole: Tensor) -> Tensor:
-    """Estimate the error of the solutions `whole` by solving `A e = f - A u`.
-
-    The result is (samples, *matrix.shape). A few digits of it are enough, but they must include its
-    smoothest modes, which show least in the residual.
-    """
-    residual = system.residual(system.unknowns_in(whole))
+def _respond(system: System, f: Tensor) -> accuracy.Response:
+    """Solve for `f`, (samples, *matrix.shape), to estimate an error."""
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return Solver(system).invert(system.matrix.project(residual), _ERROR_RTOL)
+        u, record = Solver(system).solve_unknowns(f, accuracy.RTOL)
+    solved = np.isin(record["status"], ["converged", "round-off"])
+    return accuracy.Response(u, torch.from_numpy(solved).to(u.device))

@@ -1,6 +1,7 @@
 """A batch of linear systems, and its conversions to and from the caller's arrays."""
 
 import copy
+import math
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any, Self
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from distmono import backends
-from distmono.core import devices
+from distmono.core import devices, memory
 from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.memory import copied, empty
 from distmono.linalg import Matrix, Rows, Sparse, take
+
+_RECORD_BYTES = 400  # for a sample's status, method, residual and steps, while they are gathered
 
 
 class System:
@@ -187,6 +190,20 @@ class System:
     def on_grid(self, u: Tensor) -> Tensor:
         return u
 
+    def check_room(self, copies: int, what: str = "the solutions") -> None:
+        """Raise `OutOfMemory` unless the host has room for `copies` arrays of all the solutions.
+
+        Nothing is checked if results stay on a GPU, which refuses at once.
+        """
+        if (self._home or self.device).type == "cpu":
+            points = self.unknowns if self.grid is None else math.prod(self.grid.shape)
+            size = len(self) * (copies * points * self._value_bytes + _RECORD_BYTES)
+            memory.require(size, f"{what} of {len(self):,} systems of {points:,} values")
+
+    @property
+    def _value_bytes(self) -> int:
+        return self.f.element_size()
+
     def check_steady(self) -> None:
         """Raise `InputError` if the steady problem is ill-posed, so that only `evolve` applies."""
 
@@ -231,6 +248,9 @@ class System:
         return values.to(self._home or values.device) if self._tensors else as_numpy(values)
 
     def _set_forcing(self, f: Array) -> None:
+        if isinstance(f, np.ndarray) or (isinstance(f, Tensor) and f.is_cpu):
+            # A view of a file, or a broadcast one, may be far larger than the memory that it takes.
+            memory.require(8 * math.prod(f.shape), "a copy of the right-hand sides")
         self.f = self._for_every_matrix(copied(self.unknowns_of(f, "f")))
         self._tensors = isinstance(f, Tensor)
         self._single = len(self) == 1 and np.ndim(f) == 1

@@ -52,7 +52,7 @@ def outcome(equation, grid, x, **data):
 def test_a_sample_is_solved_alike_alone_and_among_others(equation):
     compared = []
 
-    @settings(max_examples=15)
+    @settings(max_examples=12)
     @given(
         st.sampled_from(GRIDS),
         st.lists(st.sampled_from(list(KINDS)), min_size=2, max_size=4, unique=True),

@@ -139,6 +139,8 @@ def test_bad_systems_are_named(matrix, f, message):
 
 def test_badly_scaled_rows_keep_their_solution():
     scales, f = 10 ** np.random.default_rng(0).uniform(-8, 8, 50), np.ones(50)
-    with pytest.warns(dm.ConvergenceWarning, match="round-off"):
-        u = dm.solve(dm.System(scipy.sparse.diags_array(scales) @ laplacian(52), f)).u
-    np.testing.assert_allclose(u, np.linalg.solve(laplacian(52).toarray(), f / scales), rtol=1e-9)
+    found = dm.solve(dm.System(scipy.sparse.diags_array(scales) @ laplacian(52), f))
+    assert found.converged.all()
+    np.testing.assert_allclose(
+        found.u, np.linalg.solve(laplacian(52).toarray(), f / scales), rtol=1e-9
+    )

@@ -72,7 +72,7 @@ class NumbaBackend(Backend):
 
 
 class Host:
-    """Sparse analyses, factorisations and preconditioners, which run on the CPU for any device."""
+    """Sparse analyses, factorisations and other kernels that run on the CPU for any device."""
 
     analyse = _compiled("factors", "Analysis")
     triangles = _compiled("triangles", "Triangles")
@@ -80,3 +80,4 @@ class Host:
     incomplete_factors = _compiled("incomplete", "incomplete_factors")
     incomplete_solve = _compiled("incomplete", "incomplete_solve")
     bicgstab = _compiled("incomplete", "bicgstab")
+    checksum = _compiled("checksums", "checksum")

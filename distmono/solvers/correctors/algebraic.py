@@ -6,9 +6,10 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from distmono.backends import Host
+from distmono.backends import Host, for_device
+from distmono.core.devices import CPU
 from distmono.core.errors import InputError
-from distmono.linalg import Matrix
+from distmono.linalg import Matrix, Sparse
 from distmono.linalg.matrix import ROUND_OFF
 from distmono.solvers.correctors.on_host import Inverse, OnHost
 
@@ -61,15 +62,19 @@ class Aggregates(OnHost):
 
     The matrix or its negative must be a symmetric, diagonally dominant M-matrix: a network of
     conductances.
+
+    Args:
+        strict: Whether any other matrix is refused. Otherwise it gets corrections of zero, which
+            leaves it to the next method.
     """
 
-    needs = ("symmetric",)
-
-    def check(self, matrix: Matrix) -> None:
-        if not is_network(matrix.select(slice(1))):
-            raise InputError("aggregation needs a symmetric, diagonally dominant M-matrix; use amg")
+    strict: bool = True
 
     def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
+        if not is_network(Sparse([matrix], CPU, for_device(CPU))):
+            if not self.strict:
+                return np.zeros_like
+            raise InputError("aggregation needs a symmetric, diagonally dominant M-matrix; use amg")
         sign = np.sign(matrix[0, 0])
         try:
             cycle = Host.aggregate(matrix if sign > 0 else -matrix)
@@ -79,7 +84,7 @@ class Aggregates(OnHost):
 
 
 def is_network(matrix: Matrix) -> bool:
-    """Whether the matrices or their negatives are symmetric, diagonally dominant M-matrices."""
+    """Whether one matrix, or its negative, is a symmetric, diagonally dominant M-matrix."""
     if matrix.grid or matrix.dtype.is_complex or not matrix.symmetric:
         return matrix.definite and matrix.grid is not None
     diagonal = matrix.diagonal()
