@@ -1,32 +1,12 @@
-"""Pruning by validation error: a split is kept only if it lowers the error significantly."""
+"""The test by which held-out errors decide on a split or a symmetry."""
 
 import math
-from collections.abc import Sequence
 
-import torch
 from torch import Tensor
-
-from distmono.trees.tree import Tree
 
 FEWEST = 8
 _STANDARD_ERRORS = 2.0
 _LEAST_GAIN = 0.01
-
-
-def helpful_splits(tree: Tree, errors: Sequence[Tensor]) -> set[int]:
-    """The nodes whose subtrees, themselves pruned, beat the node's own expert.
-
-    `errors[node]` is the error of that node's expert on each held-out sample under it, leaf by
-    leaf from left to right. A node and its children thus list the same samples in the same order.
-    """
-    best, splits = list(errors), set()
-    for node, children in reversed(list(enumerate(tree.children))):
-        if children:
-            below = torch.cat([best[child] for child in children])
-            if beats(below, errors[node]):
-                best[node] = below
-                splits.add(node)
-    return splits
 
 
 def beats(challenger: Tensor, holder: Tensor, least_gain: float = _LEAST_GAIN) -> bool:

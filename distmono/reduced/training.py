@@ -23,12 +23,12 @@ from distmono.reduced.bases import ReducedBases
 from distmono.reduced.basis import Basis
 from distmono.reduced.chart import Chart
 from distmono.reduced.node import BasisFit, Merit
-from distmono.reduced.pruning import worthy_splits
 from distmono.reduced.samples import Samples
 from distmono.solvers.accelerator import Signature
 from distmono.solvers.solver import Solver
 from distmono.trees import Tree, grow
 from distmono.trees.cache import LeafCache
+from distmono.trees.pruning import helpful_splits
 from distmono.work.runner import Runner
 
 SEED_STREAM = 7  # apart from those that the hybrid solver draws from
@@ -163,4 +163,4 @@ def _fit_levels(
         hopeful = [node for node in level if outcomes[node].floor < _GAIN * outcomes[node].cost]
         level = [child for node in hopeful if node for child in tree.children[node]]
     losses = {node: merit.cost * fits[node].share for node, merit in outcomes.items()}
-    return worthy_splits(tree.children, losses, _GAIN), outcomes
+    return helpful_splits(tree, losses, sum, lambda split, own: split < _GAIN * own), outcomes

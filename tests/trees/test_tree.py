@@ -1,13 +1,17 @@
+import math
+import operator
+
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from distmono import Grid
-from distmono.mixture.evidence import helpful_splits
+from distmono.mixture.evidence import beats
 from distmono.networks import Space
 from distmono.trees import Tree, grow
 from distmono.trees.centres import CentreNetworks
+from distmono.trees.pruning import helpful_splits
 
 SPACE = Space(Grid(5, extent=2.0), channels=2)
 
@@ -79,12 +83,28 @@ def test_splits_need_evidence():
 
     def splits(*errors):
         sizes = (30, 20, 10, 10, 10)
-        return helpful_splits(tree, [e * torch.ones(n) for e, n in zip(errors, sizes, strict=True)])
+        losses = [e * torch.ones(n) for e, n in zip(errors, sizes, strict=True)]
+        return helpful_splits(tree, dict(enumerate(losses)), torch.cat, beats)
 
     assert splits(1, 0.5, 0.5, 0.6, 0.6) == {0}
     assert splits(1, 2, 1, 0.5, 0.5) == {0, 1}  # a poor middle level does not hide good leaves
     assert splits(1, 1, 1, luck, luck) == set()
     assert splits(1, 1, 1, 0.999, 0.999) == set()
+
+
+@given(st.dictionaries(st.integers(1, 7), st.integers(0, 20)), st.integers(0, 60))
+@example(dict.fromkeys(range(1, 8), 1) | {1: 20, 2: 20}, 30)
+def test_pruning_finds_the_cheapest_tree_of_fitted_nodes(costs, at_root):
+    tree = Tree(SPACE, [[1, 2], [3, 4, 5], [6, 7], *[[]] * 5], noise(8).flatten(1))
+    costs = costs | {0: at_root}
+
+    def cost(splits):
+        pruned, kept = tree.pruned(splits)
+        fitted = all(node in costs for node in kept)
+        return sum(costs[kept[leaf]] for leaf in pruned.leaves) if fitted else math.inf
+
+    cheapest = min(map(cost, [set(), {0}, {0, 1}, {0, 2}, {0, 1, 2}]))
+    assert cost(helpful_splits(tree, costs, sum, operator.lt)) == cheapest
 
 
 @pytest.mark.parametrize("leaves", [7, 64])

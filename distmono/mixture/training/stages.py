@@ -10,7 +10,7 @@ from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.mixture import Experts, MoNO, Symmetries
-from distmono.mixture.evidence import beats, helpful_splits
+from distmono.mixture.evidence import beats
 from distmono.mixture.training import invariance
 from distmono.mixture.training.node import NodeFit, stage_fits
 from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
@@ -20,6 +20,7 @@ from distmono.mixture.training.survey import Survey, survey
 from distmono.mixture.training.trials import ENTRANTS, choose_expert
 from distmono.networks import Blueprint
 from distmono.trees import Envelopes, Probe, Tree, bounds
+from distmono.trees.pruning import helpful_splits
 from distmono.work.fingerprints import work_name
 from distmono.work.runner import Runner
 
@@ -84,7 +85,9 @@ class Candidates:
             {n for n, depth in depths if height is None or depth < height}
         )
         evidence = files.each(NodeFit.evidence, [self.fits[node] for node in nodes])
-        tree, kept = tree.pruned(helpful_splits(tree, [record.errors for record in evidence]))
+        # A node lists its validation samples leaf by leaf, so its children's join to the same list.
+        errors = {node: record.errors for node, record in enumerate(evidence)}
+        tree, kept = tree.pruned(helpful_splits(tree, errors, torch.cat, beats))
         return self.mixture(tree, [nodes[kept[leaf]] for leaf in tree.leaves])
 
     def mixture(self, tree: Tree, nodes: Sequence[int]) -> MoNO:
