@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from distmono.core.errors import InputError
-from distmono.files.storage import absolute, is_local, shown
+from distmono.files.storage import is_local, resolved, shown
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def sole_writer(path: str) -> Iterator[None]:
     beside the output, where machines that share the disk see it; for a URI it holds on this
     machine only.
     """
-    target = os.path.realpath(absolute(path)) if is_local(path) else shown(path).rstrip("/")
+    target = shown(resolved(path)).rstrip("/")
     folder = Path(os.path.dirname(target) if is_local(path) else tempfile.gettempdir())
     file = folder / f".distmono-{hashlib.sha256(os.fsencode(target)).hexdigest()[:16]}.lock"
     with ExitStack() as stack:
@@ -42,4 +42,7 @@ def sole_writer(path: str) -> Iterator[None]:
 
 def _remove(path: Path) -> None:
     with suppress(OSError):  # The folder now holds the output.
-        path.rmdir() if path.is_dir() else path.unlink()
+        if path.is_dir():
+            path.rmdir()
+        else:
+            path.unlink()

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeVar, cast
 from urllib.parse import quote, unquote, urlsplit
@@ -41,6 +40,11 @@ def absolute(path: str) -> str:
     if path.startswith("file://"):
         return unquote(urlsplit(path).path)
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path
+
+
+def resolved(path: str) -> str:
+    """Like `absolute`, but also follow any links."""
+    return os.path.realpath(absolute(path)) if is_local(path) else path
 
 
 def join(folder: str, *names: str) -> str:
@@ -181,11 +185,13 @@ def _listing(folder: str) -> dict[str, bool]:
 def walk(folder: str) -> Iterator[str]:
     """Yield the relative path of each file under a folder, and of each empty or hidden folder."""
     for name, holds_more in entries(folder).items():
-        inner = walk(join(folder, name)) if holds_more and not name.startswith(".") else iter(())
-        if (first := next(inner, None)) is None:
+        is_bare = True
+        if holds_more and not name.startswith("."):
+            for path in walk(join(folder, name)):
+                is_bare = False
+                yield f"{name}/{path}"
+        if is_bare:
             yield name
-        else:
-            yield from (f"{name}/{path}" for path in chain([first], inner))
 
 
 def remove(path: str) -> None:
@@ -308,7 +314,7 @@ def publish(folder: str, replaces: Collection[str] = ()) -> Iterator[str]:
     Of the files there, only those at the relative paths `replaces` are removed or replaced. A
     local folder that holds nothing else is exchanged whole. Any other is changed in place.
     """
-    place = os.path.realpath(absolute(folder)) if is_local(folder) else folder
+    place = resolved(folder)
     with blamed(folder, "write"), _scratch(place) as draft:
         os.mkdir(draft)
         yield draft

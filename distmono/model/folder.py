@@ -9,12 +9,11 @@ from distmono.core.errors import InputError
 from distmono.files import storage
 from distmono.files.documents import read_json, write_json
 from distmono.files.storage import shown
+from distmono.model.migrations import VERSION
 
 MANIFEST = "manifest.json"
 
 _FORMAT = "distmono model"
-_VERSION = 3
-_OWN_NAMES = {MANIFEST, "tree.safetensors", "family.safetensors", "leaves", "hybrid", "coarse"}
 # Plain names only, so that a manifest cannot lead out of its folder.
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
@@ -23,50 +22,56 @@ def write(
     folder: str, records: Mapping[str, Any], contents: Iterable[tuple[str, bytes]], overwrite: bool
 ) -> None:
     """Publish the files `contents` and a manifest with `records`, whole or not at all."""
-    check_replaceable(folder, overwrite)
-    with storage.publish(folder) as draft:
+    with storage.publish(folder, check_replaceable(folder, overwrite)) as draft:
         checksums = {}
         for name, content in contents:
             storage.write_bytes(storage.join(draft, name), content)
             checksums[name] = hashlib.sha256(content).hexdigest()
-        manifest = {"format": _FORMAT, "version": _VERSION, **records, "sha256": checksums}
+        manifest = {"format": _FORMAT, "version": VERSION, **records, "sha256": checksums}
         write_json(storage.join(draft, MANIFEST), manifest)
 
 
-def check_replaceable(folder: str, overwrite: bool) -> None:
-    """Raise an error unless a model may be written to `folder`.
+def check_replaceable(folder: str, overwrite: bool) -> list[str]:
+    """Raise an error unless a model may be written to `folder`, and return the files it replaces.
 
-    Only a model is ever replaced, and only if `overwrite` is true.
+    Those are a manifest and the files that it lists, and only if `overwrite` is true. Hidden files,
+    such as `.git`, may lie among them and are kept.
     """
     if not storage.exists(folder):
-        return
+        return []
     if not storage.is_folder(folder):
         raise InputError(f"{shown(folder)} is a file, but a model is a folder")
-    names = set(storage.listdir(folder))
-    others = names - _OWN_NAMES
-    if others and MANIFEST in names:  # They may be the folders of accelerators from elsewhere.
-        others -= {name.partition("/")[0] for name in read_manifest(folder)["sha256"]}
-    if others:
-        raise InputError(f"{shown(folder)} holds {min(others)}, which is no part of a model")
-    # On an object store, a run stopped while publishing leaves files but no manifest.
-    if MANIFEST in names and not overwrite:
+    own = []
+    if storage.exists(storage.join(folder, MANIFEST)):
+        try:
+            own = [MANIFEST, *filter(_NAME.fullmatch, read_manifest(folder)["sha256"])]
+        except InputError as error:
+            raise InputError(f"{error}. It is left as it is; choose another folder") from error
+    for path in storage.others(folder, own):
+        if not storage.name_of(path).startswith("."):
+            raise InputError(
+                f"{shown(folder)} holds {path}, which is no part of a model; "
+                "move it, or choose another folder"
+            )
+    if own and not overwrite:
         raise InputError(f"{shown(folder)} exists; choose another folder, or ask to overwrite it")
+    return own
 
 
 def read_manifest(folder: str) -> dict[str, Any]:
     path = storage.join(folder, MANIFEST)
     if not storage.exists(path):
         inner = storage.join(folder, "model")
-        hint = f"; try {shown(inner)}" * storage.exists(storage.join(inner, MANIFEST))
+        hint = f"; try {shown(inner)}" if storage.exists(storage.join(inner, MANIFEST)) else ""
         fault = f"it has no {MANIFEST}" if storage.exists(folder) else "it does not exist"
         raise InputError(f"{shown(folder)} is not a model: {fault}{hint}")
     manifest = read_json(path)
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise InputError(f"{shown(path)} is not the manifest of a distmono model")
-    if manifest.get("version") not in range(1, _VERSION + 1):
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise InputError(
             f"{shown(path)} has version {manifest.get('version')}, but this distmono reads "
-            f"versions 1 to {_VERSION}; upgrade distmono"
+            f"versions 1 to {VERSION}; upgrade distmono"
         )
     if not isinstance(manifest.get("sha256"), dict):
         raise damaged(folder, "it lacks 'sha256'")

@@ -233,7 +233,7 @@ def test_arrays_on_s3(bucket, suffix):
 def test_a_folder_is_replaced_on_s3(bucket):
     folder = files.join(bucket, "a folder")
     for leaf in "12":
-        with files.publish(folder) as staging:
+        with files.publish(folder, replaces=["model.json", "leaves/1"]) as staging:
             files.write_json(f"{staging}/model.json", leaf)
             files.write_bytes(f"{staging}/leaves/{leaf}", b"")
     assert files.read_json(files.join(folder, "model.json")) == "2"
