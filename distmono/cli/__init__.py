@@ -17,7 +17,7 @@ from typing import Any
 import typer
 
 from distmono.cli import commands, display, suites
-from distmono.core.errors import InputError
+from distmono.core.errors import InputError, StorageBusy
 
 _DESCRIPTION = """Solve one PDE thousands of times.
 
@@ -74,6 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except InputError as error:
         display.note(f"error: {error}")
         sys.exit(2)
+    except StorageBusy as error:
+        display.note(f"error: {error}")
+        sys.exit(1)
     except MemoryError as error:
         display.note(f"error: out of memory. {error}")
         sys.exit(2)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import RayTaskError
 
-from distmono.core.errors import InputError
+from distmono.core.errors import InputError, StorageBusy
 
 if TYPE_CHECKING:
     import torch
@@ -55,13 +55,13 @@ def call(function: Callable[[Any], Any], item: Any) -> Any:
 
 @contextmanager
 def plain_input_errors() -> Iterator[None]:
-    """Raise another process's `InputError` as it was raised, without Ray's traceback in it."""
+    """Raise another process's `InputError` or `StorageBusy` without Ray's traceback in it."""
     try:
         yield
     except RayTaskError as error:
         cause: BaseException = error
         while isinstance(cause, RayTaskError):
             cause = cause.cause
-        if isinstance(cause, InputError):
+        if isinstance(cause, InputError | StorageBusy):
             raise cause from None
         raise

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from distmono.core.arrays import Fields
-from distmono.core.errors import InputError
+from distmono.core.errors import InputError, StorageBusy
 from distmono.model import folder as model_folder
 from distmono.model.model import Model
 from distmono.problems import LinearProblem
@@ -174,7 +174,7 @@ class Ingress:
                 if published != self.version.name:
                     self.version = await asyncio.to_thread(self._open)
                     logger.info("Serving version %s.", self.version.name)
-            except InputError as error:
+            except (InputError, StorageBusy) as error:
                 logger.warning("Keeping version %s: %s", self.version.name, error)
                 return False
             return True
