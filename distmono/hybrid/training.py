@@ -1,6 +1,5 @@
 """The two stages that train a hybrid solver: its neural corrector, and then its router."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +24,7 @@ from distmono.networks import weights
 from distmono.problems import sources
 from distmono.problems.sources import Source
 from distmono.solvers.accelerator import Signature
+from distmono.work.fingerprints import work_name
 from distmono.work.runner import Runner, StagedFit
 
 
@@ -77,12 +77,11 @@ class _Fits:
     @cached_property
     def _corrector(self) -> str:
         own = self.settings.corrector, self.partners, self.settings.seed
-        return self._stem("corrector", sources.fingerprint(self.source), *own)
+        return work_name("corrector", sources.identity(self.source), *own)
 
     @cached_property
     def _router(self) -> str:
-        network = self._corrector.rpartition("-")[2]
-        return self._stem("router", network, self.settings.router, self.settings.classical)
+        return work_name("router", self._corrector, self.settings.router, self.settings.classical)
 
     def corrector_fit(self) -> StagedFit:
         cost = self.signature.size * self.settings.corrector.steps
@@ -139,10 +138,6 @@ class _Fits:
             Examples.of(sources.draw(self.source, count, seed, held_out).to(device))
             for count, held_out in ((settings.samples, False), (settings.validation, True))
         ]
-
-    def _stem(self, kind: str, *inputs: object) -> str:
-        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-        return f"{kind}-{digest}"
 
     def _file(self, stem: str, extension: str) -> str:
         return files.join(self.folder, f"{stem}.{extension}")

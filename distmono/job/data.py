@@ -1,7 +1,7 @@
 """The mixture's data in a job: drawn by the problem, read from the user's files, or simulated."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distmono import files
+from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
+from distmono.files.storage import resolved
 from distmono.job import hard, simulation
 from distmono.job.config import Config, DataSection
 from distmono.job.report import Table
 from distmono.job.verdict import TEST_SEED
-from distmono.mixture.training.pairs import Data, open_pairs
+from distmono.mixture.training.pairs import Data, Pairs, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.pipelines import generation
 from distmono.work.runner import Runner
@@ -39,11 +41,13 @@ def check(config: Config, out: str) -> None:
     mixture = config.mixture or MixtureSettings.of()
     if config.data.files[1:] and (mixture.x_mask or mixture.y_mask):
         raise InputError("with a mask, the data must be one file")
-    for excerpt in _excerpts(config.data):
-        if excerpt.path == files.join(files.absolute(out), PAIRS):
+    for excerpt in excerpts_of(config.data):
+        if resolved(excerpt.path) == resolved(files.join(out, PAIRS)):
             raise InputError(f"the job would replace its own data, {PAIRS}; choose another --out")
-        with open_pairs(excerpt, mixture.x, mixture.y):
-            pass
+        with open_pairs(excerpt, mixture.x, mixture.y) as pairs:
+            pairs.picked(mixture.picked, range(1))
+            if mixture.groups:
+                pairs.groups(mixture.groups)
 
 
 def gather(
@@ -63,19 +67,22 @@ def gather(
             hard.generate(problem, data, mixture.model_copy(update=keys), pairs, work, runner)
         elif not files.exists(pairs):
             generation.generate(problem, data.samples, data.seed, pairs, runner)
-        keys |= {"picked": hard.KEY} if data.hard else {}
+        if data.hard:
+            keys["picked"] = hard.KEY
         return Gathered(problem.name, pairs, keys, partial(unseen.sample, count, TEST_SEED), [])
 
-    excerpts = _excerpts(data)
+    excerpts = excerpts_of(data)
     whole = excerpts[0] if len(excerpts) == 1 else files.Excerpt(pairs)
     if data.simulator and not files.exists(pairs):
         simulation.simulate(data, pairs, failures, work, runner)
-    elif excerpts[1:] and not files.exists(pairs):
+    elif excerpts[1:]:
         _join(excerpts, mixture, pairs)
     with open_pairs(whole, mixture.x, mixture.y) as found:
         if len(found) < 10:
             raise InputError(f"a job needs 10 samples or more, and there are {len(found)}")
         cut = len(found) - min(count, len(found) // 10)
+        if mixture.groups:
+            cut = _between_groups(found.groups(mixture.groups).numpy(), cut, mixture.groups)
     return Gathered(
         data.simulator or ", ".join(files.storage.name_of(path) for path in data.files),
         replace(whole, samples=(0, cut)),
@@ -85,7 +92,7 @@ def gather(
     )
 
 
-def _excerpts(data: DataSection) -> list[files.Excerpt]:
+def excerpts_of(data: DataSection) -> list[files.Excerpt]:
     def found(path: str) -> str:
         return path if "://" in path else os.path.join(data.folder, os.path.expanduser(path))
 
@@ -93,6 +100,30 @@ def _excerpts(data: DataSection) -> list[files.Excerpt]:
         files.Excerpt(files.absolute(found(path)), stride=data.stride, time=data.time)
         for path in data.files
     ]
+
+
+def blocks(pairs: Pairs, mixture: MixtureSettings) -> Iterator[Fields]:
+    """Yield, a few samples at a time, the pairs and the labels that go with each sample."""
+    labels = [key for key in (mixture.groups, mixture.picked) if key]
+    for span in pairs.spans(2**26):
+        rows = slice(span.start, span.stop)
+        yield {key: pairs.arrays.read(key, rows) for key in (*pairs.x, pairs.y, *labels)}
+
+
+def _between_groups(groups: np.ndarray, cut: int, key: str) -> int:
+    """The place nearest to `cut` at which the samples can be divided without dividing a group."""
+    numbers = np.arange(len(groups))
+    last_of_group = np.zeros(groups.max() + 1, int)
+    np.maximum.at(last_of_group, groups, numbers)
+    ends_all_groups = np.maximum.accumulate(last_of_group[groups]) == numbers
+    places = np.flatnonzero(ends_all_groups[:-1]) + 1
+    places = places[places >= len(groups) / 2]
+    if not len(places):
+        raise InputError(
+            f"the last samples test the model, but they share their {key} with earlier ones; "
+            "store each group's samples together, and give several groups"
+        )
+    return int(places[np.abs(places - cut).argmin()])
 
 
 def _read(excerpt: files.Excerpt, keys: Sequence[str]) -> dict[str, np.ndarray]:
@@ -105,12 +136,7 @@ def _join(excerpts: Sequence[files.Excerpt], mixture: MixtureSettings, out: str)
     with files.array_writer(out) as writer:
         for excerpt in excerpts:
             with open_pairs(excerpt, mixture.x, mixture.y) as pairs:
-                for span in pairs.spans(2**26):
-                    rows = slice(span.start, span.stop)
-                    block = {key: pairs.arrays.read(key, rows) for key in (*pairs.x, pairs.y)}
-                    writer.append(
-                        {
-                            key: array.astype(np.result_type(array, float))
-                            for key, array in block.items()
-                        }
-                    )
+                for block in blocks(pairs, mixture):
+                    for key in (*pairs.x, pairs.y):
+                        block[key] = block[key].astype(np.result_type(block[key], float))
+                    writer.append(block)

@@ -17,7 +17,7 @@ from distmono.pipelines import generation
 from distmono.problems import grids_of
 from distmono.work.runner import Runner
 
-KEY = "picked"
+KEY, DRAWN = "picked", "drawn.parquet"
 _ONE_IN = 10
 _OWN_SEEDS = 1 << 62
 _ROWS = 2048
@@ -30,7 +30,8 @@ def generate(
 
     The boolean array named `KEY` marks the hard ones.
     """
-    if not files.exists(drawn := files.join(work, "drawn.parquet")):
+    drawn = files.join(work, DRAWN)
+    if not files.exists(drawn):
         generation.generate(problem, data.samples, data.seed, drawn, runner)
     quick = mixture.model_copy(update={"effort": mixture.effort / 3})
     first = train(drawn, quick, runner, work, grids_of(problem), getattr(problem, "symmetries", ()))

@@ -6,16 +6,25 @@ import html
 import io
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from distmono import files
+from distmono.core.errors import InputError
+from distmono.files.storage import shown
 
 Row = Mapping[str, Any]
 Table = list[dict[str, Any]]
 
+PAGE, RESULTS = "report.html", "results.csv"
+
+_HEAD = (
+    '<!doctype html><html lang="en"><meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+)
+_SIGNATURE = "</h1>\n<p>Written on "
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2024; background: #fff;
        max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
@@ -50,10 +59,10 @@ class Report:
         }
 
         def line(tag: str, row: Row) -> str:
-            cells = (
-                f"<{tag}{' class=number' * right}>{html.escape(display(row.get(name)))}</{tag}>"
-                for name, right in numeric.items()
-            )
+            cells = []
+            for name, is_number in numeric.items():
+                style = " class=number" if is_number else ""
+                cells.append(f"<{tag}{style}>{html.escape(display(row.get(name)))}</{tag}>")
             return f"<tr>{''.join(cells)}</tr>"
 
         lines = [line("th", {name: name for name in numeric}), *(line("td", row) for row in rows)]
@@ -71,13 +80,35 @@ class Report:
         writer = csv.DictWriter(table, columns(rows), lineterminator="\n")
         writer.writeheader()
         writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
-        files.write_bytes(files.join(folder, "results.csv"), table.getvalue().encode())
-        page = (
-            '<!doctype html><html lang="en"><meta charset="utf-8">'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">'
-            f"<title>{self._title}</title><style>{_STYLE}</style>" + "\n".join(self._parts)
-        )
-        files.write_bytes(files.join(folder, "report.html"), page.encode())
+        files.write_bytes(files.join(folder, RESULTS), table.getvalue().encode())
+        page = f"{_HEAD}<title>{self._title}</title><style>{_STYLE}</style>"
+        files.write_bytes(files.join(folder, PAGE), (page + "\n".join(self._parts)).encode())
+
+
+def check_replaceable(folder: str) -> None:
+    """Refuse a folder in which a report would replace anything but an earlier report."""
+    if files.exists(folder) and not files.is_folder(folder):
+        raise InputError(f"{shown(folder)} is a file, but --out takes a folder")
+    page = files.join(folder, PAGE)
+    text = files.read_bytes(page).decode(errors="replace") if files.exists(page) else ""
+    if not (text.startswith(_HEAD) and _SIGNATURE in text):
+        check_absent(folder, [PAGE, RESULTS])
+
+
+def check_absent(folder: str, names: Iterable[str]) -> None:
+    """Refuse a folder that has one of these names, which the caller means to write."""
+    for name in names:
+        if files.exists(files.join(folder, name)):
+            raise InputError(
+                f"{shown(folder)} holds {name}, which distmono has no record of writing and will "
+                "not replace; move it, or choose another --out"
+            )
+
+
+def remove(folder: str) -> None:
+    """Remove a report. The page goes last, since it shows that the table is ours."""
+    for name in (RESULTS, PAGE):
+        files.remove(files.join(folder, name))
 
 
 def columns(rows: Sequence[Row]) -> list[str]:

@@ -5,10 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from distmono import files
-from distmono.core.errors import InputError
-from distmono.files.storage import shown
 from distmono.hybrid.training import train_hybrid
-from distmono.job import data, figures, leaves, sections
+from distmono.job import data, figures, folder, inputs, leaves, sections
 from distmono.job.config import Config
 from distmono.job.report import Report, Table
 from distmono.job.verdict import VALIDATION_SEED, show_verdict, time_verdict
@@ -22,39 +20,6 @@ from distmono.reduced.training import train_coarse
 from distmono.work.runner import Runner
 from distmono.work.timing import Stopwatch
 
-_RECORD, _WORK, _REPORT, _CURVES = "job.json", "work", "report.html", "tensorboard"
-
-
-def claim(config: Config, out: str, overwrite: bool) -> None:
-    """Check that `out` is free or holds this job, unfinished. With `overwrite`, clear it if not."""
-    record = files.join(out, _RECORD)
-    if files.exists(out) and not files.is_folder(out):
-        raise InputError(f"{shown(out)} is a file, but --out takes a folder")
-    data.check(config, out)
-    if (
-        files.exists(record)
-        and _is_same(config, record)
-        and not files.exists(files.join(out, _REPORT))
-    ):
-        return
-    if files.exists(out) and files.listdir(out) and not overwrite:
-        raise InputError(f"{shown(out)} exists; choose another --out, or add --overwrite")
-    for name in (_RECORD, _REPORT, "results.csv", data.PAIRS, data.FAILURES, _WORK, _CURVES):
-        files.remove(files.join(out, name))  # The old model stays until the new one replaces it.
-
-
-def _is_same(config: Config, record: str) -> bool:
-    """Whether the file `record` holds the same configuration as `config`.
-
-    It compares parsed settings, since a record lacks any keys added after it was written.
-    """
-    stored = files.read_json(record)
-    try:
-        old = Config.of(**{key: part for key, part in stored.items() if part is not None})
-    except (InputError, AttributeError):
-        return False
-    return old.model_dump(mode="json") == config.model_dump(mode="json")
-
 
 def run(config: Config, out: str, runner: Runner) -> list[str]:
     """Run the job in the claimed folder `out`, and return its summary as sentences."""
@@ -67,10 +32,11 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
         systems = systems if "systems" in test.model_fields_set else batch_size(problem)
     if config.coarse and "rtol" in config.coarse.model_fields_set:
         tolerances.add(config.coarse.rtol)
-    files.write_json(files.join(out, _RECORD), config.model_dump(mode="json"))
-    work = files.join(out, _WORK)
-    runner = Recording(runner, files.join(out, _CURVES))
-    times = files.join(work, "seconds.json")
+    folder.begin(config, out)
+    work = files.join(out, folder.WORK)
+    inputs.record(config, work)
+    runner = Recording(runner, files.join(out, folder.CURVES))
+    times = files.join(work, folder.TIMES)
     seconds: dict[str, float] = files.read_json(times) if files.exists(times) else {}
 
     @contextmanager
@@ -100,7 +66,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     if isinstance(problem, LinearProblem):
         validation = problem.system(**validated.draw(systems, VALIDATION_SEED))
         model = model.judged(validation, sorted(tolerances, reverse=True))
-    model.save(files.join(out, "model"), overwrite=True)
+    model.save(files.join(out, folder.MODEL), overwrite=True)
 
     report = Report(title(config.problem.name, grid_of(problem)) if config.problem else source.name)
     summary: list[str] = []
@@ -124,5 +90,5 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
         if paying := [row for row in verdict if row["breaks even after"] != "never"]:
             report.figure(figures.break_even(paying), "Total time against the number of solves")
     report.write(out, rows)
-    files.remove(work)
+    folder.remove_work(out)
     return summary

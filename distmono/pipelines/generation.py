@@ -38,6 +38,11 @@ def generate(problem: Problem, samples: int, seed: int, out: str, runner: Runner
             writer.append(block)
 
 
+def first_block(problem: Problem, samples: int, seed: int) -> Fields:
+    """Make the samples with which the data set of `generate` starts."""
+    return _sample(problem, False, seeded_counts(problem, samples, seed)[0])
+
+
 def _sample(problem: Problem, gpu: bool, piece: tuple[int, int]) -> Fields:
     if grid := grid_of(problem):
         points = math.prod(grid.shape)

@@ -1,19 +1,21 @@
 """Where training systems come from: a problem's random fields, or a user's own batch."""
 
-import hashlib
 from typing import TypeAlias
 
 import numpy as np
 import torch
 
-from distmono.core.arrays import as_numpy, norm, per_sample
+from distmono import problems
+from distmono.core.arrays import norm, per_sample
 from distmono.core.errors import InputError
 from distmono.problems import LinearProblem
 from distmono.solvers import System
+from distmono.work.fingerprints import fingerprint
 
 Source: TypeAlias = LinearProblem | System
 
 _HELD_OUT = 5  # one of a user's systems in this many is kept for validation
+_PROBES = 4  # a problem is known by this many of its systems
 
 
 def check(source: object) -> None:
@@ -30,16 +32,16 @@ def problem_of(source: Source) -> LinearProblem | None:
     return source.problem if isinstance(source, System) else source
 
 
-def fingerprint(source: Source) -> str:
-    """A string that identifies a source: it differs if the source gives different systems."""
-    if not isinstance(source, System):
-        return repr(source)
-    digest = hashlib.sha256(as_numpy(source.f).tobytes())
-    for sample in range(source.matrix.samples):
-        matrix = source.matrix.to_scipy(sample)
-        for part in (matrix.indptr, matrix.indices, matrix.data):
-            digest.update(part.tobytes())
-    return f"{source.problem!r} {digest.hexdigest()}"
+def identity(source: Source) -> str:
+    """The fingerprint of a source: of a user's systems, or of a problem and a few that it draws.
+
+    A problem's options alone would miss a change in its code.
+    """
+    problem = problem_of(source)
+    system = source if isinstance(source, System) else draw(source, _PROBES, (0,))
+    matrices = map(system.matrix.to_scipy, range(system.matrix.samples))
+    entries = ((matrix.indptr, matrix.indices, matrix.data) for matrix in matrices)
+    return fingerprint(problem, problems.contents(problem), system.f, entries)
 
 
 def own_seed(seed: tuple[int, ...], held_out: bool = False) -> int:

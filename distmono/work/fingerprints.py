@@ -45,7 +45,9 @@ def own_code() -> str:
 def _pieces(value: Any) -> Iterator[bytes | memoryview]:
     if hasattr(value, "detach"):
         value = value.numpy(force=True)
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        yield from _pieces(value.tolist())  # Its own bytes are addresses.
+    elif isinstance(value, np.ndarray):
         yield f"{value.dtype.str} {value.shape}".encode()
         yield np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
     elif isinstance(value, bytes):

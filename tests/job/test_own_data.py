@@ -63,7 +63,9 @@ def test_failed_samples_are_recorded_and_a_stopped_simulation_resumes(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(config, out, LocalRunner(stop))
     summary = run(config, out)
-    assert (tmp_path / "calls").read_text().split() == [str(n) for n in range(80)]
+    # The first and last stored samples are checked, and the failures are tried again.
+    calls = [*range(30), 1, 29, 0, 3, 5, 7, *range(30, 80)]
+    assert (tmp_path / "calls").read_text().split() == [str(n) for n in calls]
     failed = {f["sample"]: f["reason"] for f in json.loads((out / "failures.json").read_text())}
     causes = {0: "mesh is tangled (physics.py", 3: "Segmentation", 5: "than 3 s", 7: "NaN", 8: "11"}
     assert failed.keys() == causes.keys()
@@ -102,6 +104,20 @@ def test_a_job_trains_on_files_and_tests_on_samples_that_it_kept_back(names, tmp
     assert "on 10 unseen" in summary[0]
     assert 190 < float(summary[0].split()[1].rstrip("%")) < 210
     assert dm.load(tmp_path / "out/model").predict(x[:2, ::2]).shape == (2, 9)
+
+
+def test_a_job_tests_on_whole_groups(tmp_path):
+    x = np.random.default_rng(0).normal(size=(105, 3))
+    arrays = {"x": x, "y": x.cumsum(1), "run": np.arange(105) // 7}
+    for name, rows in (("first.npz", slice(50)), ("second.npz", slice(50, None))):
+        files.write_arrays(str(tmp_path / name), {key: a[rows] for key, a in arrays.items()})
+    mixture = MIXTURE | {"steps": 5, "x": "x", "y": "y", "groups": "run"}
+    config = configured(tmp_path, {"files": ["first.npz", "second.npz"]}, mixture=mixture)
+    assert "on 7 unseen" in run(config, tmp_path / "out")[0]
+
+    files.write_arrays(str(tmp_path / "mixed.npz"), arrays | {"run": np.arange(105) % 7})
+    with pytest.raises(dm.InputError, match="store each group's samples together"):
+        run(configured(tmp_path, {"files": "mixed.npz"}, mixture=mixture), tmp_path / "mixed")
 
 
 def test_a_job_that_an_earlier_version_began_carries_on(tmp_path):
