@@ -62,6 +62,14 @@ def check_output(path: str, overwrite: bool) -> None:
         raise InputError(f"{shown(path)} exists; choose another --out, or add --overwrite")
 
 
+def check_report_folder(path: str, overwrite: bool) -> None:
+    """Like `check_output`, for a benchmark. Even `overwrite` replaces only an earlier report."""
+    from distmono.job import report
+
+    report.check_replaceable(path)
+    check_output(path, overwrite)
+
+
 @contextmanager
 def connect(
     address: str | None,

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from distmono import Corrosion, Grid
+from distmono import Corrosion, Grid, InputError
 from distmono.bench import mono
 from distmono.bench.mono import page
 from distmono.work.runner import silent
@@ -24,6 +24,13 @@ def test_a_small_study_is_fair_in_size_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(mono.accuracy, "compare", None)
     monkeypatch.setattr(mono, "partial", lambda *_: None)
     assert mono.run("corrosion", str(tmp_path), None, 1, silent) == targets
+
+    monkeypatch.setattr(mono, "own_code", lambda: "another version")
+    with pytest.raises(InputError, match="code has changed"):
+        mono.run("corrosion", str(tmp_path), None, 1, silent)
+    (mine := tmp_path / mono.WORK / "notes.json").write_text("[]")
+    mono.clear(str(tmp_path))
+    assert list(mine.parent.iterdir()) == [mine]
 
 
 def test_throughput_is_held_against_the_most_accurate_fno(tmp_path):

@@ -3,6 +3,7 @@
 Everything runs in this process on one thread, and times are its CPU seconds.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -12,19 +13,34 @@ from distmono.bench.mono.studies import STUDIES
 from distmono.core.errors import InputError
 from distmono.core.threads import threads
 from distmono.job.report import Table
+from distmono.work.fingerprints import fingerprint, own_code
+from distmono.work.folders import clear_work
 from distmono.work.runner import Progress
 
 WORK = "mono-work"
 CASES = (*STUDIES, "real-darcy", "unfamiliar", "memory", "scaling", "stacking", "throughput")
 
+_INPUTS, _CODE = "inputs.json", "distmono's code"
 
-def run(case: str | None, out: str, data: str | None, seeds: int, progress: Progress) -> Table:
-    """Measure one case or all, report on everything measured in `out`, and return the targets."""
+
+def check(case: str | None, data: str | None) -> None:
     if case not in (None, *CASES):
         raise InputError(f"unknown case {case!r}; there are {', '.join(CASES)}")
     if case == "real-darcy" and data is None:
         raise InputError("real-darcy needs --data, the folder of neuraloperator's darcy_*.pt files")
+
+
+def clear(out: str) -> None:
+    """Remove what earlier runs have measured in `out`."""
     work = files.join(out, WORK)
+    clear_work(work, [*_measured(work), _INPUTS])
+
+
+def run(case: str | None, out: str, data: str | None, seeds: int, progress: Progress) -> Table:
+    """Measure one case or all, report on everything measured in `out`, and return the targets."""
+    check(case, data)
+    work = files.join(out, WORK)
+    _record_inputs(work, data)
     pieces: list[tuple[str, int, Callable[[], Table]]] = [
         (name, seed, partial(accuracy.compare, study, seed, work))
         for seed in range(seeds)
@@ -49,5 +65,26 @@ def run(case: str | None, out: str, data: str | None, seeds: int, progress: Prog
             if not files.exists(path) or case in ("stacking", "throughput"):
                 files.write_json(path, [{"case": name} | row for row in measure()])
         progress("Measuring", len(pieces), len(pieces))
-    names = [name for name in files.listdir(work) if name.endswith(".json")]
-    return page.write(out, [r for name in names for r in files.read_json(files.join(work, name))])
+    tables = [files.read_json(files.join(work, name)) for name in _measured(work)]
+    return page.write(out, [row for table in tables for row in table])
+
+
+def _measured(work: str) -> list[str]:
+    """The names of the files in `work` that hold the table of a case and a seed."""
+    pattern = re.compile(rf"({'|'.join(CASES)})-\d+\.json")
+    return [name for name in files.storage.entries(work) if pattern.fullmatch(name)]
+
+
+def _record_inputs(work: str, data: str | None) -> None:
+    """Record the code and the files that are measured, or refuse if `work` has others' results."""
+    path, now = files.join(work, _INPUTS), {_CODE: own_code()}
+    if data:
+        now |= {name: fingerprint(files.read_bytes(files.join(data, name))) for name in use.FILES}
+    before = files.read_json(path) if files.exists(path) else {_CODE: None}
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    if changed and _measured(work):
+        raise InputError(
+            f"{changed[0]} has changed since the results in {files.storage.shown(work)} were "
+            "measured; choose another --out, or add --overwrite"
+        )
+    files.write_json(path, before | now)

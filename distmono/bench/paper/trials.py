@@ -1,6 +1,5 @@
 """The suite's tasks. Each runs some methods on one batch of unseen systems."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from distmono.job.curves import Curves, contenders, record_curves
 from distmono.problems.random_fields import gaussian_field
 from distmono.solvers import Correct, Corrector, Method, System
 from distmono.solvers.correctors.multigrid import Multigrid
+from distmono.work.fingerprints import work_name
 
 INSTANCES = 64
 MODES = (1, 5, 10)
@@ -74,9 +74,8 @@ class Trial:
 
     def run(self) -> list[Record]:
         """Return a record for each method, read from file if an earlier run finished the trial."""
-        key = repr((self.cell, self.hybrid is None, self.forcing, self.seed, self.stamp))
-        name = f"trial-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-        path = files.join(self.folder, name)
+        inputs = self.cell, self.hybrid is None, self.forcing, self.seed, self.stamp
+        path = files.join(self.folder, f"{work_name('trial', *inputs)}.json")
         if not files.exists(path):
             files.write_json(path, self._measure())
         return files.read_json(path)

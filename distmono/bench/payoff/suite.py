@@ -3,7 +3,6 @@
 import importlib.util
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from distmono import files
 from distmono.bench import speed
@@ -29,6 +28,7 @@ from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import Runner
 from distmono.work.timing import CPU, WALL, Stopwatch
 
+_WORK = ".distmono-payoff"
 _SYSTEMS = 64
 _MIXTURE = MixtureSettings.of(leaves=1, expert="coefficient", steps=500)
 _HYBRID = HybridSettings.of(
@@ -91,7 +91,8 @@ def chosen(case: str | None) -> list[str]:
 def run(case: str | None, out: str, runner: Runner, data: str | None = None) -> list[Table]:
     """Write the report, and return its main tables. Only the grids' training uses `runner`."""
     report = Report("Does learning pay in wall time?")
-    work, rows = files.join(files.absolute(out), "work"), list[dict[str, Any]]()
+    work = files.join(files.absolute(out), _WORK)
+    rows: Table = []
     for name in chosen(case):
         # Training that an earlier attempt finished would be skipped, and so go uncounted.
         files.remove(work)

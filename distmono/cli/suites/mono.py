@@ -29,11 +29,11 @@ def command(
     from distmono import files
     from distmono.bench import mono
 
-    work = files.join(out, mono.WORK)
+    resumes = files.exists(files.join(out, mono.WORK))
+    options.check_report_folder(out, overwrite or resumes)
+    mono.check(case, data)
     if overwrite:
-        files.remove(work)
-    elif not files.exists(work):
-        options.check_output(out, overwrite)
+        mono.clear(out)
     with display.progress() as progress:
         display.table(mono.run(case, out, data, seeds, progress))
     display.say(f"\nReport: {files.storage.shown(files.join(out, 'report.html'))}")

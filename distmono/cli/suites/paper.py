@@ -28,18 +28,19 @@ def command(
     """
     from distmono import files
     from distmono.bench import paper
+    from distmono.job import report
+    from distmono.work.folders import clear_work
 
     paper.cells(case, preset)
-    work, report = files.join(out, paper.WORK), files.join(out, "report.html")
-    interrupted = files.exists(work) and not files.exists(report)
-    if not interrupted:
-        options.check_output(out, overwrite)
+    work, page = files.join(out, paper.WORK), files.join(out, report.PAGE)
+    interrupted = files.exists(work) and not files.exists(page)
+    options.check_report_folder(out, overwrite or interrupted)
     if overwrite:
-        files.remove(work)
-        files.remove(report)  # its absence is what lets this run be resumed
+        clear_work(work)
+        report.remove(out)  # Its absence is what lets this run be resumed.
     with options.connect(address, work, gpus, workers) as runner:
         results = paper.run(case, preset, seed, out, runner)
     for table in filter(None, [results.headline(), targets := results.targets()]):
         display.table(table)
     met = sum(row["met"] == "yes" for row in targets)
-    display.say(f"\n{met} of {len(targets)} targets met. Report: {files.storage.shown(report)}")
+    display.say(f"\n{met} of {len(targets)} targets met. Report: {files.storage.shown(page)}")

@@ -34,7 +34,7 @@ def command(
     from distmono.work.local_runner import LocalRunner
 
     suite.chosen(case)
-    options.check_output(out, overwrite)
+    options.check_report_folder(out, overwrite)
     with (
         options.connect(address, files.absolute(out)) if address else nullcontext(LocalRunner())
     ) as runner:

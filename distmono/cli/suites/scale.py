@@ -26,7 +26,7 @@ def command(
     from distmono.bench.cases import chosen
 
     cases = chosen(case, scale.CASES)
-    options.check_output(out, overwrite)
+    options.check_report_folder(out, overwrite)
     with display.progress() as progress:
         rows = scale.run(out, steps, progress, cases)
     display.table(rows)

@@ -24,7 +24,7 @@ def command(
     from distmono.bench.cases import chosen
 
     cases = chosen(case, serve.CASES)
-    options.check_output(out, overwrite)
+    options.check_report_folder(out, overwrite)
     with display.progress() as progress:
         rows = serve.run(out, seconds, progress, cases)
     display.table(rows)

@@ -25,7 +25,7 @@ def command(
     from distmono import files
     from distmono.bench import speed
 
-    options.check_output(out, overwrite)
+    options.check_report_folder(out, overwrite)
     with display.progress() as progress:
         tables = speed.run(case, out, progress, data)
     for rows in filter(None, tables):
