@@ -8,9 +8,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from distmono.core.errors import InputError
-from distmono.serving.replica import TooSlow
-
 Request = TypeVar("Request")
 
 Answer = tuple[dict[str, np.ndarray], str]
@@ -71,13 +68,14 @@ class Batcher(Generic[Request]):
 
     async def _answer(self, members: list[tuple[Request, asyncio.Future[Answer]]]) -> None:
         # A request whose client has gone, or whose time is up, has been cancelled.
-        if not (members := [member for member in members if not member[1].done()]):
+        members = [(request, waiting) for request, waiting in members if not waiting.done()]
+        if not members:
             return
         try:
             answers = await self._run([request for request, _ in members])
         except Exception as error:
-            if isinstance(error, InputError | TooSlow) and len(members) > 1:
-                # The fault is one client's, and its message must count that client's samples.
+            if len(members) > 1:
+                # Any fault may be one client's, and its message must count that client's samples.
                 half = len(members) // 2
                 await asyncio.gather(self._answer(members[:half]), self._answer(members[half:]))
             for _, waiting in members:
@@ -96,6 +94,16 @@ def split(answer: Answer, counts: Sequence[int]) -> list[Answer]:
         ({name: array[end - count : end] for name, array in arrays.items()}, version)
         for end, count in zip(ends, counts, strict=True)
     ]
+
+
+def with_finite_bounds(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Replace each infinite `error` by the largest double, for an answer in JSON.
+
+    JSON has no infinity, and its null would pass for zero in a client's comparison.
+    """
+    if "error" not in arrays:
+        return arrays
+    return arrays | {"error": np.fmin(arrays["error"], np.finfo(float).max, dtype=float)}
 
 
 async def by_size(size: int, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from distmono.core.errors import InputError
+from distmono.core.errors import InputError, StorageBusy
 from distmono.files.bodies import TooLarge
 from distmono.serving.replica import Unavailable, logger
 from distmono.serving.settings import ServiceSettings
@@ -65,6 +66,8 @@ class Gate:
             await send(message)
 
         try:
+            if self._token_digest is None:
+                self._keep_web_pages_out(Headers(scope=scope))
             if scope["path"] not in _OPEN:
                 self._authenticate(scope)
             handle = self._admit if scope["method"] == "POST" else self._app
@@ -78,6 +81,18 @@ class Gate:
         finally:
             if scope["path"] in _COUNTED:
                 self._observe(scope["path"], status, watch.elapsed)
+
+    def _keep_web_pages_out(self, headers: Headers) -> None:
+        """Refuse what another site's page may have sent, through a browser that reaches us.
+
+        Such a request names that site as its `Origin` or, if the site's name has been pointed at
+        this machine, as its `Host`. A service open to other machines goes by any name.
+        """
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        if not (self._allow_anonymous or _is_local(f"//{host}")):
+            raise Refusal(403, "without DISTMONO_TOKEN the Host must be localhost or 127.0.0.1")
+        if origin is not None and not (_is_local(origin) or origin.partition("://")[2] == host):
+            raise Refusal(403, "without DISTMONO_TOKEN the service answers no other site's page")
 
     def _authenticate(self, scope: Scope) -> None:
         if self._token_digest is not None:
@@ -133,6 +148,8 @@ class Gate:
                 return 400, str(error)
             case Unavailable():
                 return 503, str(error)
+            case StorageBusy():
+                return 503, "the store that holds the model is too busy"
             case TimeoutError():
                 return 504, f"no answer within the limit of {self._limits.seconds:g} seconds"
         logger.error("A request failed.", exc_info=error)
@@ -150,6 +167,13 @@ def error_response(scope: Scope, status: int, detail: str, kind: str = "") -> JS
 def _is_umbridge(scope: Scope) -> bool:
     """Whether the route is UM-Bridge's. Only those have a capital letter, as in /Evaluate."""
     return scope["path"][1:2].isupper()
+
+
+def _is_local(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname or "")
+    except ValueError:
+        return False
 
 
 def is_loopback(host: str) -> bool:

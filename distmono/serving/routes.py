@@ -12,7 +12,7 @@ from distmono.core.arrays import Fields
 from distmono.files import bodies
 from distmono.pipelines.question import DATA, PARTS
 from distmono.serving import umbridge
-from distmono.serving.batching import INLINE_BYTES, Answer, by_size
+from distmono.serving.batching import INLINE_BYTES, Answer, by_size, with_finite_bounds
 from distmono.serving.gate import Refusal
 from distmono.serving.settings import Limits
 
@@ -20,6 +20,7 @@ _ARRAY = {"type": "array", "items": {}, "description": "Nested lists; the first 
 _FAULTS = {
     400: "A malformed body or a bad field, which `detail` names.",
     401: "The token is missing or wrong.",
+    403: "The service has no token, and the request comes from another machine or site.",
     413: "Over a limit on size, batch or grid.",
     415: "An unknown content type.",
     503: "Overloaded; try again after `Retry-After` seconds.",
@@ -47,6 +48,8 @@ def routes(service: Service, limits: Limits) -> FastAPI:
             # A lone system's `u` has no axis of samples, but a table needs one.
             samples = min(map(len, arrays.values()))
             arrays = {name: a if len(a) == samples else a[None] for name, a in arrays.items()}
+        elif kind == bodies.JSON:
+            arrays = with_finite_bounds(arrays)
         size = sum(array.nbytes for array in arrays.values())
         body = await by_size(size, bodies.encode, arrays, kind)
         return Response(body, media_type=kind, headers={"X-Model-Version": version})

@@ -17,7 +17,7 @@ from distmono.pipelines.question import defaults_of, whole_names
 from distmono.problems import LinearProblem, grid_of
 from distmono.problems.fields import AXES, SIDES
 from distmono.serving import requests
-from distmono.serving.batching import Answer, by_size
+from distmono.serving.batching import Answer, by_size, with_finite_bounds
 from distmono.serving.gate import Refusal
 from distmono.serving.requests import Gradient
 from distmono.serving.versions import Version, predicts
@@ -60,7 +60,7 @@ class _Slot(NamedTuple):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * (1 + self.complex)
+        return math.prod(self.shape) * (2 if self.complex else 1)
 
     def array(self, vector: list[float]) -> np.ndarray:
         """Convert a flat vector to a batch of one sample, (1, *shape)."""
@@ -73,6 +73,8 @@ class _Slot(NamedTuple):
     def vector(self, array: np.ndarray) -> list[float]:
         if np.iscomplexobj(array) and not self.complex:
             raise InputError(f'{self.name} is complex; add "complex": ["{self.name}"] to config')
+        if not np.isfinite(array).all():
+            raise Refusal(500, f"{self.name} is not finite for this input", "InvalidOutput")
         return array.astype(complex if self.complex else float).ravel().view(float).tolist()
 
 
@@ -111,14 +113,18 @@ def router(service: Evaluator) -> APIRouter:
         return arrays, version
 
     async def reply(slots: list[_Slot], answer: Answer, lone: bool = False) -> Response:
+        arrays, version = answer
+        if not lone:
+            arrays = with_finite_bounds(arrays)
+
         def encoded() -> bytes:
-            if lacking := [slot.name for slot in slots if slot.name not in answer[0]]:
-                raise InputError(f"this problem has no output {lacking[0]}")
-            vectors = [slot.vector(answer[0][slot.name]) for slot in slots]
+            if lacking := [slot.name for slot in slots if slot.name not in arrays]:
+                raise InputError(f"this model has no output {lacking[0]}")
+            vectors = [slot.vector(arrays[slot.name]) for slot in slots]
             return to_json({"output": vectors[0] if lone else vectors})
 
         body = await by_size(8 * sum(slot.size for slot in slots), encoded)
-        return Response(body, media_type=bodies.JSON, headers={"X-Model-Version": answer[1]})
+        return Response(body, media_type=bodies.JSON, headers={"X-Model-Version": version})
 
     @routes.get("/Info")
     async def info() -> dict[str, Any]:
@@ -152,6 +158,8 @@ def router(service: Evaluator) -> APIRouter:
                 f"{len(signature.outputs)}"
             )
         source, target = signature.inputs[call.inWrt], signature.outputs[call.outWrt]
+        if target.name == "error":
+            raise InputError("error is a bound, and has no gradient")
         wanted = Gradient(source.name, target.name, target.array(call.sens))
         return await reply([source], await ask(call, signature, wanted), lone=True)
 
@@ -164,22 +172,29 @@ def router(service: Evaluator) -> APIRouter:
 
 
 def _models(model: Model) -> dict[str, Callable[[Model, _Config], _Signature]]:
-    solves = isinstance(model.problem, LinearProblem) and requests.unknowns_of(model.problem)
-    return ({"predict": _predicting} if predicts(model) else {}) | (
-        {"solve": _solving} if solves else {}
-    )
+    models: dict[str, Callable[[Model, _Config], _Signature]] = {}
+    if predicts(model):
+        models["predict"] = _predicting
+    if isinstance(model.problem, LinearProblem) and requests.unknowns_of(model.problem):
+        models["solve"] = _solving
+    return models
 
 
 def _predicting(model: Model, config: _Config) -> _Signature:
-    if strays := config.model_dump(exclude_unset=True).keys() - {"complex"}:
+    if strays := config.model_fields_set - {"complex", "outputs"}:
         raise InputError(f"the model predict takes no {min(strays)[:40]} in config")
     if model.reduced:
-        weights = _Slot("weights", (model.problem.count,), "weights" in config.complex)
+        inputs = [_Slot("weights", (model.problem.count,), "weights" in config.complex)]
         y = _Slot("y", (requests.unknowns_of(model.problem),), "y" in config.complex)
-        return _Signature([weights], [y], {})
-    mono = model.mixture()
-    inputs = [_Slot(part.key, tuple(part.shape()), part.complex) for part in mono.source.parts]
-    return _Signature(inputs, [_Slot("y", tuple(mono.target.shape()), mono.target.complex)], {})
+    else:
+        mono = model.mixture()
+        inputs = [_Slot(part.key, tuple(part.shape()), part.complex) for part in mono.source.parts]
+        y = _Slot("y", tuple(mono.target.shape()), mono.target.complex)
+    offered = {"y": y, "error": _Slot("error", (), False)}
+    names = config.outputs if "outputs" in config.model_fields_set else ["y"]
+    if strays := {*names} - {*offered}:
+        raise InputError(f"there is no output {min(strays)[:40]}; there are y and error")
+    return _Signature(inputs, [offered[name] for name in names], {})
 
 
 def _solving(model: Model, config: _Config) -> _Signature:

@@ -3,12 +3,12 @@ import asyncio
 import pytest
 
 from distmono.core.errors import InputError
-from distmono.serving.gate import Gate
+from distmono.serving.gate import Gate, digest
 from distmono.serving.lifetime import url_of
 from distmono.serving.settings import ServiceSettings
 
 
-def answer(client, app=None, **settings):
+def answer(client, app=None, headers=(), token=None, **settings):
     """Call the gate directly: no socket is opened, whatever `client` says."""
     sent = []
 
@@ -18,8 +18,14 @@ def answer(client, app=None, **settings):
     async def send(message):
         sent.append(message)
 
-    gate = Gate(app or agree, ServiceSettings(model="", **settings), None, lambda *_: None)
+    gate = Gate(
+        app or agree,
+        ServiceSettings(model="", **settings),
+        token and digest(token),
+        lambda *_: None,
+    )
     scope = {"type": "http", "method": "GET", "path": "/v1/model", "client": (client, 1)}
+    scope["headers"] = [(name.encode(), text.encode()) for name, text in dict(headers).items()]
     asyncio.run(gate(scope, None, send))
     return sent
 
@@ -35,6 +41,30 @@ def answer(client, app=None, **settings):
 )
 def test_without_a_token_only_this_machine_is_answered(client, anonymous, status):
     assert answer(client, allow_anonymous=anonymous)[0]["status"] == status
+
+
+@pytest.mark.parametrize(
+    ("headers", "local", "anonymous"),
+    [
+        ({"host": "127.0.0.1:8000"}, 200, 200),
+        ({"host": "[::1]:8000"}, 200, 200),
+        ({"host": "LocalHost:8000", "origin": "http://localhost:8888"}, 200, 200),
+        ({"host": "site.example:8000"}, 403, 200),
+        ({"host": "site.example:8000", "origin": "http://site.example:8000"}, 403, 200),
+        ({"host": "127.0.0.1.site.example"}, 403, 200),
+        ({"host": "[::1"}, 403, 200),
+        ({"host": "localhost", "origin": "https://site.example"}, 403, 403),
+        ({"host": "localhost", "origin": "http://localhost.site.example"}, 403, 403),
+        ({"host": "localhost", "origin": "null"}, 403, 403),
+    ],
+)
+def test_without_a_token_no_other_sites_page_is_answered(headers, local, anonymous):
+    def status(headers, **settings):
+        return answer("127.0.0.1", headers=headers, **settings)[0]["status"]
+
+    assert status(headers) == local
+    assert status(headers, allow_anonymous=True) == anonymous
+    assert status(headers | {"authorization": "Bearer word"}, token=b"word") == 200
 
 
 def test_replicas_in_other_folders_get_the_models_absolute_path(tmp_path, monkeypatch):

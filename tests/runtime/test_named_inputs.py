@@ -10,6 +10,7 @@ import torch
 import distmono as dm
 from distmono.files import bodies
 from distmono.serving import ingress, pools
+from distmono.serving.batching import with_finite_bounds
 from distmono.serving.client import Client
 from distmono.serving.settings import ServiceSettings
 
@@ -34,14 +35,19 @@ def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, mo
         fields = [bodies.decode(bodies.encode(one, kind), kind) for one in requests]
         answers = await asyncio.gather(*map(service.predict, fields))
         assert service._tally.batches == 1
-        return [bodies.decode(bodies.encode(arrays, kind), kind) for arrays, _ in answers]
+        sent = [with_finite_bounds(one) if kind == bodies.JSON else one for one, _ in answers]
+        return [bodies.decode(bodies.encode(arrays, kind), kind) for arrays in sent]
 
     requests = [
         {key: values[rows] for key, values in x.items()} for rows in (slice(3), slice(3, 8))
     ]
+    requests.append({"f": 1e6 * x["f"][:1], "s": x["s"][:1]})
+    assert np.isinf(model.answer(requests[-1]).error).all()
     for request, answer in zip(requests, asyncio.run(serve(*requests)), strict=True):
         assert list(answer) == ["y", "leaf", "unfamiliar", "error"]
         for name, values in model.answer(request).arrays().items():
+            if name == "error" and kind == bodies.JSON:
+                values = np.nan_to_num(np.asarray(values, float))
             np.testing.assert_allclose(answer[name], values, rtol=1e-2, atol=1e-5)
     for bad, message in [
         ({"f": x["f"]}, "s is missing"),

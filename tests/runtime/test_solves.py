@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import distmono as dm
 from distmono.serving import ingress, pools, solves
+from distmono.serving.batching import Batcher
 from distmono.serving.settings import ServiceSettings
 
 DARCY = dm.Darcy(dm.Grid((9, 9)))
@@ -108,6 +109,31 @@ def test_a_batch_changes_nobodys_answer_or_error(ask, seed, extra):
         same(answer, ask(one)[0][0])
 
 
+def test_a_mask_and_a_number_keep_their_meanings_in_a_batch(tmp_path):
+    ask = serving(dm.Model(None, dm.Darcy(DARCY.grid, values=(1, 20))), tmp_path / "model")
+    mask = (np.random.default_rng(0).random((9, 9)) < 0.5).astype(float)
+    given = [mask, 255 * mask, 2 + mask, 1.0, 2.0]
+    meant = [1 + 19 * mask, 1 + 19 * mask, 2 + mask, 1.0, 2.0]
+    answers, calls = ask(*({"a": a, "f": 1.0} for a in given))
+    assert calls == ["small"] * 2  # one batch of fields, and one of numbers
+    for answer, a in zip(answers, meant, strict=True):
+        np.testing.assert_allclose(answer["u"], dm.solve(DARCY.system(a, 1.0)).u, atol=1e-8)
+
+
+def test_one_requests_failure_of_any_kind_is_not_anothers():
+    async def divide(numbers):
+        return [({"y": np.array([2 // number])}, "") for number in numbers]
+
+    async def together():
+        batcher = Batcher(divide, 10)
+        asked = [batcher.submit("", number, 1) for number in (1, 0, 2)]
+        return await asyncio.gather(*asked, return_exceptions=True)
+
+    first, failed, last = asyncio.run(together())
+    assert (first[0]["y"], last[0]["y"]) == (2, 1)
+    assert isinstance(failed, ZeroDivisionError)
+
+
 def test_only_solves_that_can_share_a_method_are_joined(ask):
     requests = [{"a": a, "f": 1} for a in DARCY.draw(8, 0)["a"].numpy()]
     assert ask(*requests)[1] == ask(*[requests[0]] * 8)[1] == ["small"]
@@ -151,10 +177,23 @@ def test_a_family_is_served_by_its_weights(tmp_path):
     def post(route, **body):
         async def send(service):
             transport = httpx.ASGITransport(service.__serve_build_asgi_app__())
-            async with httpx.AsyncClient(transport=transport, base_url="http://ours") as client:
+            async with httpx.AsyncClient(
+                transport=transport, base_url="http://localhost"
+            ) as client:
                 return (await client.post(route, json=body)).json()
 
         return ask(send)[0][0]
+
+    # The second sample lies far beyond the weights that the bases were trained on.
+    x = np.stack([weights[0], 1e3 * weights[0] ** [1, -1]])
+    answer = post("/v1/predict", weights={"real": x.real.tolist(), "imag": x.imag.tolist()})
+    assert answer["unfamiliar"] == [False, True]
+    assert answer["error"][0] < 1
+    assert answer["error"][1] == np.finfo(float).max
+    config = {"complex": ["weights"], "outputs": ["error"]}
+    call = {"name": "predict", "input": [x[1].view(float).tolist()], "config": config}
+    assert post("/Evaluate", **call) == {"output": [[np.finfo(float).max]]}
+    assert "no gradient" in post("/Gradient", **call, sens=[1.0])["error"]["message"]
 
     w, sens, step = weights[0].view(float), rng.normal(size=2 * n), 1e-6 * np.eye(4)
     slopes = [(exact((w + h).view(complex)) - exact((w - h).view(complex))) / 2e-6 for h in step]
