@@ -10,9 +10,55 @@ import grimp
 
 import distmono as dm
 
+PUBLIC_NAMES = [
+    "AlgebraicMultigrid",
+    "Burgers",
+    "Client",
+    "Constant",
+    "ConvergenceWarning",
+    "Corrosion",
+    "Darcy",
+    "Direct",
+    "Energy",
+    "Family",
+    "GaussSeidel",
+    "Grid",
+    "Helmholtz",
+    "Hints",
+    "InputError",
+    "Jacobi",
+    "Method",
+    "Model",
+    "Multigrid",
+    "NeuralCorrector",
+    "Once",
+    "Oracle",
+    "Poisson",
+    "SOR",
+    "ScreenedPoisson",
+    "Solution",
+    "Solver",
+    "System",
+    "Transform",
+    "Transport",
+    "TwoGrid",
+    "cluster",
+    "evolve",
+    "fit",
+    "fit_coarse",
+    "fit_solver",
+    "load",
+    "register_expert",
+    "register_problem",
+    "retrain",
+    "solve",
+]
 
-def test_every_public_name_exists():
-    assert all(getattr(dm, name).__name__ == name for name in dm.__all__)
+
+def test_the_public_names_are_the_promised_ones():
+    """Users' programs rely on each, so a name may join this list but not leave it."""
+    assert sorted(dm.__all__) == PUBLIC_NAMES
+    assert [getattr(dm, name).__name__ for name in PUBLIC_NAMES] == PUBLIC_NAMES
 
 
 def test_the_library_never_imports_ray():
