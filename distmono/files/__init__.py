@@ -22,7 +22,7 @@ from distmono.files.documents import (
 )
 from distmono.files.excerpts import Excerpt
 from distmono.files.locks import sole_writer
-from distmono.files.matrices import read_matrices, read_matrix, read_right_hand_sides
+from distmono.files.matrices import read_array, read_matrix, read_system
 from distmono.files.storage import (
     about,
     absolute,
@@ -38,3 +38,4 @@ from distmono.files.storage import (
     remove,
     write_bytes,
 )
+from distmono.files.tables import read_columns

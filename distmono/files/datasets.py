@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -38,7 +37,7 @@ _FORMATS = {
     ".txt": "csv",
 }
 _WRITABLE = (".npz", ".h5", ".hdf5", ".mat", ".parquet")
-_LABELS = re.compile(r"id|index|no|nr|row|run|case|sample", re.IGNORECASE)
+_WRITTEN_WHOLE = (".npz", ".mat")
 
 
 def extension(path: str) -> str:
@@ -81,21 +80,21 @@ class Arrays:
     """An open file of arrays, read a slice at a time.
 
     Attributes:
+        source: The file, and the part of it that is read.
         shapes: The shape of each array, by name.
         unreadable: The error for each name that leads to no array, as a broken link does.
     """
 
     def __init__(
         self,
-        path: str,
+        source: Excerpt,
         kind: str,
         columns: Mapping[str, Column],
         group: str,
         unreadable: Mapping[str, InputError],
-        places: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
-        self._path, self._kind, self._columns = path, kind, _Named(columns, group)
-        self._places = places or {}
+        self.source, self._path = source, source.path
+        self._kind, self._columns = kind, _Named(columns, group)
         self.unreadable = _Named(unreadable, group)
         self.shapes = _Named({key: tuple(column.shape) for key, column in columns.items()}, group)
 
@@ -129,24 +128,6 @@ class Arrays:
             array = array[:: wanted.step]
         return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
-    def side_by_side(self) -> np.ndarray | None:
-        """Return a text table as (rows, columns) in the file's order, or None for other formats."""
-        if not self._places:
-            return None
-        table = np.column_stack([self.read(key) for key in self._places])
-        places = np.concatenate(list(self._places.values()))
-        if table.shape[1:] != places.shape:
-            raise InputError(
-                f"{storage.shown(self._path)} is a table; leave out --shape and --stride"
-            )
-        name = storage.shown(self._path)
-        for key, own in self._places.items():
-            if _LABELS.fullmatch(key):
-                log.warning(f"{name}: the column {key} is read as data; delete it if it is labels")
-            elif list(own) != sorted(own):
-                log.warning(f"{name}: the columns of {key} go by their places, not their indices")
-        return table[:, np.argsort(places)]
-
 
 @contextmanager
 def open_arrays(source: str | Excerpt) -> Iterator[Arrays]:
@@ -168,16 +149,17 @@ def open_arrays(source: str | Excerpt) -> Iterator[Arrays]:
             found = module.read(path, stack)
         columns = {key: value for key, value in found.items() if isinstance(value, Column)}
         errors = {key: value for key, value in found.items() if key not in columns}
+        if not found:
+            raise InputError(f"{storage.shown(path)} holds no arrays")
         if not columns:
-            raise next(iter(errors.values()), InputError(f"{storage.shown(path)} holds no arrays"))
+            raise next(iter(errors.values()))
         for key in errors:
             log.info(f"{storage.shown(path)}: {key} cannot be read, and is refused if it is needed")
-        places = {key: column.places for key, column in columns.items() if column.places}
-        group = "" if places else _common_group(columns)
+        group = "" if _FORMATS[suffix] == "csv" else _common_group(columns)
         with storage.parsing(path, module.KIND), storage.about(path):
             columns = excerpt.cut({k.removeprefix(group): c for k, c in columns.items()})
         unreadable = {key.removeprefix(group): error for key, error in errors.items()}
-        yield Arrays(path, module.KIND, columns, group, unreadable, places)
+        yield Arrays(excerpt, module.KIND, columns, group, unreadable)
 
 
 def _common_group(keys: Iterable[str]) -> str:
@@ -193,8 +175,10 @@ def read_arrays(source: str | Excerpt) -> dict[str, np.ndarray]:
 class ArrayWriter:
     """Appends blocks of samples to a file. Every block must have the same arrays and types."""
 
-    def __init__(self, path: str, write: Callable[[dict[str, np.ndarray]], None]) -> None:
-        self._path, self._write = path, write
+    def __init__(
+        self, path: str, write: Callable[[dict[str, np.ndarray]], None], samples: int
+    ) -> None:
+        self._path, self._write, self._samples = path, write, samples
         self._layout: dict[str, tuple[tuple[int, ...], Any]] | None = None
 
     def append(self, arrays: Mapping[str, Any]) -> None:
@@ -207,11 +191,19 @@ class ArrayWriter:
             raise InputError(
                 f"cannot append {layout} to {storage.shown(self._path)}, which has {self._layout}"
             )
-        self._layout = layout
+        is_first, self._layout = self._layout is None, layout
         try:
+            if is_first and extension(self._path) in _WRITTEN_WHOLE:
+                self._require_memory(block)
             self._write(block)
         except InputError as error:
             raise InputError(f"cannot write {storage.shown(self._path)}: {error}") from error
+
+    def _require_memory(self, first: dict[str, np.ndarray]) -> None:
+        """Refuse at the first block a file whose blocks, and their join, will not fit in memory."""
+        partial = [array for array in first.values() if array.ndim and len(array) < self._samples]
+        size = self._samples * sum(x.itemsize * math.prod(x.shape[1:]) for x in partial)
+        memory.require(2 * size, "use .h5 or .parquet: this format is written whole, and that")
 
 
 def _storable(value: Any, key: str) -> np.ndarray:
@@ -231,14 +223,15 @@ def check_writable_format(path: str) -> None:
 
 
 @contextmanager
-def array_writer(path: str) -> Iterator[ArrayWriter]:
+def array_writer(path: str, samples: int = 0) -> Iterator[ArrayWriter]:
     """Yield an `ArrayWriter`, whose file appears at `path` when the `with` block ends.
 
-    HDF5 and Parquet are streamed; other formats are held in memory until then.
+    HDF5 and Parquet are streamed; other formats are held in memory until then. If the number of
+    `samples` to come is given, a file that will not fit there is refused at its first block.
     """
     check_writable_format(path)
     with storage.staged(path) as draft, _format(extension(path)).writer(draft) as write:
-        writer = ArrayWriter(path, write)
+        writer = ArrayWriter(path, write, samples)
         yield writer
         if not writer._layout:
             raise InputError(f"there are no arrays to write to {storage.shown(path)}")

@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import yaml
 
 from distmono.core.errors import InputError
-from distmono.core.limits import Limit
+from distmono.core.limits import ALIASED, NESTING
 from distmono.files.storage import about, decoded, parsing, read_bytes, shown, write_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from distmono.core.settings import Checked
-
-NESTING = Limit(100, "levels of nesting")
-ALIASED = Limit(1_000_000, "characters repeated by aliases")
 
 
 def read_json(path: str) -> Any:

@@ -20,7 +20,7 @@ from distmono.files import tables
 from distmono.files.datasets import extension, open_arrays
 from distmono.files.excerpts import Excerpt
 from distmono.files.formats import in_memory
-from distmono.files.formats.headings import Table
+from distmono.files.formats.headings import ColumnTable
 from distmono.files.storage import about, exists, is_folder, open_input, parsing, shown
 
 _NAMED = re.compile(r"((?:[a-z][a-z0-9+.-]+://[^/]*)?+[^?]*\.[A-Za-z]\w*):([^?]+)(\?.*)?")
@@ -38,16 +38,6 @@ def split_name(source: str) -> tuple[str, str | None]:
 def read_matrix(source: str) -> Any:
     """Return a file's one matrix, or the named one, as a SciPy CSR array."""
     return read_system([source], None)[0][0]
-
-
-def read_matrices(path: str) -> dict[str, Any]:
-    from distmono.files.formats import matlab
-
-    return matlab.matrices(path)
-
-
-def read_right_hand_sides(path: str) -> np.ndarray:
-    return read_array(path, "f")
 
 
 def read_system(matrices: Sequence[Any], f: Any) -> tuple[list[Any], Any]:
@@ -77,12 +67,13 @@ def read_system(matrices: Sequence[Any], f: Any) -> tuple[list[Any], Any]:
     return found[:-1], found[-1]
 
 
-def read_array(source: str | Excerpt, role: str) -> np.ndarray:
+def read_array(source: str | Excerpt, role: str, name: str | None = None) -> np.ndarray:
     """Return the named array; or else the one that is called `role`, or the file's only one.
 
-    A table's columns, without its labels and text, count as one array. A sparse one is made dense.
+    The name is `name`, or the one in `model.mat:Q`. A table's columns, without its labels and
+    text, count as one array. A sparse array is made dense.
     """
-    found = _array(source if isinstance(source, Excerpt) else Excerpt(source), role)
+    found = _array(source if isinstance(source, Excerpt) else Excerpt(source), role, name)
     if not isinstance(found, np.ndarray):
         raise InputError(
             f"{shown(str(source))} is in Abaqus's format, which has no sizes and so serves only "
@@ -113,8 +104,8 @@ def _matrix(source: str) -> Any:
     return found
 
 
-def _array(excerpt: Excerpt, role: str) -> Any:
-    path, name = split_name(excerpt.path)
+def _array(excerpt: Excerpt, role: str, name: str | None = None) -> Any:
+    path, name = (excerpt.path, name) if name else split_name(excerpt.path)
     excerpt = replace(excerpt, path=path)
     found = None if name or is_folder(path) else _from_text(path, loads=True)
     if found is None:
@@ -122,7 +113,7 @@ def _array(excerpt: Excerpt, role: str) -> Any:
             with about(path):
                 return _from_table(table, excerpt, name, role)
         with open_arrays(excerpt) as data:
-            keys = list(data.shapes)
+            keys = [*data.shapes, *data.unreadable]
             if name or not {"format", "shape", "data"} <= set(keys):  # as save_npz writes
                 return data.read(name or _usual_key(keys, path, role))
         found = _scipy(path)
@@ -142,7 +133,7 @@ def _usual_key(keys: list[str], path: str, role: str) -> str:
     return (usual or keys)[0]
 
 
-def _from_table(table: Table, excerpt: Excerpt, name: str | None, role: str) -> np.ndarray:
+def _from_table(table: ColumnTable, excerpt: Excerpt, name: str | None, role: str) -> np.ndarray:
     if excerpt != Excerpt(excerpt.path, excerpt.samples):
         raise InputError("it is a table; leave out --shape, --stride and --time")
     names = [name] if name else _USUAL_NAMES.get(role, (role,))

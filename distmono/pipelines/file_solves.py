@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from distmono import files
+from distmono.core import memory
 from distmono.core.arrays import Fields
 from distmono.files.orientation import Orientation
 from distmono.files.storage import shown
 from distmono.pipelines.field_file import POINTS_IN_A_BLOCK, FieldFile
 from distmono.pipelines.question import PARTS, RECORD, Question, whole_names
 from distmono.problems import Darcy, Elliptic, Family, LinearProblem
-from distmono.problems.family_files import table
 from distmono.problems.fields import SIDES
 from distmono.problems.masks import require_masks
 from distmono.solvers import Solution, System
@@ -35,7 +35,7 @@ def solve_fields(
     stored = source.stored
     work = partial(_solve_block, source.path, stored.shape, stored.orientation, problem, question)
     records = []
-    with files.array_writer(out) as writer:
+    with files.array_writer(out, len(source.samples)) as writer:
         for results in runner.map("solving", work, source, gpu=problem.suits_gpus):
             writer.append(results)
             records.append({name: results[name] for name in RECORD})
@@ -49,17 +49,17 @@ def solve_arrays(
 
     The results are written to `out`, and returned without `u`.
     """
-    with files.open_arrays(source) as data:
-        if isinstance(problem, Family):
-            fields = {"weights": table(data, source.path, "weights")}
-        else:
+    if isinstance(problem, Family):
+        fields = {"weights": files.read_array(source, "weights")}
+    else:
+        with files.open_arrays(source) as data:
             fields = {name: data.read(name) for name in problem.fields}
     with files.about(source.path):
         system = problem.system(**fields)
+    _require_memory_for_u(len(system) * system.matrix.size, question)
     (results,) = runner.map("solving", question.about, [system])
-    files.write_arrays(
-        out, results | {"u": np.moveaxis(_with_samples(results["u"], question), 0, -1)}
-    )
+    u = _with_samples(results["u"], question)
+    files.write_arrays(out, results | {"u": np.moveaxis(u, 0, -1)})
     return _joined([results])
 
 
@@ -68,23 +68,31 @@ def solve_matrix(matrix: str, rhs: str, question: Question, out: str, runner: Ru
 
     The results are written to `out`, and returned without `u`.
     """
-    a, f = files.read_matrix(matrix), files.read_right_hand_sides(rhs)
+    (a,), f = files.read_system([matrix], rhs)
     if f.shape == (1, a.shape[0]) and f.size > 1:  # MATLAB's and a spreadsheet's row of values
         f = f[0]
     with files.about(f"{shown(matrix)} with {shown(rhs)}"):
         System(a, f)
+    _require_memory_for_u(f.size, question)
     columns, size = f.reshape(len(f), -1), max(256, POINTS_IN_A_BLOCK // len(f))
     blocks = [columns[:, start : start + size] for start in range(0, columns.shape[1], size)]
     results = list(runner.map("solving", partial(_solve_columns, a, question), blocks))
-    record = _joined(results)
-    joined = {k: np.concatenate([block[k] for block in results], int(k == "u")) for k in results[0]}
-    files.write_arrays(out, joined | {"u": joined["u"] if f.ndim > 1 else joined["u"][:, 0]})
-    return record
+    u = np.concatenate([block.pop("u") for block in results], axis=1)
+    others = {key: np.concatenate([block[key] for block in results]) for key in results[0]}
+    files.write_arrays(out, {"u": u if f.ndim > 1 else u[:, 0]} | others)
+    return _joined(results)
+
+
+def _require_memory_for_u(values: int, question: Question) -> None:
+    """Refuse a solve whose whole `u`, and the copy that is written, will not fit in memory."""
+    times = 1 if question.times is None else len(question.times)
+    memory.require(2 * 8 * values * times, f"holding {values * times:,} values of u")
 
 
 def _with_samples(u: np.ndarray, question: Question) -> np.ndarray:
     """Return a matrix's solutions with an axis of samples, adding one for a single solution."""
-    return u if u.ndim > 1 + (question.times is not None) else u[:, None]
+    axes_of_one = 1 if question.times is None else 2
+    return u[:, None] if u.ndim == axes_of_one else u
 
 
 def _solve_block(

@@ -71,6 +71,9 @@ class StoredGrid:
     def _extent(self, cells: list[int]) -> float | list[float]:
         if self._unfit:
             raise InputError(f"its coordinates do not fit the grid {self._points}; give --extent")
+        units = sorted({axis.unit for axis in self._axes if axis.unit})
+        if len(units) > 1:
+            raise InputError(f"its coordinates are in {' and '.join(units)}; give --extent")
         spacings = [coordinate_spacing(key, line)[0] for key, line in self._lines.items()]
         spacings = spacings or [axis.spacing for axis in self._axes if axis.spacing]
         if not spacings:

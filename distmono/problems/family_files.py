@@ -1,4 +1,4 @@
-"""Reading of a family's matrices and arrays, each given in memory or as the name of a file."""
+"""The checks of a family's matrices and arrays, each given in memory or as the name of a file."""
 
 import os
 from collections.abc import Sequence
@@ -10,8 +10,6 @@ import scipy.sparse
 from distmono import backends, files
 from distmono.core.arrays import as_double, as_numpy
 from distmono.core.devices import CPU
-from distmono.core.errors import InputError
-from distmono.files.matrices import read_array, read_system
 from distmono.linalg import Sparse
 
 
@@ -20,12 +18,14 @@ def checked_terms(
 ) -> tuple[list[scipy.sparse.csr_array], np.ndarray]:
     """Return a family's matrices and its right-hand side, each given in memory or as a file."""
     matrices, f = [_plain(one) for one in matrices], _plain(f)
-    found, loads = read_system(matrices, f)
+    found, loads = files.read_system(matrices, f)
     terms = [
         _canonical(matrix, given if isinstance(given, str) else f"matrix {number}")
         for number, (matrix, given) in enumerate(zip(found, matrices, strict=True))
     ]
-    return terms, _from_file(loads, f, "f") if isinstance(f, str) else checked_array(f, "f")
+    if isinstance(f, str):
+        return terms, _from_file(loads, f, "f")
+    return terms, checked_array(f, "f")
 
 
 def checked_matrix(given: Any, number: int) -> scipy.sparse.csr_array:
@@ -33,15 +33,17 @@ def checked_matrix(given: Any, number: int) -> scipy.sparse.csr_array:
 
     `number` identifies it in messages.
     """
-    if isinstance(given := _plain(given), str):
+    given = _plain(given)
+    if isinstance(given, str):
         return _canonical(files.read_matrix(given), given)
     return _canonical(given, f"matrix {number}")
 
 
 def checked_array(given: Any, name: str) -> np.ndarray:
     """Return an array, or the one in a named file, as a copy in double precision."""
-    if isinstance(given := _plain(given), str):
-        return _from_file(read_array(given, name), given, name)
+    given = _plain(given)
+    if isinstance(given, str):
+        return _from_file(files.read_array(given, name), given, name)
     return as_numpy(as_double(given, name)).copy()
 
 
@@ -63,14 +65,4 @@ def _from_file(values: np.ndarray, path: str, name: str) -> np.ndarray:
 
 
 def table(data: files.Arrays, path: str, name: str) -> np.ndarray:
-    """Read the array `name` of an open file, or else its only array, or else all its columns.
-
-    The columns are those of a text table, in the file's order.
-    """
-    keys = [key for key in data.shapes if len(data.shapes) == 1 or key.lower() == name]
-    if len(keys) == 1:
-        return data.read(keys[0])
-    if (columns := data.side_by_side()) is not None:
-        return columns
-    held = ", ".join(data.shapes)
-    raise InputError(f"{files.storage.shown(path)} holds {held}; name the array {name}")
+    return files.files.read_array(data.source, name)

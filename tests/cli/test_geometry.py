@@ -79,6 +79,15 @@ def test_options_go_in_the_order_x_y_for_a_map_of_latitude_and_longitude():
     np.testing.assert_allclose(found["flux_x1"], 2 / 4)
 
 
+def test_coordinates_in_two_units_need_an_extent(refusal):
+    for name, unit in [("same.nc", "metres"), ("mixed.nc", "km")]:
+        lines = {"y": ("y", LINES["y"], {"units": "m"}), "x": ("x", LINES["z"], {"units": unit})}
+        xr.Dataset({"f": (("y", "x"), A[0, 0])}, lines).to_netcdf(name)
+    assert "in km and m; give --extent" in refusal("mixed.nc --problem poisson")
+    found = solved("mixed.nc --problem poisson --extent 3x2")["u"]
+    np.testing.assert_allclose(found, solved("same.nc --problem poisson")["u"])
+
+
 def test_a_volume_and_its_slices():
     coordinates = {"height_asl": ("height_asl", LINES["x"], {"positive": "up"})}
     coordinates |= {"y": LINES["y"], "x": LINES["z"]}

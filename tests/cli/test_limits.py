@@ -29,6 +29,7 @@ for line in sys.argv[1:]:
 print(json.dumps(outcomes))
 """
 GENERATE, TRAIN = "generate poisson --out o.npz", "train pairs.npz --out model --expert"
+TIMES = ",".join(map(str, range(1, 2001)))
 REFUSALS = {
     f"{GENERATE} --samples 1 --grid 100000x100000": "the limit is 2,147,483,647",
     f"{GENERATE} --samples 1 --grid 20000x20000": "GB are free",
@@ -41,6 +42,8 @@ REFUSALS = {
     "solve wide.mat --rhs wide.mat --out o.npz": "GB are free",
     "solve hollow.h5 --problem poisson --out o.npz": "GB are free",
     "solve hollow.h5 --problem poisson --stride 3 --out o.npz": "GB are free",
+    "solve many.h5 --problem poisson --out o.npz": "written whole, and that would take 677 GB",
+    "solve eye.npz --rhs b.npy --dt 1 --out o.npz --times " + TIMES: "200,000,000 values of u",
 }
 
 
@@ -55,6 +58,10 @@ def test_each_runaway_size_is_refused_with_its_cause(tmp_path):
     scipy.io.savemat(tmp_path / "wide.mat", wide)
     with h5py.File(tmp_path / "hollow.h5", "w") as file:
         file.create_dataset("f", (2, 40_000, 40_000), "f8", chunks=(1, 100, 100))
+    with h5py.File(tmp_path / "many.h5", "w") as file:
+        file.create_dataset("f", (10**7, 65, 65), "f8", chunks=(1, 65, 65))
+    scipy.sparse.save_npz(tmp_path / "eye.npz", scipy.sparse.eye_array(10**5))
+    np.save(tmp_path / "b.npy", np.ones(10**5))
     x = np.random.default_rng(0).random((40, 16))
     np.savez(tmp_path / "pairs.npz", x=x, y=x)
 

@@ -181,9 +181,9 @@ def test_a_matlab_system_with_a_sparse_right_hand_side(version):
     a, b = scipy.sparse.csc_array(X[0, :, :6]), scipy.sparse.csc_array(np.eye(6, 2))
     save_matlab(version, {"system": {"K": a, "b": b}})
     np.testing.assert_array_equal(files.read_matrix("d.mat").toarray(), a.toarray())
-    np.testing.assert_array_equal(files.read_right_hand_sides("d.mat"), np.eye(6, 2))
+    np.testing.assert_array_equal(files.read_array("d.mat", "f"), np.eye(6, 2))
     save_matlab(version, {"K": a, "M": 2 * a})
-    assert list(files.read_matrices("d.mat")) == ["K", "M"]
+    np.testing.assert_array_equal(files.read_matrix("d.mat:M").toarray(), 2 * a.toarray())
     with pytest.raises(InputError, match=r"not 2 \(K, M\)"):
         files.read_matrix("d.mat")
 

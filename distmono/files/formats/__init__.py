@@ -31,10 +31,12 @@ class Axis(NamedTuple):
     Attributes:
         role: "x", "y", "z", "time" or "channels"; or "" if the file does not say.
         spacing: The distance between points, in a format that has no coordinates, or else None.
+        unit: The unit of its coordinates, or "".
     """
 
     role: str = ""
     spacing: float | None = None
+    unit: str = ""
 
 
 class Column(NamedTuple):
@@ -42,8 +44,6 @@ class Column(NamedTuple):
 
     shape: tuple[int, ...]
     rows: Callable[[int, int], np.ndarray]
-    places: tuple[int, ...] = ()
-    """The indices of this array's columns, if it comes from a text table."""
     axes: tuple[Axis, ...] = ()
     """The last axes of the array, as far as the file describes them."""
 

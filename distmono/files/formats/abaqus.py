@@ -92,7 +92,8 @@ def read(text: IO[str]) -> Entries:
     factors, tables, values = set(), [], []
     for number, block in _blocks(text):
         if block.startswith("*"):
-            if not (load := _LOAD.match(block)) or (tables and axes == 2):
+            load, follows_a_matrix = _LOAD.match(block), bool(tables) and axes == 2
+            if not load or follows_a_matrix:
                 raise InputError(
                     f"line {number}: {block[:60]!r} is no part of an assembled matrix or load; "
                     "write those with *MATRIX GENERATE and *MATRIX OUTPUT"

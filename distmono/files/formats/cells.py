@@ -9,11 +9,14 @@ from distmono.core.errors import InputError
 
 _NUMERIC = re.compile(r"[+-]?([.,]*+\d[\d.,]*+([ed][+-]?\d++)?|nan|inf(inity)?)", re.IGNORECASE)
 _PLAIN = str.maketrans(",dD", ".ee")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_IN_GROUPS = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 _WHOLE = re.compile(r"[+-]?\d{1,18}")
 _MISSING = re.compile(r"<?n[./]?[ad]\.?>?|null|none|nil|missing|err:\d+|\\n|\W*", re.IGNORECASE)
 _QUANTITY = re.compile(r"\W*+\d|[a-z]+ [+-]?\d+[.,]\d+$", re.IGNORECASE)
-_DATE = re.compile(r"\d+([-./])(\d\d?|[a-z]{3})\1\d|\d\d?:\d\d", re.IGNORECASE)
+_DATE = re.compile(
+    r"\d+([-./])(\d\d?|[a-z]{3})\1\d|\d\d?\.? [a-z]{3,9} \d{4}|\d\d?:\d\d", re.IGNORECASE
+)
 
 
 class Line(NamedTuple):
@@ -64,11 +67,14 @@ def count_up(cells: list[str]) -> bool:
 def numbers(rows: list[Line], places: list[int]) -> np.ndarray:
     """The cells at `places` of every row as numbers, (rows, places)."""
     commas = [cell for row in rows for cell in map(row.cell, places) if "," in cell]
+    commas = [cell for cell in commas if is_number(cell) and "." not in cell]
 
     def fault(cell: str) -> str | None:
         if is_missing(cell):
             return "is a missing value; fill it in, or delete the line"
         if not is_number(cell) or cell.count(",") + cell.count(".") > 1:
+            if _IN_GROUPS.fullmatch(cell):
+                return "is not a plain number; save the table without grouping its digits"
             return (
                 "is not a plain number; write it as one, start a line that is no sample with #, "
                 "or head a column of text `notes`"
@@ -84,7 +90,7 @@ def numbers(rows: list[Line], places: list[int]) -> np.ndarray:
             if found := fault(cell):
                 raise InputError(f"line {row.number}, column {place + 1}: {cell[:60]!r} {found}")
         values[:] = [float(cell.translate(_PLAIN)) for cell in cells]
-    if commas and all(map(_GROUPED.fullmatch, commas)):
+    if commas and all(map(GROUPED.fullmatch, commas)):
         raise InputError(
             f"line {_line_of(commas[0], rows)}: the comma in {commas[0]!r} may mark decimals or "
             "thousands; save with decimal points and without grouping"
@@ -93,29 +99,39 @@ def numbers(rows: list[Line], places: list[int]) -> np.ndarray:
 
 
 def refuse_grouping_points(rows: list[Line], places: list[int], delimiter: str) -> None:
-    """Refuse a table in which every point, as in 1.200 beside 950, may separate thousands.
-
-    How much it takes to doubt a point depends on who writes that delimiter.
-    """
+    """Refuse a table in which every point, as in 1.200 beside 950, may separate thousands."""
     cells = [cell for row in rows for cell in map(row.cell, places)]
     points = [cell for cell in cells if "." in cell]
-    if not points or not all(map(_GROUPED.fullmatch, points)):
+    if not points or not all(map(GROUPED.fullmatch, points)):
         return
-    wholes = [abs(int(cell)) for cell in cells if is_whole(cell)]
-    if max(wholes, default=0) >= 1000:  # This one would have had a point too.
-        return
-    if delimiter == ";":  # spreadsheets in the countries that group by points
-        doubtful = True
-    elif delimiter in "\t|" or len(rows[0].cells) == 1:  # spreadsheets anywhere
-        doubtful = bool(wholes)
-    else:  # programs, which do not pad some numbers with zeros and leave others bare
-        doubtful = max(wholes, default=0) >= 100 and any(cell.endswith("0") for cell in points)
-    if doubtful:
+    largest = max((abs(int(cell)) for cell in cells if is_whole(cell)), default=None)
+    is_padded = any(cell.endswith("0") for cell in points)
+    if points_may_group(largest, is_padded, delimiter, len(rows[0].cells)):
         point = points[0]
         raise InputError(
             f"line {_line_of(point, rows)}: the point in {point!r} may mark decimals or thousands; "
             f"save without grouping, or write {point}0 if it is a decimal point"
         )
+
+
+def points_may_group(largest: float | None, is_padded: bool, delimiter: str, width: int) -> bool:
+    """Whether to doubt points that all have three digits behind them.
+
+    How much it takes to doubt them depends on who writes that delimiter.
+
+    Args:
+        largest: The largest size of a number that has no point, if there is any.
+        is_padded: Whether some number with a point ends in a zero.
+    """
+    if largest is not None and largest >= 1000:  # This one would have had a point too.
+        return False
+    if delimiter == ";":  # Spreadsheets write this in the countries that group by points.
+        return True
+    if largest is None:
+        return False
+    if delimiter in "\t|" or width == 1:  # Spreadsheets write these anywhere.
+        return True
+    return largest >= 100 and is_padded  # A program would pad all its numbers or none.
 
 
 def refuse_decimal_commas(rows: list[Line]) -> None:

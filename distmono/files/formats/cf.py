@@ -47,10 +47,12 @@ def columns(variables: Mapping[str, Variable], path: str, netcdf: bool) -> dict[
     coordinates = {k: v for k, v in variables.items() if v.dimensions == (k.rpartition("/")[2],)}
     data = {key: v for key, v in variables.items() if key not in coordinates}
     described = {v.dimensions[0]: v.attributes for v in coordinates.values()}
-    roles = {d: _role(d, described.get(d, {})) for v in variables.values() for d in v.dimensions}
+    dimensions = {d for variable in variables.values() for d in variable.dimensions}
+    roles = {d: _role(d, described.get(d, {})) for d in dimensions}
+    axes = {d: Axis(roles[d], unit=_unit(described.get(d, {}))) for d in dimensions}
 
     def column(key: str, order: list[str]) -> Column:
-        return _column(variables[key], order, roles, f"{shown(path)}: {key}", netcdf)
+        return _column(variables[key], order, axes, f"{shown(path)}: {key}", netcdf)
 
     named = [v for v in data.values() if len(set(v.dimensions) - {""}) == len(v.shape) > 1]
     if not named:
@@ -86,6 +88,14 @@ def _role(dimension: str, attributes: Mapping[str, Any]) -> str:
     return ""
 
 
+def _unit(attributes: Mapping[str, Any]) -> str:
+    """Return the unit of some coordinates, with one spelling for metres and one for degrees."""
+    unit = text(attributes.get("units", "")).strip()
+    if unit.startswith("degree"):
+        return "degrees"
+    return "m" if re.fullmatch(r"met(er|re)s?", unit, re.IGNORECASE) else unit
+
+
 def _samples_first(dimensions: tuple[str, ...], roles: Mapping[str, str]) -> list[str]:
     """Return the dimensions in reading order: samples, then one named as time, then the rest.
 
@@ -104,7 +114,7 @@ def _samples_first(dimensions: tuple[str, ...], roles: Mapping[str, str]) -> lis
 
 
 def _column(
-    variable: Variable, order: list[str], roles: Mapping[str, str], name: str, netcdf: bool
+    variable: Variable, order: list[str], known: Mapping[str, Axis], name: str, netcdf: bool
 ) -> Column:
     """Return the unpacked variable as a column, with its dimensions in `order` if it has them."""
     dimensions = variable.dimensions
@@ -112,10 +122,12 @@ def _column(
     if len(set(dimensions)) == len(places) and set(dimensions) <= set(order) - {""}:
         places.sort(key=lambda place: order.index(dimensions[place]))
     shape = tuple(variable.shape[place] for place in places)
-    axes = tuple(Axis(roles[dimensions[place]]) for place in places)
+    axes = tuple(known[dimensions[place]] for place in places)
 
     def rows(start: int, stop: int) -> np.ndarray:
-        index = (*[slice(None)] * places[0], slice(start, stop)) if places else ()
+        index = tuple(
+            slice(start, stop) if place == places[0] else slice(None) for place in sorted(places)
+        )
         values = packing.unpacked(variable.read(index), variable.attributes, name, netcdf)
         return values.transpose(places)
 

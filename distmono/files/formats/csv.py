@@ -13,13 +13,13 @@ from distmono.core import limits, memory
 from distmono.core.errors import InputError
 from distmono.files.formats import Column, cells, in_memory, log, stem
 from distmono.files.formats.cells import Line, is_missing, is_number, is_quantity, is_whole
-from distmono.files.formats.headings import Table, array_name, is_label, is_note
+from distmono.files.formats.headings import ColumnTable, array_name, is_label, is_note
 from distmono.files.storage import decoded, open_input, shown
 
 KIND = "CSV"
 
 _BYTES_FOR_A_CELL = 100
-_NO_UNIT = re.compile(r"[(\[]?([-\N{EN DASH}\N{EM DASH}]+|[%°])[)\]]?|\[\]|")
+NO_UNIT = re.compile(r"[(\[]?([-\N{EN DASH}\N{EM DASH}]+|[%°])[)\]]?|\[\]|")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 
 
@@ -33,33 +33,35 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
             order = [found.headings[place] for place in places]
             order = order if len(order) <= 8 else [*order[:8], "..."]
             log.info(f"{shown(path)}: the array {key} is the columns {', '.join(order)}")
-        arrays[key] = in_memory(found.numbers(places))._replace(places=tuple(places))
+        arrays[key] = in_memory(found.numbers(places))
     texts = [heading for heading, c in zip(*found, strict=True) if heading and c.dtype.kind == "U"]
     if texts:
         log.info(f"{shown(path)}: passed over the text under {', '.join(texts)}")
     return arrays
 
 
-def table(path: str) -> Table:
-    with open_input(path) as file:
-        limits.CSV_BYTES.check(size := file.seek(0, 2), shown(path))
-        memory.require(8 * size, f"reading {shown(path)}")
-        file.seek(0)
-        content = file.read()
-    memory.require(
-        _BYTES_FOR_A_CELL * sum(map(content.count, b",;\t| \n")), f"reading {shown(path)}"
-    )
+def table(path: str) -> ColumnTable:
+    text = text_of(path)
     try:
-        return _parse(decoded(content), path)
+        return _parse(text, path)
     except InputError as error:
         raise InputError(f"{shown(path)}, {error}") from error
 
 
-def _parse(text: str, path: str) -> Table:
-    everything, delimiter = _lines(text)
-    lines = [line for line in everything if line.cells and not _is_comment(line)]
+def text_of(path: str) -> str:
+    with open_input(path) as file:
+        size = file.seek(0, 2)
+        limits.CSV_BYTES.check(size, shown(path))
+        memory.require(8 * size, f"reading {shown(path)}")
+        file.seek(0)
+        return decoded(file.read())
+
+
+def _parse(text: str, path: str) -> ColumnTable:
+    everything, delimiter = split(text)
+    lines = [line for line in everything if line.cells and not is_comment(line)]
     if not lines:
-        return Table([], [])
+        return ColumnTable([], [])
     header, rows = _header_and_rows(lines, delimiter)
     headings = _headings(header, rows, delimiter)
     texts = _text_columns(headings, rows) if header else []
@@ -69,7 +71,7 @@ def _parse(text: str, path: str) -> Table:
     counters = {0} if has_index else set()
     counters |= {place for place in numeric if is_label(headings[place])}
     cells.refuse_grouping_points(rows, [p for p in numeric if p not in counters], delimiter)
-    _refuse_lost_rows(everything, rows, texts)
+    refuse_lost_rows(everything, rows, texts)
     if not header:
         _refuse_numeric_header(rows, values, stem(path))
         if delimiter == "," and len(headings) == 2:
@@ -81,11 +83,12 @@ def _parse(text: str, path: str) -> Table:
         memory.require(4 * len(notes) * max(map(len, notes)), f"column {place + 1}")
         columns[place] = np.array(notes)
     kept = range(int(has_index), len(headings))
-    return Table([headings[place] for place in kept], [columns[place] for place in kept])
+    return ColumnTable([headings[place] for place in kept], [columns[place] for place in kept])
 
 
-def _lines(text: str) -> tuple[list[Line], str]:
+def split(text: str) -> tuple[list[Line], str]:
     """Split the text into lines of cells, and return them with the delimiter."""
+    memory.require(_BYTES_FOR_A_CELL * sum(map(text.count, ",;\t| \n")), "reading its cells")
     text = text.replace("\N{MINUS SIGN}", "-").rstrip("\x1a")
     delimiter = _delimiter(text)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
@@ -115,11 +118,14 @@ def _delimiter(text: str) -> str:
             return " "
     if marks and marks[0] in ";\t|" and not re.search(r"[^\W\d_eE]", last):  # There is no note.
         return marks[0]
-    return next(iter([mark for mark in parting if mark != " "] + marks), ",")
+    preferred = [mark for mark in parting if mark != " "] or marks
+    return preferred[0] if preferred else ","
 
 
-def _is_comment(line: Line) -> bool:
+def is_comment(line: Line) -> bool:
     first = line.cells[0]
+    if first.startswith("```"):  # The table was copied from Markdown with its fence.
+        return True
     if first[:1] != "#":
         return False
     is_ruler = len(line.cells) == 1 and not any(map(str.isalpha, first))
@@ -153,7 +159,7 @@ def _starts_table(line: Line, last: Line) -> bool:
 
 def _header_and_rows(lines: list[Line], delimiter: str) -> tuple[Line | None, list[Line]]:
     """Find the header, if there is one, and the samples. Titles and units are passed over."""
-    if delimiter == " " and lines[1:] and _is_title(*lines[:2]):
+    if delimiter == " " and len(lines) > 1 and _is_title(*lines[:2]):
         lines = lines[1:]
     last = next((line for line in reversed(lines) if line.numeric_places()), None)
     if last is None:
@@ -162,13 +168,13 @@ def _header_and_rows(lines: list[Line], delimiter: str) -> tuple[Line | None, li
             "number, nor is any other cell, so the file holds no arrays"
         )
     first = next(i for i, line in enumerate(lines) if _starts_table(line, last))
-    if first and all(map(_NO_UNIT.fullmatch, lines[first].cells)):
+    if first and all(map(NO_UNIT.fullmatch, lines[first].cells)):
         header = _header(lines[: first + 1], lines[first + 1 :], delimiter)
         if header == lines[first - 1]:
             return header, lines[first + 1 :]
     rows = lines[first:]
     header = _header(lines[:first], rows, delimiter)
-    if not header and not rows[0].cells[0] and cells.count_up(rows[0].cells[1:]) and rows[1:]:
+    if not header and not rows[0].cells[0] and cells.count_up(rows[0].cells[1:]) and len(rows) > 1:
         return rows[0], rows[1:]  # pandas, with an index
     return header, rows
 
@@ -193,12 +199,13 @@ def _header(above: list[Line], rows: list[Line], delimiter: str) -> Line | None:
         upper, lower = full
         stands_apart = lower.number - upper.number > rows[0].number - lower.number
         is_title = widest == 1 or (stands_apart and any(" " in cell for cell in upper.cells))
-        if is_title and not all(map(_NO_UNIT.fullmatch, lower.cells)):
+        if is_title and not all(map(NO_UNIT.fullmatch, lower.cells)):
             del full[0]
     if not full:
         return None
     header = full[0]
-    if widest > 1 and header.cells[1:] and len(set(header.cells)) == 1 and header.cells[0][1:]:
+    repeats_one_cell = len(header.cells) > 1 and len(set(header.cells)) == 1
+    if widest > 1 and repeats_one_cell and len(header.cells[0]) > 1:
         raise InputError(
             f"line {header.number}: {header.cells[0]!r} in every column may be a name or a missing "
             "value; delete the line, or number the names as in x0, x1, ..."
@@ -216,7 +223,7 @@ def _refuse_misfit(line: Line, rows: list[Line], delimiter: str) -> None:
         )
     if names < 2 or names >= widest or not all(is_number(row.cells[-1]) for row in rows):
         return
-    if names == widest - 1 and rows[1:] and cells.count_up([row.cells[0] for row in rows]):
+    if names == widest - 1 and len(rows) > 1 and cells.count_up([row.cells[0] for row in rows]):
         raise InputError(
             f"line {line.number} may be a title, or a header that leaves out the rows' numbers; "
             "start it with #, or put `id` before its names"
@@ -286,7 +293,7 @@ def _text_columns(headings: list[str], rows: list[Line]) -> list[int]:
     return [place for place in texts if not (names[place] and numeric[names[place]])]
 
 
-def _refuse_lost_rows(lines: list[Line], rows: list[Line], texts: list[int]) -> None:
+def refuse_lost_rows(lines: list[Line], rows: list[Line], texts: list[int]) -> None:
     """Refuse a line that may or may not be a sample."""
     if all(len(row.cells) == 1 for row in rows):
         empty = {line.number for line in lines if not line.cells}
@@ -296,18 +303,19 @@ def _refuse_lost_rows(lines: list[Line], rows: list[Line], texts: list[int]) -> 
                 f"line {min(set().union(*gaps))} is empty, which in a single column may be a "
                 "missing value; fill it in, or delete the line"
             )
-    for line in lines if 0 in texts else []:
+    may_be_named = lines if 0 in texts else []
+    for line in may_be_named:
         if re.match(r"#\d", line.cell(0)) and line.numeric_places() == rows[0].numeric_places():
             raise InputError(
                 f"line {line.number} may be a comment, or a sample named {line.cells[0][:60]!r}; "
                 "delete the line or its #"
             )
-    for cell in map(rows[-1].cell, texts[:1]):
-        if rows[1:] and _SUMMARY.fullmatch(cell):
-            raise InputError(
-                f"line {rows[-1].number}: {cell!r} may sum up the other rows; start the line "
-                "with #, or give the sample another name"
-            )
+    label = rows[-1].cell(texts[0]) if texts else ""
+    if len(rows) > 1 and _SUMMARY.fullmatch(label):
+        raise InputError(
+            f"line {rows[-1].number}: {label!r} may sum up the other rows; start the line with #, "
+            "or give the sample another name"
+        )
 
 
 def _refuse_numeric_header(rows: list[Line], values: np.ndarray, name: str) -> None:
@@ -348,7 +356,7 @@ def _account(lines: list[Line], header: Line | None, rows: list[Line], width: in
         used.add(header.number)
         remark += f", named by line {header.number}"
     if passed := [line.number for line in lines if line.width and line.number not in used]:
-        more = f" and {len(passed) - 20:,} more" if passed[20:] else ""
+        more = f" and {len(passed) - 20:,} more" if len(passed) > 20 else ""
         numbers = ", ".join(map(str, passed[:20]))
-        remark += f"; passed over line{'s' if passed[1:] else ''} {numbers}{more}"
+        remark += f"; passed over line{'s' if len(passed) > 1 else ''} {numbers}{more}"
     return remark

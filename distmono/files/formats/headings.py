@@ -1,6 +1,8 @@
 """What the headings of a table's columns mean: arrays, places in them, labels and notes."""
 
 import re
+import unicodedata
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +10,16 @@ import numpy as np
 from distmono.core.errors import InputError
 
 _UNIT = re.compile(r"(?<=[\d\s\])])[(\[](?:-|%|(?=[^(\[]*[^\W\d_])[^(\[]*)[)\]]$")
+_UNIT_AFTER_A_NAME = re.compile(r"(\s+|(?![(\[]\d+[)\]]))[(\[].*[)\]]$")
 _COORDINATE = re.compile(r"\d\.\d|\d,\d+$|[\W_]-\d|%")
 _LABEL = re.compile(
     r"(run|case|sample|design|trial|row|node|dof)( ?(id|idx|index|no|nr|num|number))?"
     r"|(\w+ )*(id|idx)|index|no|nr|unnamed \d+|index level \d+"
 )
-_NOTE = re.compile(r"(\w+ )*(note|comment|remark|description|name|label)s?")
+_NOTE = re.compile(r"(\w+ )*(note|comment|remark|description|name|label|date|timestamp)s?")
 
 
-class Table(NamedTuple):
+class ColumnTable(NamedTuple):
     """Columns of numbers or of text, each (rows,), in the file's order. A heading may be empty."""
 
     headings: list[str]
@@ -68,6 +71,59 @@ class Table(NamedTuple):
         return places
 
 
+def places_of(names: Sequence[str], headings: Sequence[str]) -> list[int]:
+    """Return the place of each name's heading. Refuse a name that has none, or several.
+
+    The closest spelling wins. A heading may differ from its name by spaces around it, by a unit in
+    brackets and, least closely, by its letter case.
+    """
+    fitting = _fitting(names, headings)
+    missing = [name for name in names if not fitting[name]]
+    if missing:
+        held = ", ".join(heading[:60] for heading in headings[:20]) or "nothing"
+        raise InputError(f"there are no values for {', '.join(missing)}; found {held}")
+    owners: dict[int, str] = {}
+    for name, places in fitting.items():
+        if len(places) > 1:
+            rivals = " or ".join(repr(headings[place]) for place in places)
+            raise InputError(f"{name} may be {rivals}; rename all but one of them")
+        owner = owners.setdefault(places[0], name)
+        if owner != name:
+            raise InputError(f"{headings[places[0]]!r} may be {owner} or {name}; spell it exactly")
+    return [fitting[name][0] for name in names]
+
+
+def count_found(names: Sequence[str], headings: Sequence[str]) -> int:
+    """Return how many of the names some heading fits."""
+    return sum(map(bool, _fitting(names, headings).values()))
+
+
+def _fitting(names: Sequence[str], headings: Sequence[str]) -> dict[str, list[int]]:
+    """Map each name to the places of its closest headings that fit no other name better."""
+
+    def trimmed(text: str) -> str:
+        return unicodedata.normalize("NFKC", text).strip()
+
+    def bare(text: str) -> str:
+        return _UNIT_AFTER_A_NAME.sub("", trimmed(text)[:200])
+
+    def caseless(text: str) -> str:
+        return bare(text).casefold()
+
+    fitting: dict[str, list[int]] = {name: [] for name in names}
+    for spelling in (str, trimmed, bare, caseless):
+        unmatched = [name for name in names if not fitting[name]]
+        if not unmatched:
+            break
+        taken = {place for places in fitting.values() for place in places}
+        free: dict[str, list[int]] = {}
+        for place, heading in enumerate(headings):
+            if place not in taken:
+                free.setdefault(spelling(heading), []).append(place)
+        fitting |= {name: free.get(spelling(name), []) for name in unmatched}
+    return fitting
+
+
 def without_unit(heading: str) -> str:
     """A heading without a unit in brackets: `E` for `E [GPa]`."""
     return _UNIT.sub("", heading).strip()
@@ -85,7 +141,7 @@ def is_label(heading: str) -> bool:
 
 
 def is_note(heading: str) -> bool:
-    """Whether a heading, such as `Comments`, says that its column is text, whatever it holds."""
+    """Whether a heading, such as `Comments`, says that its column describes the rows."""
     return bool(_NOTE.fullmatch(_words(heading)))
 
 

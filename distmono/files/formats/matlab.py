@@ -29,11 +29,6 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     }
 
 
-def matrices(path: str) -> dict[str, Any]:
-    with ExitStack() as stack:
-        return {k: v for k, v in _variables(path, stack).items() if _is_square(v)}
-
-
 def matrix(path: str, name: str | None) -> Any:
     """The named square matrix; or else the only sparse one, or else the only dense one."""
     with ExitStack() as stack:

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from distmono.core import memory
 from distmono.core.errors import InputError
 from distmono.files.formats import Column, NamedArrays
-from distmono.files.formats.headings import Table, is_note
+from distmono.files.formats.headings import ColumnTable, is_note
 from distmono.files.storage import is_folder, join, listdir, open_input, parsing, shown
 
 KIND = "a Parquet file"
@@ -39,7 +39,7 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     return {field.name: _column(groups, field) for field in fields}
 
 
-def table(path: str) -> Table | None:
+def table(path: str) -> ColumnTable | None:
     """The file's columns, or None if some hold fields and not single values.
 
     Anything but numbers is given as text. The index that pandas stores is left out.
@@ -59,7 +59,7 @@ def table(path: str) -> Table | None:
             texts = ["" if cell is None else str(cell) for cell in cells]
             memory.require(4 * rows * max(map(len, texts)), f"{shown(path)}: {field.name}")
             columns.append(np.array(texts))
-    return Table([field.name for field in kept], columns)
+    return ColumnTable([field.name for field in kept], columns)
 
 
 def _contents(path: str) -> tuple[pa.Schema, list[_Group]]:
@@ -167,9 +167,8 @@ def to_array(values: pa.Array, field: pa.Field, name: str) -> np.ndarray:
 
 def to_table(block: NamedArrays) -> pa.Table:
     """Arrays as the columns of an Arrow table."""
-    if len({array.shape[:1] for array in block.values()} | {()}) != 2 or not all(
-        array.ndim and math.prod(array.shape[1:]) for array in block.values()
-    ):
+    has_rows = all(array.ndim and math.prod(array.shape[1:]) for array in block.values())
+    if not has_rows or len({len(array) for array in block.values()}) != 1:
         shapes = ", ".join(f"{key} {array.shape}" for key, array in block.items())
         raise InputError(f"a table needs one row a sample in every array, not {shapes}; use .npz")
     fields, columns = [], []
