@@ -67,7 +67,7 @@ class Grid:
     @property
     def spacing(self) -> tuple[float, ...]:
         return tuple(
-            length / (n - self._has_both_ends(axis))
+            length / (n - 1 if self._has_both_ends(axis) else n)
             for axis, (n, length) in enumerate(zip(self.shape, self.extent, strict=True))
         )
 
@@ -76,7 +76,7 @@ class Grid:
         """The slices, one per axis, that select the unknowns: the points off Dirichlet sides."""
         known = "dirichlet" if self.placement == "ends" else None
         return tuple(
-            slice(int(near == known), n - (far == known))
+            slice(1 if near == known else 0, n - 1 if far == known else n)
             for n, (near, far) in zip(self.shape, self.boundary, strict=True)
         )
 

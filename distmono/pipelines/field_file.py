@@ -195,7 +195,8 @@ class FieldFile(Sequence[tuple[int, Fields]]):
             return only
         if spare:
             return None
-        option = "--f" if name == "f" else "--coefficient" if first else f"--field {name}=..."
+        options = {"f": "--f"}
+        option = options.get(name, "--coefficient" if first else f"--field {name}=...")
         held = ", ".join(f"{key} {shape}" for key, shape in shapes.items())
         raise InputError(
             f"{self.path} has no field {name}; it has {held}. "

@@ -91,10 +91,10 @@ class Question:
                         method=self.method,
                         max_steps=self.max_steps,
                     )
-        extra = {f"flux_{side}": found.flux(side) for side in (found.sides if self.flux else ())}
-        return _arrays(found, "u") | as_fields(
-            extra | ({"error": found.error} if self.error else {})
-        )
+        extra = {f"flux_{side}": found.flux(side) for side in found.sides} if self.flux else {}
+        if self.error:
+            extra["error"] = found.error
+        return _arrays(found, "u") | as_fields(extra)
 
 
 def whole_names(names: Any) -> set[str]:

@@ -95,7 +95,8 @@ class Burgers:
         waves = 2j * math.pi / length * modes
         # The mean velocity only carries the rest along.
         mean = spectrum[:, :1].real
-        spectrum = spectrum * (-waves * mean * self.time).exp() * (waves != 0)
+        carried = spectrum * (-waves * mean * self.time).exp()
+        spectrum = carried.where(waves != 0, 0)
         velocity = torch.fft.irfft(spectrum, points, norm="forward")
         potential = torch.fft.irfft(spectrum / waves.where(waves != 0, 1), points, norm="forward")
         phi = ((potential.amin(1, keepdim=True) - potential) / (2 * self.viscosity)).exp()

@@ -111,6 +111,7 @@ class Darcy(Elliptic):
             a = values[(gaussian_field(self.grid, count, rng) > 0).long()]
         else:
             zone = gaussian_field(self.grid, self.zones, np.random.default_rng(0)).argmax(0)
-            a = (low * (high / low) ** torch.from_numpy(rng.random((count, self.zones))))[:, zone]
+            shares = torch.from_numpy(rng.random((count, self.zones)))
+            a = (low * (high / low) ** shares)[:, zone]
         drained = sides_of(self.grid, "dirichlet", "robin")
         return {"a": a, "f": torch.ones_like(a) if drained else forcing(self.grid, count, rng)}

@@ -21,7 +21,8 @@ def homogenise(system: GridSystem, rtol: float) -> Solution:
     check_options(rtol)
     system = placed(system)
     matrix, solver, records, drops = system.matrix, Solver(system), [], []
-    solver.expected_solves = axes = system.grid.ndim
+    axes = system.grid.ndim
+    solver.expected_solves = axes
     for axis, h in enumerate(system.grid.spacing):
         load = matrix.project(
             h * matrix.faces[axis].detach().diff(dim=axis + 1).expand_as(system.f)
@@ -29,9 +30,8 @@ def homogenise(system: GridSystem, rtol: float) -> Solution:
         corrector, record = solver.solve_unknowns(load, rtol)
         records.append(record)
         # The rise of `x + corrector` over the face before each point, along each axis in turn.
-        rises = [
-            corrector - corrector.roll(1, other + 1) + h * (other == axis) for other in range(axes)
-        ]
+        rises = [corrector - corrector.roll(1, other + 1) for other in range(axes)]
+        rises[axis] = rises[axis] + h
         drops.append(torch.stack(rises, 1).flatten(1))
     faces = [
         face.narrow(dim, 0, n).expand_as(system.f)

@@ -145,7 +145,8 @@ def command(
         raise InputError("give either --problem, for a file of fields, or --rhs, for a matrix")
     cut = excerpt.of(source, samples, stride, time, shape)
     on_grid = _OnGrid(boundary, extent, placement, coefficient, f, field, values, mean)
-    if rhs and (cut != type(cut)(source) or any(on_grid) or flux or effective):
+    is_cut = cut != type(cut)(source)
+    if rhs and (is_cut or any(on_grid) or flux or effective):
         raise InputError("a matrix has no grid or fields; leave out the options that describe them")
 
     from distmono import files
@@ -258,23 +259,9 @@ def _sources(
     """Map the flat name of each field that the options give to its key in the file or its value."""
     from distmono.pipelines.question import DATA, PARTS
 
-    first, sources = kind.fields[0], {"f": f} if f else {}
-    if coefficient and first == "f":
-        raise InputError(f"{kind.name} has no coefficient")
-    if (
-        coefficient
-        and first == "a"
-        and 1 <= coefficient.count(",") <= 2
-        and coefficient not in stored
-    ):
-        if re.fullmatch(r"\d+,\d+(e[+-]?\d+)?", coefficient, re.IGNORECASE):
-            raise InputError(
-                f"--coefficient {coefficient} could be one number or two; use decimal points"
-            )
-        keys = [key.strip() for key in coefficient.split(",")]
-        sources |= {f"a_{axis}": key for axis, key in zip("xyz", keys, strict=False)}
-    elif coefficient:
-        sources[first] = coefficient
+    sources = {"f": f} if f else {}
+    if coefficient:
+        sources |= _coefficients(kind, stored, coefficient)
     known = [*kind.fields, *DATA]
     known += [flat for flat, (name, _) in PARTS.items() if name in known]
     for entry in others:
@@ -286,6 +273,18 @@ def _sources(
             )
         sources[name.lower()] = text
     return sources
+
+
+def _coefficients(kind: Any, stored: Container[str], text: str) -> dict[str, str]:
+    """Map the problem's coefficient, or its part along each axis, to a key or a value."""
+    name, parts = kind.fields[0], [part.strip() for part in text.split(",")]
+    if name == "f":
+        raise InputError(f"{kind.name} has no coefficient")
+    if name != "a" or len(parts) not in (2, 3) or text in stored:
+        return {name: text}
+    if re.fullmatch(r"\d+,\d+(e[+-]?\d+)?", text, re.IGNORECASE):
+        raise InputError(f"--coefficient {text} could be one number or two; use decimal points")
+    return {f"a_{axis}": part for axis, part in zip("xyz", parts, strict=False)}
 
 
 def _times(text: str | None) -> list[float] | None:
