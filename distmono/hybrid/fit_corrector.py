@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from distmono.core.arrays import norm, per_sample
 from distmono.core.devices import moved
 from distmono.core.errors import InputError
-from distmono.core.grid import Grid
 from distmono.hybrid.corrector import NeuralCorrector, channels, coefficients_of, joined
 from distmono.hybrid.examples import ROUND_OFF, Examples
 from distmono.hybrid.settings import CorrectorSettings
-from distmono.networks import Blueprint, Schedule, Space, optimise
+from distmono.networks import Blueprint, Entries, Schedule, Space, optimise
 from distmono.solvers import Corrector, System
 from distmono.solvers.routers import error
 
@@ -28,12 +27,12 @@ def blueprint_for(system: System, settings: CorrectorSettings) -> Blueprint:
     parts = 2 if system.f.is_complex() else 1
     fields = _standardisation(system)
     context = NeuralCorrector(nn.Identity(), coefficients=fields).context(system.select(slice(1)))
-    grid = system.grid or Grid(system.matrix.size, "periodic")
+    points = system.grid or Entries((system.matrix.size,))
     kind = settings.network
     if kind == "auto":
         kind = "low-rank" if system.grid is None else "green"
-    source = Space(grid, parts + context.shape[1])
-    return Blueprint(kind, source, Space(grid, parts), settings.options)
+    source = Space(points, parts + context.shape[1])
+    return Blueprint(kind, source, Space(points, parts), settings.options)
 
 
 def fit_corrector(

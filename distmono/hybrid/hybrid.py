@@ -65,7 +65,7 @@ class Hybrid(Accelerator):
     def info(self) -> dict[str, Any]:
         return {
             "problem": self.signature.problem,
-            "shape": list(self.blueprint.target.grid.shape),
+            "shape": list(self.blueprint.target.points.shape),
             "correctors": list(self.names),
             "network": self.blueprint.kind,
             "corrector_parameters": _parameters(self.corrector.network),

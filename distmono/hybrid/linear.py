@@ -22,7 +22,7 @@ class LinearNetwork(nn.Module, ABC):
         for name, size in sizes.items():
             if type(size) is not int or size < 1:
                 raise InputError(f"{name} must be a positive whole number, not {size!r}")
-        if source.grid != target.grid or source.channels < target.channels:
+        if source.points != target.points or source.channels < target.channels:
             raise InputError("this network needs its output on the grid of its input")
         self.target, self.parts = target, target.channels
         self.coefficient_channels = source.channels - target.channels

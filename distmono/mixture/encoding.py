@@ -16,7 +16,7 @@ from distmono.core.devices import resident
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.mixture.regridding import averaged, filled_outside, mask_on
-from distmono.networks import Space
+from distmono.networks import Entries, Space
 
 _MOST_LEVEL = 1e3  # times the variation, beyond which single precision would lose digits of it
 _SINGLE_RANGE = (1e-30, 1e30)
@@ -25,8 +25,12 @@ MOST_PARAMETERS = 64
 
 
 def vector_space(size: int, channels: int = 1) -> Space:
-    """The space of a vector with no grid, whose entries weigh equally. A scalar is held twice."""
-    return Space(Grid(max(2, size), placement="centres"), channels)
+    """The space of a vector with no grid.
+
+    A scalar is repeated to make two entries, since an expert may ask for `Space.grid`, and a grid
+    has at least two points.
+    """
+    return Space(Entries((max(2, size),)), channels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +114,7 @@ class Encoding:
         sizes = list(shape[1:])
         if self.plain is not None:
             same = [n for n in sizes if n != 1] == [n for n in self.plain if n != 1]
-            return self.space.grid.shape if same and len(shape) else None
+            return self.space.points.shape if same and len(shape) > 0 else None
         if len(sizes) == self.space.grid.ndim + 1:
             last = sizes[-1] == 1 if self.channels == 1 else self.channel_axis == -1
             fits = sizes.pop(-1 if last else 0) == self.channels
@@ -197,6 +201,8 @@ class Encoding:
         if not math.isfinite(fields.detach().sum()) and not fields.isfinite().all():
             usual = float((self.scale + self.offset.abs()).max())
             raise InputError(f"{self.key} is far too large: usual values are near {usual:.3g}")
+        if self.plain is not None:
+            return fields
         here = self._grid_of(fields.shape[2:])
         return self.close(self._moved(fields, here, self.grid, self.averages))
 
@@ -222,10 +228,11 @@ class Encoding:
 
     def physical(self, fields: Tensor, points: Sequence[int]) -> Tensor:
         """Take a batch in the inside form to an arranged one, on a grid of shape `points`."""
-        here, there = self.space.grid, self._grid_of(points)
-        if self.closing and there is self.grid:
-            here, fields = there, fields[:, :, *map(slice, points)]
-        fields = self._moved(fields, here, there, False)
+        if self.plain is None:
+            here, there = self.space.grid, self._grid_of(points)
+            if self.closing and there is self.grid:
+                here, fields = there, fields[:, :, *map(slice, points)]
+            fields = self._moved(fields, here, there, averages=False)
         fields = fields.double() if self.double else fields
         fields = fields * resident(self.scale, fields.device).to(fields)
         if self._has_offset:
@@ -303,28 +310,35 @@ class Encoding:
             name: getattr(self, name).flatten().tolist() for name in ("scale", "offset")
         }
         units["knees"] = None if self.knees is None else self.knees.flatten().tolist()
-        space = Space(self.grid, self.space.channels)
+        space = Space(self.grid, self.space.channels) if self.closing else self.space
         return {name: getattr(self, name) for name in names} | units | space.describe()
 
     @classmethod
     def restore(cls, record: Mapping[str, Any], mask: Tensor | None) -> "Encoding":
-        space, axis, plain = Space.restore(dict(record)), record["channel_axis"], record["plain"]
+        space, axis, plain = Space.restore(record), record["channel_axis"], record["plain"]
         if axis not in (None, 1, -1) or len(record["scale"]) not in (space.channels, space.size):
             raise ValueError("its channels are inconsistent")
-        scale, offset = (
-            torch.tensor(record[name], dtype=torch.float64).view(
-                space.channels, -1, *[1] * (space.grid.ndim - 1)
-            )
-            for name in ("scale", "offset")
-        )
-        plain = None if plain is None else tuple(map(int, plain))
-        flags = bool(record["complex"]), bool(record["averages"])
-        restored = cls(str(record["key"]), space, axis, scale, offset, mask, plain, *flags)
-        if record["knees"] is not None:
-            knees = torch.tensor(record["knees"], dtype=torch.float64).view(scale.shape)
-            restored = replace(restored, knees=knees)
-        if (closing := record.get("closing")) not in (None, "replicate", "circular"):
+        closing = record["closing"]
+        if closing not in (None, "replicate", "circular"):
             raise ValueError(f"its far boundary is filled in an unknown way, {closing!r}")
+
+        def units(name: str) -> Tensor:
+            """A value for each channel, or for each entry of a plain vector."""
+            values = torch.tensor(record[name], dtype=torch.float64)
+            return values.view(space.channels, -1, *[1] * len(space.points.shape[1:]))
+
+        restored = cls(
+            key=str(record["key"]),
+            space=space,
+            channel_axis=axis,
+            scale=units("scale"),
+            offset=units("offset"),
+            mask=mask,
+            plain=None if plain is None else tuple(map(int, plain)),
+            complex=bool(record["complex"]),
+            averages=bool(record["averages"]),
+            knees=None if record["knees"] is None else units("knees"),
+        )
         return restored.closed(closing) if closing else restored
 
 

@@ -26,7 +26,7 @@ class _Standardised(nn.Module):
         super().__init__()
         self.network = network
         source, target = blueprint.source, blueprint.target
-        self.register_buffer("x_mean", torch.zeros(source.channels, *[1] * source.grid.ndim))
+        self.register_buffer("x_mean", torch.zeros(source.channels, *[1] * len(source.shape[1:])))
         self.register_buffer("x_spread", torch.ones(()))
         self.register_buffer("y_mean", torch.zeros(target.shape))
         self.register_buffer("y_spread", torch.ones(()))

@@ -50,6 +50,6 @@ def recipe(kind: str, source: Space) -> Recipe:
     if kind != "cycle":
         return _RECIPES.get(kind, _OTHERS)
     # A finer grid shows more detail to learn, and each of its samples gives a steadier gradient.
-    side = min(math.sqrt(math.prod(source.grid.shape)), 85)
+    side = min(math.sqrt(math.prod(source.points.shape)), 85)
     sizes = (16, 4e-3, 1e-1) if side < 32 else (8, 2e-3, 1e-2)
     return Recipe(round(1500 + 65 * side), *sizes, 2000, slopes=0.3, augment=True)

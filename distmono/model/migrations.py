@@ -23,14 +23,21 @@ def _from_version_3(mixture: dict[str, Any]) -> dict[str, Any]:
     It shifts an input by its lowest modes however faint they are. To give the same answers it goes
     on doing so, except where those modes are round-off.
     """
-    linear = {"knees": None}
     converted = {
-        "input": linear | mixture["input"],
-        "more_inputs": [linear | record for record in mixture["more_inputs"]],
-        "output": linear | mixture["output"],
+        "input": _encoding_from_version_3(mixture["input"]),
+        "more_inputs": list(map(_encoding_from_version_3, mixture["more_inputs"])),
+        "output": _encoding_from_version_3(mixture["output"]),
         "symmetries": {"faint_mode": 1e-6} | mixture["symmetries"],
     }
     return {"ranges": None} | mixture | converted
+
+
+def _encoding_from_version_3(record: dict[str, Any]) -> dict[str, Any]:
+    """Convert the record of an input or the output, in which even a plain vector has a grid."""
+    record = {"knees": None} | record
+    if record["plain"] is not None:
+        record["entries"] = record.pop("grid")["shape"]
+    return record
 
 
 def _completed(mixture: dict[str, Any]) -> dict[str, Any]:
@@ -39,7 +46,7 @@ def _completed(mixture: dict[str, Any]) -> dict[str, Any]:
     Such a mixture has one real field for input, and no symmetries, offsets or bounds. It samples an
     input on a finer grid instead of averaging it, and goes on doing so to give the same answers.
     """
-    usual = {"plain": None, "complex": False, "averages": False}
+    usual = {"plain": None, "complex": False, "averages": False, "closing": None}
     sides = {
         side: usual | {"offset": [0.0] * len(mixture[side]["scale"])} | mixture[side]
         for side in ("input", "output")

@@ -8,4 +8,4 @@ from distmono.networks.finite_rank import FiniteRankNetwork
 from distmono.networks.fitting import Schedule, optimise
 from distmono.networks.fno import FNO
 from distmono.networks.losses import RelativeLoss
-from distmono.networks.space import Space
+from distmono.networks.space import Entries, Space

@@ -71,15 +71,14 @@ class Blueprint:
         """Refuse a mistyped size before building, which could take all the memory there is."""
         sizes = {name: n for name, n in self.options.items() if type(n) is int}
         for name, size in sizes.items():
-            deep = name.endswith(("depth", "cycles", "layers"))
-            (limits.LAYERS if deep else limits.WIDTH).check(
-                size, f"the {self.kind} expert's {name}"
-            )
+            limit = limits.LAYERS if name.endswith(("depth", "cycles", "layers")) else limits.WIDTH
+            limit.check(size, f"the {self.kind} expert's {name}")
         # A layer has width^2 weights, for each mode or each point of its kernel if it has those.
         width = sizes.get("width", 1)
         layers = max(sizes.get("depth", 1), 40 * sizes.get("cycles", 0))
-        modes = math.prod(min(2 * sizes.get("modes", 0), n) or 1 for n in self.source.grid.shape)
-        taps = sizes.get("kernel", 1) ** self.source.grid.ndim
+        points = self.source.points.shape
+        modes = math.prod(min(2 * sizes["modes"], n) for n in points) if "modes" in sizes else 1
+        taps = sizes.get("kernel", 1) ** len(points)
         weights = layers * width * (width * modes + taps)
         memory.require(4 * weights, f"the weights of one {self.kind} expert")
 

@@ -34,7 +34,7 @@ class FiniteRankNetwork(nn.Module):
         self.source, self.target, self.basis = source, target, check_basis(basis)
         self.register_buffer("phi", torch.zeros(rank, source.size // source.channels))
         self.register_buffer("psi", torch.zeros(rank, target.size // target.channels))
-        self.register_buffer("quadrature", Space(target.grid).weights().float(), persistent=False)
+        self.register_buffer("quadrature", Space(target.points).weights().float(), persistent=False)
         self.register_buffer("positions", target.features(), persistent=False)
         features = self.positions.shape[1]
         # The matrices C[m, n] of the mixture paper's (6a) and (6b), laid side by side.
@@ -46,7 +46,7 @@ class FiniteRankNetwork(nn.Module):
 
     def adapt(self, x: Tensor, y: Tensor) -> None:
         """Choose the scalar bases, which every channel shares. Phi includes its quadrature."""
-        inputs, outputs, rank = Space(self.source.grid), Space(self.target.grid), len(self.phi)
+        inputs, outputs, rank = Space(self.source.points), Space(self.target.points), len(self.phi)
         self.phi.copy_(make_basis(self.basis, inputs, rank, x.flatten(0, 1)) * inputs.weights())
         self.psi.copy_(make_basis(self.basis, outputs, rank, y.flatten(0, 1)))
 

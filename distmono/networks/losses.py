@@ -49,10 +49,10 @@ class RelativeLoss:
         A row's Euclidean norm is that term's norm: L2, and with `slopes` the H1 seminorm times the
         smallest spacing.
         """
-        root, spacing = resident(self.root, fields.device).to(fields), self.space.grid.spacing
+        root = resident(self.root, fields.device).to(fields)
         yield (fields * root).flatten(1)
         if self.slopes:
-            parts = []
+            spacing, parts = self.space.grid.spacing, []
             for axis, step in enumerate(spacing, -len(spacing)):
                 cells = root.shape[axis] - 1
                 both = root.narrow(axis, 0, cells).minimum(root.narrow(axis, 1, cells))

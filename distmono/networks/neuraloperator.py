@@ -14,10 +14,10 @@ def neuraloperator_fno(
         from neuralop.models import FNO
     except ImportError as error:
         raise InputError("this expert needs: pip install 'distmono[neuraloperator]'") from error
-    if source.grid.shape != target.grid.shape:
+    if source.points.shape != target.points.shape:
         raise InputError("neuraloperator's FNO needs its input and output on one grid")
     return FNO(
-        n_modes=tuple(min(2 * modes, n) for n in source.grid.shape),
+        n_modes=tuple(min(2 * modes, n) for n in source.points.shape),
         in_channels=source.channels,
         out_channels=target.channels,
         hidden_channels=width,

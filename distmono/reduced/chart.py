@@ -6,8 +6,7 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
-from distmono.core.grid import Grid
-from distmono.networks import Space
+from distmono.networks import Entries, Space
 
 _MARGIN = 0.05  # of a coordinate's range in training; a weight further out is unfamiliar
 
@@ -67,7 +66,7 @@ class Chart:
 
     @property
     def space(self) -> Space:
-        return Space(Grid(len(self.signs), "periodic"))  # a grid on which all points weigh the same
+        return Space(Entries((len(self.signs),)))
 
     def points(self, weights: Tensor) -> Tensor:
         """The tree's inputs, (samples, 1, 2 terms)."""

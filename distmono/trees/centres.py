@@ -38,7 +38,7 @@ class CentreNetworks(nn.Module):
 
     @torch.no_grad()
     def values(self) -> Tensor:
-        """The centres' values on the grid, (centres, space.size)."""
+        """The centres' values at the space's points, (centres, space.size)."""
         blocks = [self(positions) for positions in self.space.features().split(1024)]
         return torch.cat(blocks, dim=1).transpose(1, 2).flatten(1)
 
@@ -49,7 +49,7 @@ class CentreNetworks(nn.Module):
 
     @classmethod
     def imitate(cls, space: Space, centres: Tensor, seed: int) -> "CentreNetworks":
-        """Fit MLPs to centres that are given as grid values."""
+        """Fit MLPs to centres that are given by their values."""
         level = centres.mean()
         targets = (centres - level).view(len(centres), space.channels, -1).permute(2, 0, 1)
 

@@ -9,6 +9,7 @@ import pytest
 import distmono as dm
 from distmono.model.migrations import migrated
 from distmono.model.verdict import Verdict
+from distmono.networks import Entries
 from distmono.solvers.accelerator import Signature
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -86,3 +87,15 @@ def test_a_released_model_of_a_family_opens_whole(saved_again, tmp_path):
     np.testing.assert_allclose(solution.history[:, 0], then["guessed"], rtol=1e-3)
     assert solution.converged.all()
     assert all(method.startswith("coarse") for method in solution.method)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_released_model_of_plain_vectors_opens_whole(saved_again, tmp_path):
+    folder = FIXTURES / "version-3-vectors"
+    model, then = dm.load(folder / "model"), np.load(folder / "answers.npz")
+    if saved_again:
+        model.save(tmp_path / "model")
+        model = dm.load(tmp_path / "model")
+    assert model.mono.target.space.points == Entries((3,))
+    for name, values in model.answer({"p": then["p"], "s": then["s"]}).arrays().items():
+        np.testing.assert_allclose(values, then[name], rtol=1e-4)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distmono import Grid, InputError
-from distmono.networks import FNO, Blueprint, Space, bases, weights
+from distmono.networks import FNO, Blueprint, Entries, Space, bases, weights
 
 grids = st.builds(
     Grid,
@@ -79,9 +79,17 @@ def test_finite_rank_network_is_definition_two():
 
 
 @pytest.mark.parametrize("kind", ["coefficient", "finite-rank", "fno", "deeponet"])
-@pytest.mark.parametrize("shapes", [((8,), (3, 12)), ((5, 6), (5, 6)), ((4, 4, 5), (3, 4, 4))])
-def test_json_and_safetensors_rebuild_a_network(kind, shapes):
-    source, target = Space(Grid(shapes[0]), 2), Space(Grid(shapes[1]), 3)
+@pytest.mark.parametrize(
+    "points",
+    [
+        (Grid(8), Grid((3, 12))),
+        (Grid((5, 6)), Grid((5, 6))),
+        (Grid((4, 4, 5)), Grid((3, 4, 4))),
+        (Entries((7,)), Entries((9,))),
+    ],
+)
+def test_json_and_safetensors_rebuild_a_network(kind, points):
+    source, target = Space(points[0], 2), Space(points[1], 3)
     blueprint, x = Blueprint(kind, source, target, {"width": 4}), noise(6, *source.shape)
     network = blueprint.build(seed=3)
     if hasattr(network, "adapt"):

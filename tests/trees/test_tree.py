@@ -1,5 +1,6 @@
 import math
 import operator
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from distmono import Grid
 from distmono.mixture.evidence import beats
-from distmono.networks import Space
+from distmono.networks import Entries, Space
 from distmono.trees import Tree, grow
 from distmono.trees.centres import CentreNetworks
 from distmono.trees.pruning import helpful_splits
@@ -77,6 +78,15 @@ def test_relu_centres_assign_as_grid_values_do():
     assert torch.equal(Tree.restore(space, other.tensors()).assign(x), other.assign(x))
 
 
+def test_a_tree_needs_only_the_points_weights():
+    masses = torch.tensor([1e-6, 1e-6, 1.0], dtype=torch.float64)
+    space = Space(SimpleNamespace(shape=(3,), weights=lambda: masses))
+    x = 10 * noise(60)[:, :1, :3]
+    x[:, 0, 2] = torch.arange(60) % 2
+    leaves = grow(space, x, 2).assign(x)
+    assert torch.equal(leaves == leaves[0], x[:, 0, 2] == 0)
+
+
 def test_splits_need_evidence():
     tree = Tree(SPACE, [[1, 2], [3, 4], [], [], []], noise(5).flatten(1))
     luck = torch.tensor([0.0, 1.8]).repeat(5)
@@ -110,7 +120,7 @@ def test_pruning_finds_the_cheapest_tree_of_fitted_nodes(costs, at_root):
 @pytest.mark.parametrize("leaves", [7, 64])
 def test_the_kernel_and_torch_assign_alike(leaves, monkeypatch):
     x = torch.randn(400, 1, 12, generator=torch.Generator().manual_seed(0))
-    tree = grow(Space(Grid(12)), x, leaves)
+    tree = grow(Space(Entries((12,))), x, leaves)
     compiled = tree.assign(x)
     monkeypatch.setattr("distmono.backends.numba._FEW_VALUES", 0)
     assert torch.equal(tree.assign(x), compiled)

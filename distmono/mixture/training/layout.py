@@ -18,7 +18,7 @@ from distmono.mixture.encoding import vector_space
 from distmono.mixture.training.pairs import Pairs
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.units import differs_in_scale
-from distmono.networks import Space
+from distmono.networks import Entries, Space
 
 _FEWEST_POINTS, _SHORT = 8, 32
 _GLIMPSE_VALUES = 1 << 20
@@ -62,7 +62,7 @@ def provisional(
     channels = 1 if axis is None else shape.pop(axis)
     if dimensions is None and channels > 1:
         assumed.append(f"{key} has {channels} channels, on axis {axis}.")
-    space = Space(Grid(shape[1:]), channels * (1 + complex_))
+    space = Space(Entries(tuple(shape[1:])), channels * (1 + complex_))
     return _in_own_units(key, space, axis, pairs.mask(mask, space.grid.shape), None, complex_)
 
 
@@ -109,7 +109,7 @@ def _in_own_units(
     plain: tuple[int, ...] | None,
     complex_: bool,
 ) -> Encoding:
-    ones = torch.ones(space.channels, *[1] * space.grid.ndim, dtype=torch.float64)
+    ones = torch.ones(space.channels, *[1] * len(space.points.shape), dtype=torch.float64)
     return Encoding(key, space, axis, ones, 0 * ones, mask, plain, complex_)
 
 

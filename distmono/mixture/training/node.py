@@ -115,7 +115,7 @@ def stage_fits(fits: Sequence[NodeFit]) -> list[StagedFit]:
         most = [max(1, min(limit // size, room // usual)) for limit in limits]
     # A dense network's step is spent on its weights, which a share of the batch does not shrink.
     dense = fits[0].blueprint.kind in ("coefficient", "deeponet", "finite-rank")
-    points = math.prod(fits[0].blueprint.source.grid.shape)
+    points = math.prod(fits[0].blueprint.source.points.shape)
     return [
         StagedFit(
             fit.evidence_file,

@@ -78,9 +78,11 @@ def choose_expert(
 
 
 def _suits_a_cycle(found: Survey) -> bool:
+    if found.source.field is None or found.target.plain is not None:
+        return False
     points = found.source.space.grid.shape
-    shared = found.target.plain is None and found.target.space.grid.shape[-len(points) :] == points
-    return shared and found.source.field is not None and math.prod(points) <= _MOST_CYCLE_POINTS
+    shared = found.target.space.grid.shape[-len(points) :] == points
+    return shared and math.prod(points) <= _MOST_CYCLE_POINTS
 
 
 def _trial(entrant: Entrant, fits: Sequence[NodeFit], leaves: Sequence[int]) -> float:
