@@ -1,4 +1,4 @@
-"""Greedy routers that need no training, since they try every corrector at every step."""
+"""Routers that look one step ahead: they try every corrector, and so need no training."""
 
 from dataclasses import dataclass
 
