@@ -259,17 +259,21 @@ class Matrix(ABC):
 
         It is the mean size of a level in a breadth-first search of the matrix's graph.
         """
+        order, parents = self._search_from_the_rim
+        places = np.empty(self.size, np.int64)
+        places[order] = np.arange(len(order))
+        return float((places[order[1:]] - places[parents[order[1:]]]).sum() / len(order)) + 1
+
+    @cached_property
+    def _search_from_the_rim(self) -> tuple[np.ndarray, np.ndarray]:
+        """The order and the parents of a breadth-first search of the first matrix's graph."""
         from scipy.sparse.csgraph import breadth_first_order
 
         starts, columns, _ = self.select(slice(1)).compressed()
         graph = scipy.sparse.csr_array((np.ones(len(columns)), columns, starts), (self.size,) * 2)
-        order, directed = [np.diff(starts).argmax()], True
-        for _ in range(2):  # The second search starts at the rim.
-            order, parents = breadth_first_order(graph, order[-1], directed)
-            directed = 2 * len(order) > self.size
-        places = np.empty(self.size, np.int64)
-        places[order] = np.arange(len(order))
-        return float((places[order[1:]] - places[parents[order[1:]]]).sum() / len(order)) + 1
+        outwards, _ = breadth_first_order(graph, np.diff(starts).argmax(), directed=True)
+        reached_most = 2 * len(outwards) > self.size
+        return breadth_first_order(graph, outwards[-1], directed=reached_most)
 
     @property
     def envelope_bytes(self) -> float:

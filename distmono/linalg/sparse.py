@@ -78,7 +78,7 @@ class Sparse(Matrix):
     def sign(self) -> int:
         sign = int(np.sign(self._surveys[0].diagonal.real.sum()))
         pairs = zip(self.matrices, self._surveys, strict=True)
-        return sign * all(self._is_definite(sign, *pair) for pair in pairs)
+        return sign if all(self._is_definite(sign, *pair) for pair in pairs) else 0
 
     @cached_property
     def nullspace(self) -> Nullspace | None:
@@ -105,6 +105,11 @@ class Sparse(Matrix):
             return self
         chosen = torch.arange(self.samples, device=self.device)[rows].tolist()
         return type(self)([self.matrices[row] for row in chosen], self.device, self.products)
+
+    def piece(self, size: int) -> Self:
+        """Return the first matrix on a connected set of at most `size` of its unknowns."""
+        kept = np.sort(self._search_from_the_rim[0][:size])
+        return type(self)([self.matrices[0][kept][:, kept]], self.device, self.products)
 
     def to(self, device: torch.device, products: Products) -> Self:
         return type(self)(self.matrices, device, products)
@@ -162,9 +167,8 @@ class Sparse(Matrix):
         except RuntimeError:
             return False
         unpivoted = np.array_equal(factors.perm_r, factors.perm_c)
-        return unpivoted and bool(
-            (sign * factors.U.diagonal().real > 0).all()
-        )  # by Sylvester's law
+        pivots = sign * factors.U.diagonal().real
+        return unpivoted and bool((pivots > 0).all())  # by Sylvester's law of inertia
 
 
 def same_pattern(a: Any, b: Any) -> bool:

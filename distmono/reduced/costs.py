@@ -1,36 +1,42 @@
-"""Modelled costs of a leaf's guess and correctors, in ns a sample as in `solvers.offers`."""
+"""The costs of a leaf's guess and of its check, in nanoseconds a sample, by `solvers.costs`."""
 
 from distmono.linalg import Affine, Matrix
 from distmono.solvers import gpu_costs
 from distmono.solvers.correctors.shared_factors import LANES
+from distmono.solvers.costs import COSTS, Costs, Gpu, arithmetic
 
 USUAL_BATCH = 1024
 """The batch size that training assumes when it chooses leaves and ranks by their cost."""
 
+_USUAL_BLOCK = 64  # samples, which share one read of the basis
 
-def verification(matrix: Matrix) -> float:
+
+def verification(matrix: Matrix, *, costs: Costs = COSTS) -> float:
     """The cost of computing one residual norm, with the bookkeeping around it."""
-    stored = len(matrix.terms.segments.values) if isinstance(matrix, Affine) else 40 * matrix.size
-    cost = _slowness(matrix) * (4 * matrix.size + 0.1 * stored)
-    if gpu_costs.applies(matrix):  # There it is several passes in torch.
-        return gpu_costs.streaming(20 * cost, gpu_costs.STEP_LAUNCHES, USUAL_BATCH)
+    if isinstance(matrix, Affine):
+        product = costs.check_entry * len(matrix.terms.segments.values)
+    else:
+        product = costs.check_stencil * matrix.size
+    cost = arithmetic(matrix.dtype) * (costs.check_unknown * matrix.size + product)
+    if gpu_costs.applies(matrix):
+        return gpu_costs.streaming(Gpu.CHECK_PASSES * cost, Gpu.STEP_LAUNCHES, USUAL_BATCH)
     return cost
 
 
-def projection(matrix: Matrix, terms: int, rank: int, samples: float) -> float:
+def projection(
+    matrix: Matrix, terms: int, rank: int, samples: float, *, costs: Costs = COSTS
+) -> float:
     """The cost of one Galerkin solve in a basis of `rank` vectors, with `terms` matrix terms.
 
     The cost of reading the basis from memory is shared by `samples` systems.
     """
-    n, slow = matrix.size, _slowness(matrix)
+    n = matrix.size
     if gpu_costs.applies(matrix):
-        # Batched factors of small matrices reach a few hundredths of the rate of a large product.
-        dense = gpu_costs.products(matrix, n * rank + terms * rank**2 + 10 * rank**3)
-        return dense + gpu_costs.streaming(0.1 * n * matrix.dtype.itemsize, 20, samples)
-    lanes = max(1, LANES / samples)
-    reading = (5e5 + 0.1 * n * rank * matrix.dtype.itemsize) / min(samples, 64)
-    return reading + slow * (0.06 * n * rank + lanes * (0.012 * rank**3 + 0.05 * terms * rank**2))
-
-
-def _slowness(matrix: Matrix) -> float:
-    return 3.5 if matrix.dtype.is_complex else 1.0
+        operations = n * rank + terms * rank**2 + Gpu.SMALL_FACTORS * rank**3
+        launches = gpu_costs.streaming(0, Gpu.BASIS_LAUNCHES, samples)
+        return gpu_costs.products(matrix, operations) + gpu_costs.moving(matrix, n) + launches
+    reading = costs.basis_call + costs.basis_byte * n * rank * matrix.dtype.itemsize
+    reduced = costs.reduced_assembly * terms * rank**2 + costs.reduced_factors * rank**3
+    lanes = max(1, LANES / samples)  # Empty lanes cost as much as filled ones.
+    own = costs.basis_expansion * n * rank + lanes * reduced
+    return reading / min(samples, _USUAL_BLOCK) + arithmetic(matrix.dtype) * own

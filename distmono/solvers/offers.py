@@ -1,11 +1,10 @@
 """The built-in methods that suit a batch, and a model of what each would cost.
 
-Costs are nanoseconds a sample on one core of a recent CPU. They are worked out from the matrix and
-never read from a clock, so a solve makes the same choices every time. Only their ratios matter.
-On a GPU they pass through `gpu_costs`.
+Costs are nanoseconds a sample, from the table in `costs`. On a GPU they pass through `gpu_costs`.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ from distmono.core.errors import InputError
 from distmono.linalg import Affine, Matrix
 from distmono.solvers import gpu_costs
 from distmono.solvers.correctors.algebraic import Aggregates, AlgebraicMultigrid, is_network
-from distmono.solvers.correctors.direct import Direct, LeastSquares, fill
+from distmono.solvers.correctors.direct import Direct, LeastSquares
+from distmono.solvers.correctors.fill import Fill, fill
 from distmono.solvers.correctors.incomplete import ILU
 from distmono.solvers.correctors.multigrid import MULTIGRID
 from distmono.solvers.correctors.one_factorisation import (
@@ -25,6 +25,7 @@ from distmono.solvers.correctors.one_factorisation import (
 )
 from distmono.solvers.correctors.shared_factors import LANES, SharedFactors
 from distmono.solvers.correctors.transform import MOST_COUPLED_MODES, Transform, resonant_modes
+from distmono.solvers.costs import COSTS, TRIANGLES_SETUP, Costs, Gpu, arithmetic
 from distmono.solvers.method import Fused, Method
 from distmono.solvers.system import System
 
@@ -35,7 +36,13 @@ AGGREGATION = Method([Aggregates()], max_steps=500, name="aggregation")
 DIRECT = Method([Direct()], update="plain", max_steps=4, name="direct")
 LEAST_SQUARES = Method([LeastSquares()], update="plain", max_steps=1, name="least-squares")
 
-_EXACT = 16.0  # digits a step
+# The digits that a step is expected to gain, until the router has seen the method on the batch.
+_EXACT = 16.0
+_BY_TRANSFORM, _BY_COUPLED_MODES, _BY_TOO_FEW_MODES = 8.0, 0.8, 0.05
+_BY_MULTIGRID, _BY_MULTIGRID_IF_ANISOTROPY_VARIES = 1.0, 0.03
+_BY_AGGREGATION = 0.25
+_BY_AMG, _BY_AMG_IF_NOT_DOMINANT = 0.6, 0.3
+_BY_ILU_AT_MOST, _BY_ILU_ON_ONE_LEVEL = 1.0, 25.0
 
 
 class Offer(NamedTuple):
@@ -98,26 +105,29 @@ def _around_the_mean(matrix: Affine) -> Method:
 
 def factorisation_cost(matrix: Matrix) -> float:
     """Return the predicted cost of factorising one of the matrices with SuperLU."""
-    return _slowness(matrix) * (1400 * matrix.size + 0.7 * fill(matrix)[1])
+    return arithmetic(matrix.dtype) * _superlu(matrix.size, fill(matrix), COSTS)
 
 
-def one_factorisation_step(matrix: Matrix, samples: int) -> float:
+def _superlu(n: int, factor: Fill, costs: Costs) -> float:
+    return costs.superlu_unknown * n + costs.superlu_operation * factor.operations
+
+
+def one_factorisation_step(matrix: Matrix, samples: int, costs: Costs = COSTS) -> float:
     """Return the cost per sample of a Krylov step preconditioned by one shared factorisation."""
-    n, stored = matrix.size, matrix.stored_entries
-    empty = LANES * math.ceil(samples / LANES) / samples
+    n, stored, slowness = matrix.size, matrix.stored_entries, arithmetic(matrix.dtype)
+    in_torch = costs.gmres_unknown * n + costs.step_entry * stored
     if is_inverted(matrix):
-        passes = gpu_costs.streaming(55 * n + 2 * stored, gpu_costs.STEP_LAUNCHES, samples)
-        reading = gpu_costs.streaming(0.1 * matrix.dtype.itemsize * n**2, 0, 1) / samples
-        return _slowness(matrix) * passes + reading + gpu_costs.products(matrix, n**2)
-    solve = empty * (0.19 * fill(matrix)[0] + 3 * n)
-    rest = empty * 0.1 * stored if is_fused(matrix) else 55 * n + 2 * stored + 1e5 / samples
+        passes = slowness * gpu_costs.streaming(in_torch, Gpu.STEP_LAUNCHES, samples)
+        return passes + gpu_costs.moving(matrix, n**2) / samples + gpu_costs.products(matrix, n**2)
+    lanes = LANES * math.ceil(samples / LANES) / samples  # for each sample, with the empty ones
+    solve = lanes * (costs.triangles_fill * fill(matrix).entries + costs.triangles_unknown * n)
     if gpu_costs.applies(matrix):
         rest = gpu_costs.through_the_host(matrix, samples)
-    return (4 if matrix.dtype.is_complex else 1) * solve + _slowness(matrix) * rest
-
-
-def _slowness(matrix: Matrix) -> float:
-    return 2.5 if matrix.dtype.is_complex else 1.0
+    elif is_fused(matrix):
+        rest = lanes * costs.fused_step * stored
+    else:
+        rest = in_torch + costs.gmres_call / samples
+    return slowness * (solve + rest)
 
 
 def iteration(system: System) -> Method:
@@ -129,19 +139,19 @@ def iteration(system: System) -> Method:
     return min(iterative, key=lambda offer: offer.cost(8)).method
 
 
-def offers(system: System, solves: int = 1, samples: int | None = None) -> list[Offer]:
+def offers(
+    system: System, solves: int = 1, samples: int | None = None, costs: Costs = COSTS
+) -> list[Offer]:
     """Return the methods that suit the batch, with their predicted costs on its device.
 
     Set-up costs are amortised over `solves` solves of `samples` samples, by default the whole
     batch.
     """
     samples = samples or len(system)
-    found = _offers(system, solves, samples)
-    return (
-        [_on_a_gpu(o, system, samples) for o in found]
-        if gpu_costs.applies(system.matrix)
-        else found
-    )
+    found = list(_Pricing(system, solves, samples, costs).offers())
+    if gpu_costs.applies(system.matrix):
+        return [_on_a_gpu(offer, system, samples) for offer in found]
+    return found
 
 
 def _on_a_gpu(offer: Offer, system: System, samples: int) -> Offer:
@@ -149,75 +159,134 @@ def _on_a_gpu(offer: Offer, system: System, samples: int) -> Offer:
         return offer
     if offer.method not in (MULTIGRID, TRANSFORM):
         return offer._replace(step=offer.step + gpu_costs.through_the_host(system.matrix, samples))
-    launches = (
-        system.backend.cycle_launches if offer.method is MULTIGRID else gpu_costs.STEP_LAUNCHES
+    launches = system.backend.cycle_launches if offer.method is MULTIGRID else Gpu.STEP_LAUNCHES
+    return offer._replace(
+        setup=gpu_costs.streaming(offer.setup, launches, samples),
+        step=gpu_costs.streaming(offer.step, launches, samples),
     )
-    setup, step = (gpu_costs.streaming(cost, launches, samples) for cost in offer[1:3])
-    return offer._replace(setup=setup, step=step)
 
 
-def _offers(system: System, solves: int, samples: int) -> list[Offer]:
-    """Return the methods that suit the batch, priced for one CPU core."""
-    matrix, first = system.matrix, system.matrix.select(slice(1))
-    n, shared = matrix.size, matrix.samples == 1
-    reuse = solves * (samples if shared else 1)
-    slow = 2.5 if system.f.is_complex() else 1.0
-    stored = first.stored_entries
-    entries, operations = fill(first)
-    passes = 25 * n + 2 * stored  # of a step that is not part of one kernel
+class _Pricing:
+    """The methods' offers for a batch on one CPU core, judged by its first matrix."""
 
-    def offer(method: Method, setup: float, step: float, digits: float) -> Offer:
-        return Offer(method, slow * setup / reuse, slow * step, digits)
+    def __init__(self, system: System, solves: int, samples: int, costs: Costs) -> None:
+        self.system, self.solves, self.samples, self.costs = system, solves, samples, costs
+        self.matrix, self.first = system.matrix, system.matrix.select(slice(1))
+        self.n, self.stored = self.first.size, self.first.stored_entries
+        self.factor = fill(self.first)
+        self.is_shared = self.matrix.samples == 1
+        self.uses = solves * samples if self.is_shared else solves  # of one matrix's set-up
+        self.slowness = arithmetic(system.f.dtype)
+        self.in_torch = costs.step_unknown * self.n + costs.step_entry * self.stored
 
-    pivoted = factorisation_cost(first) / _slowness(first)
-    found = [offer(DIRECT, pivoted, passes + 3 * entries, _EXACT)]
-    if matrix.shares_pattern and (not shared or samples >= LANES):
-        sides, lanes = 2 - first.symmetric, min(LANES, samples)
-        setup = sides * (300 * n + 0.8 * operations + 8 * entries) / (1 if shared else lanes)
-        analysis = 0 if isinstance(matrix, Affine) else 900 * n + 10 * entries
-        setup += analysis / slow / min(matrix.samples, samples)
-        factors = offer(shared_factors(), setup, passes + 12 * entries / lanes, _EXACT)
-        found.append(factors._replace(lanes=lanes))
-    if isinstance(matrix, Affine) and not shared:
-        setup, step = (
-            slow * 1.5 * pivoted / (solves * samples),
-            one_factorisation_step(first, samples),
+    def offers(self) -> Iterator[Offer]:
+        matrix, first = self.matrix, self.first
+        yield self._direct()
+        if matrix.shares_pattern and (not self.is_shared or self.samples >= LANES):
+            yield self._factors()
+        if isinstance(matrix, Affine) and not self.is_shared:
+            yield self._mean(matrix)
+        if matrix.grid and matrix.symmetric:
+            if self.system.is_uniform:
+                yield self._transform()
+            elif not matrix.definite:
+                yield self._coupled_transform()
+            if not matrix.definite:
+                return
+            yield self._multigrid()
+        elif not first.symmetric or not _one_signed(first):
+            yield self._ilu()
+        if is_network(first):
+            yield self._aggregation()
+        if (matrix.grid and matrix.definite) or _one_signed(first):
+            yield self._amg()
+
+    def _offer(self, method: Method, setup: float, step: float, digits: float) -> Offer:
+        """Make an offer from the real costs of one matrix's set-up and of one sample's step."""
+        return Offer(method, self.slowness * setup / self.uses, self.slowness * step, digits)
+
+    def _direct(self) -> Offer:
+        step = self.in_torch + self.costs.superlu_solve * self.factor.entries
+        return self._offer(DIRECT, _superlu(self.n, self.factor, self.costs), step, _EXACT)
+
+    def _factors(self) -> Offer:
+        costs, (entries, operations) = self.costs, self.factor
+        triangles, lanes = 1 if self.first.symmetric else 2, min(LANES, self.samples)
+        setup = triangles * (
+            costs.factors_unknown * self.n
+            + costs.factors_operation * operations
+            + costs.factors_fill * entries
         )
-        rate = digits_a_step(matrix.weights)
-        found.append(Offer(_around_the_mean(matrix), setup, step, rate, min(LANES, samples)))
-    if matrix.grid and matrix.symmetric:
-        products = 0.04 * n * sum(matrix.shape)
-        if system.is_uniform:
-            found.append(
-                offer(TRANSFORM, 0.02 * max(matrix.shape) ** 2, passes + products, _EXACT / 2)
-            )
-        elif not matrix.definite:
-            modes = resonant_modes(system)
-            coupled, digits = (
-                min(modes, MOST_COUPLED_MODES),
-                0.8 if modes < MOST_COUPLED_MODES else 0.05,
-            )
-            setup = 30 * coupled**2 + 0.015 * coupled**3 + 50 * n
-            found.append(offer(TRANSFORM, setup, passes + 30 * n + products, digits))
-        if not matrix.definite:
-            return found
-        # Its levels are built again for each solve.
-        digits = 0.03 if system.has_varying_anisotropy else 1.0
-        found.append(offer(MULTIGRID, 3 * stored * reuse, 0.7 * len(matrix.shape) * stored, digits))
-    elif not first.symmetric or not _one_signed(first):
-        # Krylov steps carry information a level of the graph at a time, and ILU several.
-        digits = min(1.0, 25 * first.width / n)
-        found.append(offer(ILU, (2e6 + 8 * stored) * solves, 4 * stored, digits))
-    if is_network(first):
+        if not self.is_shared:
+            setup /= lanes
+        if not isinstance(self.matrix, Affine):  # A family keeps its analysis.
+            analysis = costs.analysis_unknown * self.n + costs.analysis_fill * entries
+            # It reads only the pattern, and so is no slower for complex matrices.
+            setup += analysis / self.slowness / min(self.matrix.samples, self.samples)
+        step = self.in_torch + costs.factors_solve * entries / lanes
+        return self._offer(shared_factors(), setup, step, _EXACT)._replace(lanes=lanes)
+
+    def _mean(self, matrix: Affine) -> Offer:
+        factorisation = self.slowness * TRIANGLES_SETUP * _superlu(self.n, self.factor, self.costs)
+        return Offer(
+            _around_the_mean(matrix),
+            setup=factorisation / (self.solves * self.samples),
+            step=one_factorisation_step(self.first, self.samples, self.costs),
+            digits=digits_a_step(matrix.weights),
+            lanes=min(LANES, self.samples),
+        )
+
+    @property
+    def _transform_step(self) -> float:
+        return self.in_torch + self.costs.transform_step * self.n * sum(self.matrix.shape)
+
+    def _transform(self) -> Offer:
+        setup = self.costs.transform_setup * max(self.matrix.shape) ** 2
+        return self._offer(TRANSFORM, setup, self._transform_step, _BY_TRANSFORM)
+
+    def _coupled_transform(self) -> Offer:
+        costs, resonant = self.costs, resonant_modes(self.system)
+        modes = min(resonant, MOST_COUPLED_MODES)
+        setup = (
+            costs.coupling_pair * modes**2
+            + costs.coupling_factors * modes**3
+            + costs.coupling_unknown * self.n
+        )
+        step = self._transform_step + costs.coupling_step * self.n
+        digits = _BY_COUPLED_MODES if resonant < MOST_COUPLED_MODES else _BY_TOO_FEW_MODES
+        return self._offer(TRANSFORM, setup, step, digits)
+
+    def _multigrid(self) -> Offer:
+        setup = self.uses * self.costs.multigrid_setup * self.stored  # Each use builds the levels.
+        step = self.costs.multigrid_step * len(self.matrix.shape) * self.stored
+        varies = self.system.has_varying_anisotropy
+        digits = _BY_MULTIGRID_IF_ANISOTROPY_VARIES if varies else _BY_MULTIGRID
+        return self._offer(MULTIGRID, setup, step, digits)
+
+    def _ilu(self) -> Offer:
+        costs = self.costs
+        setup = self.solves * (costs.ilu_call + costs.ilu_setup * self.stored)
+        # A step carries information across a few levels of the graph, however many it has.
+        levels = self.n / self.first.width
+        digits = min(_BY_ILU_AT_MOST, _BY_ILU_ON_ONE_LEVEL / levels)
+        return self._offer(ILU, setup, costs.ilu_step * self.stored, digits)
+
+    def _aggregation(self) -> Offer:
+        costs = self.costs
         # The other matrices of the batch need not be like the first.
         lenient = replace(AGGREGATION, correctors=[Aggregates(strict=False)])
-        found.append(offer(lenient, 2e6 + 80 * stored, passes + 6 * stored, 0.25))
-    if (matrix.grid and matrix.definite) or _one_signed(first):
-        # To find out whether any other matrix is definite would take a factorisation.
-        known = matrix.grid or (first.magnitudes <= (2 + 1e-13) * first.diagonal().abs()).all()
-        method = AMG if known else replace(AMG, update="gmres")
-        found.append(offer(method, 4e6 + 350 * stored, passes + 25 * stored, 0.6))
-    return found
+        setup = costs.aggregation_call + costs.aggregation_setup * self.stored
+        step = self.in_torch + costs.aggregation_step * self.stored
+        return self._offer(lenient, setup, step, _BY_AGGREGATION)
+
+    def _amg(self) -> Offer:
+        costs, first = self.costs, self.first
+        setup = costs.amg_call + costs.amg_setup * self.stored
+        step = self.in_torch + costs.amg_step * self.stored
+        if first.grid or (first.magnitudes <= (2 + 1e-13) * first.diagonal().abs()).all():
+            return self._offer(AMG, setup, step, _BY_AMG)
+        # To find out whether such a matrix is definite would take a factorisation.
+        return self._offer(replace(AMG, update="gmres"), setup, step, _BY_AMG_IF_NOT_DOMINANT)
 
 
 def _one_signed(matrix: Matrix) -> bool:

@@ -4,9 +4,9 @@ import torch
 
 import distmono as dm
 from distmono.backends import Host
-from distmono.job.contest import threads
+from distmono.core.threads import threads
 from distmono.solvers import offers
-from distmono.solvers.correctors.direct import fill
+from distmono.solvers.correctors.fill import fill
 from distmono.solvers.greedy import STRANGER, Experience, GreedyRouter
 from distmono.solvers.offers import Offer
 

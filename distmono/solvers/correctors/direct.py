@@ -1,6 +1,5 @@
 """Factorisations: sparse LU, and least squares for a singular matrix."""
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +11,13 @@ from distmono.backends import Host, for_device
 from distmono.core import memory
 from distmono.core.arrays import as_numpy
 from distmono.core.devices import CPU
-from distmono.linalg import Affine, Matrix, Sparse, Terms
+from distmono.linalg import Matrix, Sparse
 from distmono.linalg.balance import UNEVEN
 from distmono.linalg.sparse import same_pattern
+from distmono.solvers.correctors.fill import fill
 from distmono.solvers.correctors.on_host import Inverse, OnHost
 
 _LARGEST_DENSE = 2000
-_WORTH_COUNTING = 1e9
 _SMALL = 16 << 20
 _HEADROOM = 2  # SuperLU grows its arrays by halves, and pivots can add fill.
 # This ordering halves the fill, as long as pivots mostly stay on the diagonal.
@@ -29,30 +28,6 @@ _SYMMETRIC_PATTERN = {
     "panel_size": 4,
     "relax": 4,
 }
-
-
-def fill(matrix: Matrix) -> tuple[float, float]:
-    """Estimate the number of entries in the factor L, and the multiply-adds to compute it.
-
-    The constants are fitted to minimum-degree orderings of meshes in two and three dimensions. An
-    affine family's fill is counted exactly, since the symbolic analysis serves all its solves,
-    unless it is far too large.
-    """
-    n, width = matrix.size, matrix.width
-    entries = n * (2 + 2.2 * math.log2(width)) + 20 * width**2
-    if isinstance(matrix, Affine) and entries < _WORTH_COUNTING:
-        analysis = analysis_of(matrix.terms)
-        return analysis.entries, analysis.operations
-    thickness = max(1, width**2 / n)  # 1 in the plane, and growing with the side in space
-    operations = 5 * n * width + 6 * width**3 * thickness**0.75
-    return min(entries, n * (width + 1)), min(operations, n * (width + 1) ** 2 / 2)
-
-
-def analysis_of(terms: Terms) -> Any:
-    """Return the symbolic analysis of the terms' union pattern, which is computed once."""
-    if "analysis" not in terms.cache:
-        terms.cache["analysis"] = Host.analyse(*terms.pattern[:2])
-    return terms.cache["analysis"]
 
 
 def superlu(matrix: scipy.sparse.csr_array) -> Any:
@@ -135,7 +110,7 @@ class Direct(OnHost):
         if matrix.envelope_bytes > _SMALL and 4 * matrix.envelope_bytes > memory.available():
             what, size = "SuperLU's factors", 2 * (matrix.dtype.itemsize + 4)
             if matrix.grid is not None:  # Far too large a grid is not worth the time of counting.
-                memory.require(size * fill(matrix)[0] / 2, what)
+                memory.require(size * fill(matrix).entries / 2, what)
             starts, columns, _ = matrix.select(slice(1)).compressed()
             memory.require(_HEADROOM * size * Host.analyse(starts, columns).entries, what)
 

@@ -13,7 +13,7 @@ from distmono.backends import FusedSolve, Goal, Host, Iterates
 from distmono.core import memory
 from distmono.linalg import Affine, Matrix, Rows
 from distmono.linalg.matrix import ALL, Compressed
-from distmono.solvers.correctors.direct import analysis_of
+from distmono.solvers.correctors.fill import analysis_of
 from distmono.solvers.state import Correct, by_parts, check_needs
 from distmono.solvers.system import System
 
@@ -30,25 +30,26 @@ class SharedFactors:
     needs, together = ("shares_pattern",), LANES
 
     def __init__(self) -> None:
-        self._lock, self._last = threading.Lock(), list[Any]()
+        self._lock = threading.Lock()
+        self._last: tuple[np.ndarray, np.ndarray, Any] | None = None
         self._threads = torch.get_num_threads()
 
     def prepare(self, system: System) -> Correct:
         matrix = system.matrix
         check_needs(self, matrix)
+        every = torch.arange(matrix.samples)
 
         @cache
         def group(number: int) -> Callable[..., None]:
-            some = (
-                matrix.select(slice(LANES * number, LANES * (number + 1)))
-                if len(every) > LANES
-                else matrix
-            )
+            some = matrix
+            if matrix.samples > LANES:
+                some = matrix.select(slice(LANES * number, LANES * (number + 1)))
             entries = _pinned(some)
             analysis = (
                 analysis_of(some.terms) if isinstance(some, Affine) else self._analysis(entries)
             )
-            size = analysis.entries * (2 - some.symmetric) * LANES * matrix.dtype.itemsize
+            triangles = 1 if some.symmetric else 2
+            size = triangles * analysis.entries * LANES * matrix.dtype.itemsize
             # Every thread may be about to do the same.
             memory.require(1.1 * size * self._threads, "the factors of eight matrices")
             return analysis.factorise(entries.values.cpu().contiguous(), some.symmetric)
@@ -63,15 +64,12 @@ class SharedFactors:
                 else every[rows.cpu() if isinstance(rows, Tensor) else rows].numpy()
             )
             for number in np.unique(samples // LANES).tolist():
-                places, own = (
-                    np.full(LANES, len(residual)),
-                    np.flatnonzero(samples // LANES == number),
-                )
+                own = np.flatnonzero(samples // LANES == number)
+                places = np.full(LANES, len(residual))
                 places[samples[own] % LANES] = own
                 group(number if matrix.samples > 1 else 0)(out, f, tuple(places.tolist()))
             return out[:-1].view(residual.shape).to(residual.device)
 
-        every = torch.arange(matrix.samples)
         return correct if matrix.dtype.is_complex else by_parts(correct)
 
     def at_once(self, system: System) -> FusedSolve | None:
@@ -94,10 +92,17 @@ class SharedFactors:
 
     def _analysis(self, entries: Compressed) -> Any:
         with self._lock:
-            known = zip(self._last[:2], entries[:2], strict=False)
-            if not self._last or not all(a is b or np.array_equal(a, b) for a, b in known):
-                self._last = [*entries[:2], Host.analyse(*entries[:2])]
-            return self._last[2]
+            if self._last is not None:
+                starts, columns, analysis = self._last
+                if _same(starts, entries.starts) and _same(columns, entries.columns):
+                    return analysis
+            analysis = Host.analyse(entries.starts, entries.columns)
+            self._last = entries.starts, entries.columns, analysis
+            return analysis
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a is b or np.array_equal(a, b)
 
 
 def _pinned(matrix: Matrix) -> Compressed:
