@@ -87,7 +87,8 @@ class Terms:
     @cached_property
     def segments(self) -> Segments:
         parts = [matrix.real for matrix in self.matrices]
-        parts += [matrix.imag for matrix in self.matrices if self.is_complex]
+        if self.is_complex:
+            parts += [matrix.imag for matrix in self.matrices]
         order = np.arange(len(parts) * self.size).reshape(len(parts), -1).T.ravel()
         rows = scipy.sparse.vstack(parts, "csr")[order]
         rows.eliminate_zeros()
@@ -121,7 +122,7 @@ class Terms:
     def row_sizes(self) -> np.ndarray:
         """The sums of the absolute values in the parts' rows, (parts, unknowns)."""
         firsts, parts, *_, magnitudes = self.segments
-        sizes = np.zeros((len(self) * (1 + self.is_complex), self.size))
+        sizes = np.zeros((2 * len(self) if self.is_complex else len(self), self.size))
         sizes[parts, np.repeat(np.arange(self.size), np.diff(firsts))] = magnitudes
         return sizes
 
@@ -215,7 +216,7 @@ class Affine(Matrix):
         present = as_numpy(self.weights != 0)
         if present.all():
             found = self.terms.fact("nullspace", self.products)
-            return found and Nullspace(found.labels.to(self.device))
+            return None if found is None else Nullspace(found.labels.to(self.device))
         kinds, kind_of = np.unique(present, axis=0, return_inverse=True)
         each = [self.terms.floating(kind, self.products) for kind in kinds]
         if all(labels is None for labels in each):

@@ -197,13 +197,16 @@ class Stencil(Matrix):
         Their rows and columns become empty. Their neighbours keep their diagonal entries.
         """
         pairs = (self.beside(held, axis, False) for axis in range(len(self.shape)))
-        cut = [before | after for before, after in pairs] * (1 + bool(self.drift))
-        joined = list(zip(replace(self, shift=None).parts, cut, strict=True))
-        removed = replace(self, shift=None).with_parts([part * mask for part, mask in joined])
-        kept = replace(self, shift=None, holes=True).with_parts(
-            [part * ~mask for part, mask in joined]
-        )
-        return kept.plus_diagonal(replace(removed, shift=self.shift)._summed_diagonal() * ~held)
+        cut = [before | after for before, after in pairs]
+        removed = self._on_faces(cut)
+        kept = replace(self._on_faces([~mask for mask in cut]), shift=None, holes=True)
+        return kept.plus_diagonal(removed._summed_diagonal() * ~held)
+
+    def _on_faces(self, masks: Sequence[Tensor]) -> Self:
+        """The stencil in which only the faces marked in each axis's mask carry anything."""
+        faces = tuple(face * masks[axis] for axis, face in enumerate(self.faces))
+        drift = tuple(drift * masks[axis] for axis, drift in enumerate(self.drift))
+        return replace(self, faces=faces, drift=drift)
 
     def _summed_diagonal(self) -> Tensor:
         terms = [] if self.shift is None else [self.shift]
@@ -259,7 +262,8 @@ def _pattern(
     i, j = [index], [index]
     for axis, (n, wraps) in enumerate(zip(shape, periodic, strict=True)):
         # Face k lies between unknowns k - 1 and k; face 0 joins two only if it wraps round.
-        before, after = (index.take(np.arange(1 - wraps, n) - back, axis) for back in (1, 0))
+        faces = np.arange(0 if wraps else 1, n)
+        before, after = index.take(faces - 1, axis), index.take(faces, axis)
         i, j = [*i, before, after], [*j, after, before]
     rows, columns = np.concatenate(i, axis=None), np.concatenate(j, axis=None)
     places = scipy.sparse.csr_array((np.arange(len(rows)), (rows, columns)), (index.size,) * 2)
@@ -274,11 +278,8 @@ def cell_shares(grid: Grid, axis: int) -> Tensor:
 def weighted(grid: Grid, batch: Tensor, skip: int = -1) -> Tensor:
     """Scale a batch by its unknowns' shares of a cell, along every axis but `skip`."""
     for axis, sides in enumerate(grid.boundary):
-        if (
-            axis != skip
-            and grid.placement == "ends"
-            and not set(sides) <= {"dirichlet", "periodic"}
-        ):
+        has_half_cells = grid.placement == "ends" and not set(sides) <= {"dirichlet", "periodic"}
+        if has_half_cells and axis != skip:
             shares = moved(cell_shares(grid, axis), batch.device)
             batch = batch * shares.reshape(-1, *[1] * (grid.ndim - 1 - axis))
     return batch

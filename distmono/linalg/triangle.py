@@ -26,10 +26,8 @@ class LowerTriangle(NamedTuple):
     def of(cls, matrix: Matrix, inverse_diagonal: Tensor) -> "LowerTriangle":
         entries = matrix.compressed()
         below = np.flatnonzero(entries.rows > entries.columns)
-        starts, columns = (
-            np.searchsorted(below, entries.starts),
-            entries.columns[below].astype(np.int64),
-        )
+        starts = np.searchsorted(below, entries.starts)
+        columns = entries.columns[below].astype(np.int64)
         values = entries.values[:, torch.from_numpy(below)].contiguous()
         return cls(starts, columns, values, inverse_diagonal.flatten(1).contiguous())
 

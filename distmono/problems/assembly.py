@@ -55,11 +55,9 @@ class Equation(NamedTuple):
         faces, drift = zip(
             *(self._faces(grid, axis, sealed) for axis in range(grid.ndim)), strict=True
         )
-        shift = (
-            None
-            if self.c is None
-            else weighted(grid, self.inside(self.c)[:, *grid.unknowns]).contiguous()
-        )
+        shift = None
+        if self.c is not None:
+            shift = weighted(grid, self.inside(self.c)[:, *grid.unknowns]).contiguous()
         products = backends.for_device(self.a[0].device)
         return Stencil(
             faces, shift, grid, products, drift if self.v else (), self.active is not None
@@ -115,17 +113,16 @@ class Equation(NamedTuple):
         """
         h, a = grid.spacing[axis], self.a[axis]
         if self.active is not None:
-            joined, a = torch.logical_and(*_neighbours(grid, a > 0, axis)), a.where(a > 0, 1)
-        before, after = _neighbours(
-            grid, torch.reciprocal(a, out=_room(a)) if self.harmonic else a, axis
-        )
+            joined = torch.logical_and(*_neighbours(grid, a > 0, axis))
+            a = a.where(a > 0, 1)
+        averaged = torch.reciprocal(a, out=_room(a)) if self.harmonic else a
+        before, after = _neighbours(grid, averaged, axis)
         face = torch.add(before, after, out=_room(before))
         if not self.harmonic:
             face = face.mul_(0.5 / h**2)
         else:
-            face = torch.div(
-                face.new_full((), 2 / h**2), face, out=None if face.requires_grad else face
-            )
+            in_place = None if face.requires_grad else face
+            face = torch.div(face.new_full((), 2 / h**2), face, out=in_place)
         faces, drifts = [face if self.active is None else face * joined], []
         if self.v:
             drift = torch.add(*_neighbours(grid, self.v[axis], axis)) / (2 * h)
@@ -136,17 +133,13 @@ class Equation(NamedTuple):
             if kind == "periodic" or (kind == "dirichlet" and grid.placement == "ends"):
                 continue
             side, place = (axis, end), len(faces) if end else 0
-            outer = (
-                _across(grid, self.outflow(side, 0.0)[0], axis)
-                if not sealed
-                else 0 * on_side(face, side)
-            )
+            if sealed:
+                outer = torch.zeros_like(on_side(face, side))
+            else:
+                outer = _across(grid, self.outflow(side, 0.0)[0], axis)
             if self.v:
-                drift = (
-                    _across(grid, self.inside(self._side_velocity(side), side), axis)
-                    * (not sealed)
-                    / h
-                )
+                velocity = _across(grid, self.inside(self._side_velocity(side), side), axis)
+                drift = torch.zeros_like(velocity) if sealed else velocity / h
                 drifts.insert(place, drift)
                 outer = outer - (0.5 if end else -0.5) * drift
             faces.insert(place, outer)

@@ -63,7 +63,8 @@ def fluxes(
         on_side(strength, sides[name]).add_(tie)
     each, left = left / strength.where(strength > 0, 1), left.detach().clone()
     for name, tie in ties.items():
-        parts[name] = parts[name] + (share := tie * on_side(each, sides[name]))
+        share = tie * on_side(each, sides[name])
+        parts[name] = parts[name] + share
         on_side(left, sides[name]).sub_(share.detach())
 
     totals = {name: _total(part) for name, part in parts.items()}

@@ -75,9 +75,10 @@ class GridSystem(System):
     def __getattr__(self, name: str) -> Any:
         if name not in _ASSEMBLED or self._is_assembled:
             raise AttributeError(f"a GridSystem has no attribute {name!r}")
-        # On a copy, so that no other thread sees half of it.
+        # A copy is assembled, so that no other thread sees a system that is half built.
         with torch.inference_mode(False):
-            (ready := copy.copy(self))._assemble()
+            ready = copy.copy(self)
+            ready._assemble()
         vars(self).update(vars(ready))
         return vars(self)[name]
 
@@ -133,10 +134,7 @@ class GridSystem(System):
         if self.matrix.holes or self.matrix.drift or not self._equation.is_isotropic:
             return False
         fields = [field for name, field in self.fields.items() if name != "f"]
-        # A few points of the first sample usually settle it, and save a pass over the batch.
-        rows = (field.flatten(1) for field in fields)
-        parts = (part for row in rows for part in (row[:1, :: 1 + row.shape[1] // 101], row))
-        return all(bool((part == part[:, :1]).all()) for part in parts)
+        return all(_is_constant_in_space(field) for field in fields)
 
     @cached_property
     def has_varying_anisotropy(self) -> bool:  # type: ignore[override]
@@ -165,8 +163,9 @@ class GridSystem(System):
         return part
 
     def with_data(self, f: Array | None, boundary: Any = None, fixed: Array | None = None) -> Self:
-        new = {"f": f, "boundary": boundary, "fixed": fixed}
-        if not (new := {name: value for name, value in new.items() if value is not None}):
+        given = {"f": f, "boundary": boundary, "fixed": fixed}
+        new = {name: value for name, value in given.items() if value is not None}
+        if not new:
             return self
         other = self.with_unknowns(self.f)
         other._numbers = None
@@ -197,11 +196,9 @@ class GridSystem(System):
 
     def centred(self, u: Tensor) -> Tensor:
         nullspace = self.matrix.nullspace
-        return (
-            u
-            if nullspace is None
-            else nullspace.project(u, self.grid.weights()[self.grid.unknowns])
-        )
+        if nullspace is None:
+            return u
+        return nullspace.project(u, self.grid.weights()[self.grid.unknowns])
 
     def blank(self) -> tuple[Tensor, Tensor]:
         whole = empty((len(self), *self.grid.shape), self.f)
@@ -213,16 +210,15 @@ class GridSystem(System):
         ]
         for side in known:
             on_side(whole, side).zero_()
-        for side in filter(known.__contains__, self._sides):
-            on_side(whole, side).copy_(self._equation.inside(self._sides[side], side))
+        for side, values in self._sides.items():
+            if side in known:
+                on_side(whole, side).copy_(self._equation.inside(values, side))
         return whole, whole[:, *self.grid.unknowns]
 
     def completed(self, whole: Tensor) -> Tensor:
-        return (
-            whole
-            if self._fixed is None
-            else torch.where(self._fixed.held, self._fixed.values.to(whole.dtype), whole)
-        )
+        if self._fixed is None:
+            return whole
+        return torch.where(self._fixed.held, self._fixed.values.to(whole.dtype), whole)
 
     def check_steady(self) -> None:
         if self.matrix.drift and self.matrix.traps:
@@ -282,9 +278,8 @@ class GridSystem(System):
         if given.get("fixed") is not None:
             self._fixed = Fixed(*map(inside, read_fixed(given["fixed"], grid, device)))
         sides = named_sides("boundary", self._sides) | named_sides("robin", self._equation.q)
-        self._count = sample_count(
-            {**self.fields, **sides, **({"fixed": self._fixed.held} if self._fixed else {})}
-        )
+        fixed = {} if self._fixed is None else {"fixed": self._fixed.held}
+        self._count = sample_count({**self.fields, **sides, **fixed})
         if device.type == "cpu":  # A batch of values on one side is far smaller than its loads.
             size = 2 * self._count * self.unknowns * self._value_bytes
             memory.require(size, f"the right-hand sides of {self._count:,} systems")
@@ -300,12 +295,10 @@ class GridSystem(System):
         data, self._load = dict(self._sides), None
         if self._fixed is not None:
             held, values = self._fixed
-            for side in (
-                sides_of(self.grid, "dirichlet").values() if self.grid.placement == "ends" else ()
-            ):
-                data[side] = torch.where(
-                    on_side(held, side), on_side(values, side), data.get(side, 0)
-                )
+            if self.grid.placement == "ends":  # A held point on a side overrides the side's value.
+                for side in sides_of(self.grid, "dirichlet").values():
+                    given = data.get(side, 0)
+                    data[side] = torch.where(on_side(held, side), on_side(values, side), given)
             values = values[:, *self.grid.unknowns]
             count = max(len(values), self._unheld.samples)
             self._load = -self._unheld.apply(values.expand(count, *values.shape[1:]))
@@ -320,9 +313,18 @@ class GridSystem(System):
         )
 
     def _at_free_points(self, unknowns: Tensor) -> Tensor:
-        for free in (self._equation.active, self._fixed and ~self._fixed.held):
-            unknowns = unknowns if free is None else unknowns * free[:, *self.grid.unknowns]
+        if self._equation.active is not None:
+            unknowns = unknowns * self._equation.active[:, *self.grid.unknowns]
+        if self._fixed is not None:
+            unknowns = unknowns * ~self._fixed.held[:, *self.grid.unknowns]
         return unknowns
+
+
+def _is_constant_in_space(field: Tensor) -> bool:
+    values = field.flatten(1)
+    # A hundred points of the first sample usually settle it, and save a pass over the batch.
+    few = values[:1, :: 1 + values.shape[1] // 101]
+    return bool((few == few[:, :1]).all()) and bool((values == values[:, :1]).all())
 
 
 def _hold_alike(old: Fixed | None, new: Fixed | None) -> bool:

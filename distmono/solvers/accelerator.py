@@ -31,8 +31,9 @@ class Signature:
 
     def __str__(self) -> str:
         numbers, grid = "complex" if self.complex else "real", self.grid
-        where = grid and f"{self.problem} {grid.shape} {grid.boundary} {grid.extent}"
-        return f"{numbers} {where or f'sparse {self.size}'}"
+        if grid is None:
+            return f"{numbers} sparse {self.size}"
+        return f"{numbers} {self.problem} {grid.shape} {grid.boundary} {grid.extent}"
 
     def describe(self) -> dict[str, Any]:
         return asdict(self)

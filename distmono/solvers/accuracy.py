@@ -12,7 +12,7 @@ from distmono.solvers import rounding
 from distmono.solvers.system import System
 
 RTOL = 1e-5
-"""The tolerance of the solves. It must reach the smoothest modes, which show least in a residual."""
+"""The solves' tolerance. It must reach the smoothest modes, which show least in a residual."""
 
 _SINGULAR = 1e-3  # A matrix that makes more of round-off than this may be singular.
 

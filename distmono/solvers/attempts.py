@@ -45,11 +45,11 @@ class Attempts:
         self,
         system: System,
         rtol: float,
-        max_steps: int | None,
-        history: bool,
-        alone: bool,
-        guess: Tensor | None,
-        guesser: str | None,
+        max_steps: int | None = None,
+        history: bool = False,
+        alone: bool = False,
+        guess: Tensor | None = None,
+        guesser: str | None = None,
     ) -> None:
         self._rtol, self._max_steps, self._alone = rtol, max_steps, alone
         f, matrix = system.f, system.matrix
@@ -57,7 +57,8 @@ class Attempts:
         self._sizes, datum, share = matrix.best_constant(f)
         self._scale = _rescaling(f, self._sizes[:, 0])
         if self._scale is not None:
-            f, guess = f * self._scale, None if guess is None else guess * self._scale
+            f = f * self._scale
+            guess = None if guess is None else guess * self._scale
             self._sizes, datum, share = matrix.best_constant(f)
         self._asked = self._system = system.with_unknowns(f)
         if matrix.balance is not None:
@@ -221,10 +222,8 @@ class Attempts:
         """
         matrix, f, before = self._system.matrix, self._system.f, self._sizes
         sizes = self._measure(u)
-        met, gained = (
-            (sizes <= self._goal).all(1),
-            ((sizes < before / 2) & (before > self._goal)).any(1),
-        )
+        met = (sizes <= self._goal).all(1)
+        gained = ((sizes < before / 2) & (before > self._goal)).any(1)
         if not met.all():
             old, self._has_missed = self._iterates(), True
             # A singular matrix can give an enormous u, whose residual is nothing but round-off.
@@ -257,10 +256,8 @@ class Attempts:
 
         def respond(system: System, f: Tensor) -> accuracy.Response:
             wanted = (accuracy.RTOL * system.matrix.sizes(f)).where(doubted[:, None], math.inf)
-            goal, own = (
-                Goal(wanted, torch.full_like(self.steps, steps), patience),
-                system.with_unknowns(f),
-            )
+            goal = Goal(wanted, torch.full_like(self.steps, steps), patience)
+            own = system.with_unknowns(f)
             u = own.centred(run(Task(own, None, goal)).u)
             left, before = self._sizes_of(own.residual(u)), self._sizes_of(f)
             return accuracy.Response(u, left[:, 1] <= _FEW_DIGITS * before[:, 1])

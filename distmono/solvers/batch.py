@@ -51,7 +51,7 @@ class Block(NamedTuple):
     choice: int = 0
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Batch:
     """One solve of the batch `system`, which writes its solutions into `u`.
 
@@ -132,7 +132,9 @@ class Batch:
         return [
             result
             for piece in pieces
-            for result in blocks.halving(partial(_on_part, work, piece), slice(0, len(piece[0])))
+            for result in blocks.halving(
+                partial(_on_part, work, piece), slice(0, len(piece.samples))
+            )
         ]
 
     def _split(self, group: Block, work: Callable[[Block], Any]) -> list[slice]:
@@ -167,7 +169,8 @@ class Batch:
         self.u[rows] = u
 
     def _improve(self, block: Block) -> Experience | None:
-        (start, _, learned, _), rows = self.assistance, self._rows(block.samples)
+        start, learned = self.assistance.start, self.assistance.method
+        rows = self._rows(block.samples)
         system, router = self.system.select(rows), self._router
         guess = None if start is None else take(start, rows).expand_as(system.f)
         if (guessed := self._guessed[block.samples]).any():
@@ -196,25 +199,32 @@ class Batch:
             trial = Experience(
                 method.name, as_numpy(attempts.steps).copy(), digits, ~attempts.unfinished()
             )
-            # No iteration will mend what pivoted factors left.
-            tried[:, slice(None) if ran and method is DIRECT else block.choice] = True
-        while not attempts.finished and not (done := tried.all(1) | ~attempts.unfinished()).all():
-            choices, leader = router.next(block.leaf, attempts.digits_to_go(), tried), done.argmin()
+            tried[:, _ruled_out(method, block.choice, ran)] = True
+        while (waiting := attempts.unfinished() & ~tried.all(1)).any():
+            # The first sample that waits goes on, with all that have its past and its next choice.
+            leader = waiting.argmax()
+            choices = router.next(block.leaf, attempts.digits_to_go(), tried)
             choice, method = choices[leader], offers[choices[leader]].method
-            among = ~done & (choices == choice) & (tried == tried[leader]).all(1)
+            among = waiting & (choices == choice) & (tried == tried[leader]).all(1)
             ran = attempt(method, router.patience(block.leaf, choice, tried[leader]), among)
-            tried[among, slice(None) if ran and method is DIRECT else choice] = True
+            tried[among, _ruled_out(method, choice, ran)] = True
         attempts.end_at_round_off()
-        if not (
-            attempts.finished or self.alone or (system.matrix.grid and system.matrix.symmetric)
-        ):
+        knows_its_null_space = system.matrix.grid and system.matrix.symmetric
+        if not (attempts.finished or self.alone or knows_its_null_space):
             attempt(LEAST_SQUARES, math.inf)
         self.u[rows] = self._record(block.samples, attempts, np.ones(len(system), bool))
         return trial
 
     def _attempts(self, system: System, guess: Tensor | None) -> Attempts:
-        options = self.rtol, self.max_steps, self.history, self.alone
-        return Attempts(system, *options, guess, self.assistance.name)
+        return Attempts(
+            system,
+            rtol=self.rtol,
+            max_steps=self.max_steps,
+            history=self.history,
+            alone=self.alone,
+            guess=guess,
+            guesser=self.assistance.name,
+        )
 
     def _rows(self, samples: np.ndarray) -> Rows:
         """Return an index for `samples`: a slice if they are consecutive, which avoids a copy."""
@@ -246,6 +256,11 @@ class Batch:
             record["history"] = pad_sequence(list(errors), True, math.nan)
             record["choices"] = pad_sequence(list(choices), True, -1)
         return record
+
+
+def _ruled_out(method: Method, choice: int, ran: bool) -> int | slice:
+    """Index the offers not to try after `method`: all, if pivoted factors left work undone."""
+    return slice(None) if ran and method is DIRECT else choice
 
 
 def _on_part(work: Callable[[Block], Any], block: Block, rows: slice) -> Any:

@@ -53,11 +53,10 @@ def evolve(
     if mass.is_complex() or ((mass <= 0) & (system.weighted(1.0, "capacity") != 0)).any():
         raise InputError("capacity must be real and positive")
     start = as_double(u0, "u0")
-    u = (
-        system.unknowns_of(start, "u0")
-        if start.ndim
-        else start.to(mass.device).expand(1, *mass.shape[1:])
-    )
+    if start.ndim:
+        u = system.unknowns_of(start, "u0")
+    else:
+        u = start.to(mass.device).expand(1, *mass.shape[1:])
     system = system.broadcast({"u0": u0, "capacity": capacity}, u, mass)
     system.check_room(2 * len(counts) + _WORKING_ARRAYS, f"u at {len(counts):,} times")
     u = (u * (mass != 0)).to(system.f.dtype).expand_as(system.f)

@@ -20,6 +20,8 @@ STRANGER = -1
 """The leaf index of a sample that belongs to none of a model's leaves."""
 
 _USUAL_BLOCK = 16  # samples, among whom those that leave a method share the next one's lanes
+_MOST_REVISION = 4  # the factor by which one wave may raise a predicted rate
+_FASTEST_ITERATION = 15  # digits a step; with one more, an offer would count as exact
 
 Advice = Callable[[np.ndarray, np.ndarray, Sequence[str], np.ndarray], np.ndarray]
 """A trained router: `advice(samples, digits, names, costs)` scores the offers for each sample.
@@ -82,22 +84,26 @@ class GreedyRouter:
         """
         own = self._own.get(leaf, [])
         beaten = {offer.instead_of for offer in own}
-        general = (
-            o._replace(setup=math.inf) if o.method.name in beaten else o for o in self._offers
-        )
-        return [*general, *own]
+        general = [
+            offer._replace(setup=math.inf) if offer.method.name in beaten else offer
+            for offer in self._offers
+        ]
+        return general + own
 
     def is_general(self, choice: np.ndarray) -> np.ndarray:
         return choice < len(self._offers)
 
     def is_doubtful(self, choice: np.ndarray) -> np.ndarray:
         """Whether a choice rests on a rate of convergence that no training has measured."""
-        doubtful = [len(self._offers) > 1 and not offer.exact for offer in self._offers]
-        return np.array([*doubtful, False])[np.minimum(choice, len(doubtful))]
+        if len(self._offers) == 1:
+            return np.zeros(len(choice), bool)
+        iterative = [place for place, offer in enumerate(self._offers) if not offer.exact]
+        return np.isin(choice, iterative)
 
     def costs(self, leaf: int, digits: np.ndarray) -> np.ndarray:
         """Return each offer's predicted cost of gaining `digits`, as (samples, offers)."""
-        setup, step, rate = np.array([offer[1:4] for offer in self.offers(leaf)]).T
+        terms = [(offer.setup, offer.step, offer.digits) for offer in self.offers(leaf)]
+        setup, step, rate = np.array(terms).T
         return setup + step * np.ceil(digits[:, None] / rate)
 
     def first(self, leaf: int, samples: np.ndarray, digits: np.ndarray) -> np.ndarray:
@@ -135,11 +141,14 @@ class GreedyRouter:
         """
         before = list(self._offers)
         for place, offer in enumerate(before):
-            own = [trial[1:] for trial in trials if trial.name == offer.method.name]
-            if own and not offer.exact and len(before) > 1:
-                steps, digits, finished = map(np.concatenate, zip(*own, strict=True))
-                rival = min(other.cost(self.digits) for other in before if other is not offer)
-                spent = steps.sum() + (~finished).sum() * rival / offer.step
-                rate = min(math.fsum(digits) / max(1, spent), offer.digits * 4, 15)
-                self._offers[place] = offer._replace(digits=rate)
-                self._leaving[offer.method.name] = 1 - finished.mean()
+            own = [trial for trial in trials if trial.name == offer.method.name]
+            if not own or offer.exact or len(before) == 1:
+                continue
+            finished = np.concatenate([trial.finished for trial in own])
+            digits = math.fsum(np.concatenate([trial.digits for trial in own]))
+            steps = sum(trial.steps.sum() for trial in own)
+            rival = min(other.cost(self.digits) for other in before if other is not offer)
+            charged = steps + (~finished).sum() * rival / offer.step
+            rate = min(digits / max(1, charged), _MOST_REVISION * offer.digits, _FASTEST_ITERATION)
+            self._offers[place] = offer._replace(digits=rate)
+            self._leaving[offer.method.name] = 1 - finished.mean()

@@ -79,10 +79,8 @@ class Method:
         return partial(self._iterate, [one.prepare(system) for one in self.correctors])
 
     def _iterate(self, ensemble: list[Correct], task: Task) -> Iterates:
-        state, (goal, max_steps, patience) = (
-            State(task.system, ensemble, self.update, task.u),
-            task.goal,
-        )
+        state = State(task.system, ensemble, self.update, task.u)
+        goal, max_steps, patience = task.goal
         choose = (lambda _: 0) if self.router is None else self.router.start(task.system)
         interval = _STEPS_BETWEEN_CHECKS if task.system.backend.asynchronous else 1
         sizes = task.system.matrix.sizes(state.residual)
@@ -136,10 +134,10 @@ class Fused(Method):
             f, matrix = task.system.f, task.system.matrix
             if fused is None or task.trace is not None or f.dtype != matrix.dtype:
                 return stepwise()(task)
-            outcome = fused(
-                matrix, f if task.u is None else task.system.residual(task.u), task.goal
-            )
-            return outcome if task.u is None else outcome._replace(u=outcome.u.add_(task.u))
+            if task.u is None:
+                return fused(matrix, f, task.goal)
+            change = fused(matrix, task.system.residual(task.u), task.goal)
+            return change._replace(u=change.u.add_(task.u))
 
         return run
 
@@ -161,10 +159,8 @@ def for_unfinished(method: Method, system: System) -> Run:
             return inner(task)
         u = torch.zeros_like(task.system.f) if task.u is None else task.u.clone()
         steps, given_up = torch.zeros_like(max_steps), torch.zeros_like(max_steps, dtype=torch.bool)
-        start, part = (
-            None if task.u is None else u[rows],
-            Goal(goal[rows], max_steps[rows], patience),
-        )
+        start = None if task.u is None else u[rows]
+        part = Goal(goal[rows], max_steps[rows], patience)
         u[rows], steps[rows], given_up[rows] = inner(Task(task.system.select(rows), start, part))
         return Iterates(u, steps, given_up)
 

@@ -37,7 +37,7 @@ def placed(system: AnySystem, device: Device = "auto") -> AnySystem:
 
 def should_stream(system: System, places: list[torch.device]) -> bool:
     # A batch that one GPU would take whole is still worth sharing among several.
-    least = PIECE_UNKNOWNS // (8 if places[1:] else 1)
+    least = PIECE_UNKNOWNS // (8 if len(places) > 1 else 1)
     large = len(system) > 1 and len(system) * system.unknowns > least
     return large and system.device.type == "cpu" and places[0].type == "cuda"
 
@@ -86,8 +86,8 @@ def streamed(
 
 def joined_records(parts: list[dict[str, Any]]) -> dict[str, Any]:
     """Concatenate the per-sample records of a batch's pieces."""
-    join: Any = {True: torch.cat, False: np.concatenate}
-    return {
-        name: join[isinstance(first, Tensor)]([part[name] for part in parts])
-        for name, first in parts[0].items()
-    }
+
+    def joined(pieces: list[Any]) -> Any:
+        return torch.cat(pieces) if isinstance(pieces[0], Tensor) else np.concatenate(pieces)
+
+    return {name: joined([part[name] for part in parts]) for name in parts[0]}

@@ -135,7 +135,8 @@ class Solution:
 
     @cached_property
     def _recalled(self) -> Tensor:
-        assert self._origin is not None and self._loan is not None
+        assert self._origin is not None
+        assert self._loan is not None
         return self._loan.recalled(self._origin.whole)
 
     def plot(self, sample: int = 0) -> "Figure":

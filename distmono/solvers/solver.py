@@ -244,7 +244,7 @@ class Solver:
         found = found or Assistance()
         if start is None:
             return found
-        if start.is_complex() > system.f.is_complex():
+        if start.is_complex() and not system.f.is_complex():
             raise InputError(f"guess must be shaped like u and of its kind, for {system}")
         return found._replace(start=start.to(system.f), name=None)
 
@@ -259,16 +259,24 @@ class Solver:
     ) -> dict[str, Any]:
         """Write the solutions into `u`, and return the rest of a `Solution`."""
         used: dict[tuple[str, bytes], Run] = {}
-        offered, prepared = partial(self._offers_for, system), partial(self._prepared, used)
-        options = self._alone, rtol, max_steps, history
-        record = Batch(system, u, assistance, offered, prepared, *options).solve()
+        record = Batch(
+            system=system,
+            u=u,
+            assistance=assistance,
+            offers=partial(self._offers_for, system),
+            prepared=partial(self._prepared, used),
+            alone=self._alone,
+            rtol=rtol,
+            max_steps=max_steps,
+            history=history,
+        ).solve()
         with self._lock:  # Another `f` may be routed otherwise, and set-ups must not pile up.
             self._runs = {key: run for key, run in self._runs.items() if not key[1]} | used
         return record
 
     def _offers_for(self, system: System, samples: int) -> list[Offer]:
         if self._alone:
-            return [Offer(self._named, 0, 1, 1)]
+            return [Offer(self._named, setup=0, step=1, digits=1)]
         with self._lock, torch.no_grad():
             if samples not in self._offered:
                 # A method that was set up before stays the same object, and keeps its analysis.

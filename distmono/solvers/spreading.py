@@ -1,5 +1,6 @@
 """A large batch solved in pieces by the workers of an open `cluster`."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,7 +28,7 @@ def pieces(system: System) -> list[slice]:
         return []
     # Each piece repeats the set-up of whatever the samples share, so there are as few as will do.
     count = max(min(cluster.room(), unknowns // WORTH_A_TASK), unknowns // placement.PIECE_UNKNOWNS)
-    step = -(-len(system) // count)
+    step = math.ceil(len(system) / count)
     return [slice(start, start + step) for start in range(0, len(system), step)]
 
 
@@ -49,5 +50,6 @@ def solved(
 
 
 def _solve_piece(once: SolveOnce, task: tuple[System, Tensor | None]) -> placement.Solved:
-    u, record = once(task[0].to(devices.resolve()), task[1])
+    system, start = task
+    u, record = once(system.to(devices.resolve()), start)
     return u.cpu(), {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in record.items()}

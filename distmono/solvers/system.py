@@ -228,10 +228,8 @@ class System:
         `given` holds those inputs by name, as the caller gave them. `batches` are the same inputs
         in the same order, each converted to (samples or 1, *matrix.shape).
         """
-        other, count = (
-            copy.copy(self),
-            sample_count(dict(zip(given, batches, strict=True)) | {"f": self.f}),
-        )
+        other = copy.copy(self)
+        count = sample_count(dict(zip(given, batches, strict=True)) | {"f": self.f})
         dtype = reduce(torch.promote_types, [batch.dtype for batch in batches], self.f.dtype)
         other.f, other._numbers = self.f.to(dtype).expand(count, *self.f.shape[1:]), None
         other._tensors |= any(isinstance(value, Tensor) for value in given.values())

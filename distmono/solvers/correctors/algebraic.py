@@ -90,9 +90,8 @@ def is_network(matrix: Matrix) -> bool:
     diagonal = matrix.diagonal()
     sums = matrix.apply(torch.ones_like(diagonal)) * diagonal.sum().sign()
     noise = 10 * ROUND_OFF * matrix.magnitudes
-    return bool(
-        (
-            (sums > -noise) & (sums + matrix.magnitudes <= 2 * diagonal.abs() + noise)
-            | (noise == 0)
-        ).all()
-    )
+    dominant = sums > -noise
+    # An entry off the diagonal cancels in this sum only if its sign is not the diagonal's.
+    opposed = sums + matrix.magnitudes <= 2 * diagonal.abs() + noise
+    empty = matrix.magnitudes == 0
+    return bool(((dominant & opposed) | empty).all())

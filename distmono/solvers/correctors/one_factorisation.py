@@ -30,7 +30,8 @@ class OneFactorisation:
     together = LANES
 
     def __init__(self, matrix: Callable[[], Matrix]) -> None:
-        self._matrix, self._lock, self._kept = matrix, threading.Lock(), list[Any]()
+        self._matrix, self._lock = matrix, threading.Lock()
+        self._kept: tuple[Any, torch.dtype] | None = None
         self._inverses: dict[torch.device, Tensor | None] = {}
 
     def method(self, name: str) -> Method:
@@ -85,12 +86,15 @@ class OneFactorisation:
             return self._inverses[device]
 
     def _factors(self) -> tuple[Any, torch.dtype]:
+        """Return the triangular factors, or None if there are none, and their type."""
         with self._lock:
-            if not self._kept:
-                Direct().check(matrix := self._matrix())
+            if self._kept is None:
+                matrix = self._matrix()
+                Direct().check(matrix)
                 factors = superlu(regular(matrix, 0))
-                self._kept += [factors and Host.triangles(factors, matrix.symmetric), matrix.dtype]
-            return self._kept[0], self._kept[1]
+                triangles = None if factors is None else Host.triangles(factors, matrix.symmetric)
+                self._kept = triangles, matrix.dtype
+            return self._kept
 
 
 def is_inverted(matrix: Matrix) -> bool:

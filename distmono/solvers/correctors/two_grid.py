@@ -67,7 +67,8 @@ def _interpolation(n: int, sides: tuple[str, str]) -> Tensor:
     """Linear interpolation along an axis from every other unknown, (n, coarse unknowns)."""
     near, far = (side == "dirichlet" for side in sides)
     kept = np.arange(int(near), n, 2)
-    knots = np.concatenate([[-1] * near, kept, [n] * far])
+    # A Dirichlet side is a knot too, at which every hat is zero.
+    knots = np.concatenate([[-1] if near else [], kept, [n] if far else []])
     period = n if sides[0] == "periodic" else None
     hats = [np.interp(np.arange(n), knots, knots == knot, period=period) for knot in kept]
     return torch.from_numpy(np.stack(hats, axis=1))
