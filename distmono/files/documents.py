@@ -84,7 +84,8 @@ class _Loader(yaml.SafeLoader):
             node: Any = super().compose_node(parent, index)
             if node not in self._finished:
                 problem = f"the alias *{event.anchor} lies inside the value that it names"
-                raise yaml.MarkedYAMLError(None, None, problem, event.start_mark)
+                mark: Any = event.start_mark
+                raise yaml.MarkedYAMLError(None, None, problem, mark)
             self._aliased += self._finished[node].characters
             ALIASED.check(self._aliased, place)
             NESTING.check(self._depth + self._finished[node].depth, place)

@@ -65,4 +65,4 @@ def _from_file(values: np.ndarray, path: str, name: str) -> np.ndarray:
 
 
 def table(data: files.Arrays, path: str, name: str) -> np.ndarray:
-    return files.files.read_array(data.source, name)
+    return files.read_array(data.source, name)

@@ -89,10 +89,11 @@ def is_start(line: str) -> bool:
 
 def read(text: IO[str]) -> Entries:
     axes, width, factor = 2, 0, complex(1)
-    factors, tables, values = set(), [], []
+    factors, values = set(), []
+    tables: list[np.ndarray] = []
     for number, block in _blocks(text):
         if block.startswith("*"):
-            load, follows_a_matrix = _LOAD.match(block), bool(tables) and axes == 2
+            load, follows_a_matrix = _LOAD.match(block), axes == 2 and len(tables) > 0
             if not load or follows_a_matrix:
                 raise InputError(
                     f"line {number}: {block[:60]!r} is no part of an assembled matrix or load; "

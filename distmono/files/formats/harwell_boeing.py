@@ -130,7 +130,7 @@ def _numbers(lines: _Lines, count: int, layout: _Layout) -> np.ndarray:
     numbers, filled = np.empty(count, np.int64 if layout.letter == "I" else float), 0
     while filled < count:
         block = lines.take(min(_LINES_AT_ONCE, math.ceil((count - filled) / layout.per_line)))
-        found = []
+        found: list[float] = []
         for number, line in enumerate(block, lines.number - len(block) + 1):
             if not line.endswith("\n") and len(line.rstrip("\x1a ")) % layout.width:
                 raise InputError(f"it is cut short in line {number}")

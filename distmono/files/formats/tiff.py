@@ -97,12 +97,11 @@ def _spacings(file: tifffile.TiffFile) -> dict[str, float]:
         sizes = {axis: 1 / pixels if pixels else 0.0 for axis, pixels in resolutions}
         calibrated = imagej.get("unit", "pixel") not in ("pixel", "pixels") or "spacing" in imagej
         if calibrated:
-            sizes["Z"] = abs(
-                float(imagej.get("spacing", 1))
-            )  # ImageJ may leave out a spacing of 1.
+            # ImageJ may leave out a spacing of 1.
+            sizes["Z"] = abs(float(imagej.get("spacing", 1)))
         elif page.resolutionunit in _UNITS_OF_PICTURES and sizes["X"] == sizes["Y"]:
             return {}
-        units = {a: imagej.get(f"{a.lower()}unit", imagej.get("unit")) for a in "XYZ"}
+        units = {a: imagej.get(f"{a.lower()}unit", imagej.get("unit", "")) for a in "XYZ"}
     return {a: size for a, size in sizes.items() if 0 < size < math.inf and units[a] == units["X"]}
 
 
