@@ -79,7 +79,7 @@ class Encoding:
     @property
     def channels(self) -> int:
         """How many channels the caller sees."""
-        return self.space.channels // (1 + self.complex)
+        return self.space.channels // 2 if self.complex else self.space.channels
 
     @cached_property
     def is_parameters(self) -> bool:
@@ -103,8 +103,10 @@ class Encoding:
         """The shape of one of the caller's samples."""
         if self.plain is not None:
             return list(self.plain)
-        points, channels = points or self.grid.shape, self.channels
-        return {None: [*points], 1: [channels, *points], -1: [*points, channels]}[self.channel_axis]
+        points = points or self.grid.shape
+        if self.channel_axis is None:
+            return list(points)
+        return [self.channels, *points] if self.channel_axis == 1 else [*points, self.channels]
 
     def points_of(self, shape: Sequence[int]) -> tuple[int, ...] | None:
         """The grid shape of a batch of this `shape`, or None if it does not fit the encoding.
@@ -117,7 +119,8 @@ class Encoding:
             return self.space.points.shape if same and len(shape) > 0 else None
         if len(sizes) == self.space.grid.ndim + 1:
             last = sizes[-1] == 1 if self.channels == 1 else self.channel_axis == -1
-            fits = sizes.pop(-1 if last else 0) == self.channels
+            channels = sizes.pop(-1 if last else 0)
+            fits = channels == self.channels
         else:
             fits = self.channels == 1 and len(sizes) == self.space.grid.ndim
         return tuple(sizes) if fits and min(sizes) > 1 else None
@@ -134,10 +137,9 @@ class Encoding:
             values = np.ma.filled(values, 0)
             inexact = values.dtype.kind in "fc"
             bad = ~np.isfinite(values) if inexact else np.zeros(values.shape, bool)
-            missing, values = (
-                torch.from_numpy(bad),
-                np.where(bad, 0, values) if bad.any() else values,
-            )
+            missing = torch.from_numpy(bad)
+            if bad.any():
+                values = np.where(bad, 0, values)
         fields = self.channels_first(as_tensor(values, self.key))
         inside = resident(mask_on(self.mask, self.space.grid, fields.shape[2:]), fields.device)
         if (self.channels_first(missing) & inside).any():
@@ -162,19 +164,14 @@ class Encoding:
             fields = tensor.movedim(self.channel_axis or 1, 1)
         if not self.complex:
             return fields
-        parts = (
-            (fields.real, fields.imag) if fields.is_complex() else (fields, fields.new_zeros(()))
-        )
-        return torch.cat([part.expand_as(fields) for part in parts], dim=1)
+        if fields.is_complex():
+            return torch.cat([fields.real, fields.imag], dim=1)
+        return torch.cat([fields, torch.zeros_like(fields)], dim=1)
 
     def standardise(self, arranged: Tensor) -> Tensor:
         """Subtract the offset from an arranged batch and divide by the scale, giving float32."""
-        exact = (
-            arranged.double()
-            if self.double or arranged.dtype == torch.float64
-            else arranged.float()
-        )
-        exact = self.compressed(exact)
+        double = self.double or arranged.dtype == torch.float64
+        exact = self.compressed(arranged.double() if double else arranged.float())
         if self._has_offset:
             exact = exact - resident(self.offset, exact.device).to(exact)
         return (exact / resident(self.scale, exact.device).to(exact)).float()
@@ -184,8 +181,8 @@ class Encoding:
         if self.knees is None:
             return arranged
         knees = resident(self.knees, arranged.device).to(arranged)
-        logarithms = (1 + arranged.abs() / (knees + (knees == 0))).log()
-        return (knees > 0) * arranged.sign() * logarithms + (knees == 0) * arranged
+        logarithms = (1 + arranged.abs() / knees.where(knees > 0, 1)).log()
+        return torch.where(knees > 0, arranged.sign() * logarithms, arranged)
 
     def _expanded(self, values: Tensor) -> Tensor:
         """The inverse of `compressed`."""
@@ -215,7 +212,7 @@ class Encoding:
         if self.is_coarser(points):
             return encoded.new_full((len(encoded),), torch.inf)
         kept = encoded[:, :, *map(slice, self.grid.shape)]
-        back = self._moved(kept, self.grid, self._grid_of(points), False)
+        back = self._moved(kept, self.grid, self._grid_of(points), averages=False)
         difference = self._masked(self.standardise(arranged), points) - back
         return difference.flatten(2).square().mean(2).sum(1).sqrt()
 
@@ -223,7 +220,9 @@ class Encoding:
         """Pad a batch on the caller's training grid with the far boundary, if `closing` is set."""
         if not self.closing:
             return fields
-        widths = [width for wraps in reversed(self.grid.periodic) for width in (0, int(not wraps))]
+        widths = []  # before and after each axis, from the last
+        for wraps in reversed(self.grid.periodic):
+            widths += [0, 0] if wraps else [0, 1]
         return pad(fields, widths, self.closing)
 
     def physical(self, fields: Tensor, points: Sequence[int]) -> Tensor:
@@ -250,7 +249,15 @@ class Encoding:
         return ((fields.double() + offset / scale) * root).flatten(1)
 
     def size(self, fields: Tensor) -> Tensor:
+        """The norms, (samples,), of the rows that `in_proportion` gives."""
         return self.in_proportion(fields).norm(dim=1)
+
+    def amplitudes(self, fields: Tensor) -> Tensor:
+        """Each channel's root mean square over `scale`, (samples, channels), offset included."""
+        if self._has_offset:
+            offset, scale = (resident(part, fields.device) for part in (self.offset, self.scale))
+            fields = fields + (offset / scale).float()
+        return fields.flatten(2).norm(dim=2) / math.sqrt(math.prod(self.space.points.shape))
 
     def interpolation_error(self, fields: Tensor) -> Tensor:
         """An estimate of the relative error, (samples,), of a batch between the grid's points.
@@ -343,6 +350,7 @@ class Encoding:
 
 
 def _with_far_ends(grid: Grid, stored: bool) -> Grid:
+    """The grid with the far boundary of each bounded axis added if `stored`, and else removed."""
     change = 1 if stored else -1
-    shape = [n + change * (not wraps) for n, wraps in zip(grid.shape, grid.periodic, strict=True)]
+    shape = [n if wraps else n + change for n, wraps in zip(grid.shape, grid.periodic, strict=True)]
     return Grid(shape, grid.boundary, grid.extent, "ends" if stored else "near-end")

@@ -27,26 +27,30 @@ def channel_axis(
     axis, or else one of the axes `mixed`, along which the units seem to change.
     """
     axes = len(shape) - 1
-    first, last = (axes > 1 and shape[axis] <= MOST_CHANNELS for axis in (axes and 1, axes))
+    first = axes > 1 and shape[1] <= MOST_CHANNELS
+    last = axes > 1 and shape[-1] <= MOST_CHANNELS
     if points is not None and shape[1:-1] != shape[2:]:
         first, last = tuple(shape[2:]) == points, tuple(shape[1:-1]) == points
     elif not (first or last):
         first, last = 1 in mixed, -1 in mixed
     if dimensions is None:
-        dimensions = axes - (first or last or axes == 4)
+        has_channels = first or last or axes == 4
+        dimensions = axes - 1 if has_channels else axes
     if not 1 <= dimensions <= 3 or axes - dimensions not in (0, 1):
+        wanted = dimensions if 1 <= dimensions <= 3 else "1 to 3"
         raise InputError(
             f"{key} has shape {tuple(shape)}; it needs an axis of samples, "
-            f"perhaps one of channels, and {dimensions if 1 <= dimensions <= 3 else '1 to 3'} "
-            "of points"
+            f"perhaps one of channels, and {wanted} of points"
         )
-    return None if axes == dimensions else -1 if last and not first else 1
+    if axes == dimensions:
+        return None
+    return -1 if last and not first else 1
 
 
 def neighbours_are_unrelated(rows: Tensor) -> bool:
     """Whether nearby entries of `rows`, (samples, entries), differ as much as any two do.
 
-    So it is with a list of parameters, and with no field that its grid resolves.
+    That is true of a list of parameters, and false of any field that its grid resolves.
     """
     centred = rows - rows.mean(0)
     sizes = centred.abs().mean(0)
@@ -83,9 +87,11 @@ def vanishing_placement(fields: Tensor, axes: Sequence[int]) -> str | None:
             found.add("ends")
         elif 0 <= near < 0.2 and 0.6 < far < 2.5:
             found.add("near-end")
+        elif 0.3 < near < 0.9 and 0.3 < far < 0.9:
+            found.add("centres")
         else:
-            found.add("centres" if 0.3 < near < 0.9 and 0.3 < far < 0.9 else "")
-    return (found.pop() or None) if len(found) == 1 else None
+            return None
+    return found.pop() if len(found) == 1 else None
 
 
 def placement_note(placement: str, reason: str) -> str:

@@ -91,6 +91,7 @@ class Inputs:
         return torch.stack(losses).amax(0) if losses else None
 
     def joined(self, encoded: Sequence[Tensor]) -> Tensor:
+        """Join the parts' batches, each in its inside form, as (samples, *space.shape)."""
         if len(encoded) == 1:
             return encoded[0]
         fields, constants = [], []
@@ -103,9 +104,8 @@ class Inputs:
                 fields.append(one)
             else:
                 points = self.space.grid.shape
-                constants.append(
-                    one.reshape(-1, _entries(part), *[1] * len(points)).expand(-1, -1, *points)
-                )
+                channels = one.reshape(-1, _entries(part), *[1] * len(points))
+                constants.append(channels.expand(-1, -1, *points))
         return torch.cat(fields + constants, dim=2 if self.field is None else 1)
 
     def _weight(self, part: Encoding) -> float:

@@ -49,7 +49,7 @@ class MoNO:
     """A mixture of neural operators: a tree of centres with an expert at each leaf.
 
     `bound` holds the weights of `bounds.features`, if the model has error bounds. `assumed` says
-    what was guessed about the data, in sentences. A model of an early format has no `ranges`.
+    what was guessed about the data, in sentences. A model of format 1 to 3 has no `ranges`.
     """
 
     source: Inputs
@@ -165,14 +165,13 @@ class MoNO:
     def _require_memory(self, batch: Tensor, points: Sequence[int]) -> None:
         """Refuse a batch on the CPU unless two copies of each form that it takes would fit."""
         if batch.is_cpu:
-            result = self.target.space.channels * math.prod(points)
-            values = self._inside_values + (2 * result if self.target.double else result)
-            count = batch.shape[0]
-            memory.require(2 * 4 * values * count, f"predicting {count:,} samples at once")
+            count, outputs = batch.shape[0], self.target.space.channels * math.prod(points)
+            each = self._inside_bytes + outputs * (8 if self.target.double else 4)
+            memory.require(2 * each * count, f"predicting {count:,} samples at once")
 
     @cached_property
-    def _inside_values(self) -> int:
-        return self.source.space.size + self.target.space.size
+    def _inside_bytes(self) -> int:
+        return 4 * (self.source.space.size + self.target.space.size)
 
     def _arranged(self, x: Any, device: Device) -> Sequence[Tensor]:
         parts = self.source.arrange(x)
@@ -230,7 +229,6 @@ class MoNO:
             "centres": "values" if isinstance(self.tree.centres, Tensor) else "mlp",
             "symmetries": self.symmetries.names(),
             "error_bounds": self.bound is not None,
-            "input": _summary(self.source.parts[0]),
             "inputs": [_summary(part) for part in self.source.parts],
             "output": _summary(self.target),
             "assumed": list(self.assumed),
@@ -243,8 +241,8 @@ class MoNO:
             "input": self.source.parts[0].describe(),
             "more_inputs": [part.describe() for part in self.source.parts[1:]],
             "symmetries": self.symmetries.describe(),
-            "bound": self.bound and list(self.bound),
-            "ranges": self.ranges and self.ranges.describe(),
+            "bound": None if self.bound is None else list(self.bound),
+            "ranges": None if self.ranges is None else self.ranges.describe(),
             "output": self.target.describe(),
             "expert": {"kind": blueprint.kind, "options": blueprint.options},
             "assumed": list(self.assumed),
@@ -255,17 +253,15 @@ class MoNO:
         """Yield the mixture's files as names and bytes, with only a few in memory at a time."""
         tensors = self.tree.tensors() | {"envelopes": self.envelopes.rows}
         tensors |= {f"probe.{name}": part for name, part in vars(self.probe).items()}
-        for name, encoding in zip(
-            _sides(len(self.source.parts)), (*self.source.parts, self.target), strict=True
-        ):
+        encodings = [*self.source.parts, self.target]
+        for name, encoding in zip(_sides(len(self.source.parts)), encodings, strict=True):
             if encoding.mask is not None:
                 tensors[f"{name}.mask"] = encoding.mask
         yield _TREE, safetensors.torch.save({k: v.contiguous().clone() for k, v in tensors.items()})
         for start in range(0, len(self.leaves), _FILES_AT_ONCE):
             some = range(len(self.leaves))[start : start + _FILES_AT_ONCE]
-            yield from zip(
-                map(_LEAF.format, some), files.each(self.experts.read, some), strict=True
-            )
+            for leaf, content in zip(some, files.each(self.experts.read, some), strict=True):
+                yield _LEAF.format(leaf), content
 
     @classmethod
     def restore(
@@ -279,19 +275,26 @@ class MoNO:
             for name, record in zip(_sides(len(records) - 1), records, strict=True)
         )
         source = Inputs(parts)
-        symmetries = Symmetries(source.space, target.space, **description["symmetries"])
         expert = description["expert"]
         blueprint = Blueprint(expert["kind"], source.space, target.space, expert["options"])
         tree = Tree.restore(source.space, tensors)
         leaves = [Leaf(**record) for record in description["leaves"]]
         if len(leaves) != len(tree.leaves):
             raise ValueError(f"it lists {len(leaves)} leaves for a tree of {len(tree.leaves)}")
-        experts = Experts(blueprint, partial(read_leaf, read, _LEAF), budget)
-        probe = Probe(*(tensors[f"probe.{name}"] for name in ("mean", "root", "basis")))
-        envelopes = Envelopes(tensors["envelopes"])
-        ranges = description["ranges"] and Ranges.restore(description["ranges"])
-        trust = probe, envelopes, description["bound"], description["assumed"], ranges
-        return cls(source, target, symmetries, tree, experts, leaves, *trust)
+        ranges = description["ranges"]
+        return cls(
+            source=source,
+            target=target,
+            symmetries=Symmetries(source.space, target.space, **description["symmetries"]),
+            tree=tree,
+            experts=Experts(blueprint, partial(read_leaf, read, _LEAF), budget),
+            leaves=leaves,
+            probe=Probe(tensors["probe.mean"], tensors["probe.root"], tensors["probe.basis"]),
+            envelopes=Envelopes(tensors["envelopes"]),
+            bound=description["bound"],
+            assumed=description["assumed"],
+            ranges=None if ranges is None else Ranges.restore(ranges),
+        )
 
 
 def _refuse_tracing() -> None:

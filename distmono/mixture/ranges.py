@@ -65,6 +65,4 @@ class Ranges:
 def _quantities(part: Encoding, batch: Tensor) -> Tensor:
     if part.is_parameters:
         return batch.flatten(1)
-    level = resident(part.offset, batch.device) / resident(part.scale, batch.device)
-    amplitudes = (batch + level.float()).flatten(2).square().mean(2).sqrt()
-    return amplitudes.clamp_min(_LEAST_AMPLITUDE).log()
+    return part.amplitudes(batch).clamp_min(_LEAST_AMPLITUDE).log()

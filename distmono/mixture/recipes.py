@@ -31,13 +31,18 @@ class Recipe:
         """
         growth = (samples / 1000) ** (1 / 2 if samples < 1000 else 1 / 4)
         steps = math.ceil(self.effort * self.steps * growth)
-        rates = self.learning_rate, self.weight_decay
-        muon = self.optimiser == "muon"
         return Schedule(
-            steps, self.batch_size, *rates, seed=seed, muon=muon, emphasis=self.emphasis
+            steps=steps,
+            batch_size=self.batch_size,
+            learning_rate=self.learning_rate,
+            weight_decay=self.weight_decay,
+            seed=seed,
+            muon=self.optimiser == "muon",
+            emphasis=self.emphasis,
         )
 
 
+# The columns are the steps, batch size, learning rate, weight decay and fewest samples.
 _RECIPES = {
     "coefficient": Recipe(4000, 128, 2e-2, 1e-2, 64, slopes=0.3, emphasis=0.5),
     "finite-rank": Recipe(2000, 32, 1e-2, 1e-2, 128, "adamw"),
@@ -51,5 +56,8 @@ def recipe(kind: str, source: Space) -> Recipe:
         return _RECIPES.get(kind, _OTHERS)
     # A finer grid shows more detail to learn, and each of its samples gives a steadier gradient.
     side = min(math.sqrt(math.prod(source.points.shape)), 85)
-    sizes = (16, 4e-3, 1e-1) if side < 32 else (8, 2e-3, 1e-2)
-    return Recipe(round(1500 + 65 * side), *sizes, 2000, slopes=0.3, augment=True)
+    batch_size, learning_rate, weight_decay = (16, 4e-3, 1e-1) if side < 32 else (8, 2e-3, 1e-2)
+    steps = round(1500 + 65 * side)
+    return Recipe(
+        steps, batch_size, learning_rate, weight_decay, min_samples=2000, slopes=0.3, augment=True
+    )

@@ -19,7 +19,7 @@ def averaged(fields: Tensor, here: Grid, there: Grid) -> Tensor:
             lines = fields.movedim(axis + 2, -1)
             means = lines @ _averaging(here, there, axis).to(fields).T
             # The correction in the matrix may overshoot at a jump, to values that no input has.
-            low, high = (bound(lines, -1, keepdim=True) for bound in (torch.amin, torch.amax))
+            low, high = lines.amin(-1, keepdim=True), lines.amax(-1, keepdim=True)
             fields = means.clamp(low, high).movedim(-1, axis + 2)
             here = here.with_shape(fields.shape[2:])
     return here.resample(fields, there)
@@ -48,7 +48,7 @@ def filled_outside(fields: Tensor, inside: Tensor) -> Tensor:
     """Give each point outside a mask its nearest inside value, since a jump to zero would ring."""
     from scipy.ndimage import distance_transform_edt
 
-    nearest = distance_transform_edt(~inside.numpy(), None, False, return_indices=True)
+    nearest = distance_transform_edt(~inside.numpy(), return_distances=False, return_indices=True)
     return fields[(..., *torch.from_numpy(nearest).long())]
 
 

@@ -124,10 +124,11 @@ class Symmetries:
 
     def undo(self, y: Tensor, frame: Frame) -> Tensor:
         """The inverse of `follow`."""
-        y = y if frame.element is None else self._undoing(y, frame.element)
-        return (
-            y if frame.angles is None or not self.moves_output else self._shifted(y, -frame.angles)
-        )
+        if frame.element is not None:
+            y = self._undoing(y, frame.element)
+        if frame.angles is not None and self.moves_output:
+            y = self._shifted(y, -frame.angles)
+        return y
 
     def augmented(self, x: Tensor, y: Tensor, element: Tensor) -> tuple[Tensor, Tensor]:
         """Transform each pair (x, y) by its group `element`, (samples,), a number below `order`."""
@@ -153,7 +154,7 @@ class Symmetries:
         return fields
 
     @cached_property
-    @torch.inference_mode(False)  # or it could never carry a gradient later
+    @torch.inference_mode(False)  # A tensor made in inference mode cannot enter a gradient later.
     def _lowest_modes(self) -> Tensor:
         """(2 * shifts, values): a cosine and a sine along each axis, in the first channel.
 
@@ -163,7 +164,8 @@ class Symmetries:
         for axis in self.shifts:
             n = self.source.shape[axis]
             # The aligned mode must survive the mirror, so an odd one needs a sine.
-            angle = 2 * math.pi * (torch.arange(n).double() / n - (axis in self._odd_axes) / 4)
+            lag = 1 / 4 if axis in self._odd_axes else 0
+            angle = 2 * math.pi * (torch.arange(n).double() / n - lag)
             for wave in (angle.cos(), angle.sin()):
                 rows.append(torch.zeros(self.source.shape))
                 rows[-1][0] = wave.view(-1, *[1] * (-1 - axis))
@@ -180,7 +182,9 @@ class Symmetries:
             n = self.source.shape[axis]
             angle = torch.arange(n) * (2 if self.source.grid.periodic[axis] else 1) * math.pi / n
             wave = sum((k * angle + 1).cos() / k**2 for k in (1, 2, 3))
-            function = function * (1 + torch.as_tensor(wave).view(-1, *[1] * (-1 - axis)) / -axis)
+            # Each axis has its own amplitude, so that a swap changes the function too.
+            along = torch.as_tensor(wave).view(-1, *[1] * (-1 - axis)) / abs(axis)
+            function = function * (1 + along)
         index, signs = self._actions[0].inverse()
         return function.flatten()[index] * signs[:, None]
 
@@ -191,19 +195,17 @@ class Symmetries:
     @cached_property
     def _actions(self) -> tuple[_Action, _Action]:
         """The group that the mirrors and swaps generate, on inputs and on outputs."""
-        spaces, moving = (self.source, self.target), (True, self.moves_output)
-        places = [torch.arange(space.size).view(space.shape) for space in spaces]
+        # An element is a pair of permutations and a pair of signs, for the input and the output.
+        x, y = (torch.arange(space.size).view(space.shape) for space in (self.source, self.target))
         generators = []
         for axis, *signs in self.mirrors:
-            moved = [
-                self.mirrored(p, axis) if m else p for p, m in zip(places, moving, strict=True)
-            ]
+            moved = [self.mirrored(x, axis), self.mirrored(y, axis) if self.moves_output else y]
             generators.append((moved, signs))
         for axes in self.swaps:
-            moved = [p.transpose(*axes) if m else p for p, m in zip(places, moving, strict=True)]
+            moved = [x.transpose(*axes), y.transpose(*axes) if self.moves_output else y]
             generators.append((moved, [1, 1]))
-        group = [([place.flatten() for place in places], [1, 1])]
-        for indices, signs in group:
+        group = [([x.flatten(), y.flatten()], [1, 1])]
+        for indices, signs in group:  # The list grows until no product is new.
             for moves, flips in generators:
                 new = [index[move.flatten()] for index, move in zip(indices, moves, strict=True)]
                 product = [a * b for a, b in zip(signs, flips, strict=True)]
@@ -225,7 +227,8 @@ class Symmetries:
         """
         grid = self.source.grid
         wraps = grid.periodic[axis] and (grid.placement != "centres" or axis in self.shifts)
-        return values.flip(axis).roll(int(wraps or grid.placement == "near-end"), axis)
+        first_stays = wraps or grid.placement == "near-end"
+        return values.flip(axis).roll(1 if first_stays else 0, axis)
 
     def describe(self) -> dict[str, Any]:
         lists = {name: [list(v) for v in getattr(self, name)] for name in ("mirrors", "swaps")}

@@ -28,22 +28,23 @@ def standardised(encoding: Encoding, sample: Tensor, is_output: bool) -> Encodin
         encoding = replace(encoding, knees=knees if knees.any() else None)
         sample = encoding.compressed(sample)
     by_entry = encoding.is_parameters or (encoding.plain is not None and not is_output)
-    inside = sample.flatten(2)[
-        ..., slice(None) if encoding.mask is None else encoding.mask.flatten()
-    ]
+    axes = (0,) if by_entry else (0, 2)
+    inside = sample.flatten(2)
+    if encoding.mask is not None:
+        inside = inside[..., encoding.mask.flatten()]
 
     def size(values: Tensor) -> Tensor:
-        peak = values.abs().amax((0, 2) if not by_entry else 0, keepdim=True).clamp_min(1e-300)
+        """The root mean square over `axes`, taken relative to the peak so as not to overflow."""
+        peak = values.abs().amax(axes, keepdim=True).clamp_min(1e-300)
         sizes = (peak * (values / peak).square().mean(axes, keepdim=True).sqrt())[0]
         # Real and imaginary parts are one quantity.
         return torch.hypot(*sizes.chunk(2)).repeat(2, 1) if encoding.complex else sizes
 
-    axes = (0,) if by_entry else (0, 2)
-    level, whole = inside.mean(axes), size(inside)
-    level = level.view(whole.shape)
+    whole = size(inside)
+    level = inside.mean(axes).view(whole.shape)
     spread, varying = size(inside - level), size(inside - inside.mean(0))
     shifted = (spread > _ROUND_OFF * whole) & (by_entry | (level.abs() > _LARGE_LEVEL * spread))
-    offset = (level - is_output * _OUTPUT_LEVEL * spread).where(shifted, 0)
+    offset = (level - _OUTPUT_LEVEL * spread if is_output else level).where(shifted, 0)
     left = size(inside - offset)
     scale = left if is_output else varying.where(varying > 1e-6 * left, left)
     shape = (len(scale), -1, *[1] * (sample.ndim - 3))

@@ -33,9 +33,9 @@ def export(mono: MoNO, file: str) -> None:
     outputs = ["y", "leaf", "unfamiliar"]
     if mono.bound is not None:
         outputs.append("error")
-    inputs = (
-        ["x"] if len(examples) == 1 else [f"x_{k}" if k in outputs else k for k in mono.source.keys]
-    )
+    inputs = ["x"]
+    if len(examples) > 1:
+        inputs = [f"x_{key}" if key in outputs else key for key in mono.source.keys]
     graph = _Graph(mono).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         some = tuple(example[:2] for example in examples)
@@ -82,9 +82,8 @@ class _Graph(nn.Module):
             target.callers(y[:, start : start + count])
             for start in range(0, target.space.channels, count)
         ]
-        return torch.stack(parts, -1) if target.complex else parts[0], *(
-            p for p in rest if p is not None
-        )
+        y = torch.stack(parts, -1) if target.complex else parts[0]
+        return (y, *(output for output in rest if output is not None))
 
     def _ask(self, x: Tensor, leaf: Tensor) -> Tensor:
         shape = self.mono.target.space.shape
@@ -97,7 +96,8 @@ class _Graph(nn.Module):
         if len(self.experts) == 1:
             return self.experts[0](x)
         groups = [(leaf == number).nonzero()[:, 0] for number in range(len(self.experts))]
-        # An expert may fail on an empty batch, so each also answers the first input, in vain.
+        # An expert may fail on an empty batch, so each also gets the first input, whose answer is
+        # then dropped.
         padded = (torch.cat([torch.zeros(1, dtype=torch.long), rows]) for rows in groups)
         answers = [
             one(x.index_select(0, rows))[1:] for one, rows in zip(self.experts, padded, strict=True)
@@ -109,9 +109,8 @@ def _encoded(part: Encoding, values: Tensor) -> Tensor:
     if not part.complex:
         fields = part.channels_first(values)
     else:
-        fields = torch.cat(
-            [part.channels_first(values[..., n])[:, : part.channels] for n in (0, 1)], 1
-        )
+        real, imaginary = (part.channels_first(values[..., n])[:, : part.channels] for n in (0, 1))
+        fields = torch.cat([real, imaginary], dim=1)
     fields = part.close(part.standardise(fields))
     return fields if part.mask is None else torch.where(part.mask, fields, 0)
 
@@ -119,14 +118,10 @@ def _encoded(part: Encoding, values: Tensor) -> Tensor:
 def _examples(mono: MoNO) -> list[Tensor]:
     """Test inputs near the centres of the leaves: a tensor for each input of the graph."""
     generator, probe = torch.Generator().manual_seed(0), mono.probe
-    rows, rank = (
-        mono.envelopes.rows[:: math.ceil(len(mono.leaves) / _MOST_CHECKED)],
-        len(probe.basis),
-    )
-    rows = rows.repeat(3, 1)
-    along = (
-        rows[:, :rank] + rows[:, rank:-1] * torch.randn(len(rows), rank, generator=generator) / 8
-    )
+    stride, rank = math.ceil(len(mono.leaves) / _MOST_CHECKED), len(probe.basis)
+    rows = mono.envelopes.rows[::stride].repeat(3, 1)
+    centres, radii = rows[:, :rank], rows[:, rank:-1]
+    along = centres + radii * torch.randn(len(rows), rank, generator=generator) / 8
     joined = (probe.mean + along @ probe.basis / probe.root).view(-1, *mono.source.space.shape)
     examples = []
     for part in mono.source.parts:
@@ -153,9 +148,9 @@ def _check(mono: MoNO, content: bytes, examples: dict[str, Tensor]) -> None:
         raise _unfit(mono, str(error)) from error
     parts = zip(mono.source.parts, examples.values(), strict=True)
     wanted = mono.answer({p.key: torch.view_as_complex(x) if p.complex else x for p, x in parts})
-    found = (
-        torch.view_as_complex(torch.from_numpy(y)) if mono.target.complex else torch.from_numpy(y)
-    )
+    found = torch.from_numpy(y)
+    if mono.target.complex:
+        found = torch.view_as_complex(found)
     if found.shape == wanted.y.shape:
         ours, theirs = (
             mono.target.encode(mono.target.arrange(v)).flatten(1) for v in (wanted.y, found)

@@ -72,15 +72,26 @@ def retrain(
         with open_pairs(_as_data(data), chosen.x, chosen.y, usual) as pairs:
             pairs.check_extent(mono.source)
             grouping = grouping_of(pairs, chosen, mono.source, mono.target)
-            parts = mono.source, mono.target, mono.symmetries, mono.tree, mono.probe
-            sharding = Sharding(work, *parts, chosen, grouping, only=leaf)
+            sharding = Sharding(
+                folder=work,
+                source=mono.source,
+                target=mono.target,
+                symmetries=mono.symmetries,
+                tree=mono.tree,
+                probe=mono.probe,
+                settings=chosen,
+                grouping=grouping,
+                only=leaf,
+            )
             counts = sharding.write(pairs)
             if not counts[leaf, :, 0].any():
                 raise InputError(f"no sample reaches leaf {leaf}")
         shard = Shard.of(work, counts, [leaf], int(counts[leaf].sum()))
         recipe = chosen.recipe(blueprint.kind, blueprint.source)
-        plan = recipe.schedule(shard.count, chosen.seed), recipe.slopes
-        node = NodeFit(work, leaf, shard, blueprint, *plan, mono.target, mono.symmetries)
+        schedule = recipe.schedule(shard.count, chosen.seed)
+        node = NodeFit(
+            work, leaf, shard, blueprint, schedule, recipe.slopes, mono.target, mono.symmetries
+        )
         runner.train("Fitting the expert", stage_fits([node]))
         evidence, content = node.evidence(), files.read_bytes(node.expert_file)
     leaves, rows = list(mono.leaves), mono.envelopes.rows.clone()

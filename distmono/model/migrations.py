@@ -89,6 +89,8 @@ def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _signature(problem: str | None, grid: dict[str, Any], complex_: bool) -> dict[str, Any]:
-    shape = [kept.stop - kept.start for kept in Grid(**grid).unknowns] if problem else grid["shape"]
-    size = math.prod(shape)
-    return {"problem": problem, "grid": problem and grid, "size": size, "complex": complex_}
+    if problem is None:
+        size = math.prod(grid["shape"])
+        return {"problem": None, "grid": None, "size": size, "complex": complex_}
+    size = math.prod(kept.stop - kept.start for kept in Grid(**grid).unknowns)
+    return {"problem": problem, "grid": grid, "size": size, "complex": complex_}

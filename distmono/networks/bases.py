@@ -59,7 +59,6 @@ def pod(space: Space, rank: int, samples: Tensor) -> Tensor:
 
 def fourier(space: Space, rank: int) -> Tensor:
     """The lowest Fourier modes: sines and cosines on a periodic axis, and cosines on others."""
-
     free = ["periodic" if wraps else "neumann" for wraps in space.grid.periodic]
     grid = Grid(space.grid.shape, free, space.grid.extent, space.grid.placement)
     return _products(space, rank, lambda _, axis, count: waves(grid, axis, count)[1])

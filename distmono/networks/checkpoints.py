@@ -22,7 +22,8 @@ class Checkpoint:
     def __init__(self, path: str | None, device: torch.device) -> None:
         self._path, self._saved = path, time.monotonic()
         self._random = torch.cuda if device.type == "cuda" else torch.random
-        self._kind, self._where = device.type, [device] * (device.type == "cuda")
+        self._kind = device.type
+        self._where = [device] if device.type == "cuda" else []  # for the calls of `_random`
 
     def resume(self, state: Sequence[Tensor]) -> int:
         """Fill `state` from the file, if there is one, and return how many steps were done."""
@@ -37,9 +38,9 @@ class Checkpoint:
 
     @property
     def due(self) -> bool:
-        return (
-            bool(self._path) and team.current().leads and time.monotonic() - self._saved >= SECONDS
-        )
+        if self._path is None or not team.current().leads:
+            return False
+        return time.monotonic() - self._saved >= SECONDS
 
     def save(self, state: Sequence[Tensor], steps: int) -> None:
         assert self._path

@@ -40,16 +40,17 @@ def _recorded(folder: str) -> Iterator[_Record]:
 
     def record(step: int, losses: dict[str, float]) -> None:
         nonlocal start, last
-        start += last if step <= last else 0  # One network may be fitted in several rounds.
+        if step <= last:  # One network may be fitted in several rounds.
+            start += last
         last = step
         for name, loss in losses.items():
             writer.add_scalar(f"loss/{name}", loss, start + step)
         writer.flush()
 
     with ExitStack() as stack:
-        local = (
-            folder if files.is_local(folder) else stack.enter_context(tempfile.TemporaryDirectory())
-        )
+        local = folder
+        if not files.is_local(folder):
+            local = stack.enter_context(tempfile.TemporaryDirectory())
         with SummaryWriter(local, flush_secs=5) as writer:
             yield record
         if local != folder:
@@ -87,10 +88,11 @@ class Recording:
 
 def _run(run: Callable[[torch.device], None], folders: Sequence[str], device: torch.device) -> None:
     with ExitStack() as stack:
-        records = [
-            stack.enter_context(_recorded(folder)) for folder in folders if team.current().leads
-        ]
-        stack.callback(_records.reset, _records.set(records))
+        records = []
+        if team.current().leads:
+            records = [stack.enter_context(_recorded(folder)) for folder in folders]
+        token = _records.set(records)
+        stack.callback(_records.reset, token)
         run(device)
 
 

@@ -10,6 +10,7 @@ from torch.nn.functional import pad, silu
 
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
+from distmono.networks.padding import paddings
 from distmono.networks.precision import has_bfloat16
 from distmono.networks.space import Space
 
@@ -35,12 +36,15 @@ class CycleNetwork(nn.Module):
             raise InputError("a cycle's output needs all the axes of its input; use another expert")
         self.grid, self.target = grid, target
         self.output_grid = grid.with_shape(target.grid.shape[extra:])
-        self.register_buffer("positions", source.features().T.reshape(1, -1, *grid.shape), False)
+        self.register_buffer(
+            "positions", source.features().T.reshape(1, -1, *grid.shape), persistent=False
+        )
         self.patch = _strides(grid.shape) if math.prod(grid.shape) > _MOST_POINTS else None
         shapes = [_coarser(grid.shape) if self.patch else grid.shape]
         while max(shapes[-1]) > _COARSEST:
             shapes.append(_coarser(shapes[-1]))
-        widths = [width * max(2, min(level + 1, 4)) // 2 for level in range(len(shapes))]
+        growth = [1, 1, 1.5, *[2] * len(shapes)]
+        widths = [int(width * factor) for factor in growth[: len(shapes)]]
         inputs = source.channels + self.positions.shape[1]
         outputs = target.size // math.prod(self.output_grid.shape) * math.prod(self.patch or ())
         self.lift = _Convolution(grid, inputs, width, 5 if self.patch else 3, self.patch)
@@ -110,9 +114,7 @@ class _Convolution(nn.Module):
         strides: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        reach = kernel // 2
-        self.wrap = [reach * periodic for periodic in reversed(grid.periodic) for _ in range(2)]
-        zeros = [reach * (not periodic) for periodic in grid.periodic]
+        self.wrap, zeros = paddings(grid, kernel)
         convolution = getattr(nn, f"Conv{grid.ndim}d")
         self.convolution = convolution(inputs, outputs, kernel, strides or 1, zeros)
 
@@ -125,7 +127,7 @@ def _strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _coarser(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(-(-n // stride) for n, stride in zip(shape, _strides(shape), strict=True))
+    return tuple(math.ceil(n / stride) for n, stride in zip(shape, _strides(shape), strict=True))
 
 
 def _unfolded(coarse: Tensor, strides: Sequence[int], shape: Sequence[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The loop that fits any one network, which local and Ray training share."""
+"""The loop that fits one network of any kind, which local and Ray training share."""
 
 import itertools
 import math
@@ -89,9 +89,8 @@ def optimise(
         torch.manual_seed(schedule.seed)
         members, own = team.current(), list(real_state(network).values())
         members.follow(own)
-        best = torch.tensor(
-            _mean_loss(network, loss, validation, schedule, device), dtype=torch.float64
-        )
+        score = _mean_loss(network, loss, validation, schedule, device)
+        best = torch.tensor(score, dtype=torch.float64)
         kept, saved = weights(network), Checkpoint(checkpoint, device)
         state = [*own, *optimiser.moments(), *kept.values(), best]
         done = saved.resume(state)
@@ -124,11 +123,9 @@ def _gradients(losses: Tensor, parameters: Sequence[Tensor], schedule: Schedule)
     value, members = emphasised(losses, schedule.emphasis), team.current()
     gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
     found = [value.detach(), *map(_real, gradients)]
-    return (
-        members.means(found, emphases(losses, schedule.emphasis).sum())
-        if members.size > 1
-        else found
-    )
+    if members.size == 1:
+        return found
+    return members.means(found, emphases(losses, schedule.emphasis).sum())
 
 
 def _near(data: Sequence[Tensor], device: torch.device) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch.nn.functional import gelu, pad
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.networks.mlp import mlp
+from distmono.networks.padding import paddings
 from distmono.networks.space import Space
 
 _PADDING = 1.25
@@ -41,7 +42,7 @@ class FNO(nn.Module):
             raise InputError(f"an FNO's kernel must be odd, not {kernel}")
         self.grid, self.target = grid, target
         self.output_grid = grid.with_shape(target.grid.shape[extra:])
-        self.register_buffer("positions", source.features().view(*grid.shape, -1), False)
+        self.register_buffer("positions", source.features().view(*grid.shape, -1), persistent=False)
         self.lift = nn.Linear(source.channels + self.positions.shape[-1], width)
         self.spectral = nn.ModuleList(_Spectral(grid, modes, width) for _ in range(depth))
         self.local = nn.ModuleList(_Local(grid, kernel, width) for _ in range(depth))
@@ -104,9 +105,7 @@ class _Local(nn.Module):
 
     def __init__(self, grid: Grid, kernel: int, width: int) -> None:
         super().__init__()
-        reach = kernel // 2
-        self.wrap = [reach * periodic for periodic in reversed(grid.periodic) for _ in range(2)]
-        zeros = [reach * (not periodic) for periodic in grid.periodic]
+        self.wrap, zeros = paddings(grid, kernel)
         convolution = getattr(nn, f"Conv{grid.ndim}d")
         self.convolution = convolution(width, width, kernel, padding=zeros)
 

@@ -59,7 +59,7 @@ class Optimiser:
         joined = {shape: self._joined(gradients, own) for shape, own in self._groups.items()}
         size = torch.stack([part.norm(dim=1) for part in joined.values()], dim=1).norm(dim=1)
         share = (self._clip / size).clamp_max_(1).nan_to_num_(0)[:, None]
-        rates = rates.to(share)[:, None] * (share > 0)
+        rates = rates.to(share)[:, None].where(share > 0, 0)
         kept = 1 - rates * self._decay
         for shape, gradient in joined.items():
             gradient, mean = gradient.mul_(share).nan_to_num_(0), self._means[shape][:live]
@@ -73,7 +73,8 @@ class Optimiser:
                 start = end
 
     def _adam(self, gradient: Tensor, mean: Tensor) -> Tensor:
-        (first, second), square = _BETAS, self._square[: len(mean)]
+        first, second = _BETAS
+        square = self._square[: len(mean)]
         mean.lerp_(gradient, 1 - first)
         square.lerp_(gradient.square_(), 1 - second)
         of_mean, of_square = 1 - self._powers.mul_(self._betas)
@@ -100,7 +101,8 @@ def _muon(gradient: Tensor, momentum: Tensor, shape: tuple[int, int]) -> Tensor:
 
 def orthogonalised(matrices: Tensor) -> Tensor:
     """Newton-Schulz steps that bring the singular values of (count, rows, columns) near one."""
-    tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _NEWTON_SCHULZ
+    a, b, c = _NEWTON_SCHULZ
+    tall = matrices.shape[1] > matrices.shape[2]
     x = matrices / matrices.flatten(1).norm(dim=1).add_(1e-20)[:, None, None]
     x = x.mT if tall else x
     # Torch picks a kernel for smaller bfloat16 matrices by their number, and rounds differently.

@@ -4,7 +4,9 @@ A small network's step is mostly overhead, which a stack shares. Its members sha
 each has its own data, schedule and optimiser state, so its result does not depend on the others.
 """
 
+import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -57,7 +59,7 @@ class Member:
         `network` must have been adapted.
         """
         rank, shape = len(network.decoder), network.target.shape
-        width = rank + 1 + -(rank + 1) % _ALIGNMENT
+        width = rank + 1 + _padding(rank + 1)
         images = loss.images(network.decoder.double().view(-1, *shape))
         bases = [torch.linalg.qr(image.T) for image in images]
 
@@ -66,8 +68,8 @@ class Member:
             return torch.cat(list(map(block, *blocks)))
 
         def block(x: Tensor, y: Tensor) -> Tensor:
-            columns = [torch.addmm(network.offset, x.flatten(1), network.encoder.T)]
-            columns[0] = pad(columns[0], (0, -len(network.offset) % _ALIGNMENT))
+            coefficients = torch.addmm(network.offset, x.flatten(1), network.encoder.T)
+            columns = [pad(coefficients, (0, _padding(len(network.offset))))]
             centred = loss.images(y - network.mean.view(shape))
             for image, (basis, _) in zip(centred, bases, strict=True):
                 along = image @ basis.float()
@@ -75,9 +77,8 @@ class Member:
                 columns += [pad(along, (0, width - 1 - along.shape[1])), missed]
             return torch.cat([*columns, torch.stack(loss.factors(y), dim=1)], dim=1)
 
-        frames = torch.stack(
-            [pad(r.T, (0, width - len(r), 0, -rank % _ALIGNMENT)) for _, r in bases], dim=1
-        ).float()
+        triangles = [pad(r.T, (0, width - len(r), 0, _padding(rank))) for _, r in bases]
+        frames = torch.stack(triangles, dim=1).float()
         return cls(network, schedule, frames, reduced(*training), reduced(*validation))
 
     def parameters(self) -> list[Tensor]:
@@ -104,12 +105,17 @@ def optimise_stack(
     courses = [member.schedule.checked_places() for member in stack]
     saved = Checkpoint(checkpoint, device)
     done = saved.resume(fit.state)
-    for steps, rows in enumerate(_batches(stack, device, lambda: live), 1):
-        places = [place for course in courses[:live] if (place := next(course, None))]
+    batches = _Batches(stack, device)
+    for steps in itertools.count(1):
+        rows = batches.draw(live)
+        upcoming = [next(course, None) for course in courses[:live]]
+        places = [place for place in upcoming if place is not None]
         if steps <= done:
             continue
-        yield from ((order[at], fit.finish(at)) for at in range(len(places), live))
-        if not (live := len(places)):
+        for at in range(len(places), live):  # These have no step left.
+            yield order[at], fit.finish(at)
+        live = len(places)
+        if live == 0:
             return
         rates = [stack[at].schedule.rate(place) for at, (place, _) in enumerate(places)]
         if device.type == "cuda":
@@ -118,9 +124,10 @@ def optimise_stack(
                 step, width = Graphed(fit.step, device), live
             rates += [0.0] * (width - live)
         values = step(rows, devices.moved(torch.tensor(rates), device))
-        for at in (at for at, (_, checked) in enumerate(places) if checked):
-            found = fit.check(at)
-            curves.note(int(places[at][0]), order[at], training=values[at], validation=found)
+        for at, (place, checked) in enumerate(places):
+            if checked:
+                found = fit.check(at)
+                curves.note(int(place), order[at], training=values[at], validation=found)
         if live == len(stack) and saved.due:
             saved.save(fit.state, steps)
 
@@ -135,7 +142,7 @@ class _Stack:
     def __init__(self, members: Sequence[Member], device: torch.device) -> None:
         self._own, self._schedule = [one.parameters() for one in members], members[0].schedule
         self._parameters = [
-            _padded(torch.stack(parts), at % 2 == 0).to(device)
+            _padded(torch.stack(parts), is_matrix=at % 2 == 0).to(device)
             for at, parts in enumerate(zip(*self._own, strict=True))
         ]
         self._frames = torch.stack([member.frames for member in members]).to(device)
@@ -163,10 +170,9 @@ class _Stack:
         """A member's validation loss. Its state is kept if that is its best so far."""
         found = self._score(at)
         better = found < self._best[at]
-        for kept, now in zip(
-            (self._best, *self._kept), (found, *(p[at] for p in self._parameters)), strict=True
-        ):
-            kept[at] = now.where(better, kept[at])
+        self._best[at] = found.where(better, self._best[at])
+        for kept, current in zip(self._kept, self._parameters, strict=True):
+            kept[at] = current[at].where(better, kept[at])
         return found
 
     def finish(self, at: int) -> float:
@@ -181,8 +187,15 @@ class _Stack:
         return _losses(self._validation[at][None], *alone).mean().nan_to_num(math.inf, math.inf)
 
 
-def _padded(stack: Tensor, rows_too: bool) -> Tensor:
-    return pad(stack, (0, -stack.shape[2] % _ALIGNMENT, 0, -stack.shape[1] % _ALIGNMENT * rows_too))
+def _padding(size: int) -> int:
+    """How many zeros bring `size` up to a multiple of the alignment."""
+    return -size % _ALIGNMENT
+
+
+def _padded(stack: Tensor, is_matrix: bool) -> Tensor:
+    """Pad the members' matrices on both axes, or their biases along their one row."""
+    rows = _padding(stack.shape[1]) if is_matrix else 0
+    return pad(stack, (0, _padding(stack.shape[2]), 0, rows))
 
 
 def _losses(rows: Tensor, frames: Tensor, *parameters: Tensor) -> Tensor:
@@ -196,28 +209,32 @@ def _losses(rows: Tensor, frames: Tensor, *parameters: Tensor) -> Tensor:
     return (((gaps * gaps).sum(3) + 1e-30).sqrt() * factors).sum(2)
 
 
-def _batches(
-    stack: Sequence[Member], device: torch.device, live: Callable[[], int]
-) -> Iterator[Tensor]:
-    """Each step's rows, (members, batch), of the members' training data laid end to end.
+class _Batches:
+    """Each step's rows of the members' training data, which is laid end to end."""
 
-    Only the first `live()` members get new rows.
-    """
-    size = stack[0].schedule.batch_size
-    counts = torch.tensor([len(member.training) for member in stack])
-    streams = [_shuffled(len(m.training), _STEPS_A_DRAW * size, m.schedule.seed) for m in stack]
-    own = torch.zeros(len(stack), _STEPS_A_DRAW * size, dtype=torch.long)
-    while True:
-        own[: live()] = torch.stack([next(stream) for stream in streams[: live()]])
-        rows = own + (counts.cumsum(0) - counts)[:, None]
-        yield from devices.moved(rows, device).view(len(stack), -1, size).unbind(1)
+    def __init__(self, stack: Sequence[Member], device: torch.device) -> None:
+        self._size, self._device = stack[0].schedule.batch_size, device
+        counts = torch.tensor([len(member.training) for member in stack])
+        self._starts = (counts.cumsum(0) - counts)[:, None]
+        length = _STEPS_A_DRAW * self._size
+        self._streams = [_shuffled(len(one.training), length, one.schedule.seed) for one in stack]
+        self._own = torch.zeros(len(stack), length, dtype=torch.long)
+        self._waiting = deque[Tensor]()
+
+    def draw(self, live: int) -> Tensor:
+        """The next step's rows, (members, batch). Only the first `live` members get new ones."""
+        if not self._waiting:
+            self._own[:live] = torch.stack([next(stream) for stream in self._streams[:live]])
+            rows = devices.moved(self._own + self._starts, self._device)
+            self._waiting.extend(rows.view(len(rows), -1, self._size).unbind(1))
+        return self._waiting.popleft()
 
 
 def _shuffled(count: int, size: int, seed: int) -> Iterator[Tensor]:
     """Endless passes over `count` rows, each in a new order, `size` rows at a time."""
     generator, rows = torch.Generator().manual_seed(seed), torch.zeros(0, dtype=torch.long)
     while True:
-        passes = range(-((len(rows) - size) // count))
+        passes = range(math.ceil((size - len(rows)) / count))
         rows = torch.cat([rows, *(torch.randperm(count, generator=generator) for _ in passes)])
         yield rows[:size]
         rows = rows[size:]

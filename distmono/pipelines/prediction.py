@@ -84,14 +84,16 @@ def _inputs(
 ) -> Iterator[dict[str, np.ndarray]]:
     """Checked blocks of a mixture's inputs."""
     own, parts = mono.source.keys, mono.source.parts
-    keys = as_keys(x) or (own if own[1:] else (_input_key(arrays, own[0]),))
+    keys = as_keys(x)
+    if not keys:
+        keys = own if len(own) > 1 else (_input_key(arrays, own[0]),)
     with files.about(str(data)):
         if len(keys) != len(own):
             raise InputError(f"the model's inputs are {', '.join(own)}; name as many with --x")
         for key, part in zip(keys, parts, strict=True):
             if key not in arrays.shapes:
                 raise InputError(f"there is no array {key!r}, only {arrays.shapes}; {_REMEDY}")
-            if not (arrays.shapes[key] or (0,))[0]:
+            if len(arrays.shapes[key]) == 0 or arrays.shapes[key][0] == 0:
                 raise InputError(f"{key} holds no samples")
             for remark in remarks(data, arrays, key, part):
                 note(remark)
@@ -104,13 +106,11 @@ def _inputs(
 def _input_key(arrays: files.Arrays, trained: str) -> str:
     """The name that the model was trained on, or else the only name, or else a usual one."""
     names = list(arrays.shapes)
-    if trained in arrays.shapes:
+    if trained in names:
         return trained
-    return (
-        names[0]
-        if len(names) == 1
-        else next((x for x, _ in USUAL_KEYS if x in arrays.shapes), trained)
-    )
+    if len(names) == 1:
+        return names[0]
+    return next((x for x, _ in USUAL_KEYS if x in names), trained)
 
 
 def _blocks(
@@ -121,9 +121,8 @@ def _blocks(
         block = {}
         for key, part in zip(keys, source.parts, strict=True):
             # A lone sample is read whole, so that the error shows its real shape.
-            whole = part.points_of(arrays.shapes[key]) is None and len(arrays.shapes[key]) <= len(
-                part.shape()
-            )
+            shape = arrays.shapes[key]
+            whole = part.points_of(shape) is None and len(shape) <= len(part.shape())
             block[part.key] = arrays.read(key, slice(None) if whole else slice(start, start + step))
         with files.about(path, start):
             source.encode(source.arrange(block))

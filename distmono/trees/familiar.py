@@ -19,7 +19,7 @@ _QUANTILE = 0.99
 _MARGIN = 1.1
 # Inputs are scaled to unit spread, so this much is round-off.
 _NEGLIGIBLE = 1e-4
-_SLIGHT_DETAIL = 1e-2
+_SLIGHT_DETAIL = 1e-2  # Resampling may always lose this much of an input.
 
 
 def usual_limit(sizes: Tensor, margin: float) -> Tensor:

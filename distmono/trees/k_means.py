@@ -21,7 +21,8 @@ def k_means(points: Tensor, most: int, smallest: int, generator: torch.Generator
             for centres in tries:
                 if nearest(points, centres)[1].bincount(minlength=len(centres)).min() >= smallest:
                     return centres
-        # A few outliers drew a centre of their own every time, so they lose their say.
+        # A few outliers drew a centre of their own every time, so only the largest cluster's points
+        # choose the next centres.
         labels = nearest(voters, tries[0])[1]
         voters = voters[labels == labels.mode().values]
     return points[:0]

@@ -29,4 +29,5 @@ class Prediction(_Answer):
         return self._asdict() | ({} if self.error is None else {"error": self.error})
 
 
-Prediction.error = None  # for the copies that a named tuple's own methods make
+# A named tuple's own methods, such as `_replace`, make copies without calling `__new__`.
+Prediction.error = None

@@ -59,7 +59,7 @@ def test_parameters_of_one_size_are_no_field(count):
     ],
 )
 def test_short_fields_are_fields(x):
-    assert fitted({"x": x}, x.cumsum(1), steps=1)[0].info()["input"]["has_grid"]
+    assert fitted({"x": x}, x.cumsum(1), steps=1)[0].info()["inputs"][0]["has_grid"]
 
 
 def test_parameters_that_span_decades_are_taken_by_their_logarithms(tmp_path):
@@ -109,7 +109,7 @@ def test_many_channels_in_different_units(axis):
     parts = [smooth(seed) for seed in range(5)]
     x = np.stack([part * 1e3**n for n, part in enumerate(parts)], axis)
     model, error = fitted({"x": x}, sum(parts))
-    assert (model.info()["input"]["channels"], error < 0.05) == (5, True)
+    assert (model.info()["inputs"][0]["channels"], error < 0.05) == (5, True)
 
 
 @pytest.mark.parametrize(("level", "kind"), [(0, np.float32), (300, np.float32), (3e9, np.float64)])

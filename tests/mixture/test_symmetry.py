@@ -205,7 +205,7 @@ def test_a_far_boundary_that_is_not_stored_is_added_for_the_mirror(tmp_path):
     model = dm.load(tmp_path / "model")
     info = model.info()
     assert (info["symmetries"], model.mono.source.space.grid) == (["mirror"], dm.Grid(13))
-    assert (info["input"]["shape"], info["output"]["placement"]) == ([12], "near-end")
+    assert (info["inputs"][0]["shape"], info["output"]["placement"]) == ([12], "near-end")
     assert gap(model.predict(fine[:, :-1:2]), truth[:, :-1:2]) < 0.03
     assert gap(model.predict(fine[:, :-1]), truth[:, :-1]) < 0.03
     pytest.importorskip("onnxruntime")

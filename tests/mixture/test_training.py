@@ -217,9 +217,12 @@ def test_placement_is_read_from_where_the_output_vanishes(placement):
     x = np.random.default_rng(0).normal(size=(20, 1, 1)) * (1 + t[:, None] + t)
     data = {"x": x, "y": x * np.outer(t - t**2, t - t**2)}
     info = dm.fit(data, steps=1).info()
-    assert (info["input"]["placement"], info["input"]["periodic"]) == (placement, [False] * 2)
+    assert (info["inputs"][0]["placement"], info["inputs"][0]["periodic"]) == (
+        placement,
+        [False] * 2,
+    )
     assert f"placement {placement}" in info["assumed"][0]
-    assert dm.fit(data, steps=1, placement="centres").info()["input"]["placement"] == "centres"
+    assert dm.fit(data, steps=1, placement="centres").info()["inputs"][0]["placement"] == "centres"
 
 
 def test_coordinates_in_the_file_set_the_extent():
@@ -257,7 +260,7 @@ def test_real_darcy_files(real_data, monkeypatch):
     model = dm.fit(folder / "darcy_train_16.pt", steps=160)
     assert model.info()["symmetries"] == ["mirror", "swap"]
     assert model.info()["expert"]["kind"] == "cycle"
-    assert model.info()["input"]["placement"] == "near-end"
+    assert model.info()["inputs"][0]["placement"] == "near-end"
     for name in ("darcy_test_16.pt", "darcy_test_32.pt"):
         assert evaluate(model, str(folder / name))["mean_error"] < 0.14
 

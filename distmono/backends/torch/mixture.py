@@ -100,7 +100,6 @@ def descend(
     + sizes[child]` is least, the first on a tie. Rows are padded with their first entry, and a
     leaf leads to itself.
     """
-
     if not points.is_cpu:
         return _descend_at_once(points, directions, sizes, onward)
 
@@ -130,8 +129,8 @@ def _descend_at_once(
     """
     lengths, children = (resident_array(table, points.device) for table in (sizes, onward))
     height, level = 0, np.zeros(1, np.int64)
-    while not np.array_equal(below := np.unique(onward[level]), level):
-        height, level = height + 1, below
+    while (onward[level, 0] != level).any():  # Some node of this level has children.
+        height, level = height + 1, np.unique(onward[level])
     found = []
     for some in points.split(max(1, _MOST_SCORES // max(len(onward), points.shape[1]))):
         scores = torch.addmm(lengths, some.double(), resident(directions, points.device).T)
@@ -153,15 +152,17 @@ def ask_experts(
     answers, waiting = list[Tensor](), list[tuple[Perceptron, Tensor]]()
     for leaf, group in zip(groups, inputs, strict=True):
         network = expert(leaf)
-        weights = network.weights.numel() if isinstance(network, Perceptron) else _STACK_WEIGHTS
+        weights = network.weights.numel() if isinstance(network, Perceptron) else math.inf
         stacks = 64 * weights <= _STACK_WEIGHTS and len(group) <= _STACK_ROWS
         if waiting and (not stacks or len(waiting) * weights >= _STACK_WEIGHTS):
-            answers, waiting = answers + _ask_stack(waiting), []
+            answers += _ask_stack(waiting)
+            waiting = []
         if stacks:
             waiting.append((network, group))
         else:
             answers += map(network, group.split(max(1, chunk // x[0].numel())))
-    answers += _ask_stack(waiting) if waiting else []
+    if waiting:
+        answers += _ask_stack(waiting)
     return torch.cat(answers).index_select(0, order.argsort())
 
 

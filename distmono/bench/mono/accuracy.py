@@ -93,20 +93,23 @@ def fitted(
     """
     name = work_name(study.problem.name, study.problem, study.samples, settings, seed)
     folder = files.join(work, name)
-    if not files.exists(record := files.join(folder, "seconds.json")):
-        chosen = MixtureSettings.of(seed=seed, **settings | ({"leaves": 1} if seconds else {}))
+    record = files.join(folder, "seconds.json")
+    if not files.exists(record):
+        if seconds:
+            settings = settings | {"leaves": 1}
+        chosen = MixtureSettings.of(seed=seed, **settings)
         data, declared = study.training(), study.problem.symmetries
         with tempfile.TemporaryDirectory() as scratch:
             watch = Stopwatch(CPU)
-            candidates = prepare(data, chosen, scratch, study.grids, None, declared)
+            candidates = prepare(data, chosen, scratch, study.grids, declared=declared)
             if seconds:
-                (node,), watch = candidates.fits, Stopwatch(CPU)
+                watch = Stopwatch(CPU)
+                (node,) = candidates.fits
                 timed: dict[str, Any] = vars(node.schedule) | {"steps": 10000, "checks": 3}
                 node = replace(node, schedule=_Timed(**timed, seconds=seconds))
                 candidates = replace(candidates, fits=[node])
-            Model(candidates.finished(LocalRunner())).save(
-                files.join(folder, "model"), overwrite=True
-            )
+            model = Model(candidates.finished(LocalRunner()))
+            model.save(files.join(folder, "model"), overwrite=True)
         files.write_json(record, watch.elapsed)
     return load(files.join(folder, "model")), files.read_json(record)
 
@@ -125,7 +128,8 @@ class _Timed(Schedule):
 
 
 def _as_large_as(study: Study, parameters: int) -> dict[str, int]:
-    (source, target), fixed = map(Space, study.grids), study.large or {}
+    source, target = map(Space, study.grids)
+    fixed = study.large or {}
 
     def size(width: int) -> int:
         network = Blueprint("coefficient", source, target, fixed | {"width": width}).build()

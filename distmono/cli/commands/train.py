@@ -106,11 +106,12 @@ def command(
         "x": x,
         "y": y,
         "placement": placement,
+        "parameters": parameters,
+        "groups": groups,
+        "symmetries": symmetry,
     }
-    named |= {"parameters": parameters, "groups": groups, "symmetries": symmetry}
-    values: dict[str, Any] = (
-        {"seed": seed} | _parsed(others or []) | {k: v for k, v in named.items() if v}
-    )
+    values: dict[str, Any] = {"seed": seed} | _parsed(others or [])
+    values |= {name: value for name, value in named.items() if value}
     source = excerpt.of(data, samples, stride, time, shape)
     if retrain is not None:
         old = load(out)
@@ -133,14 +134,13 @@ def command(
         # Unless workers are to read the data, bad data is refused before Ray starts.
         connect = cache(lambda: stack.enter_context(options.connect(address, work, gpus, workers)))
         readers = connect() if workers_can_read(source) else None
-        candidates = prepare(source, settings, work, None, readers, getattr(kind, "symmetries", ()))
-        inputs = candidates.survey.source
-        grid = inputs.field.grid if inputs.field else inputs.space.grid
-        own = (
-            Grid(grid.shape, grid.boundary, grid.extent)
-            if kind and problems.has_grid(kind)
-            else None
-        )
+        declared = getattr(kind, "symmetries", ())
+        candidates = prepare(source, settings, work, readers=readers, declared=declared)
+        own = None
+        if kind and problems.has_grid(kind):
+            inputs = candidates.survey.source
+            grid = inputs.field.grid if inputs.field else inputs.space.grid
+            own = Grid(grid.shape, grid.boundary, grid.extent)
         equation = problems.create(problem, own, {}) if problem else None
         mono = candidates.finished(Recording(connect(), tensorboard) if tensorboard else connect())
     Model(mono, problem=equation).save(out, overwrite=overwrite)
@@ -163,5 +163,10 @@ def _parsed(assignments: list[str]) -> dict[str, Any]:
             value = json.loads(text)
         except ValueError:
             value = text
-        (inner if name.startswith("options.") else values)[name.removeprefix("options.")] = value
-    return values | ({"options": inner} if inner else {})
+        if name.startswith("options."):
+            inner[name.removeprefix("options.")] = value
+        else:
+            values[name] = value
+    if inner:
+        values["options"] = inner
+    return values

@@ -13,12 +13,13 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-_SKETCH = 12
-_MOST_ARRIVALS = 4  # at one state; more is a state of rest, which unrelated runs may share
-_LEAST_CHAINED = 1 / 16
+_SKETCH = 12  # numbers a sample
+# A state in which more steps than this end is a state of rest, which unrelated runs may share.
+_MOST_ARRIVALS = 4
+_LEAST_CHAINED = 1 / 16  # the share of the outputs that must also be inputs
 _FEWEST_RUNS = 4
-_PROBES = 128
-_ISOLATION = 2
+_PROBES = 128  # how many steps are compared with the distance to the nearest other run
+_ISOLATION = 2  # how many times a step's length that distance must be
 
 
 def sketch(batch: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.errors import InputError
+from distmono.core.grid import Grid
 from distmono.mixture import MoNO, Symmetries
 from distmono.mixture.evidence import FEWEST, beats
 from distmono.mixture.training.roles import TRAINING, VALIDATION
@@ -53,10 +54,10 @@ def verified(found: Survey, names: Sequence[str], demanded: bool) -> tuple[Symme
             )
             continue
         for place in places:
-            errors = _errors(found, kept)[0] if errors is None else errors
-            where = (
-                f"{name} of ax{'is' if len(place) == 1 else 'es'} {' and '.join(map(str, place))}"
-            )
+            if errors is None:
+                errors = _errors(found, kept)[0]
+            axes = f"axis {place[0]}" if len(place) == 1 else f"axes {place[0]} and {place[1]}"
+            where = f"{name} of {axes}"
             for proposed, remark in _candidates(kept, name, place):
                 candidate = proposed.suited_to(found.x)
                 aligned, told = _errors(found, candidate, place[0] if name == "shift" else None)
@@ -71,7 +72,7 @@ def verified(found: Survey, names: Sequence[str], demanded: bool) -> tuple[Symme
 
 def guessed(found: Survey) -> Symmetries | None:
     """The symmetries that the data does not contradict, if together they clearly help."""
-    kept = verified(found, list(_NEEDS), False)[0]
+    kept = verified(found, list(_NEEDS), demanded=False)[0]
     if not kept.names():
         return None
     none = replace(kept, shifts=(), mirrors=(), swaps=())
@@ -93,13 +94,11 @@ def leaves_a_pattern(found: Survey, mono: MoNO) -> bool:
     labels, misses = _misses(found, mono, rows)
     sizes = label_sizes(labels[count:].norm(dim=1))
     aligned, frame = mono.symmetries.align(found.x[rows])
-    given, symmetric = (
-        _regression(_kernel(x, count), y, _NOISY_RIDGES, sizes)
-        for x, y in ((found.x[rows], misses), (aligned, mono.symmetries.follow(misses, frame)))
-    )
-    return beats(given, misses[count:].flatten(1).norm(dim=1) / sizes) and bool(
-        given.mean() < symmetric.mean()
-    )
+    moved = mono.symmetries.follow(misses, frame)
+    as_given = _regression(_kernel(found.x[rows], count), misses, _NOISY_RIDGES, sizes)
+    as_aligned = _regression(_kernel(aligned, count), moved, _NOISY_RIDGES, sizes)
+    unexplained = misses[count:].flatten(1).norm(dim=1) / sizes
+    return beats(as_given, unexplained) and bool(as_given.mean() < as_aligned.mean())
 
 
 @torch.no_grad()
@@ -122,11 +121,12 @@ def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]
         return []
     grids = [kept.source.grid, kept.target.grid] if kept.moves_output else [kept.source.grid]
     masks = [part.mask for part in (*found.source.parts, found.target) if part.mask is not None]
-    axes = [
-        axis
-        for axis in range(-min(grid.ndim for grid in grids), 0)
-        if len({(grid.periodic[axis], grid.extent[axis]) for grid in grids}) == 1
-    ]
+
+    def length(grid: Grid, axis: int) -> tuple[float, bool]:
+        return grid.extent[axis], grid.periodic[axis]
+
+    shared = range(-min(grid.ndim for grid in grids), 0)
+    axes = [axis for axis in shared if length(grids[0], axis) == length(grids[-1], axis)]
     if name == "shift":
         return [(axis,) for axis in axes if grids[0].periodic[axis] and not masks]
     if name == "mirror":
@@ -134,7 +134,9 @@ def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]
     return [
         (a, b)
         for a, b in combinations(axes, 2)
-        if all(len({(g.shape[n], g.extent[n], g.periodic[n]) for n in (a, b)}) == 1 for g in grids)
+        if all(
+            grid.shape[a] == grid.shape[b] and length(grid, a) == length(grid, b) for grid in grids
+        )
         and (a in kept.shifts) == (b in kept.shifts)
         and all(torch.equal(mask, mask.transpose(a, b)) for mask in masks)
     ]

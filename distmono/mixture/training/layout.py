@@ -14,6 +14,7 @@ from distmono.core.grid import Grid
 from distmono.files.coordinates import coordinate_spacing
 from distmono.files.excerpts import MOST_CHANNELS
 from distmono.mixture import Encoding, geometry
+from distmono.mixture.domain import COORDINATES
 from distmono.mixture.encoding import vector_space
 from distmono.mixture.training.pairs import Pairs
 from distmono.mixture.training.settings import MixtureSettings
@@ -40,6 +41,7 @@ def provisional(
     mask, shape = getattr(settings, f"{side}_mask"), list(pairs.arrays.shapes[key])
     first = pairs.arrays.read(key, slice(max(8, _GLIMPSE_VALUES // math.prod(shape[1:]))))
     complex_ = first.dtype.kind == "c"
+    real_parts = 2 if complex_ else 1
     glimpse = _glimpse(first)
     plain = key in settings.parameters or len(shape) == 1
     if grid and not plain:
@@ -51,7 +53,7 @@ def provisional(
             assumed.append(f"{key} is taken as {shape[1]} parameters, with no grid: {reason}.")
     if plain:
         _refuse_a_stride(pairs, key)
-        space = vector_space(math.prod(shape[1:]), 1 + complex_)
+        space = vector_space(math.prod(shape[1:]), real_parts)
         return _in_own_units(key, space, None, None, tuple(shape[1:]), complex_)
     mixed_axes = [
         axis
@@ -62,7 +64,7 @@ def provisional(
     channels = 1 if axis is None else shape.pop(axis)
     if dimensions is None and channels > 1:
         assumed.append(f"{key} has {channels} channels, on axis {axis}.")
-    space = Space(Entries(tuple(shape[1:])), channels * (1 + complex_))
+    space = Space(Entries(tuple(shape[1:])), channels * real_parts)
     return _in_own_units(key, space, axis, pairs.mask(mask, space.grid.shape), None, complex_)
 
 
@@ -110,7 +112,7 @@ def _in_own_units(
     complex_: bool,
 ) -> Encoding:
     ones = torch.ones(space.channels, *[1] * len(space.points.shape), dtype=torch.float64)
-    return Encoding(key, space, axis, ones, 0 * ones, mask, plain, complex_)
+    return Encoding(key, space, axis, ones, torch.zeros_like(ones), mask, plain, complex_)
 
 
 def _refuse_a_stride(pairs: Pairs, key: str) -> None:
@@ -129,25 +131,28 @@ def infer_grids(
     """
     every = [fields for _, fields in named]
     x, shared = every[0], min(fields.ndim for fields in every) - 2
-    periodic = {
-        axis: axis >= -shared and settings.periodic
-        if settings.periodic is not None
-        else all(geometry.looks_periodic(f, axis) for f in every if f.ndim - 2 >= -axis)
-        for axis in range(2 - max(fields.ndim for fields in every), 0)
-    }
+
+    def is_periodic(axis: int) -> bool:
+        if settings.periodic is not None:
+            return settings.periodic and axis >= -shared
+        with_axis = (fields for fields in every if fields.ndim - 2 >= -axis)
+        return all(geometry.looks_periodic(fields, axis) for fields in with_axis)
+
+    most_axes = max(fields.ndim for fields in every) - 2
+    periodic = {axis: is_periodic(axis) for axis in range(-most_axes, 0)}
     if settings.periodic is None and any(periodic.values()):
         which = ", ".join(str(axis) for axis, wraps in periodic.items() if wraps)
         assumed.append(f"Periodic along axis {which}: the data joins up smoothly there.")
 
     spacings, placement, reason = {}, None, ""
-    for axis, name in zip(range(2 - x.ndim, 0), "xyz", strict=False):
-        key = f"{name}-coordinate"
+    for axis, key in zip(range(2 - x.ndim, 0), COORDINATES, strict=False):
         if pairs.arrays.shapes.get(key) == (x.shape[axis],):
             spacings[axis], placement = coordinate_spacing(key, pairs.arrays.read(key))
             reason = "the file's coordinates say so"
     bounded = [axis for axis in range(-shared, 0) if not periodic[axis]]
     for key, fields in reversed(named):
-        if not placement and (placement := geometry.vanishing_placement(fields, bounded)):
+        if not placement:
+            placement = geometry.vanishing_placement(fields, bounded)
             reason = f"{key} dies away just where that puts the boundary"
     if not placement:
         placement, reason = "ends", "nothing in the data says otherwise"
@@ -155,10 +160,16 @@ def infer_grids(
         assumed.append(geometry.placement_note(placement, reason))
     placement = settings.placement or placement
 
+    def length(axis: int) -> float:
+        if axis not in spacings:
+            return 1.0
+        has_both_ends = placement == "ends" and not periodic[axis]
+        cells = x.shape[axis] - 1 if has_both_ends else x.shape[axis]
+        return float(f"{spacings[axis] * cells:.6g}")
+
     def grid(fields: Tensor) -> Grid:
         axes = range(2 - fields.ndim, 0)
-        cells = {a: x.shape[a] - (placement == "ends" and not periodic[a]) for a in spacings}
-        extent = [float(f"{spacings[a] * cells[a]:.6g}") if a in spacings else 1.0 for a in axes]
+        extent = [length(axis) for axis in axes]
         boundary = ["periodic" if periodic[axis] else "dirichlet" for axis in axes]
         return Grid(fields.shape[2:], boundary, extent, placement)
 

@@ -1,12 +1,11 @@
 """Fitting the experts of nodes, alone or as a stack, and recording the evidence for each."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -31,6 +30,7 @@ from distmono.networks.losses import label_sizes, relative_errors
 from distmono.networks.stacking import Member, optimise_stack
 from distmono.trees import Envelopes, bounds
 from distmono.work import team
+from distmono.work.fingerprints import fingerprint
 from distmono.work.runner import Stacking, StagedFit
 from distmono.work.timing import CPU, Stopwatch
 
@@ -55,6 +55,17 @@ class Evidence:
     validation: bounds.Errors
     calibration: bounds.Errors
     seconds: float
+
+
+class Fitted(NamedTuple):
+    """A node's expert, and its row of `Envelopes`.
+
+    `honest` is false if the node had no training samples, and was fitted to its held-out ones.
+    """
+
+    expert: nn.Module
+    envelope: Tensor
+    honest: bool
 
 
 @dataclass(frozen=True)
@@ -83,22 +94,27 @@ class NodeFit:
 
     def evidence(self) -> Evidence:
         record = files.read_tensors(self.evidence_file)
-        chose, checks = (record["role"] == role for role in (VALIDATION, CALIBRATION))
-        errors = record["errors"][chose]
+
+        def held_out(role: int) -> bounds.Errors:
+            rows = record["role"] == role
+            return bounds.Errors(
+                record["own"][rows], record["features"][rows], record["group"][rows]
+            )
+
+        errors = record["errors"][record["role"] == VALIDATION]
         mean = float(errors.mean())
-        leaf = Leaf(
-            self.shard.count, mean if math.isfinite(mean) else None, *record["sizes"].tolist()
-        )
-        held = (
-            bounds.Errors(record["own"][rows], record["features"][rows], record["group"][rows])
-            for rows in (chose, checks)
-        )
+        parameters, size = record["sizes"].tolist()
         return Evidence(
-            leaf, errors, record["envelope"], next(held), next(held), float(record["seconds"])
+            leaf=Leaf(self.shard.count, mean if math.isfinite(mean) else None, parameters, size),
+            errors=errors,
+            envelope=record["envelope"],
+            validation=held_out(VALIDATION),
+            calibration=held_out(CALIBRATION),
+            seconds=float(record["seconds"]),
         )
 
     def loss(self) -> RelativeLoss:
-        slopes = self.slopes * (self.target.plain is None)
+        slopes = self.slopes if self.target.plain is None else 0.0
         return RelativeLoss(self.target.space, self.target.mask, slopes)
 
 
@@ -132,62 +148,62 @@ def fit_nodes(fits: Sequence[NodeFit], device: torch.device) -> None:
     """Fit the nodes' experts, and write each one's files as soon as it is done."""
     watch, steps, shares = Stopwatch(CPU), [fit.schedule.steps for fit in fits], [0.0] * len(fits)
     waiting = set(range(len(fits)))
-    for number, (expert, envelope, honest) in fitted(fits, device):
+    for number, result in fitted(fits, device):
         if not team.current().leads:
             continue
-        fit, state = fits[number], weights(expert)
+        fit, state = fits[number], weights(result.expert)
         content = safetensors.torch.save(state)
-        record = measured(fit, fit.shard, expert, envelope, device)
-        if not honest:  # An expert that had to be fitted to its held-out samples has no evidence.
+        record = measured(fit, fit.shard, result, device)
+        if not result.honest:  # Errors on the samples that it was fitted to are no evidence.
             record["errors"][:] = record["own"][:] = torch.nan
+        # The time since the last one ended is shared among those that were still being fitted.
         spent, work = watch.elapsed - sum(shares), sum(steps[other] for other in waiting)
         for other in waiting:
             shares[other] += spent * steps[other] / work
         waiting.remove(number)
         record["sizes"] = torch.tensor([sum(part.numel() for part in state.values()), len(content)])
-        record |= {"envelope": envelope, "seconds": torch.tensor(shares[number])}
+        record |= {"envelope": result.envelope, "seconds": torch.tensor(shares[number])}
         files.write_bytes(fit.expert_file, content)
         files.write_tensors(fit.evidence_file, record)
 
 
-def fitted(
-    fits: Sequence[NodeFit], device: torch.device
-) -> Iterator[tuple[int, tuple[nn.Module, Tensor, bool]]]:
-    """Fit the nodes' experts, and yield `(index in fits, (expert, envelope, honest))` for each.
-
-    `honest` is false if the node had no training samples, and was fitted to its held-out ones.
-    """
+def fitted(fits: Sequence[NodeFit], device: torch.device) -> Iterator[tuple[int, Fitted]]:
+    """Fit the nodes' experts, and yield each one's index in `fits` and its result as it ends."""
     experts = [new_expert(fit.blueprint, fit.schedule.seed) for fit in fits]
     saved = _checkpoint(fits)
     if isinstance(experts[0], CoefficientNetwork) and not fits[0].symmetries.augments:
-        members = _members(fits, experts, device)
-        for number, best in optimise_stack([member for member, _ in members], device, saved):
+        members, results = zip(*_members(fits, experts, device), strict=True)
+        for number, best in optimise_stack(members, device, saved):
             _check(best)
-            yield number, (experts[number], *members[number][1])
+            yield number, results[number]
     else:
         for number, (fit, expert) in enumerate(zip(fits, experts, strict=True)):
-            *data, facts = _adapted(fit, expert)
+            training, validation, result = _adapted(fit, expert)
             loss = partial(_augmented_loss, fit.loss(), fit.symmetries)
-            alone = None if fits[1:] else saved
+            checkpoint = saved if len(fits) == 1 else None
             small = fit.schedule.batch_size * fit.blueprint.source.size < _WORTH_THREADS
             with threads(1 if small else torch.get_num_threads()):
-                _check(optimise(expert, loss, data[0], data[1], fit.schedule, device, alone))
-            del data
-            yield number, (expert, *facts)
+                best = optimise(
+                    expert, loss, training, validation, fit.schedule, device, checkpoint
+                )
+            del training, validation
+            _check(best)
+            yield number, result
     if team.current().leads:
         files.remove(saved)
 
 
-def _adapted(fit: NodeFit, expert: Any) -> tuple[list[Tensor], list[Tensor], tuple[Tensor, bool]]:
+def _adapted(fit: NodeFit, expert: Any) -> tuple[list[Tensor], list[Tensor], Fitted]:
     """Load a node's shard and adapt the expert to it.
 
-    Returns the training pairs, the validation pairs, and a tuple of the envelope and whether the
-    held-out samples stayed out of training.
+    Returns the training pairs, the validation pairs, and the result, whose expert is then fitted in
+    place.
     """
     data = fit.shard.load()
     role, whole = data.pop("role"), (data.pop("x"), data.pop("y"))
-    cut, end = (int((role < first).sum()) for first in (VALIDATION, CALIBRATION))
-    training = [fields[: cut or None] for fields in whole]
+    # The samples are sorted by role: training ones up to `cut`, and validation ones up to `end`.
+    cut, end = int((role < VALIDATION).sum()), int((role < CALIBRATION).sum())
+    training = [fields[:cut] for fields in whole] if cut > 0 else list(whole)
     validation = [fields[cut:end] for fields in whole] if 0 < cut < end else training
     own = (role != BORROWED) & (role != CALIBRATION)
     envelope = Envelopes.around(data["readings"][own] if own.any() else data["readings"])
@@ -196,20 +212,20 @@ def _adapted(fit: NodeFit, expert: Any) -> tuple[list[Tensor], list[Tensor], tup
         expert.adapt(*fit.symmetries.augmented(training[0], training[1], elements))
     else:
         expert.adapt(*training)
-    return training, validation, (envelope, cut > 0)
+    return training, validation, Fitted(expert, envelope, honest=cut > 0)
 
 
 def _members(
     fits: Sequence[NodeFit], experts: Sequence[Any], device: torch.device
-) -> list[tuple[Member, tuple[Tensor, bool]]]:
-    """Load and adapt each fit as a stack's `Member`, with the last result of `_adapted`.
+) -> list[tuple[Member, Fitted]]:
+    """Load and adapt each fit, and return it as a stack's `Member` with its result.
 
     A GPU is idle meanwhile, so its host loads as many shards at once as memory allows.
     """
 
-    def member(fit: NodeFit, expert: CoefficientNetwork) -> tuple[Member, tuple[Tensor, bool]]:
-        training, validation, facts = _adapted(fit, expert)
-        return Member.of(expert, fit.loss(), training, validation, fit.schedule), facts
+    def member(fit: NodeFit, expert: CoefficientNetwork) -> tuple[Member, Fitted]:
+        training, validation, result = _adapted(fit, expert)
+        return Member.of(expert, fit.loss(), training, validation, fit.schedule), result
 
     count = min(torch.get_num_threads(), *(fit.shard.most // fit.shard.size for fit in fits))
     if device.type == "cpu" or count == 1:
@@ -223,8 +239,7 @@ def _checkpoint(fits: Sequence[NodeFit]) -> str:
 
     Trials of several kinds of expert share a folder, so the name hashes what they differ in.
     """
-    which = [(fit.node, fit.blueprint.describe(), fit.schedule) for fit in fits]
-    name = hashlib.sha256(repr(which).encode()).hexdigest()[:16]
+    name = fingerprint([(fit.node, fit.blueprint.describe(), fit.schedule) for fit in fits])
     return files.join(fits[0].folder, "checkpoints", f"{name}.safetensors")
 
 
@@ -232,9 +247,8 @@ def _augmented_loss(
     loss: RelativeLoss, symmetries: Symmetries, expert: nn.Module, x: Tensor, y: Tensor
 ) -> Tensor:
     if symmetries.augments and expert.training:
-        x, y = symmetries.augmented(
-            x, y, torch.randint(symmetries.order, (len(x),), device=x.device)
-        )
+        elements = torch.randint(symmetries.order, (len(x),), device=x.device)
+        x, y = symmetries.augmented(x, y, elements)
     return loss(expert, x, y)
 
 
@@ -244,9 +258,7 @@ def _check(loss: float) -> None:
 
 
 @torch.no_grad()
-def measured(
-    fit: NodeFit, shard: Shard, expert: nn.Module, envelope: Tensor, device: torch.device
-) -> dict[str, Tensor]:
+def measured(fit: NodeFit, shard: Shard, result: Fitted, device: torch.device) -> dict[str, Tensor]:
     """Evaluate an expert on the held-out samples of `shard`.
 
     The result has a row for each: its `role` and `group`, its relative error in the loss's norm
@@ -254,7 +266,7 @@ def measured(
     """
     empty, root = torch.zeros(0), fit.loss().root
     columns = [(empty.long(), empty.long(), empty, empty, torch.zeros(0, 4))]
-    envelopes, expert = Envelopes(envelope[None]), expert.to(device)
+    envelopes, expert = Envelopes(result.envelope[None]), result.expert.to(device)
     for part in _held_out(shard):
         y, guess = part["y"], fit.symmetries.ask(expert, part["x"].to(device)).cpu()
         found, true = (fit.target.in_proportion(fields) for fields in (guess, y))

@@ -119,7 +119,8 @@ class Pairs:
                 f"{key} has shape {shape}, not one label for each of {len(self)} samples"
             )
         labels = self.arrays.read(key).reshape(len(self), -1)
-        if np.ma.is_masked(labels) or (labels != labels).any():
+        has_nan = (labels != labels).any()  # Unlike `isnan`, this takes strings too.
+        if np.ma.is_masked(labels) or has_nan:
             raise InputError(f"{key} has missing values; give every sample the label of its group")
         labels = np.asarray(labels, str if labels.dtype == object else None)
         return torch.from_numpy(np.unique(labels, axis=0, return_inverse=True)[1].ravel())

@@ -93,8 +93,9 @@ class Plan:
 
 
 def _grow(space: Space, sample: Tensor, settings: MixtureSettings, smallest: int) -> Tree:
-    limits = settings.leaves, settings.valency, settings.height
-    tree = grow(space, sample, *limits, smallest, settings.seed)
+    tree = grow(
+        space, sample, settings.leaves, settings.valency, settings.height, smallest, settings.seed
+    )
     if settings.centres == "values":
         return tree
     networks = CentreNetworks.imitate(space, tree.tensors()["centres"], settings.seed)
@@ -104,7 +105,8 @@ def _grow(space: Space, sample: Tensor, settings: MixtureSettings, smallest: int
 def _with_leaves_of(fewest: int, tree: Tree, sizes: Tensor) -> tuple[Tree, list[list[int]]]:
     """Undo each split with a child of under `fewest` samples; list the old leaves under each node.
 
-    k-means leaves no cluster empty, but an MLP only approximates its centre.
+    Even one sample is not certain: k-means leaves no cluster empty, but a centre that is stored as
+    an MLP is only near its cluster's mean.
     """
     number = {node: leaf for leaf, node in enumerate(tree.leaves)}
     under = [[number[n] for n in tree.leaves_under(node)] for node in range(len(tree.children))]

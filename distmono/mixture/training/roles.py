@@ -15,7 +15,7 @@ borrowed one is a copy of a neighbouring leaf's training sample."""
 _ONE_IN = 16
 _FEWEST_GROUPS = 4  # to hold one out
 _CALIBRATING_GROUPS = 9  # the fewest from which a bound for nine inputs in ten follows
-_GROUPS_FOR_BOUNDS = 64  # Of fewer, training cannot spare those nine.
+_GROUPS_FOR_BOUNDS = 64  # With fewer groups, training cannot spare nine for calibration.
 
 
 def roles(inputs: Sequence[Tensor], seed: int, picked: Tensor | None = None) -> Tensor:

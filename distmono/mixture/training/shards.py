@@ -87,7 +87,8 @@ class Sharding:
         images = range(self.symmetries.order)
         distances = torch.cat([self.tree.distances(self.symmetries.moved(x, g)) for g in images], 1)
         limit = (1 + self.settings.overlap) * distances.gather(1, homes[:, None])
-        limit *= (columns["role"] == TRAINING)[:, None] & (self.settings.overlap > 0 and count > 1)
+        lends = self.settings.overlap > 0 and count > 1
+        limit = limit.where((columns["role"] == TRAINING)[:, None] & lends, 0)
         distances.scatter_(1, homes[:, None], torch.inf)
         nearest, places = distances.topk(min(_MOST_LOANS, distances.shape[1]), largest=False)
         rows, places = (nearest < limit).nonzero()[:, 0], places[nearest < limit]
@@ -123,11 +124,13 @@ class Shard:
 
     @classmethod
     def of(cls, folder: str, counts: Tensor, leaves: Sequence[int], most: int) -> "Shard":
+        """The shard of the node over `leaves`, from the `counts` that `Sharding.write` gave."""
         own, borrowed = counts[list(leaves)].sum((0, 1)).tolist()
-        kinds = 2 if len(leaves) == 1 else 1
-        spans = {n: counts[n, :, :kinds].any(1).nonzero()[:, 0].tolist() for n in leaves}
-        paths = [_part(folder, n, span) for n in leaves for span in spans[n]]
-        return cls(paths, own, most, borrowed * (kinds - 1))
+        if len(leaves) > 1:  # An inner node uses no borrowed samples.
+            counts, borrowed = counts[..., :1], 0
+        spans = {leaf: counts[leaf].any(1).nonzero()[:, 0].tolist() for leaf in leaves}
+        paths = [_part(folder, leaf, span) for leaf in leaves for span in spans[leaf]]
+        return cls(paths, own, most, borrowed)
 
     @property
     def size(self) -> int:
@@ -161,5 +164,6 @@ class Shard:
                 if name not in columns:
                     columns[name] = values.new_empty(self.size, *values.shape[1:])
                 columns[name][start:filled] = values[: filled - start]
-        order = (columns["number"] + (columns["role"] << 60)).argsort(stable=True)
+        by_number = columns["number"].argsort(stable=True)
+        order = by_number[columns["role"][by_number].argsort(stable=True)]
         return {name: columns.pop(name)[order] for name in list(columns)}

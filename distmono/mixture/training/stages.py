@@ -81,9 +81,8 @@ class Candidates:
     def pruned(self, height: int | None = None) -> MoNO:
         """The mixture of the splits that help, using no node deeper than `height`."""
         depths = enumerate(self.tree.depths())
-        tree, nodes = self.tree.pruned(
-            {n for n, depth in depths if height is None or depth < height}
-        )
+        allowed = {node for node, depth in depths if height is None or depth < height}
+        tree, nodes = self.tree.pruned(allowed)
         evidence = files.each(NodeFit.evidence, [self.fits[node] for node in nodes])
         # A node lists its validation samples leaf by leaf, so its children's join to the same list.
         errors = {node: record.errors for node, record in enumerate(evidence)}
@@ -105,17 +104,17 @@ class Candidates:
         if len(nodes) == 1 and len(self.fits) > 1:
             assumed.append("The tree keeps one leaf: no split beat one expert on held-out samples.")
         return MoNO(
-            self.survey.source,
-            self.survey.target,
-            fits[0].symmetries,
-            tree,
-            Experts(fits[0].blueprint, partial(_read, [fit.expert_file for fit in fits])),
-            leaves,
-            self.probe,
-            Envelopes(torch.stack([record.envelope for record in evidence])),
-            weights,
-            assumed,
-            self.survey.ranges,
+            source=self.survey.source,
+            target=self.survey.target,
+            symmetries=fits[0].symmetries,
+            tree=tree,
+            experts=Experts(fits[0].blueprint, partial(_read, [fit.expert_file for fit in fits])),
+            leaves=leaves,
+            probe=self.probe,
+            envelopes=Envelopes(torch.stack([record.envelope for record in evidence])),
+            bound=weights,
+            assumed=assumed,
+            ranges=self.survey.ranges,
         )
 
 

@@ -71,15 +71,17 @@ def survey(
     else:
         role = grouping.role[chosen]
         assumed.append(grouping.note)
-    if (free := role != CALIBRATION).any():
-        role, samples = role[free], [samples.pop(0)[free] for _ in parts]
+    free = role != CALIBRATION
+    if free.any():
+        role = role[free]
+        for number in range(len(samples)):  # One at a time, so that only one is ever held twice.
+            samples[number] = samples[number][free]
 
     fields = [number for number, part in enumerate(parts) if part.plain is None]
     if fields and not grids:
         named = [(keys[number], samples[number][:512]) for number in fields]
-        for number, grid in zip(
-            fields, layout.infer_grids(pairs, settings, named, assumed), strict=True
-        ):
+        inferred = layout.infer_grids(pairs, settings, named, assumed)
+        for number, grid in zip(fields, inferred, strict=True):
             known[number] = grid
     for number, part in enumerate(parts):
         if (own := known[number]) and part.plain is None:
@@ -87,9 +89,8 @@ def survey(
         parts[number] = standardised(part, samples[number], sides[number] == "y")
     if _lacks_its_far_boundary(parts, samples[-1][:512]):
         for number in fields:
-            parts[number] = parts[number].closed(
-                "replicate" if sides[number] == "x" else "circular"
-            )
+            closing = "replicate" if sides[number] == "x" else "circular"
+            parts[number] = parts[number].closed(closing)
     source, target = Inputs(parts[:-1]), parts[-1]
     encoded = source.encode_each(samples[:-1])
     x, y = source.joined(encoded), target.encode(samples[-1])

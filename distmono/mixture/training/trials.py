@@ -66,15 +66,15 @@ def choose_expert(
         if best <= entrant.needless:
             continue
         if not entrant.schedule:
-            winner = place if ENTRANTS[winner].kind == entrant.kind else winner
+            if ENTRANTS[winner].kind == entrant.kind:
+                winner = place
         elif entrant.kind != "cycle" or _suits_a_cycle(found):
             errors[entrant.name] = _trial(entrant, fits_of(entrant), leaves)
-            winner = place if errors[entrant.name] < entrant.margin * best else winner
+            if errors[entrant.name] < entrant.margin * best:
+                winner = place
     scores = ", ".join(f"{name} {error:.2g}" for name, error in errors.items())
-    return (
-        winner,
-        f"Experts are {ENTRANTS[winner].name} networks. Errors in short trials: {scores}.",
-    )
+    reason = f"Experts are {ENTRANTS[winner].name} networks. Errors in short trials: {scores}."
+    return winner, reason
 
 
 def _suits_a_cycle(found: Survey) -> bool:
@@ -90,19 +90,22 @@ def _trial(entrant: Entrant, fits: Sequence[NodeFit], leaves: Sequence[int]) -> 
 
     That is the error of the root's expert or, if they are fitted and better, of the leaves' own.
     """
-    nodes = [0, *(node for node in leaves if node and entrant.kind == "coefficient")]
+    nodes = [0]
+    if entrant.kind == "coefficient":
+        nodes += [node for node in leaves if node != 0]
     steps = min(entrant.schedule["steps"], fits[0].schedule.steps)
     changes = {**entrant.schedule, "steps": steps, "checks": 1}
     short = [replace(fits[n], schedule=replace(fits[n].schedule, **changes)) for n in nodes]
     cpu = torch.device("cpu")
-    experts = {nodes[number]: result for number, result in fitted(short, cpu)}
+    results = {nodes[number]: result for number, result in fitted(short, cpu)}
 
     def score(owners: Sequence[int]) -> float:
         records = [
-            measured(fits[owner], fits[leaf].shard, *experts[owner][:2], cpu)
+            measured(fits[owner], fits[leaf].shard, results[owner], cpu)
             for owner, leaf in zip(owners, leaves, strict=True)
         ]
         errors = torch.cat([record["errors"][record["role"] == VALIDATION] for record in records])
         return float(errors.mean().nan_to_num(math.inf, math.inf))
 
-    return min(score([0] * len(leaves)), score(leaves) if nodes[1:] else math.inf)
+    of_root = score([0] * len(leaves))
+    return min(of_root, score(leaves)) if len(nodes) > 1 else of_root
