@@ -106,10 +106,10 @@ class Sparse(Matrix):
         chosen = torch.arange(self.samples, device=self.device)[rows].tolist()
         return type(self)([self.matrices[row] for row in chosen], self.device, self.products)
 
-    def piece(self, size: int) -> Self:
+    def piece(self, size: int) -> "Sparse":
         """Return the first matrix on a connected set of at most `size` of its unknowns."""
         kept = np.sort(self._search_from_the_rim[0][:size])
-        return type(self)([self.matrices[0][kept][:, kept]], self.device, self.products)
+        return Sparse([self.matrices[0][kept][:, kept]], self.device, self.products)
 
     def to(self, device: torch.device, products: Products) -> Self:
         return type(self)(self.matrices, device, products)
@@ -141,9 +141,9 @@ class Sparse(Matrix):
     @cached_property
     def balance(self) -> Balance | None:
         @cache
-        def absolute(transposed: bool) -> Self:
+        def absolute(transposed: bool) -> Sparse:
             each = [abs(one.T.tocsr() if transposed else one) for one in self.matrices]
-            return type(self)(each, self.device, self.products)
+            return Sparse(each, self.device, self.products)
 
         products = (lambda u: absolute(False).apply(u)), (lambda u: absolute(True).apply(u))
         mixed = mixes_units(self.diagonal().abs(), self.magnitudes, *products)

@@ -1,4 +1,4 @@
-"""A large `u` is lent to the caller, since a copy can cost a third of a model's solve.
+"""A large `u` is lent to the caller, since a copy would double the memory that it takes.
 
 Errors and fluxes are computed later, from the `u` that the solve found. A checksum tells whether
 the caller has changed it in place by then, and if so the batch is solved again.
