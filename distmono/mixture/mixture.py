@@ -149,8 +149,10 @@ class MoNO:
     def _ask_aligned(
         self, fields: Tensor, ask: Callable[[Tensor, Tensor], Tensor], leaf: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        leaves = self.tree.assign(fields) if leaf is None else leaf
-        return self.symmetries.ask(lambda x: ask(x, leaves), fields), leaves
+        # The host groups the inputs by leaf, and would have to wait to read them from a GPU.
+        leaves = self.tree.assign_on_host(fields) if leaf is None else leaf
+        y = self.symmetries.ask(lambda x: ask(x, leaves), fields)
+        return y, devices.moved(leaves, fields.device)
 
     def _unfamiliar(
         self, encoded: Sequence[Tensor], lost: Tensor | None, reach: Tensor, leaf: Tensor

@@ -57,13 +57,17 @@ class Tree:
 
     def assign(self, x: Tensor) -> Tensor:
         """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
+        return moved(self.assign_on_host(x), x.device)
+
+    def assign_on_host(self, x: Tensor) -> Tensor:
+        """Do what `assign` does, but leave the result on the CPU, where the descent ends."""
         if torch.jit.is_tracing():
             return self._assign_in_a_graph(x.flatten(1).double())
         nodes = np.zeros(len(x), dtype=np.int64)
         if self.height:
             descend = backends.for_device(x.device).descend
             nodes = descend(x.detach().flatten(1), self._directions, self._sizes, self._next)
-        return moved(torch.from_numpy(self._numbers[nodes]), x.device)
+        return torch.from_numpy(self._numbers[nodes])
 
     def _assign_in_a_graph(self, points: Tensor) -> Tensor:
         """The descent of `assign` with no branch that depends on the data, for ONNX export."""
@@ -77,9 +81,8 @@ class Tree:
     def distances(self, x: Tensor) -> Tensor:
         """The L2 distance from each input to each leaf's centre, as (samples, leaves)."""
         points = x.flatten(1).double()
-        squares = points @ self._directions[self.leaves].T + torch.from_numpy(
-            self._sizes[self.leaves]
-        )
+        directions, sizes = self._directions[self.leaves], self._sizes[self.leaves]
+        squares = points @ directions.T + torch.from_numpy(sizes)
         return (squares + (points.square() @ self.space.weights())[:, None]).clamp_min(0).sqrt()
 
     def pruned(self, splits: Collection[int]) -> tuple["Tree", list[int]]:
