@@ -53,7 +53,7 @@ def read_system(matrices: Sequence[Any], f: Any) -> tuple[list[Any], Any]:
     sources = [*matrices, f]
     found = [_matrix(one) if isinstance(one, str) else one for one in matrices]
     found.append(_array(Excerpt(f), "f") if isinstance(f, str) else f)
-    labelled = {i: one for i, one in enumerate(found) if isinstance(one, abaqus.Entries)}
+    labelled = {i: one for i, one in enumerate(found) if isinstance(one, abaqus.Triplets)}
     if labelled:
         sizes = [one.shape[0] for one in found[:-1] if getattr(one, "shape", ())]
         with about(sources[max(labelled)]):

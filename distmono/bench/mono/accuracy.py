@@ -30,7 +30,7 @@ _LARGE = {"learning_rate": 1.5e-2}
 _FNO: dict[str, Any] = {"optimiser": "muon", "learning_rate": 2e-2, "batch_size": 32}
 _FNO |= {"weight_decay": 1e-2, "slopes": 0.3}
 
-Fitted = tuple[Model, float]
+TimedModel = tuple[Model, float]
 """A model and the CPU seconds that fitting it took."""
 
 
@@ -68,7 +68,7 @@ def measured(study: Study, model: Model) -> dict[str, Any]:
     }
 
 
-def mixture(study: Study, seed: int, work: str) -> Fitted:
+def mixture(study: Study, seed: int, work: str) -> TimedModel:
     """Return the study's fitted mixture and its CPU seconds.
 
     The time includes the tests of symmetry, the trials and the experts of the inner nodes.
@@ -86,7 +86,7 @@ def fno_settings(study: Study) -> dict[str, dict[str, Any]]:
 
 def fitted(
     study: Study, settings: dict[str, Any], seed: int, work: str, seconds: float | None = None
-) -> Fitted:
+) -> TimedModel:
     """Train a model once, and keep it for other cases and for a resumed run.
 
     Given `seconds`, it fits a single network for that much CPU time, not counting the set-up.

@@ -32,7 +32,7 @@ _FORMS = {
 """What a line holds, by the number of axes and the number of fields."""
 
 
-class Entries(NamedTuple):
+class Triplets(NamedTuple):
     """A matrix or a load whose unknowns are labelled, and not yet numbered."""
 
     labels: np.ndarray
@@ -67,7 +67,7 @@ class Entries(NamedTuple):
         return market.completed(stored, "symmetric")
 
 
-def unknowns(files: Sequence[Entries], size: int = 0) -> np.ndarray:
+def unknowns(files: Sequence[Triplets], size: int = 0) -> np.ndarray:
     """The sorted labels of the unknowns of all the matrices among `files`.
 
     Numbered equations run from 1 to the highest one in a matrix, or to `size` if that is more.
@@ -87,7 +87,7 @@ def is_start(line: str) -> bool:
     return bool(re.match(r"\*|-?\d+[\s,]", line))
 
 
-def read(text: IO[str]) -> Entries:
+def read(text: IO[str]) -> Triplets:
     axes, width, factor = 2, 0, complex(1)
     factors, values = set(), []
     tables: list[np.ndarray] = []
@@ -121,8 +121,8 @@ def read(text: IO[str]) -> Entries:
     if len(where) == axes:
         limits.MATRIX_ROWS.check(int(where.max()), "the matrix")
         memory.require(32 * int(where.max()), f"a matrix of {where.max():,} rows")
-        return Entries(where, found, by_node=False)
-    return Entries(where[::2] * _FREEDOMS + where[1::2], found, by_node=True)
+        return Triplets(where, found, by_node=False)
+    return Triplets(where[::2] * _FREEDOMS + where[1::2], found, by_node=True)
 
 
 def _blocks(text: IO[str]) -> Iterator[tuple[int, str]]:

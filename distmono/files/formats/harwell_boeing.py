@@ -26,7 +26,7 @@ _SYMMETRIES = {"S": "symmetric", "H": "hermitian", "Z": "skew-symmetric"}
 _LINES_AT_ONCE = 1 << 14
 
 
-class _Layout(NamedTuple):
+class _Cards(NamedTuple):
     """A Fortran format such as (1P,4E20.12)."""
 
     scale: int
@@ -92,13 +92,13 @@ def read(text: IO[str], loads: bool) -> Any:
     return market.completed(stored, _SYMMETRIES[symmetry]) if symmetry in _SYMMETRIES else stored
 
 
-def _layouts(line: str, count: int) -> list[_Layout]:
+def _layouts(line: str, count: int) -> list[_Cards]:
     layouts = []
     for text in re.findall(r"\((?:[^()]|\([^()]*\))*\)", line.upper().replace(" ", ""))[:count]:
         if found := _FORMAT.fullmatch(text):
             scale, per_line, letter, width, decimals = found.groups()
             layouts.append(
-                _Layout(int(scale or 0), int(per_line or 1), letter, int(width), int(decimals or 0))
+                _Cards(int(scale or 0), int(per_line or 1), letter, int(width), int(decimals or 0))
             )
     if len(layouts) < count or any(layout.letter != "I" for layout in layouts[:2]):
         raise InputError(
@@ -118,13 +118,13 @@ def _count_of_loads(line: str) -> int:
     return int(found[1])
 
 
-def _values(lines: _Lines, count: int, layout: _Layout, field: str) -> np.ndarray:
+def _values(lines: _Lines, count: int, layout: _Cards, field: str) -> np.ndarray:
     if field == "C":
         return _numbers(lines, 2 * count, layout).astype(float).view(complex)
     return _numbers(lines, count, layout).astype(float)
 
 
-def _numbers(lines: _Lines, count: int, layout: _Layout) -> np.ndarray:
+def _numbers(lines: _Lines, count: int, layout: _Cards) -> np.ndarray:
     """Read `count` numbers, starting on a new line."""
     parse = int if layout.letter == "I" else lambda field: _real(field, layout)
     numbers, filled = np.empty(count, np.int64 if layout.letter == "I" else float), 0
@@ -148,7 +148,7 @@ def _numbers(lines: _Lines, count: int, layout: _Layout) -> np.ndarray:
     return numbers
 
 
-def _fields(line: str, layout: _Layout) -> list[str]:
+def _fields(line: str, layout: _Cards) -> list[str]:
     """Split a line at blanks, since some writers stray from their format, or else by width."""
     line = line.rstrip().rstrip("\x1a").upper().replace("D", "E").replace("E ", "E+")
     fields = line.split()
@@ -159,7 +159,7 @@ def _fields(line: str, layout: _Layout) -> list[str]:
     return fields
 
 
-def _real(field: str, layout: _Layout) -> float:
+def _real(field: str, layout: _Cards) -> float:
     if "E" not in field:
         field = _BARE_EXPONENT.sub("E", field)
     value = float(field)

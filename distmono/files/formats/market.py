@@ -43,7 +43,7 @@ class _Header(NamedTuple):
 
 
 def matrix(text: IO[str]) -> Any:
-    """The matrix as a SciPy COO array. Entries that are given twice are added."""
+    """The matrix as a SciPy COO array. Triplets that are given twice are added."""
     header, number = _header(text)
     table = _table(text, header, number)
     values = table[:, header.indices]

@@ -21,7 +21,7 @@ from distmono.work.runner import Runner
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Preparation:
     """A tree whose leaves' shards lie in `folder`.
 
     `counts` is what `Sharding.write` returned, and `most` the most samples that one fit loads.
@@ -46,7 +46,7 @@ class Plan:
         kind: str,
         symmetries: Symmetries,
         readers: Runner | None,
-    ) -> "Plan":
+    ) -> "Preparation":
         """Grow a tree for experts of this `kind` and write its shards, unless `folder` has them."""
         space, path = found.source.space, files.join(folder, "plan.safetensors")
         if not files.exists(path):

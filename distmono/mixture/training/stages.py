@@ -14,7 +14,7 @@ from distmono.mixture.evidence import beats
 from distmono.mixture.training import invariance
 from distmono.mixture.training.node import NodeFit, stage_fits
 from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
-from distmono.mixture.training.plan import Plan
+from distmono.mixture.training.plan import Preparation
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.survey import Survey, survey
 from distmono.mixture.training.trials import ENTRANTS, choose_expert
@@ -141,7 +141,7 @@ def prepare(
     symmetries, guessed, notes = _chosen_symmetries(found, settings, declared)
     folder = _folder(work, found, settings, first, symmetries)
     with open_pairs(data, pairs.x, pairs.y) as pairs:
-        plan = Plan.of(folder, pairs, found, settings, first.kind, symmetries, readers)
+        plan = Preparation.of(folder, pairs, found, settings, first.kind, symmetries, readers)
     if settings.expert == "auto":
         tree, fits, reasons = _chosen_by_trials(plan, first.kind)
         notes += reasons
@@ -195,7 +195,7 @@ def _folder(
     return files.join(files.absolute(work), name)
 
 
-def _chosen_by_trials(plan: Plan, grown_for: str) -> tuple[Tree, list[NodeFit], list[str]]:
+def _chosen_by_trials(plan: Preparation, grown_for: str) -> tuple[Tree, list[NodeFit], list[str]]:
     """The tree and the fits of the expert that wins the trials, and notes for the user."""
     path, settings = files.join(plan.folder, "choice.json"), plan.settings
     if not files.exists(path):
