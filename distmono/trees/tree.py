@@ -18,7 +18,8 @@ class Tree:
     """A tree of centres, which assigns each input to a leaf by nearest-centre descent in L2.
 
     Node 0 is the root, and `children` lists each node's children. `centres` is (nodes, space.size),
-    or a ReLU MLP for each node. Leaves are numbered from left to right.
+    or a ReLU MLP for each node. Leaves are numbered from left to right: `leaves` gives each one's
+    node, and `numbers` each such node's leaf.
     """
 
     def __init__(
@@ -30,12 +31,13 @@ class Tree:
         if not once or any(child <= parent for parent, child in links):
             raise ValueError("its nodes do not form a tree")
         self.leaves = self.leaves_under(0)
-        self._numbers = np.zeros(len(children), dtype=np.int64)
-        self._numbers[self.leaves] = range(len(self.leaves))
+        self.numbers = np.zeros(len(children), dtype=np.int64)
+        self.numbers[self.leaves] = range(len(self.leaves))
         # Each node's children, padded with the first. A leaf leads to itself.
         valency, self.height = max(map(len, children)), max(self.depths())
         self._next = np.array(
-            [own + (own[:1] or [n]) * (valency - len(own)) for n, own in enumerate(self.children)]
+            [own + (own[:1] or [n]) * (valency - len(own)) for n, own in enumerate(self.children)],
+            dtype=np.int64,
         )
         # |u - c|^2 is |u|^2 - 2 (u, c) + |c|^2, and the first term is the same for every child.
         # Double precision keeps an input's leaf from depending on the batch that it came in.
@@ -55,6 +57,19 @@ class Tree:
                 depths[child] = depths[node] + 1
         return depths
 
+    def members(self, leaves: Tensor) -> list[Tensor]:
+        """For each node, the rows of the inputs that pass through it, given their `leaves`."""
+        counts = leaves.bincount(minlength=len(self.leaves)).tolist()
+        rows = dict(zip(self.leaves, leaves.argsort(stable=True).split(counts), strict=True))
+        for node, own in reversed(list(enumerate(self.children))):
+            if own:
+                rows[node] = torch.cat([rows[child] for child in own]).sort().values
+        return [rows[node] for node in range(len(self.children))]
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The nodes' directions, sizes and children, as a compiled descent takes them."""
+        return self._directions.numpy(), self._sizes, self._next
+
     def assign(self, x: Tensor) -> Tensor:
         """Each input's leaf: step to the nearest child in L2, the first one on a tie."""
         return moved(self.assign_on_host(x), x.device)
@@ -67,7 +82,7 @@ class Tree:
         if self.height:
             descend = backends.for_device(x.device).descend
             nodes = descend(x.detach().flatten(1), self._directions, self._sizes, self._next)
-        return torch.from_numpy(self._numbers[nodes])
+        return torch.from_numpy(self.numbers[nodes])
 
     def _assign_in_a_graph(self, points: Tensor) -> Tensor:
         """The descent of `assign` with no branch that depends on the data, for ONNX export."""
@@ -76,7 +91,7 @@ class Tree:
         for _ in range(self.height):
             rivals = torch.from_numpy(self._next).index_select(0, nodes)
             nodes = rivals.gather(1, scores.gather(1, rivals).argmin(1, keepdim=True))[:, 0]
-        return torch.from_numpy(self._numbers).index_select(0, nodes)
+        return torch.from_numpy(self.numbers).index_select(0, nodes)
 
     def distances(self, x: Tensor) -> Tensor:
         """The L2 distance from each input to each leaf's centre, as (samples, leaves)."""

@@ -1,5 +1,7 @@
 """The reference backend, in plain torch. Other backends override its kernels, and match them."""
 
+from typing import Any
+
 from distmono.backends.torch import affine, mixture, multigrid, products
 
 
@@ -26,6 +28,7 @@ class Backend:
     affine_product = staticmethod(affine.affine_product)
     affine_measure = staticmethod(affine.affine_measure)
     dense_solve = staticmethod(affine.dense_solve)
+    reduced_answers: Any = None  # None leaves it to the batched products of `reduced.InnerTree`.
     multigrid_cycle = staticmethod(multigrid.multigrid_cycle)
     multigrid_cg = staticmethod(multigrid.multigrid_cg)
     shift = staticmethod(mixture.shift)

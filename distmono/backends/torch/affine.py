@@ -8,6 +8,8 @@ from torch import Tensor
 
 from distmono.linalg import Terms
 
+_MATRIX_VALUES = 2**26  # in the dense matrices that exist at a time
+
 
 def affine_product(terms: Terms, weights: Tensor, u: Tensor) -> Tensor:
     """Return `A u`, (samples, unknowns), differentiably in both `u` and `weights`.
@@ -41,7 +43,10 @@ def dense_solve(terms: Tensor, weights: Tensor, vectors: Tensor, symmetric: bool
     `weights` is (samples, terms), and the right-hand sides `vectors` are (samples, n); either may
     have one row. All have one dtype. A singular matrix gives NaN or infinity.
     """
-    count = max(len(weights), len(vectors))
+    count, most = max(len(weights), len(vectors)), max(1, _MATRIX_VALUES // terms[0].numel())
+    if count > most:
+        parts = (x.expand(count, -1).split(most) for x in (weights, vectors))
+        return torch.cat([dense_solve(terms, w, b, symmetric) for w, b in zip(*parts, strict=True)])
     matrices = torch.tensordot(weights, terms, 1).expand(count, -1, -1)
     columns = vectors.expand(count, -1)[..., None]
     if matrices.is_cpu:  # There torch's batched LU can hang once threads have been limited.
