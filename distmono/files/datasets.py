@@ -93,7 +93,7 @@ class Arrays:
         group: str,
         unreadable: Mapping[str, InputError],
     ) -> None:
-        self.source, self._path = source, source.path
+        self._path = source.path
         self._kind, self._columns = kind, _Named(columns, group)
         self.unreadable = _Named(unreadable, group)
         self.shapes = _Named({key: tuple(column.shape) for key, column in columns.items()}, group)

@@ -143,6 +143,8 @@ def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: A
         source, validation = source.select(slice(cut)), source.select(slice(cut, None))
     with _workplace(device) as (runner, work):
         spaces = train_coarse(source, chosen, runner, work)
+    if isinstance(source, Family):
+        validation = validation.select(slice(batch_size(source, len(spaces.facts))))
     return Model(None, problem, [spaces], device=device).judged(
         validation.to(devices.resolve(device)), sorted({*TOLERANCES, chosen.rtol}, reverse=True)
     )

@@ -1,20 +1,67 @@
-"""Bring the manifest of an earlier format up to date. No other file of a model has changed."""
+"""Bring a model of an earlier format up to date as it is read. Its folder is left as it is."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from distmono.core.grid import Grid
 
 VERSION = 4
 
+Read = Callable[[str], bytes]
 
-def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
+_BASES_TREE = "coarse/tree.safetensors"
+
+
+def migrated(manifest: dict[str, Any], read: Read) -> tuple[dict[str, Any], Read]:
+    """The manifest in the present format, and a reader that gives the files in that format."""
     version = manifest["version"]
+    if version == VERSION:
+        return manifest, read
     if version == 1:
         manifest = _from_version_1(manifest)
-    if version < 4 and manifest["mixture"]:
+    if manifest["mixture"]:
         manifest = manifest | {"mixture": _from_version_3(_completed(manifest["mixture"]))}
-    return manifest
+    accelerators = []
+    for record in manifest["accelerators"]:
+        if record["name"] == "coarse":
+            if "facts" not in record:
+                record, read = _bases_from_version_2(record, read), partial(_with_a_chart, read)
+            record = _bases_from_version_3(record)
+        accelerators.append(record)
+    return manifest | {"accelerators": accelerators}, read
+
+
+def _bases_from_version_3(record: dict[str, Any]) -> dict[str, Any]:
+    """Convert a record of bases that have no leaves inside them, and no outputs."""
+    facts = [{k: v for k, v in one.items() if k != "residual"} for one in record["facts"]]
+    return record | {"facts": facts, "family": None, "output_power": None}
+
+
+def _bases_from_version_2(record: dict[str, Any], read: Read) -> dict[str, Any]:
+    """Convert a record of bases that has no facts about them.
+
+    Its router was a fixed table of turns, whose place the greedy router takes.
+    """
+    from distmono.files import tensors  # It needs torch, which reading a manifest does not.
+
+    facts = []
+    for leaf in range(record["leaves"]):
+        vectors = tensors.decoded(read(f"coarse/{leaf}.safetensors"))["vectors"]
+        facts.append({"rank": len(vectors), "digits": None})
+    return record | {"facts": facts, "terms": None, "router": None, "power": None, "evidence": None}
+
+
+def _with_a_chart(read: Read, name: str) -> bytes:
+    """Read a file, and give the identity chart to a tree that clustered the weights themselves."""
+    if name != _BASES_TREE:
+        return read(name)
+    from distmono.files import tensors
+    from distmono.reduced.chart import Chart
+
+    parts = tensors.decoded(read(name))
+    return tensors.encoded(parts | Chart.plain(len(parts["terms"])).tensors())
 
 
 def _from_version_3(mixture: dict[str, Any]) -> dict[str, Any]:

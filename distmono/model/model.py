@@ -21,13 +21,14 @@ from distmono.model import folder as model_folder
 from distmono.model.export import export
 from distmono.model.migrations import migrated
 from distmono.model.mixture_guess import MixtureGuess
-from distmono.model.paths import ACCELERATORS, Forced, paths
+from distmono.model.paths import ACCELERATORS, Forced, paths, verified_outputs
 from distmono.model.verdict import TOLERANCES, Verdict, judge
 from distmono.reduced import prediction as bases
 from distmono.reduced.bases import ReducedBases
 from distmono.solvers import System
 from distmono.solvers.accelerator import Accelerator, Signature, Stored
 from distmono.solvers.batch import Assistance
+from distmono.solvers.outputs import Verified
 from distmono.solvers.placement import placed
 from distmono.trees import Prediction
 from distmono.work import remote
@@ -77,26 +78,33 @@ class Model:
     def _weights(self, x: InputArrays, shape: Sequence[int] | None = None) -> Tensor:
         if shape is not None:
             raise InputError("a family has no grid, so its predictions take no shape")
-        if isinstance(x, Mapping) and set(x) != {"weights"}:
-            raise InputError(f"the model's one input is weights, not {', '.join(x)}")
-        weights = self.problem.checked(x["weights"] if isinstance(x, Mapping) else x)
+        weights = self.problem.weights_for(x)
         return weights.to(devices.for_batch(self.device, weights.device, False)[0])
 
-    def predict(self, x: InputArrays, *, shape: Sequence[int] | None = None) -> Any:
+    def predict(
+        self, x: InputArrays, *, shape: Sequence[int] | None = None, field: bool = True
+    ) -> Any:
         """The outputs for a batch of inputs, differentiable in a tensor `x`.
 
         They are in single precision, unless that would lose their variation. A model of several
         inputs takes a mapping. A `Family`'s model takes weights, and gives (samples, unknowns).
         `x` may lie on any grid of the training domain. Outputs follow it along the axes that
-        they shared in training, unless `shape` gives their grid.
+        they shared in training, unless `shape` gives their grid. If `field` is false, a
+        `Family`'s model gives only its `outputs`, (samples, outputs).
         """
         if self.reduced:
             weights = self._weights(x, shape)
-            return _like(x, bases.answer(self.reduced, self.problem, weights, False).y)
+            return _like(x, bases.answer(self.reduced, self.problem, weights, False, None, field).y)
+        _check_field(field)
         return _like(x, self.mixture().answer(x, None, shape, False, self.device).y)
 
     def answer(
-        self, x: InputArrays, *, leaf: Array | None = None, shape: Sequence[int] | None = None
+        self,
+        x: InputArrays,
+        *,
+        leaf: Array | None = None,
+        shape: Sequence[int] | None = None,
+        field: bool = True,
     ) -> Prediction:
         """Predict as `predict` does, and also report each input's leaf and an error bound.
 
@@ -107,8 +115,9 @@ class Model:
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
         if self.reduced:
             weights = self._weights(x, shape)
-            answer = bases.answer(self.reduced, self.problem, weights, True, leaves)
+            answer = bases.answer(self.reduced, self.problem, weights, True, leaves, field)
         else:
+            _check_field(field)
             answer = self.mixture().answer(x, leaves, shape, True, self.device)
         return Prediction(*(_like(x, part) for part in answer.arrays().values()))
 
@@ -159,9 +168,16 @@ class Model:
         They are those of the path that was fastest at `rtol`. If `rtol` is None, they are those of
         the last, most learned, of the `paths` that suits `system`.
         """
-        every, verdict = self.every_accelerator(), self.verdicts.get(system.f.device.type)
+        every, verdict = self.every_accelerator(), self.verdicts.get(system.device.type)
         chosen = paths(every)[::-1] if rtol is None else [verdict and verdict.path(system, rtol)]
         return next(filter(None, (Forced(every, p).assist(system) for p in chosen if p)), None)
+
+    def outputs(self, system: System, rtol: float) -> Verified | None:
+        """The outputs that the model verifies without the mesh, for `solve(field=False)`.
+
+        No verdict is asked, since this costs less than any step on the mesh.
+        """
+        return verified_outputs(self.accelerators, system, rtol)
 
     def judged(self, validation: System, tolerances: Iterable[float] = TOLERANCES) -> "Model":
         """Time the accelerators on `validation`; return a copy with a verdict for that device.
@@ -182,8 +198,6 @@ class Model:
             "problem": self.problem and problems.describe(self.problem),
             "accelerators": accelerators,
             "verdicts": verdicts,
-            **{name: accelerators.get(name) for name in ("hybrid", "coarse")},
-            "verdict": next(iter(verdicts.values()), None),
         }
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -222,7 +236,7 @@ def load(
     read = partial(model_folder.read_checked, folder, manifest["sha256"])
     try:
         memory = None if memory_mb is None else int(memory_mb * 2**20)
-        return replace(_restored(migrated(manifest), read, memory), device=device)
+        return replace(_restored(*migrated(manifest, read), memory), device=device)
     except InputError:
         raise
     except KeyError as error:
@@ -245,6 +259,11 @@ def _restored(
         accelerators,
         {device: Verdict.restore(record) for device, record in manifest["verdicts"].items()},
     )
+
+
+def _check_field(field: bool) -> None:
+    if not field:
+        raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
 
 
 def _read_inside(read: Callable[[str], bytes], folder: str, name: str) -> bytes:

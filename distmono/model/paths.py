@@ -9,6 +9,7 @@ from distmono.reduced.bases import ReducedBases
 from distmono.solvers import System
 from distmono.solvers.accelerator import Accelerator
 from distmono.solvers.batch import Assistance
+from distmono.solvers.outputs import Verified
 
 ACCELERATORS = Registry[type[Accelerator]](
     "accelerator", "distmono.accelerators", {kind.name: kind for kind in (Hybrid, ReducedBases)}
@@ -61,3 +62,14 @@ class Forced(NamedTuple):
         if start is None and leaves is None and method in (None, guess):
             return None
         return Assistance(start, guess, suited[method].method(system) if method else None, leaves)
+
+    def outputs(self, system: System, rtol: float) -> Verified | None:
+        return verified_outputs([a for a in self.accelerators if a.name in self.path], system, rtol)
+
+
+def verified_outputs(
+    accelerators: Sequence[Accelerator], system: System, rtol: float
+) -> Verified | None:
+    """The outputs of the first accelerator that can give them without the mesh."""
+    found = (one.outputs(system, rtol) for one in accelerators if one.suits(system))
+    return next(filter(None, found), None)

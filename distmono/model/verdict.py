@@ -16,6 +16,7 @@ from distmono.work.timing import Timing, take_turns
 TOLERANCES = (1e-3, 1e-6, 1e-8)
 
 _MARGIN = 0.85  # A path must take less than this share of the time, or it may be noise.
+_DECISIVE = 2.0  # a ratio of times that one turn is enough to show
 _HOPELESS = 3.0  # times slower than the classical solve; such a path is timed no further
 
 
@@ -50,9 +51,9 @@ class Verdict:
         return cls(Signature.restore(record["signature"]), winners)
 
 
-def batch_size(family: Family) -> int:
-    """How many of a family's systems are timed. Its leaves and lanes want hundreds at a time."""
-    return max(64, min(1024, 2**23 // family.terms.size))
+def batch_size(family: Family, bases: int = 16) -> int:
+    """How many of a family's systems are timed. Each of its `bases` wants dozens at a time."""
+    return max(64, min(1024, 64 * bases, 2**23 // family.terms.size))
 
 
 def judge(
@@ -64,16 +65,24 @@ def judge(
     winners: dict[float, Path | None] = {}
     for rtol in tolerances:
         # A few systems and turns are enough to rule out a path that is many times slower.
-        trial = time_models(offered, validation.select(slice(8)), rtol, turns=5)
+        trial = time_models(offered, validation.select(slice(8)), rtol, turns=2)
         slowest = _HOPELESS * trial.pop("classical").seconds
         hopeful = {name: offered[name] for name, one in trial.items() if one.seconds < slowest}
-        timings = time_models(hopeful, validation, rtol)
+        timings = time_models(hopeful, validation, rtol, turns=1)
+        if not _is_decided(timings):
+            timings = time_models(hopeful, validation, rtol)
         classical, winners[rtol] = timings.pop("classical"), None
         best = _MARGIN * classical.seconds
         for name, (seconds, solution) in timings.items():  # A later path must again win clearly.
             if seconds < best and (solution.converged >= classical.result.converged).all():
                 winners[rtol], best = offered[name].path, _MARGIN * seconds
     return Verdict(Signature.of(validation), winners)
+
+
+def _is_decided(timings: Mapping[str, Timing]) -> bool:
+    """Whether the best path differs from "classical" by more than noise could explain."""
+    classical, *learned = (timing.seconds for timing in timings.values())
+    return not learned or not 1 / _DECISIVE < min(learned) / classical < _DECISIVE
 
 
 def time_models(

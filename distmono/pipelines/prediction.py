@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -20,7 +21,6 @@ from distmono.mixture.domain import check_extent, remarks
 from distmono.mixture.training.pairs import USUAL_KEYS, Keys, as_keys, open_pairs
 from distmono.model.model import Model, load
 from distmono.problems import Family
-from distmono.problems.family_files import table
 from distmono.trees import Prediction
 from distmono.work.runner import Runner
 
@@ -50,10 +50,12 @@ def predict(
     files.check_writable_format(out)
     opening = (files.absolute(folder), memory_mb, uuid4().hex)
     model, task, total, unfamiliar = _opened(*opening), partial(_answer, opening, shape), 0, 0
-    with files.open_arrays(data) as arrays, files.array_writer(out) as writer:
+    with ExitStack() as stack:
+        writer = stack.enter_context(files.array_writer(out))
         if model.reduced:
-            blocks = _weights(model.problem, data, arrays, as_keys(x))
+            blocks = _weights(model.problem, data, as_keys(x))
         else:
+            arrays = stack.enter_context(files.open_arrays(data))
             blocks = _inputs(model.mixture(), data, arrays, note, x, shape)
         while wave := list(islice(blocks, _BLOCKS_AT_ONCE)):
             for answer in runner.map(f"Predicting from sample {total:,}", task, wave, gpu=True):
@@ -64,10 +66,10 @@ def predict(
 
 
 def _weights(
-    family: Family, data: files.Excerpt, arrays: files.Arrays, keys: Sequence[str] | None
+    family: Family, data: files.Excerpt, keys: Sequence[str] | None
 ) -> Iterator[dict[str, np.ndarray]]:
     """Checked blocks of a family's weights."""
-    given = arrays.read(keys[0]) if keys else table(arrays, data.path, "weights")
+    given = files.read_array(data, "weights", keys[0] if keys else None)
     with files.about(str(data)):
         weights = as_numpy(family.checked(given))
     step = max(1, _BLOCK_VALUES // family.terms.size)

@@ -94,6 +94,10 @@ def describe(problem: Any) -> dict[str, Any]:
     """
     if isinstance(problem, Family):
         sizes = {"weights": problem.count, "unknowns": problem.terms.size}
+        if problem.outputs is not None:
+            sizes["outputs"] = problem.outputs.shape[0]
+        if problem.parameters is not None:
+            sizes |= {"parameters": problem.parameters, "formulas": problem.formulas}
         return {"name": Family.name, "grid": None, "options": sizes}
     options = dataclasses.asdict(problem)
     return {"name": problem.name, "grid": options.pop("grid", None), "options": options}

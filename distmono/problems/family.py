@@ -1,7 +1,9 @@
 """A user's affinely parametrised family of systems: fixed sparse matrices with varying weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,18 +12,28 @@ import torch
 from torch import Tensor
 
 from distmono import backends
-from distmono.core import memory
-from distmono.core.arrays import Array, as_double, as_numpy
-from distmono.core.devices import CPU, resident
+from distmono.core.arrays import Array, as_numpy
+from distmono.core.devices import CPU
 from distmono.core.errors import InputError
 from distmono.files import tensors
-from distmono.linalg import Affine, Sparse, Terms
+from distmono.linalg import Sparse, Terms
 from distmono.linalg.decomposition import entry_scales, interpolating_terms
-from distmono.problems.family_files import checked_array, checked_matrix
+from distmono.linalg.outputs import Outputs
+from distmono.problems.family_files import (
+    checked_array,
+    checked_matrix,
+    checked_outputs,
+    checked_terms,
+)
+from distmono.problems.family_system import FamilySystem
+from distmono.problems.parameters import Parameters
+from distmono.problems.weighting import AsGiven, ByFormulas, Weighting
 from distmono.solvers import System, solve
+from distmono.work.fingerprints import fingerprint
 
 MOST_TERMS = 1024
 
+_CSR = ("data", "indices", "indptr")
 _FEWEST = 20
 _SAMPLE_RTOL = 1e-10
 _EXACT = 1e-11  # the most, relative to a matrix, that terms found from samples may miss of it
@@ -42,6 +54,11 @@ class Family:
         weights: In place of `ranges`, typical weights, (samples, terms). They may be complex, and
             may depend on each other as a frequency and its square do.
         points: For pictures, the place of each unknown in the plane, (n, 2).
+        outputs: k linear outputs of a solution, as an array or a sparse matrix, (k, n).
+        parameters: In place of `ranges`, named parameters with their ranges, as in
+            `{"E": (1, 10), "omega": (5, 15)}`.
+        formulas: With `parameters`, each weight in terms of them, as in `["E", 1, "-omega**2"]`.
+            Without it, the parameters are the weights.
     """
 
     matrices: Any
@@ -49,9 +66,11 @@ class Family:
     ranges: Any = field(default=None, kw_only=True)
     weights: Any = field(default=None, kw_only=True)
     points: Any = field(default=None, kw_only=True)
+    outputs: Any = field(default=None, kw_only=True)
+    parameters: Any = field(default=None, kw_only=True)
+    formulas: Any = field(default=None, kw_only=True)
 
     name: ClassVar[str] = "family"
-    fields: ClassVar[tuple[str, ...]] = ("weights",)
     pair: ClassVar[tuple[str, str]] = ("weights", "u")
 
     def __post_init__(self) -> None:
@@ -59,11 +78,11 @@ class Family:
         given = [given] if isinstance(given, str) or scipy.sparse.issparse(given) else given
         if not isinstance(given, Sequence | np.ndarray) or not 0 < len(given) <= MOST_TERMS:
             raise InputError(f"a family needs a list of 1 to {MOST_TERMS} matrices")
-        self.matrices = [checked_matrix(one, number) for number, one in enumerate(given)]
+        self.matrices, f = checked_terms(list(given), self.f)
         if len(shapes := {one.shape for one in self.matrices}) > 1:
             raise InputError(f"the matrices of a family must have one size, not {sorted(shapes)}")
         self.terms = Terms(self.matrices)
-        n, f = self.terms.size, checked_array(self.f, "f")
+        n = self.terms.size
         if f.shape == (1, n) and n > 1:
             f = f.ravel()
         if f.ndim not in (1, 2) or len(f) != n or f.size > n * MOST_TERMS:
@@ -71,12 +90,15 @@ class Family:
         self.f, self.loads = f, torch.from_numpy(f.reshape(n, -1).T.copy())
         terms, own = len(self.terms), f.shape[1] if f.ndim > 1 else 0
         # Files hold a plain vector as one column, so such a column may go without a weight.
-        self._counts = (terms, terms + 1) if own == 1 else (terms + own,)
-        self._check_typical()
+        self._as_given = AsGiven((terms, terms + 1) if own == 1 else (terms + own,), terms)
+        self.weighting: Weighting = self._checked_weighting()
         if self.points is not None:
             self.points = checked_array(self.points, "points")
             if self.points.shape != (n, 2):
                 raise InputError(f"points has shape {self.points.shape}, but must be ({n}, 2)")
+        if self.outputs is not None:
+            self.outputs = checked_outputs(self.outputs, n)
+        self.observer = None if self.outputs is None else Outputs(self.outputs)
 
     def __repr__(self) -> str:
         return f"Family({self.count} weights, {self.terms.size} unknowns)"
@@ -84,24 +106,57 @@ class Family:
     @property
     def count(self) -> int:
         """How many weights a sample has."""
-        return self._counts[0]
+        return self._as_given.counts[0]
 
-    def _check_typical(self) -> None:
-        if self.ranges is not None and self.weights is not None:
-            raise InputError("give either ranges or typical weights, not both")
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.weighting.names
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the terms, the loads and the outputs, which is all that a model projects."""
+        outputs = None if self.outputs is None else [getattr(self.outputs, k) for k in _CSR]
+        return fingerprint(self.terms.digest, self.loads, outputs)
+
+    def _checked_weighting(self) -> Weighting:
+        given = [k for k in ("ranges", "weights", "parameters") if getattr(self, k) is not None]
+        if len(given) > 1:
+            raise InputError(f"give either {given[0]} or {given[1]}, not both")
+        if self.parameters is not None:
+            return self._checked_formulas()
+        if self.formulas is not None:
+            raise InputError("formulas need parameters, with the range of each")
         if self.weights is not None:
             self.weights = as_numpy(self.checked(checked_array(self.weights, "weights")))
-            self._counts = (self.weights.shape[1],)
+            counts = (self.weights.shape[1],)
+            self._as_given = replace(self._as_given, counts=counts, typical=self.weights)
         if self.ranges is not None:
             self.ranges = ranges = checked_array(self.ranges, "ranges")
-            if ranges.shape not in [(n, 2) for n in self._counts] or ranges.dtype.kind == "c":
+            shapes = [(count, 2) for count in self._as_given.counts]
+            if ranges.shape not in shapes or ranges.dtype.kind == "c":
                 raise InputError(
                     f"ranges has shape {ranges.shape}, but must hold a real lowest and highest "
                     f"value for each of the {self.count} weights"
                 )
             if (backwards := np.flatnonzero(ranges[:, 0] > ranges[:, 1])).size:
                 raise InputError(f"the range of weight {backwards[0]} ends before it starts")
-            self._counts = (len(ranges),)
+            self._as_given = replace(self._as_given, counts=(len(ranges),), ranges=ranges)
+        return self._as_given
+
+    def _checked_formulas(self) -> ByFormulas:
+        parameters = Parameters(self.parameters)
+        if taken := sorted({"weights", "parameters"} & set(parameters.names)):
+            raise InputError(f"a parameter cannot be called {taken[0]}")
+        found = ByFormulas(parameters, parameters.names if self.formulas is None else self.formulas)
+        if len(found) not in self._as_given.counts:
+            loads = self.count - len(self.terms)
+            raise InputError(
+                f"the family needs {self.count} formulas, not {len(found)}: one for each of its "
+                f"{len(self.terms)} matrices" + (f" and {loads} terms of f" if loads else "")
+            )
+        self._as_given = replace(self._as_given, counts=(len(found),))
+        self.parameters, self.formulas = parameters.options(), list(found.texts)
+        return found
 
     @classmethod
     def from_samples(cls, matrices: Sequence[Any], f: Any) -> Self:
@@ -148,64 +203,63 @@ class Family:
 
     def checked(self, weights: Array) -> Tensor:
         """Validate a caller's weights, and return a copy in double precision, (samples, terms)."""
-        given = as_double(weights, "weights")
-        rows = (
-            given.reshape(-1, 1) if self.count == 1 and given.ndim < 2 else torch.atleast_2d(given)
-        )
-        if rows.ndim > 2 or rows.shape[1] not in self._counts:
-            own = self.count - len(self.terms)
-            also = f", and then one for each of the {own} terms of f" if own else ""
-            raise InputError(
-                f"weights has shape {tuple(given.shape)}, but must be (samples, {self.count}): one "
-                f"for each matrix{also}"
-            )
-        return rows.clone()
+        return self._as_given.table(weights)
+
+    def weights_for(self, given: Any) -> Tensor:
+        """The weights for a model's inputs: parameters by name, or else an array or `weights`.
+
+        An array holds parameters if it has a column for each, and weights otherwise.
+        """
+        weighting = self.weighting
+        if isinstance(given, Mapping) and set(given) == {"weights"}:
+            weighting = self._as_given
+        elif self.parameters is not None and not _has_names(given):
+            names, columns = weighting.names, np.shape(given)[-1:]
+            if columns == (self.count,) and self.formulas != list(names):
+                if len(names) == self.count:
+                    raise InputError(
+                        f"{self.count} columns could be weights or parameters; give a mapping "
+                        f"with {', '.join(names)}, or with weights"
+                    )
+                weighting = self._as_given if len(names) > 1 or np.ndim(given) > 1 else weighting
+        return weighting.weights(weighting.table(given))
 
     def load_weights(self, weights: Tensor) -> Tensor:
         """Return the weights of the right-hand side's terms, `loads`, as (samples or 1, k)."""
         own = weights[:, len(self.terms) :]
         return own if own.shape[1] else weights.new_ones(1, 1)
 
-    def system(self, weights: Array) -> System:
-        """Return the systems for `weights`, (samples, terms). Their solution `u` is (n, samples).
+    def system(self, weights: Any = None, *, parameters: Any = None, **named: Any) -> System:
+        """Return the systems for `weights`, (samples, terms), or for `parameters` by name.
 
-        One row of weights may come without its axis of samples, and then so does `u`.
+        Their solution `u` is (n, samples). One sample may come without its axis of samples, and
+        then so does `u`. The parameters may also be keywords, as `draw` gives them.
         """
-        rows = self.checked(weights)
-        kind = torch.promote_types(rows.dtype, self.loads.dtype)
-        shares, loads = self.load_weights(rows).to(kind), resident(self.loads, rows.device).to(kind)
-        memory.require(len(shares) * loads[0].nbytes, "the right-hand sides")
-        # Term by term, since a product of matrices would round a sample by its place in the batch.
-        f = shares[:, :1] * loads[0]
-        for term in range(1, len(loads)):
-            f.addcmul_(shares[:, term, None], loads[term])
-        own = rows[:, : len(self.terms)]
-        matrix = Affine(self.terms, own, backends.for_device(rows.device))
-        system = System(matrix, f.T)
-        system.problem = self
-        single = np.ndim(weights) < 2 and len(rows) == 1
-        return system.returning(isinstance(weights, Tensor), single)
+        if (weights is not None) + (parameters is not None) + bool(named) != 1:
+            raise InputError("give a family's system either its weights or its parameters")
+        given = named or (weights if parameters is None else parameters)
+        weighting: Weighting = self._as_given
+        if weights is None or _has_names(weights):
+            if self.parameters is None:
+                raise InputError("this family has no named parameters; give it weights")
+            weighting = self.weighting
+        rows = weighting.weights(weighting.table(given))
+        arrays = given.values() if isinstance(given, Mapping) else [given]
+        tensors = any(isinstance(one, Tensor) for one in arrays)
+        return FamilySystem(self, rows).returning(tensors, weighting.is_single(given))
 
     def draw(self, count: int, seed: int) -> dict[str, Tensor]:
-        """Draw `weights`, (count, terms), from `ranges` or from the typical weights.
-
-        Typical weights are drawn without replacement, and repeat only when all have been used.
-        """
-        rng = np.random.default_rng(seed)
-        if self.weights is not None:
-            rows = np.resize(rng.permutation(len(self.weights)), count)
-            return {"weights": torch.from_numpy(self.weights[rows])}
-        if self.ranges is None:
-            raise InputError("to draw its weights, a family needs ranges or typical weights")
-        (low, high), share = self.ranges.T, rng.random((count, self.count))
-        one_signed = np.sign(low) * np.sign(high) > 0
-        growth = np.divide(high, low, out=np.ones(self.count), where=one_signed)
-        drawn = np.where(one_signed, low * growth**share, low + (high - low) * share)
-        return {"weights": torch.from_numpy(drawn)}
+        """Draw each of the named parameters, (count,), or else `weights`, (count, terms)."""
+        return self.weighting.named(self.weighting.draw(count, seed))
 
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
+        """Draw inputs, and add their solutions `u`, (count, n), and any `outputs`."""
         drawn = self.draw(count, seed)
-        return drawn | {"u": torch.as_tensor(solve(self.system(**drawn), rtol=_SAMPLE_RTOL).u).T}
+        if taken := sorted({"u", "outputs"} & set(drawn)):
+            raise InputError(f"a sample's answer is called {taken[0]}, so rename that parameter")
+        solution = solve(self.system(**drawn), rtol=_SAMPLE_RTOL)
+        outputs = {} if solution.outputs is None else {"outputs": torch.as_tensor(solution.outputs)}
+        return drawn | {"u": torch.as_tensor(solution.u).T} | outputs
 
     def parts(self) -> tuple[Self, Self, Self]:
         """Split into training, validation and test families, whose typical weights are disjoint."""
@@ -221,21 +275,41 @@ class Family:
     def with_weights(self, weights: np.ndarray) -> Self:
         """Return a copy with other typical weights, sharing the terms and their cached data."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), ranges=None, weights=weights)
+        own = replace(self._as_given, ranges=None, typical=weights)
+        vars(other).update(vars(self), ranges=None, weights=weights, weighting=own, _as_given=own)
         return other
 
     def encoded(self) -> bytes:
         arrays = {name: getattr(self, name) for name in ("f", "ranges", "weights", "points")}
-        for number, matrix in enumerate(self.matrices):
-            arrays |= {f"{number}.{k}": getattr(matrix, k) for k in ("data", "indices", "indptr")}
+        if self.parameters is not None:
+            text = json.dumps({"parameters": self.parameters, "formulas": self.formulas})
+            arrays["named"] = np.frombuffer(text.encode(), np.uint8).copy()
+        for name, matrix in [*enumerate(self.matrices), ("outputs", self.outputs)]:
+            if matrix is not None:
+                arrays |= {f"{name}.{k}": getattr(matrix, k) for k in _CSR}
         return tensors.encoded({k: torch.from_numpy(x) for k, x in arrays.items() if x is not None})
 
     @classmethod
     def decoded(cls, content: bytes) -> "Family":
         arrays = {name: x.numpy() for name, x in tensors.decoded(content).items()}
-        shape, matrices = (len(arrays["f"]),) * 2, list[Any]()
+
+        def sparse(name: object) -> scipy.sparse.csr_array:
+            data, indices, indptr = (arrays.pop(f"{name}.{k}") for k in _CSR)
+            shape = len(indptr) - 1, len(arrays["f"])
+            matrix = scipy.sparse.csr_array((data, indices, indptr), shape)
+            matrix.check_format(full_check=True)
+            return matrix
+
+        matrices = list[Any]()
         while f"{len(matrices)}.data" in arrays:
-            own = (arrays.pop(f"{len(matrices)}.{k}") for k in ("data", "indices", "indptr"))
-            matrices.append(scipy.sparse.csr_array(tuple(own), shape))
-            matrices[-1].check_format(full_check=True)
-        return Family(matrices, **arrays)
+            matrices.append(sparse(len(matrices)))
+        outputs = sparse("outputs") if "outputs.data" in arrays else None
+        named = json.loads(arrays.pop("named").tobytes()) if "named" in arrays else {}
+        return Family(matrices, **arrays, outputs=outputs, **named)
+
+
+def _has_names(given: Any) -> bool:
+    """Whether this is a mapping, a DataFrame or a structured array."""
+    return (
+        hasattr(given, "keys") or getattr(getattr(given, "dtype", None), "names", None) is not None
+    )

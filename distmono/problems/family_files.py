@@ -10,7 +10,10 @@ import scipy.sparse
 from distmono import backends, files
 from distmono.core.arrays import as_double, as_numpy
 from distmono.core.devices import CPU
+from distmono.core.errors import InputError
 from distmono.linalg import Sparse
+
+MOST_OUTPUTS = 4096
 
 
 def checked_terms(
@@ -47,6 +50,31 @@ def checked_array(given: Any, name: str) -> np.ndarray:
     return as_numpy(as_double(given, name)).copy()
 
 
+def checked_outputs(given: Any, n: int) -> scipy.sparse.csr_array:
+    """Return outputs, (k, n), given in memory or as a file, as a copy in canonical CSR form."""
+    if scipy.sparse.issparse(given):
+        matrix = scipy.sparse.csr_array(given.reshape(1, -1) if given.ndim == 1 else given)
+        if matrix.nnz:
+            matrix = matrix.astype(as_numpy(as_double(matrix.data, "outputs")).dtype)
+    else:
+        values = np.atleast_2d(checked_array(given, "outputs"))
+        if values.ndim > 2:
+            raise InputError(f"outputs has shape {values.shape}, but must be (k, {n})")
+        matrix = scipy.sparse.csr_array(values)
+    if matrix.shape == (n, 1):  # A file holds a vector as a column.
+        matrix = matrix.T.tocsr()
+    if matrix.shape[1] != n or not 0 < matrix.shape[0] <= MOST_OUTPUTS:
+        raise InputError(
+            f"outputs has shape {matrix.shape}, but must be (k, {n}): a row for each of up to "
+            f"{MOST_OUTPUTS:,} outputs"
+        )
+    if not matrix.count_nonzero():
+        raise InputError("outputs holds only zeros")
+    matrix.sum_duplicates()
+    indices = (index.astype(np.int64) for index in (matrix.indices, matrix.indptr))
+    return scipy.sparse.csr_array((matrix.data, *indices), matrix.shape)
+
+
 def _plain(given: Any) -> Any:
     return os.fspath(given) if isinstance(given, os.PathLike) else given
 
@@ -62,7 +90,3 @@ def _from_file(values: np.ndarray, path: str, name: str) -> np.ndarray:
         values = values[:, 0]
     with files.about(path):
         return checked_array(values, name)
-
-
-def table(data: files.Arrays, path: str, name: str) -> np.ndarray:
-    return files.read_array(data.source, name)

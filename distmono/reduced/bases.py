@@ -1,65 +1,76 @@
-"""Learned coarse spaces: a tree sends each system of a family, by its weights, to a leaf.
+"""A tree of reduced bases: it sends each system of a family, by its weights, to a basis.
 
-A leaf offers the greedy router a first guess from its reduced basis, and two correctors: that
-basis, and the factors of the matrix at its centre.
+A basis offers the greedy router a first guess, and two correctors: itself, and the factors of the
+matrix at its centre. Where it serves most of its systems, the tree goes on inside it, as an
+`InnerTree` whose small leaves answer and verify without the mesh.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distmono.core.arrays import needs_gradient
 from distmono.files import tensors
-from distmono.linalg import Matrix, Rows
+from distmono.linalg import ALL, Matrix, Rows, take
+from distmono.problems.family_system import FamilySystem
 from distmono.reduced import costs
 from distmono.reduced.basis import Basis, Projection
 from distmono.reduced.chart import Chart
+from distmono.reduced.inner import InnerTree
 from distmono.reduced.router import CostAwareRouter, features
-from distmono.reduced.table_router import TableRouter
 from distmono.reduced.weights import Reader, restored_reader
-from distmono.solvers import Correct, Method, System, offers
+from distmono.solvers import Method, System, offers
 from distmono.solvers.accelerator import Accelerator, Signature, Stored
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.greedy import STRANGER, Leaves
 from distmono.solvers.offers import Offer
+from distmono.solvers.outputs import Verified
 from distmono.trees import Tree
 from distmono.trees.cache import LeafCache, read_leaf
 
-_TREE, _LEAF = "tree.safetensors", "{}.safetensors"
+_TREE, _BASIS, _INNER = "tree.safetensors", "{}.safetensors", "{}-inner.safetensors"
 _AFTER_A_GUESS = 0.02  # the digits that a basis is expected to add to its own guess
 
 
 @dataclass(frozen=True)
-class LeafFacts:
-    """The rank of a leaf's basis, and how the leaf performed on validation systems.
+class BasisFacts:
+    """The rank of a basis, and how it performed on validation systems.
 
     Attributes:
         digits: The decimal digits gained by a step that is preconditioned with the centre's
-            factors; None if the leaf has no centre.
-        residual: The median relative residual of its guesses.
-        level: The leaf's term in the conformal bound on a prediction's error, which is exp(level)
-            times a power of the relative residual.
+            factors; None if it has no centre.
+        level: Its term in the conformal bound on a field's error, which is exp(level) times a
+            power of the relative residual. `output_level` is the same for the outputs' error.
+        inner_ranks: The ranks of the leaves of its `InnerTree`; empty if it has none.
     """
 
     rank: int
     digits: float | None
-    residual: float
     level: float | None = None
+    output_level: float | None = None
+    inner_ranks: Sequence[int] = ()
+
+    @property
+    def leaf_ranks(self) -> Sequence[int]:
+        return self.inner_ranks or [self.rank]
 
 
 @dataclass(frozen=True, eq=False)
 class ReducedBases(Accelerator):
-    """An accelerator made of a tree over a family's weights, its leaves' bases, and a router.
+    """An accelerator made of a tree over a family's weights, its bases, and a router.
 
     Attributes:
         reader: Gives the weights of a system.
-        facts: One record for each leaf. Model formats 1 and 2 have none, and have a `TableRouter`.
-        power: The exponent of the residual in the conformal bound on a prediction's error; None if
-            there is no bound.
+        tree: Its leaves are the `bases`. `inner` holds the trees that go on inside them.
+        facts: One record for each basis.
+        family: The digest of the `Family` whose loads and outputs the inner trees hold.
+        power: The exponent of the residual in the conformal bound on a field's error; None if
+            there is no bound. `output_power` is the same for the outputs' error.
         evidence: What training measured, for reports.
     """
 
@@ -68,13 +79,26 @@ class ReducedBases(Accelerator):
     chart: Chart
     tree: Tree
     bases: LeafCache[Basis]
-    facts: Sequence[LeafFacts] = ()
-    router: CostAwareRouter | TableRouter | None = None
+    inner: LeafCache[InnerTree]
+    facts: Sequence[BasisFacts]
+    family: str | None = None
+    router: CostAwareRouter | None = None
     power: float | None = None
+    output_power: float | None = None
     evidence: dict[str, Any] | None = None
 
     name = "coarse"
     guesses = corrects = True
+
+    @property
+    def leaf_ranks(self) -> list[int]:
+        """The rank of every leaf, whether it is a whole basis or lies inside one."""
+        return [rank for facts in self.facts for rank in facts.leaf_ranks]
+
+    @cached_property
+    def first_leaves(self) -> Tensor:
+        """For each basis, the number of its first leaf among all."""
+        return torch.tensor([0, *(len(facts.leaf_ranks) for facts in self.facts)]).cumsum(0)[:-1]
 
     def suits(self, system: System) -> bool:
         return super().suits(system) and self.reader.suits(system)
@@ -90,15 +114,69 @@ class ReducedBases(Accelerator):
         points = self.chart.points(weights)
         numbers = self.tree.assign(points.nan_to_num()).where(members, STRANGER)
         found = Leaves(numbers.numpy(), self._guess)
-        if not correct or not self.facts:
+        if not correct:
             return found
-        trained = isinstance(self.router, CostAwareRouter)
-        advice = partial(self._advice, points, numbers) if trained else None
+        advice = partial(self._advice, points, numbers) if self.router else None
         return found._replace(offers=partial(self.offers, system.matrix), advice=advice)
 
-    def _guess(self, leaf: int, block: System) -> Tensor:
-        basis, weights = self.bases.get(leaf, block.device), self.reader.read(block)[0]
-        return basis.correct(block.matrix, weights.to(block.device), block.f)
+    def _guess(self, number: int, block: System, rtol: float) -> Tensor:
+        basis = self.bases.get(number, block.device)
+        if self.facts[number].inner_ranks and (shares := self._shares(block)) is not None:
+            inner = self.inner.get(number, block.device)
+            return basis.expand(inner.answer(block.matrix.parts[0], shares, rtol, field=True).y)
+        return basis.correct(block.matrix, self.weights_of(block)[0].to(block.device), block.f)
+
+    def _shares(self, system: System) -> Tensor | None:
+        """The weights of the loads, if the system has just the loads and outputs of training."""
+        if isinstance(system, FamilySystem) and system.problem.digest == self.family:
+            return system.shares
+        return None
+
+    def grouped(self, weights: Tensor, numbers: Tensor | None = None) -> Iterator[tuple[int, Rows]]:
+        """Yield each basis that the tree, or else `numbers`, gives to some samples, with those."""
+        if len(self.facts) == 1:
+            yield 0, ALL
+            return
+        if numbers is None:
+            numbers = self.tree.assign(self.chart.points(weights))
+        groups = numbers.argsort(stable=True).to(weights.device).split(numbers.bincount().tolist())
+        yield from ((number, rows) for number, rows in enumerate(groups) if len(rows))
+
+    def outputs(self, system: System, rtol: float) -> Verified | None:
+        shares = self._shares(system)
+        if shares is None or not any(facts.inner_ranks for facts in self.facts):
+            return None
+        assert system.outputs is not None
+        weights, count = system.matrix.parts[0], len(system)
+        y = weights.new_zeros(count, system.outputs.count, dtype=system.output_dtype)
+        residual = y.new_zeros(count, dtype=torch.float64)
+        converged, by_root = y.new_zeros(2, count, dtype=torch.bool)
+        for number, rows in self.grouped(weights):
+            if self.facts[number].inner_ranks:
+                inner = self.inner.get(number, system.device)
+                found = inner.answer(weights[rows], take(shares, rows), rtol, field=False)
+                y[rows], residual[rows], by_root[rows] = found.y, found.residual, found.by_root
+                converged[rows] = found.judged <= rtol
+
+        def refined(rows: Tensor) -> Tensor:
+            return self.refined_outputs(weights[rows], take(shares, rows))
+
+        if needs_gradient(weights, shares) and converged.any():
+            verified = converged.nonzero()[:, 0]
+            better = refined(verified)
+            y = y.index_add(0, verified, better - better.detach())
+        names = self.name, f"{self.name}+ancestor"
+        return Verified(y, residual, converged, by_root.long(), names, refined)
+
+    def refined_outputs(self, weights: Tensor, shares: Tensor) -> Tensor:
+        """The `Estimator`'s outputs, with their gradients, for samples that reach inner trees."""
+        parts, places = [], []
+        for number, rows in self.grouped(weights):
+            estimator = self.inner.get(number, weights.device).estimator
+            assert estimator is not None
+            parts.append(estimator(weights[rows], take(shares, rows)))
+            places.append(torch.arange(len(weights), device=weights.device)[rows])
+        return torch.cat(parts)[torch.cat(places).argsort()]
 
     def offers(self, matrix: Matrix, leaf: int, samples: int) -> list[Offer]:
         """A leaf's correctors, with their modelled costs for a block of `samples` systems.
@@ -133,81 +211,64 @@ class ReducedBases(Accelerator):
         names: Sequence[str],
         promised: np.ndarray,
     ) -> np.ndarray:
-        assert isinstance(self.router, CostAwareRouter)
+        assert self.router is not None
         seen = self.seen(points[samples], leaves[samples], digits)
         return self.router.scores(
             seen.nan_to_num(0, 0, 0), names, torch.from_numpy(promised)
         ).numpy()
 
-    def method(self, system: System) -> Method | None:
-        if not isinstance(self.router, TableRouter):
-            return None
-        correctors = offers.iteration(system).correctors[0], self
-        return Method(correctors, self.router, max_steps=40, name="routed")
-
-    def prepare(self, system: System) -> Correct:
-        """A corrector for a `TableRouter`: the Galerkin solve in each sample's own leaf."""
-        found, shared = self.leaves(system, False), system.matrix.samples == 1
-        numbers = torch.from_numpy(found.of_samples if found else np.full(len(system), STRANGER))
-        weights = self.weights_of(system)[0].to(system.device)
-
-        def correct(residual: Tensor, rows: Rows) -> Tensor:
-            samples = torch.arange(len(residual if shared else system))
-            # With one matrix for all, any sample's weights serve, and blocks may differ in size.
-            samples = (
-                samples * 0 if shared else samples[rows.cpu() if isinstance(rows, Tensor) else rows]
-            )
-            correction = torch.zeros_like(residual)
-            for leaf in set(numbers[samples].tolist()) - {STRANGER}:
-                own, basis = numbers[samples] == leaf, self.bases.get(leaf, system.device)
-                correction[own] = basis.correct(system.matrix, weights[samples[own]], residual[own])
-            return correction
-
-        return correct
-
     def info(self) -> dict[str, Any]:
-        record, ranks = self.describe(), [facts.rank for facts in self.facts]
-        about = {
+        return {
             "kind": str(self.signature),
-            "leaves": record["leaves"],
-            "router": record["router"],
+            "leaves": len(self.leaf_ranks),
+            "router": self.router and list(self.router.names),
+            "ranks": self.leaf_ranks,
+            "bases": [facts.rank for facts in self.facts],
         }
-        return about | ({"ranks": ranks} if ranks else {})
 
     def describe(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"leaves": len(self.tree.leaves)}
-        if isinstance(self.router, TableRouter):
-            return record | {"router": list(self.router.follows)}
-        return record | {
+        return {
             "router": self.router and list(self.router.names),
             **self.reader.describe(),
             "facts": [asdict(facts) for facts in self.facts],
+            "family": self.family,
             "power": self.power,
+            "output_power": self.output_power,
             "evidence": self.evidence,
         }
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
         parts = self.tree.tensors() | self.chart.tensors() | self.reader.tensors()
-        if isinstance(self.router, CostAwareRouter):
+        if self.router:
             parts |= {f"router.{name}": x for name, x in self.router.layers.items()}
         yield _TREE, tensors.encoded(parts)
-        for leaf in range(len(self.tree.leaves)):
-            yield _LEAF.format(leaf), self.bases.read(leaf)
+        for number, facts in enumerate(self.facts):
+            yield _BASIS.format(number), self.bases.read(number)
+            if facts.inner_ranks:
+                yield _INNER.format(number), self.inner.read(number)
 
     @classmethod
     def restore(cls, stored: Stored) -> Self:
         signature, record, read, memory = stored
         parts = tensors.decoded(read(_TREE))
-        reader = restored_reader({"terms": None, **record}, parts)
-        bases = LeafCache(partial(read_leaf, read, _LEAF), Basis.decoded, memory)
-        if "facts" not in record:
-            chart, table = Chart.plain(len(parts["terms"])), TableRouter(tuple(record["router"]))
-            return cls(signature, reader, chart, Tree.restore(chart.space, parts), bases, (), table)
-        chart, facts = Chart.restore(parts), [LeafFacts(**one) for one in record["facts"]]
+        chart, facts = Chart.restore(parts), [BasisFacts(**one) for one in record["facts"]]
         tree = Tree.restore(chart.space, parts)
         if len(facts) != len(tree.leaves):
-            raise ValueError("its tree and its list of leaves differ")
+            raise ValueError("its tree and its list of bases differ")
         layers = {k.removeprefix("router."): x for k, x in parts.items() if k.startswith("router.")}
-        router = CostAwareRouter(record["router"], layers) if record["router"] else None
-        rest = facts, router, record["power"], record["evidence"]
-        return cls(signature, reader, chart, tree, bases, *rest)
+        half = None if memory is None else memory // 2
+        share = half if any(one.inner_ranks for one in facts) else memory
+        return cls(
+            signature=signature,
+            reader=restored_reader(record, parts),
+            chart=chart,
+            tree=tree,
+            bases=LeafCache(partial(read_leaf, read, _BASIS), Basis.decoded, share),
+            inner=LeafCache(partial(read_leaf, read, _INNER), InnerTree.decoded, half),
+            facts=facts,
+            family=record["family"],
+            router=CostAwareRouter(record["router"], layers) if record["router"] else None,
+            power=record["power"],
+            output_power=record["output_power"],
+            evidence=record["evidence"],
+        )

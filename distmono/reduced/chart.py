@@ -31,7 +31,7 @@ class Chart:
 
     @classmethod
     def plain(cls, terms: int) -> "Chart":
-        """The identity chart, which model formats 1 and 2 use."""
+        """The identity chart."""
         zeros = torch.zeros(2 * terms, dtype=torch.float64)
         return cls(zeros, zeros, zeros, torch.eye(2 * terms, dtype=torch.float64))
 
@@ -68,9 +68,13 @@ class Chart:
     def space(self) -> Space:
         return Space(Entries((len(self.signs),)))
 
+    @property
+    def middle(self) -> Tensor:
+        return (self.low + self.high) / 2
+
     def points(self, weights: Tensor) -> Tensor:
         """The tree's inputs, (samples, 1, 2 terms)."""
-        values = self._values(weights) - (self.low + self.high) / 2
+        values = self._values(weights) - self.middle
         # Part by part, since a product of matrices would round a sample by its place in the batch.
         points = torch.zeros_like(values)
         for part in self.metric.any(1).nonzero()[:, 0].tolist():

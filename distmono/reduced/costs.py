@@ -1,6 +1,7 @@
 """The costs of a leaf's guess and of its check, in nanoseconds a sample, by `solvers.costs`."""
 
 from distmono.linalg import Affine, Matrix
+from distmono.reduced.reduced_model import ReducedModel
 from distmono.solvers import gpu_costs
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.costs import COSTS, Costs, Gpu, arithmetic
@@ -40,3 +41,16 @@ def projection(
     lanes = max(1, LANES / samples)  # Empty lanes cost as much as filled ones.
     own = costs.basis_expansion * n * rank + lanes * reduced
     return reading / min(samples, _USUAL_BLOCK) + arithmetic(matrix.dtype) * own
+
+
+def verified_answer(model: ReducedModel, rank: int | None = None, costs: Costs = COSTS) -> float:
+    """The cost of a sample's outputs and residual norms in a reduced model, on the CPU.
+
+    Given a `rank`, it is the cost with only that many of the model's vectors.
+    """
+    terms, rank = len(model.equations.matrices), rank or model.rank
+    columns = model.triangles.shape[1] - (model.rank - rank) * model.terms
+    dtype = model.triangles.dtype
+    triangles = 1 if model.equations.is_symmetric(dtype) else 2
+    operations = triangles * (rank**3 / 6 + terms * rank**2 / 2) + columns**2
+    return costs.answer_sample + arithmetic(dtype) * costs.answer_operation * operations

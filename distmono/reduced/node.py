@@ -13,9 +13,11 @@ from torch import Tensor
 from distmono import files
 from distmono.core.arrays import norm, per_sample, ratio
 from distmono.core.errors import ConvergenceWarning
+from distmono.problems.weighting import extremes
 from distmono.reduced import costs
-from distmono.reduced.bases import LeafFacts
+from distmono.reduced.bases import BasisFacts
 from distmono.reduced.basis import Basis, around
+from distmono.reduced.inner import InnerTree
 from distmono.reduced.reductor import Reductor
 from distmono.reduced.samples import Samples
 from distmono.solvers import System, offers
@@ -29,6 +31,10 @@ from distmono.work.runner import StagedFit
 _LOOKED_AT = 192  # training systems a round, of which the worst are solved
 _ERROR_RTOL = 1e-4  # An error needs few digits to show which way the basis must grow.
 _SEEN_BELOW = 1e-2  # Residuals are told apart down to this share of the tolerance.
+_NEARLY_ALL = 0.9  # A basis that serves this share of the validation systems is completed.
+_SPARE = 0.1  # A complete basis meets this share of the tolerance, so that its leaves have room.
+_CANDIDATES, _EXTREMES = 16384, 1024
+_TIME_FOR_CANDIDATES = 1e9  # in the unit of `costs`
 _FAIR = 0.03  # the most median residual of a basis that predicts
 _COST = attrgetter("cost")
 _PATIENCE = 3  # rounds without a cheaper solve
@@ -41,12 +47,16 @@ class Merit(NamedTuple):
     Attributes:
         floor: The least that its children could cost: with half its rank, and every guess within
             the tolerance.
+        served: The share of the validation systems whose guess meets the tolerance.
+        residual: The median relative residual of those guesses.
         least: The cost at the cheapest rank, however poor its predictions.
     """
 
-    facts: LeafFacts
+    facts: BasisFacts
     cost: float
     floor: float
+    served: float
+    residual: float
     least: float = math.inf
 
 
@@ -55,7 +65,8 @@ class BasisFit:
     """The task of fitting one node's reduced basis, of rank `most` or less.
 
     `share` is the fraction of the family's systems that reach the node. `stem` is the path of its
-    files, less their extension.
+    files, less their extension. A `Family`'s basis may go on to the rank `most_shared` if it then
+    serves all the node's systems, so that every leaf below can lie inside it.
     """
 
     stem: str
@@ -64,6 +75,7 @@ class BasisFit:
     share: float
     rtol: float
     most: int
+    most_shared: int
     seed: int
 
     def staged(self) -> StagedFit:
@@ -71,7 +83,7 @@ class BasisFit:
 
     def outcome(self) -> Merit:
         record = files.read_json(f"{self.stem}.json")
-        return Merit(LeafFacts(**record.pop("facts")), **record)
+        return Merit(BasisFacts(**record.pop("facts")), **record)
 
     @property
     def basis_file(self) -> str:
@@ -98,9 +110,8 @@ class _Growth:
         general = offers.offers(self.validation, samples=64)
         self.classical = min(one.cost(digits) for one in general if one.method.name != "mean")
         self.step = offers.one_factorisation_step(matrix, math.ceil(self.batch))
-        useful = (
-            2 * self.step < self.classical > offers.factorisation_cost(matrix) / _SOLVES_TO_REPAY
-        )
+        is_repaid = offers.factorisation_cost(matrix) < _SOLVES_TO_REPAY * self.classical
+        useful = is_repaid and 2 * self.step < self.classical
         self.reductor = Reductor(fit.training, self.validation.f.dtype, device)
         self.centre = self.reductor.centre if useful else None
         self.method, self.digits = around(self.centre), 0.5 if useful else None
@@ -111,20 +122,79 @@ class _Growth:
 
     def best(self) -> tuple[Basis, Merit]:
         fit, tried = self.fit, list[Merit]()
-        most = min(fit.most, self.basis.vectors.shape[1])
-        while (rank := len(self.basis.vectors)) < most:
-            self._grow(min(8 if rank < 32 else 16, most - rank))
-            if tried and len(self.basis.vectors) == rank:
+        self._search(tried, fit.most)
+        if fit.most_shared > fit.most and self._could_serve_all(tried):
+            self._search(tried, fit.most_shared)
+        if (
+            tried[-1].served >= _NEARLY_ALL
+            and self.reductor.rank <= fit.training.largest_inner_rank
+        ):
+            self._complete(fit.most_shared)
+            merit = self._judged(measure=True)
+            merit = merit._replace(floor=merit.cost, least=merit.cost)
+        else:
+            tried = [one for one in tried if one.facts.rank <= fit.most]
+            fair = self._predicting(tried) or [min(tried, key=lambda one: one.residual)]
+            chosen = min(fair, key=_COST)
+            self.reductor.truncate(chosen.facts.rank)
+            merit = self._judged(measure=True)
+            merit = merit._replace(least=merit.cost * min(map(_COST, tried)) / chosen.cost)
+        return replace(self.basis, centre=self.centre), merit
+
+    def _search(self, tried: list[Merit], most: int) -> None:
+        """Grow the basis towards the rank `most`, and add the merit of each step to `tried`."""
+        most = min(most, self.fit.training.terms.size)
+        while (rank := self.reductor.rank) < most:
+            count = min(8 if rank < 32 else max(16, rank // 8), most - rank)
+            self._grow(self._drawn(self.fit.training, _LOOKED_AT), count)
+            if tried and self.reductor.rank == rank:
                 break
             tried.append(self._judged(measure=not tried))
-            if self.finished or self._is_hopeless(tried):
+            if tried[-1].served == 1 or self._is_hopeless(tried):
                 break
-        fair = self._predicting(tried) or [min(tried, key=lambda one: one.facts.residual)]
-        chosen = min(fair, key=_COST)
-        self.reductor.truncate(chosen.facts.rank)
-        merit = self._judged(measure=True)
-        least = merit.cost * min(map(_COST, tried)) / chosen.cost
-        return replace(self.basis, centre=self.centre), merit._replace(least=least)
+
+    def _could_serve_all(self, tried: list[Merit]) -> bool:
+        """Whether a basis that has reached the rank `most` should meet `rtol` by `most_shared`.
+
+        Each doubling of the rank is expected to gain at least the digits that the last one did.
+        """
+        fit, last = self.fit, tried[-1]
+        if last.facts.rank < fit.most or last.served >= _NEARLY_ALL:
+            return False
+        half = min(tried, key=lambda one: abs(one.facts.rank - fit.most / 2))
+        gained = math.log(half.residual / last.residual)
+        needed = math.log(last.residual / (_SPARE * fit.rtol))
+        return needed < gained * math.log2(fit.most_shared / fit.most)
+
+    def _complete(self, most: int) -> None:
+        """Grow the basis until it serves even the rare systems, with some tolerance to spare.
+
+        One sample in a thousand that went to the mesh would cost more than all the others. So
+        thousands are tried in each round, by residuals that need no mesh.
+        """
+        fit, training = self.fit, self.fit.training
+        most = min(most, training.largest_inner_rank)
+        rare = extremes(training.family.weighting, _EXTREMES, fit.seed) if fit.share == 1 else None
+        before = math.inf
+        while (rank := self.reductor.rank) < min(most, training.terms.size):
+            inner = InnerTree.spanning(self.basis, training)
+            count = int(_TIME_FOR_CANDIDATES / costs.verified_answer(inner.root))
+            tried = self._drawn(training, min(_CANDIDATES, max(_EXTREMES, count)))
+            if rare is not None:
+                tried = replace(tried, weights=torch.cat([tried.weights, rare]))
+            left = inner.answer(tried.matrix_weights, tried.shares, math.inf, False).judged
+            left = left.nan_to_num(0, 0)  # No basis can serve a singular matrix.
+            missed = (left > _SPARE * fit.rtol).nonzero()[:, 0]
+            is_complete = len(missed) < len(left) / 200 and left.max() < fit.rtol / 2
+            level = float(left.clamp_min(_SPARE * fit.rtol).log().mean())
+            if is_complete or level >= before:  # Round-off may keep a residual from falling.
+                break
+            count = min(max(4, rank // 6), most - rank)
+            # The very worst are alike, so some others that missed go with them.
+            worst = left.topk(min(len(left), count // 2 + 1)).indices
+            others = missed[self.rng.permutation(len(missed))[: 3 * count // 2]]
+            self._grow(tried.select(torch.cat([worst, others]).unique()), count)
+            before = level
 
     def _predicting(self, tried: list[Merit]) -> list[Merit]:
         """The tried ranks that may be kept.
@@ -132,7 +202,7 @@ class _Growth:
         A `Family`'s guesses are also its predictions, so their median residual must be small.
         """
         predicts = self.fit.training.reader.exact
-        return [one for one in tried if not predicts or one.facts.residual <= _FAIR]
+        return [one for one in tried if not predicts or one.residual <= _FAIR]
 
     def _is_hopeless(self, tried: list[Merit]) -> bool:
         """Whether no larger basis could be cheaper, or none is likely to be.
@@ -145,7 +215,7 @@ class _Growth:
         kept = min(map(_COST, self._predicting(tried)), default=math.inf)
         if self._guess_cost() >= kept:
             return True
-        falling = last.facts.residual < tried[max(0, len(tried) - 4)].facts.residual / 4
+        falling = last.residual < tried[max(0, len(tried) - 4)].residual / 4
         found = not self.fit.training.reader.exact
         return found and not falling and len(tried) - cheapest > _PATIENCE
 
@@ -169,7 +239,7 @@ class _Growth:
             guess = self.basis.correct(system.matrix, weights, system.f).nan_to_num_(0, 0, 0)
             residual = system.residual(guess)
         least = _SEEN_BELOW * self.fit.rtol
-        digits = Attempts(system, least, None, False, False, guess, None).digits_to_go()
+        digits = Attempts(system, least, guess=guess).digits_to_go()
         return residual, least * 10 ** torch.from_numpy(digits)
 
     def _errors(self, system: System, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -186,11 +256,11 @@ class _Growth:
         stayed = torch.from_numpy(record["method"] == "centre")
         return errors, record["steps"].cpu().where(stayed, 2 * self.classical / self.step)
 
-    def _grow(self, count: int) -> None:
-        training = self.fit.training
-        looked_at = training.select(
-            torch.from_numpy(self.rng.permutation(len(training))[:_LOOKED_AT])
-        )
+    def _drawn(self, samples: Samples, count: int) -> Samples:
+        return samples.select(torch.from_numpy(self.rng.permutation(len(samples))[:count]))
+
+    def _grow(self, looked_at: Samples, count: int) -> None:
+        """Add up to `count` vectors, from the errors of the worst of the systems `looked_at`."""
         system = looked_at.system(self.device)
         residual, left = self._residuals(looked_at, system)
         worst = left.argsort(descending=True, stable=True)[: 2 * count]
@@ -213,7 +283,7 @@ class _Growth:
         system, rank = self.validation, len(self.basis.vectors)
         residual, left = self._residuals(self.fit.validation, system)
         digits = (left / self.fit.rtol).log10().clamp(0, 16)
-        self.finished, rest = not digits.any(), torch.full_like(digits, self.classical)
+        rest = torch.full_like(digits, self.classical)
         if measure and self.digits is not None:
             steps = self._errors(system.select(slice(16)), residual[:16])[1].double().mean()
             self.digits = -math.log10(_ERROR_RTOL) / max(1.0, float(steps))
@@ -225,5 +295,10 @@ class _Growth:
             rest *= (digits / -math.log10(self.fit.rtol)).clamp(0.3, 1)
         checks = 3 * costs.verification(system.matrix)
         cost = self._guess_cost() + float(((rest + checks) * (digits > 0)).mean())
-        facts = LeafFacts(rank, self.digits, float(left.median()))
-        return Merit(facts, cost, self._guess_cost(1 / 2, 1 / 4))
+        return Merit(
+            facts=BasisFacts(rank, self.digits),
+            cost=cost,
+            floor=self._guess_cost(1 / 2, 1 / 4),
+            served=float((digits == 0).double().mean()),
+            residual=float(left.median()),
+        )

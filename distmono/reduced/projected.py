@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from distmono import backends
+from distmono.core.arrays import dot, needs_gradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +66,39 @@ class Projected:
         """
         matrices, weights, loads = promoted(self.matrices, weights, loads)
         factors, symmetric = self._tested(weights, weights), self.is_symmetric(loads.dtype)
-        return backends.for_device(loads.device).dense_solve(matrices, factors, loads, symmetric)
+        return _solve(matrices, factors, loads, symmetric)
 
     def _tested(self, weights: Tensor, factors: Tensor) -> Tensor:
         """The weights of the projected terms, given the `factors` of the terms on the mesh."""
         if not self.least_squares:
             return factors
         return (weights.conj()[:, :, None] * factors[:, None, :]).flatten(1)
+
+
+def _solve(matrices: Tensor, weights: Tensor, loads: Tensor, symmetric: bool) -> Tensor:
+    if needs_gradient(weights, loads):
+        return _AdjointSolve.apply(matrices, weights, loads, symmetric)
+    return backends.for_device(loads.device).dense_solve(matrices, weights, loads, symmetric)
+
+
+class _AdjointSolve(torch.autograd.Function):
+    """A solve whose gradients take one more solve, so that no sample's matrix is kept for them."""
+
+    @staticmethod
+    def forward(
+        context: Any, matrices: Tensor, weights: Tensor, loads: Tensor, symmetric: bool
+    ) -> Tensor:
+        x = _solve(matrices, weights, loads, symmetric)
+        context.save_for_backward(matrices, weights, x)
+        context.symmetric, context.loads_shape = symmetric, loads.shape
+        return x
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        matrices, weights, x = context.saved_tensors
+        z = _solve(matrices.mH, weights.conj(), slope, context.symmetric)
+        of_weights = torch.stack([-dot(x @ matrix.T, z) for matrix in matrices], 1)
+        return None, of_weights.sum_to_size(weights.shape), z.sum_to_size(context.loads_shape), None
 
 
 def promoted(*tensors: Tensor) -> list[Tensor]:

@@ -14,6 +14,7 @@ from distmono.core.arrays import as_numpy, norm, ratio
 from distmono.linalg import ALL, Affine
 from distmono.reduced.basis import Basis
 from distmono.reduced.projected import Projected, inner_products
+from distmono.reduced.residuals import row_scales
 from distmono.reduced.samples import Samples
 from distmono.solvers.correctors.one_factorisation import middle
 
@@ -35,7 +36,7 @@ class Reductor:
     def __init__(self, samples: Samples, dtype: torch.dtype, device: torch.device) -> None:
         terms, backend = samples.terms, backends.for_device(device)
         weights = samples.matrix_weights.to(device)
-        self.typical = Affine(terms, middle(weights.abs()), backend)
+        typical = typical_matrix(samples, device)
         self.centre = terms.sum(as_numpy(middle(weights)[0]))
 
         def operator(matrix: scipy.sparse.csr_array) -> Operator:
@@ -47,7 +48,7 @@ class Reductor:
         loads, scales = samples.loads.to(device, dtype), None
         pairable = samples.reader.exact and len(terms) <= _MOST_TERMS_TO_PAIR
         if pairable and not _suits_galerkin(self.centre):
-            scales, centre = self.typical.row_scales[0], operator(self.centre)
+            scales, centre = row_scales(typical), operator(self.centre)
             self._metric: Operator = lambda vectors: scales * centre(vectors)
             pairs = [(p, q) for p in range(len(terms)) for q in range(len(terms))]
             normal = partial(_normal_term, scales.square())
@@ -55,7 +56,7 @@ class Reductor:
             self._backward = [normal(adjoints[q], self.terms[p]) for p, q in pairs]
             loads = torch.cat([adjoint(scales.square() * loads) for adjoint in adjoints])
         else:
-            roots = self.typical.magnitudes[0].sqrt()
+            roots = typical.magnitudes[0].sqrt()
             self._metric = lambda vectors: roots * vectors
             self._forward, self._backward = self.terms, adjoints
         self._loads, self._measured = loads, loads[:0]
@@ -99,6 +100,12 @@ class Reductor:
             if not len(new):
                 break
         return new
+
+
+def typical_matrix(samples: Samples, device: torch.device) -> Affine:
+    """The one matrix whose weights have the samples' typical sizes. It gives the rows' scales."""
+    weights = middle(samples.matrix_weights.abs()).to(device)
+    return Affine(samples.terms, weights, backends.for_device(device))
 
 
 def _normal_term(squares: Tensor, adjoint: Operator, term: Operator) -> Operator:

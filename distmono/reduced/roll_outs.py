@@ -39,10 +39,11 @@ def roll_out(
     assert leaves is not None
     assert leaves.guess is not None
     general = [offer for offer in offers_for(system, samples=_POOLED) if offer.method.name in names]
-    router, guess = GreedyRouter(general, -math.log10(rtol), leaves), leaves.guess(leaf, system)
+    router = GreedyRouter(general, -math.log10(rtol), leaves)
+    guess = leaves.guess(leaf, system, rtol)
 
     def begun() -> Attempts:
-        return Attempts(system, rtol, None, False, False, guess, None)
+        return Attempts(system, rtol, guess=guess)
 
     start = begun()
     still, digits = start.unfinished(), start.digits_to_go()

@@ -64,7 +64,8 @@ class CostAwareRouter:
             torch.cat([(seen - w["mean"]) / w["spread"], context], 1) @ w["inner"] + w["bias"]
         ).tanh()
         trained = prior + (hidden @ w["outer"] + w["offset"])[:, own]
-        # Against an offer that it has not met, its choice stands as the cheapest known one would.
+        # Some offers may be new to the router, and keep their untrained scores. So that those stay
+        # comparable, the best trained score is moved to the best untrained one of the same offers.
         trained = trained + (scores[:, given].amax(1) - trained.amax(1))[:, None]
         return scores.index_copy(1, torch.tensor(given), trained)
 

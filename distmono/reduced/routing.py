@@ -28,9 +28,11 @@ from distmono.solvers import offers
 from distmono.work.runner import Runner, StagedFit
 
 _MOST = 2048, 1024, 512  # samples of each set
+_FOR_BOUNDS = 0, 64, 256  # and of each if there is no router to train
 _MOST_VALUES = 2**24  # in the solutions of a set
 _AT_ONCE = 128
 _TIGHTER = 1e-2  # Half the roll-outs ask for this much less, so that the router meets more digits.
+_SELDOM = 0.01
 _GAIN = 0.99  # The trained router must leave less than this share of the untrained one's cost.
 
 
@@ -61,11 +63,12 @@ def finish(
 
     Only a `Family` gets bounds. The router is kept only if it beats the untrained one.
     """
-    pieces = _pieces(spaces, sets)
+    routes = not _needs_no_router(spaces, sets.validation, rtol)
+    pieces = _pieces(spaces, sets, _MOST if routes else _FOR_BOUNDS)
     usual = sets.training.select(slice(64)).system(devices.CPU)
     names = [one.method.name for one in offers.offers(usual) if one.method.name != "mean"]
     names += ["basis", *["centre"] * any(facts.digits for facts in spaces.facts)]
-    work = partial(_examine, spaces, names, rtol)
+    work = partial(_examine, spaces, names if routes else [], rtol)
     found = list(
         zip(pieces, runner.map("Rolling out the correctors", work, pieces, gpu=True), strict=True)
     )
@@ -74,6 +77,8 @@ def finish(
             _joined([e for p, (_, e) in found if p.which == k]) for k in (1, 2)
         )
         spaces = prediction.calibrated(spaces, validation, calibration)
+    if not routes:
+        return spaces
     training, judging = (
         RollOuts(*_joined([one for p, (states, _) in found if p.which == k for one in states]))
         for k in (0, 1)
@@ -91,9 +96,25 @@ def finish(
     return replace(spaces, router=kept, evidence={**(spaces.evidence or {}), "router": met})
 
 
-def _pieces(spaces: ReducedBases, sets: Sets) -> list[_Piece]:
+def _needs_no_router(spaces: ReducedBases, validation: Samples, rtol: float) -> bool:
+    """Whether the guesses of a `Family` so seldom miss `rtol` that no choice is worth learning."""
+    if not all(facts.inner_ranks for facts in spaces.facts):
+        return False
+    some, missed = validation.select(slice(_MOST[1])), 0
+    for number, rows in spaces.grouped(some.matrix_weights):
+        own = some.select(rows)
+        found = spaces.inner.get(number, devices.CPU).answer(
+            own.matrix_weights, own.shares, rtol, False
+        )
+        missed += int((~(found.judged <= rtol)).sum())
+    return missed < _SELDOM * len(some)
+
+
+def _pieces(spaces: ReducedBases, sets: Sets, sizes: Sequence[int]) -> list[_Piece]:
     pieces, shares = [], None
-    for which, (whole, most) in enumerate(zip(sets, _MOST, strict=True)):
+    for which, (whole, most) in enumerate(zip(sets, sizes, strict=True)):
+        if not most:
+            continue
         some = whole.select(slice(max(32, min(most, _MOST_VALUES // whole.terms.size))))
         leaves = spaces.tree.assign(spaces.chart.points(some.matrix_weights))
         counts = leaves.bincount(minlength=len(spaces.facts)).clamp_min(1)
@@ -112,7 +133,7 @@ def _examine(
     device, states, errors = devices.resolve(), [], tuple[Tensor, ...]()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         for half, tolerance in enumerate([rtol, max(1e-11, rtol * _TIGHTER)][: len(samples)]):
-            if which < 2:
+            if which < 2 and names:
                 system = samples.select(slice(half, None, 2)).system(device)
                 states.append(roll_out(spaces, names, system, leaf, share, tolerance))
         if which and isinstance(samples.origin, Family):

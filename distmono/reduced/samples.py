@@ -13,6 +13,8 @@ from distmono.problems.family import Family
 from distmono.reduced.weights import OwnWeights, Reader, decompose
 from distmono.solvers import System
 
+_MOST_COLUMNS = 3072  # in the triangles that give a reduced model's residuals
+
 
 @dataclass(frozen=True, eq=False)
 class Samples:
@@ -35,7 +37,7 @@ class Samples:
     def of(cls, source: sources.Source, count: int, seed: tuple[int, ...]) -> "Samples":
         if isinstance(source, Family):
             count = count if source.weights is None else min(count, len(source.weights))
-            weights = source.draw(count, sources.own_seed(seed))["weights"]
+            weights = source.weighting.weights(source.weighting.draw(count, sources.own_seed(seed)))
             return cls(source.terms, source.loads, OwnWeights(source.terms.digest), weights, source)
         system = source if isinstance(source, System) else sources.draw(source, count, seed)
         if isinstance(matrix := system.matrix, Affine):
@@ -53,6 +55,23 @@ class Samples:
     @property
     def matrix_weights(self) -> Tensor:
         return self.weights[:, : len(self.terms)]
+
+    @property
+    def family(self) -> Family:
+        assert isinstance(self.origin, Family)
+        return self.origin
+
+    @property
+    def largest_inner_rank(self) -> int:
+        """The largest basis that can hold an `InnerTree`; zero unless the origin is a `Family`."""
+        if not isinstance(self.origin, Family):
+            return 0
+        return (_MOST_COLUMNS - len(self.loads)) // len(self.terms)
+
+    @property
+    def shares(self) -> Tensor:
+        """The weights of the terms of a `Family`'s `f`, (samples or 1, loads)."""
+        return self.family.load_weights(self.weights)
 
     def select(self, rows: Rows) -> Self:
         origin = self.origin.select(rows) if isinstance(self.origin, System) else self.origin

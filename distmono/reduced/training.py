@@ -1,8 +1,7 @@
 """Train coarse spaces: grow the tree while that makes solves cheaper, then train the router."""
 
-import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
@@ -12,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from distmono import files
 from distmono.core import devices
-from distmono.core.arrays import as_numpy, norm, ratio
+from distmono.core.arrays import norm, ratio
 from distmono.core.errors import ConvergenceWarning
 from distmono.core.settings import Strict
 from distmono.linalg import ALL
@@ -22,6 +21,8 @@ from distmono.reduced import routing
 from distmono.reduced.bases import ReducedBases
 from distmono.reduced.basis import Basis
 from distmono.reduced.chart import Chart
+from distmono.reduced.inner import InnerTree
+from distmono.reduced.inner_fit import InnerFit
 from distmono.reduced.node import BasisFit, Merit
 from distmono.reduced.samples import Samples
 from distmono.solvers.accelerator import Signature
@@ -29,12 +30,17 @@ from distmono.solvers.solver import Solver
 from distmono.trees import Tree, grow
 from distmono.trees.cache import LeafCache
 from distmono.trees.pruning import helpful_splits
+from distmono.work.fingerprints import work_name
 from distmono.work.runner import Runner
 
 SEED_STREAM = 7  # apart from those that the hybrid solver draws from
 
 _PILOTS = 24
 _FEWEST = 48  # training samples at a leaf
+_BASES, _LEAVES = 16, 256  # the most with a basis on the mesh, and in all, unless `leaves` is set
+_MOST_SHARED = 4  # times `rank`, for the root's basis if every leaf can lie inside it
+_SERVED = 0.5  # the share of its systems that a basis must finish to get leaves inside it
+_VOTERS = 4096  # training samples that place the centres
 _JUDGES = 96  # validation samples of a node, at most
 _GAIN = 0.95  # A split stays if it leaves less than this share of the modelled cost.
 
@@ -46,7 +52,7 @@ class CoarseSettings(Strict):
     cost of solving validation systems to `rtol`.
     """
 
-    leaves: Annotated[int, Field(ge=1, le=4096)] = 16
+    leaves: Annotated[int, Field(ge=1, le=4096)] | None = None
     rank: Annotated[int, Field(ge=1, le=2048)] = 160
     samples: Annotated[PositiveInt, Field(le=2**22)] | None = None
     rtol: Annotated[float, Field(gt=0, lt=1)] = 1e-8
@@ -61,7 +67,7 @@ def train_coarse(
     The bases see five eighths of the samples. The rest train the router, validate, and calibrate
     the bounds on predictions. Each node's files are kept in the folder `work`.
     """
-    count = settings.samples or (16384 if isinstance(source, Family) else 1536)
+    count = settings.samples or (65536 if isinstance(source, Family) else 1536)
     samples = Samples.of(source, max(16, count), (settings.seed, SEED_STREAM))
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(settings.seed))
     held = max(2, len(samples) // 8)
@@ -69,38 +75,67 @@ def train_coarse(
         samples.select(rows) for rows in order.split([held, held, held, len(order) - 3 * held])
     )
     (chart,) = runner.map("Charting the family", _chart, [training])
-    points = chart.points(training.matrix_weights)
-    tree = grow(chart.space, points, settings.leaves, 4, None, _FEWEST, settings.seed)
-    folder = files.join(work, f"coarse-{_fingerprint(samples, settings)}")
+    points = chart.points(training.matrix_weights[:_VOTERS])
+    tree = grow(chart.space, points, settings.leaves or _BASES, 4, None, _FEWEST, settings.seed)
+    digest = source.digest if isinstance(source, Family) else None
+    identity = samples.terms.digest, samples.weights, samples.loads, digest, settings
+    folder = files.join(work, work_name("coarse", *identity))
     fits = _node_fits(folder, tree, chart, training, validation, settings)
     splits, outcomes = _fit_levels(tree, fits, runner)
     tree, nodes = tree.pruned(splits)
     kept = [nodes[leaf] for leaf in tree.leaves]
-    bases = LeafCache(partial(_read, [fits[node].basis_file for node in kept]), Basis.decoded)
-    signature = Signature.of(validation.select(slice(1)).system(devices.CPU))
+    inner = _inner_fits([fits[n] for n in kept], [outcomes[n] for n in kept], chart, settings)
+    runner.train("Fitting leaves inside the bases", [fit.staged() for fit in inner.values()])
     facts = [outcomes[node].facts for node in kept]
     evidence = {
-        "rtol": settings.rtol,
         "one leaf": {"cost": outcomes[0].least},
         "tree": {"cost": sum(outcomes[node].cost * fits[node].share for node in kept)},
     }
-    spaces = ReducedBases(signature, samples.reader, chart, tree, bases, facts, evidence=evidence)
+    for number, fit in inner.items():
+        outcome = fit.outcome()
+        facts[number] = replace(facts[number], inner_ranks=outcome.ranks)
+        if len(kept) == 1:
+            evidence = {"one leaf": {"cost": outcome.one_leaf}, "tree": {"cost": outcome.cost}}
+    basis_files = {number: fits[node].basis_file for number, node in enumerate(kept)}
+    inner_files = {number: fit.tree_file for number, fit in inner.items()}
+    spaces = ReducedBases(
+        signature=Signature.of(validation.select(slice(1)).system(devices.CPU)),
+        reader=samples.reader,
+        chart=chart,
+        tree=tree,
+        bases=LeafCache(partial(_read, basis_files), Basis.decoded),
+        inner=LeafCache(partial(_read, inner_files), InnerTree.decoded),
+        facts=facts,
+        family=digest,
+        evidence={"rtol": settings.rtol, **evidence},
+    )
     sets = routing.Sets(unseen, validation, calibration)
     spaces = routing.finish(spaces, sets, settings.rtol, settings.seed, runner, folder)
-    contents = [bases.read(leaf) for leaf in range(len(kept))]
-    return replace(spaces, bases=LeafCache(contents.__getitem__, Basis.decoded))
+    # The work folder may go, so the files are read now.
+    bases, trees = ({n: _read(own, n) for n in own} for own in (basis_files, inner_files))
+    return replace(
+        spaces,
+        bases=LeafCache(bases.__getitem__, Basis.decoded),
+        inner=LeafCache(trees.__getitem__, InnerTree.decoded),
+    )
 
 
-def _read(names: Sequence[str], leaf: int) -> bytes:
+def _read(names: Mapping[int, str], leaf: int) -> bytes:
     return files.read_bytes(names[leaf])
 
 
-def _fingerprint(samples: Samples, settings: CoarseSettings) -> str:
-    """A hash of the systems and settings, so that only an identical run reuses saved files."""
-    digest = hashlib.sha256(f"{samples.terms.digest} {settings!r}".encode())
-    for part in (samples.weights, samples.loads):
-        digest.update(as_numpy(part).tobytes())
-    return digest.hexdigest()[:16]
+def _inner_fits(
+    fits: Sequence[BasisFit], merits: Sequence[Merit], chart: Chart, settings: CoarseSettings
+) -> dict[int, InnerFit]:
+    """An `InnerFit` for each basis that finishes most of its systems, by the basis's number."""
+    spare, found = max(0, (settings.leaves or _LEAVES) - len(fits)), {}
+    for number, (fit, merit) in enumerate(zip(fits, merits, strict=True)):
+        if merit.served >= _SERVED and merit.facts.rank <= fit.training.largest_inner_rank:
+            plan = fit.rtol, 1 + int(spare * fit.share), fit.seed
+            found[number] = InnerFit(
+                f"{fit.stem}-inner", fit.basis_file, fit.training, chart, *plan
+            )
+    return found
 
 
 @torch.no_grad()
@@ -134,15 +169,24 @@ def _node_fits(
 
     A node that no validation sample reaches is validated on its training samples.
     """
-    reached = [tree.assign(chart.points(part.matrix_weights)) for part in (training, validation)]
+    reached = (tree.assign(chart.points(part.matrix_weights)) for part in (training, validation))
     fits = []
-    for node in range(len(tree.children)):
-        under = torch.tensor([tree.leaves.index(leaf) for leaf in tree.leaves_under(node)])
-        rows, judges = (torch.isin(leaves, under).nonzero()[:, 0] for leaves in reached)
+    for node, (rows, judges) in enumerate(zip(*map(tree.members, reached), strict=True)):
         own = training.select(rows)
         judged = validation.select(judges[:_JUDGES]) if len(judges) else own.select(slice(_JUDGES))
-        plan = len(rows) / len(training), settings.rtol, settings.rank, settings.seed + node
-        fits.append(BasisFit(files.join(folder, str(node)), own, judged, *plan))
+        shared = settings.rank * min(_MOST_SHARED, settings.leaves or _LEAVES) if node == 0 else 0
+        fits.append(
+            BasisFit(
+                stem=files.join(folder, str(node)),
+                training=own,
+                validation=judged,
+                share=len(rows) / len(training),
+                rtol=settings.rtol,
+                most=settings.rank,
+                most_shared=max(settings.rank, min(shared, own.largest_inner_rank)),
+                seed=settings.seed + node,
+            )
+        )
     return fits
 
 
@@ -153,14 +197,18 @@ def _fit_levels(
 
     A node's children are fitted only if they could be cheaper than it.
 
-    The root is fitted with its children, since alone it would leave every other worker idle.
+    A `Family`'s root is fitted alone, since it often serves every system. Any other goes with its
+    children, so as not to leave the other workers idle.
     """
-    level, outcomes, depths = [0, *tree.children[0]], dict[int, Merit](), tree.depths()
+    outcomes, depths = dict[int, Merit](), tree.depths()
+    level = [0] if fits[0].training.largest_inner_rank else [0, *tree.children[0]]
     while level:
         label = f"Fitting bases to depth {depths[level[-1]]}"
         runner.train(label, [fits[node].staged() for node in level])
         outcomes |= {node: fits[node].outcome() for node in level}
         hopeful = [node for node in level if outcomes[node].floor < _GAIN * outcomes[node].cost]
-        level = [child for node in hopeful if node for child in tree.children[node]]
+        level = [
+            child for node in hopeful for child in tree.children[node] if child not in outcomes
+        ]
     losses = {node: merit.cost * fits[node].share for node, merit in outcomes.items()}
     return helpful_splits(tree, losses, sum, lambda split, own: split < _GAIN * own), outcomes

@@ -10,6 +10,7 @@ from torch import Tensor
 from distmono.core.grid import Grid
 from distmono.solvers import Method, System
 from distmono.solvers.greedy import Leaves
+from distmono.solvers.outputs import Verified
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Signature:
     @classmethod
     def of(cls, system: System) -> "Signature":
         name = system.problem and system.problem.name
-        return cls(name, system.grid, system.matrix.size, system.f.is_complex())
+        return cls(name, system.grid, system.matrix.size, system.dtype.is_complex)
 
     def __str__(self) -> str:
         numbers, grid = "complex" if self.complex else "real", self.grid
@@ -83,6 +84,10 @@ class Accelerator(ABC):
 
     def method(self, system: System) -> Method | None:
         """A method to try before the classical ones."""
+        return None
+
+    def outputs(self, system: System, rtol: float) -> Verified | None:
+        """The batch's outputs, as far as they can be computed and verified without the mesh."""
         return None
 
     def info(self) -> dict[str, Any]:

@@ -152,11 +152,11 @@ class Batch:
         vectors = 4 * FlexibleGMRES.RESTART if gmres else 32
         return blocks.split(system, count, together, vectors)
 
-    def _guess(self, guesser: Callable[[int, System], Tensor], block: Block) -> None:
+    def _guess(self, guesser: Callable[[int, System, float], Tensor], block: Block) -> None:
         """Finish the samples whose guess is good enough, and leave the others' guesses in `u`."""
         rows = self._rows(block.samples)
         system = self.system.select(rows)
-        guess = guesser(block.leaf, system)
+        guess = guesser(block.leaf, system, self.rtol)
         attempts = self._attempts(system, guess)
         self._guessed[block.samples], still = True, attempts.unfinished()
         self._digits[block.samples] = attempts.digits_to_go()

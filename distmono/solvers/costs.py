@@ -80,6 +80,10 @@ class Costs:
     reduced_assembly: float = _each("entry of a projected term", 0.05)
     reduced_factors: float = _each("cubed rank", 0.012)
 
+    # An answer at a leaf, with the norms of its residual and no vector of the mesh.
+    answer_sample: float = _each("sample", 250)
+    answer_operation: float = _each("operation", 0.06)
+
 
 COSTS = Costs()
 

@@ -36,13 +36,13 @@ class Leaves(NamedTuple):
 
     Attributes:
         of_samples: Each sample's leaf, or `STRANGER`, (samples,).
-        guess: `guess(leaf, system)` returns initial guesses for a block of one leaf.
+        guess: `guess(leaf, system, rtol)` returns initial guesses for a block of one leaf.
         offers: `offers(leaf, samples)` returns a leaf's methods, priced for that many samples.
         advice: A trained router that makes the first choice at a leaf, if there is one.
     """
 
     of_samples: np.ndarray
-    guess: Callable[[int, System], Tensor] | None = None
+    guess: Callable[[int, System, float], Tensor] | None = None
     offers: Callable[[int, int], list[Offer]] | None = None
     advice: Advice | None = None
 

@@ -62,15 +62,17 @@ class Solution:
         history: On request, the relative residual at the start and after each step, then NaN.
         choices: On request, each step's corrector, then -1. Those of a method that takes over are
             numbered on from the last method's.
+        outputs: Those of a `Family` that has any, with the samples first even for one sample.
     """
 
-    u: Array
+    u: Any
     status: np.ndarray
     residual: Array
     steps: Array
     method: np.ndarray
     history: Array | None = None
     choices: Array | None = None
+    outputs: Array | None = None
     _origin: Origin | None = None
     _loan: Loan | None = None
 
@@ -190,8 +192,13 @@ def solution_of(record: Mapping[str, Any], origin: Origin, loan: Loan | None = N
     The caller may change `u`, so it is a copy unless there is a `loan` of it.
     """
     system, whole, _ = origin
-    given: dict[str, Any] = {
-        k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()
-    }
+    if system.outputs is not None:
+        outputs = system.outputs(whole.flatten(0, -2)).unflatten(0, whole.shape[:-1])
+        record = {**record, "outputs": outputs}
     u = system.present(copied(whole) if loan is None else whole)
-    return Solution(u, **given, _origin=origin, _loan=loan)
+    return Solution(u, **as_given(system, record), _origin=origin, _loan=loan)
+
+
+def as_given(system: System, record: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert a record's tensors to the kind of arrays that the caller gave."""
+    return {k: system.like_input(v) if isinstance(v, Tensor) else v for k, v in record.items()}

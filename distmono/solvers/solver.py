@@ -15,13 +15,13 @@ from torch import Tensor
 from distmono.core.arrays import Array, as_double, as_numpy
 from distmono.core.devices import Device
 from distmono.core.errors import ConvergenceWarning, InputError
-from distmono.linalg import ALL, take
-from distmono.solvers import accuracy, adjoint, loans, offers, placement, spreading
+from distmono.linalg import ALL, Rows, take
+from distmono.solvers import accuracy, adjoint, loans, offers, outputs, placement, spreading
 from distmono.solvers.batch import Assistance, Batch
 from distmono.solvers.greedy import Leaves
 from distmono.solvers.method import Method, Run, for_unfinished
 from distmono.solvers.offers import Offer
-from distmono.solvers.solution import Origin, Solution, complaint, solution_of
+from distmono.solvers.solution import Origin, Solution, as_given, complaint, solution_of
 from distmono.solvers.state import check_needs
 from distmono.solvers.system import System
 
@@ -37,6 +37,9 @@ class Learned(Protocol):
         everything that the model can do.
         """
 
+    def outputs(self, system: System, rtol: float) -> outputs.Verified | None:
+        """Return the outputs that the model can verify without the mesh, or None if it cannot."""
+
 
 def solve(
     system: System,
@@ -48,6 +51,7 @@ def solve(
     max_steps: int | None = None,
     history: bool = False,
     device: Device = "auto",
+    field: bool = True,
 ) -> Solution:
     """Solve a batch of systems, each to a relative residual of `rtol`.
 
@@ -62,28 +66,45 @@ def solve(
         history: Whether to record each step's residual and corrector, which is slower.
         device: "cpu", "cuda" for every GPU, or "cuda:N". "auto" leaves tensors where they are, and
             takes a large batch of NumPy's arrays to the GPUs. Results come back as they were given.
+        field: If false, only a `Family`'s `outputs` are kept, and `u` is None. With a model, they
+            are computed and verified at a cost that does not depend on the mesh.
 
     Tensors that require gradients give a `u` that carries them. If a system misses `rtol`, its
     status says why and there is a `ConvergenceWarning`.
     """
     _check_kinds(system, model)
     check_options(rtol, max_steps)
+    start = _start_of(system, guess)
+    alone = partial(_solve_once, model, method, rtol, max_steps, history)
+
+    def fields(part: System, rows: Rows = ALL) -> placement.Solved:
+        return _solve_fields(part, _rows_of(start, rows), alone, device, history)[1]
+
+    if not field:
+        routed = method in ("auto", "learned") and not history
+        return _output_solution(system, model if routed else None, rtol, fields, history, device)
     options = {"rtol": rtol, "max_steps": max_steps, "history": history}
     again = _repetition(system, guess, method, model=model, device=device, **options)
     system.check_room(1 if again else 2)
-    places, start = placement.devices_for(system, device), _start_of(system, guess)
+    system, solved = _solve_fields(system, start, alone, device, history)
+    return _solution(system, *solved, again)
 
-    alone = partial(_solve_once, model, method, rtol, max_steps, history)
+
+def _solve_fields(
+    system: System, start: Tensor | None, alone: spreading.SolveOnce, device: Device, history: bool
+) -> tuple[System, placement.Solved]:
+    """Solve on a cluster, through the GPUs or in one place; also return the batch as it lies."""
+    places = placement.devices_for(system, device)
 
     def once(part: System, rows: slice = ALL) -> placement.Solved:
-        return alone(part, None if start is None else take(start, rows))
+        return alone(part, _rows_of(start, rows))
 
     if not history and (pieces := spreading.pieces(system)):
-        return _solution(system, *spreading.solved(system, start, pieces, alone, device), again)
+        return system, spreading.solved(system, start, pieces, alone, device)
     if placement.should_stream(system, places) and not history and not system.needs_gradient:
-        return _solution(system, *placement.streamed(system, places, once), again)
+        return system, placement.streamed(system, places, once)
     system = system.to(places[0])
-    return _solution(system, *once(system), again)
+    return system, once(system)
 
 
 def _solve_once(
@@ -155,6 +176,7 @@ class Solver:
         guess: Array | None = None,
         max_steps: int | None = None,
         history: bool = False,
+        field: bool = True,
     ) -> Solution:
         """Solve for the system's own data, or with new `f`, `boundary` or `fixed` values.
 
@@ -163,13 +185,23 @@ class Solver:
         check_options(rtol, max_steps)
         solver = self._beside(f)
         system = solver._system.with_data(f, boundary, fixed)
+        start = _start_of(system, guess)
+
+        def fields(part: System, rows: Rows = ALL) -> placement.Solved:
+            own = solver
+            if part is not system and system.matrix.samples > 1:
+                own = Solver(part, model=self._model, method=self._method)
+            return own._solve(part, rtol, _rows_of(start, rows), max_steps, history)
+
+        if not field:
+            model = None if self._alone or history else self._model
+            return _output_solution(system, model, rtol, fields, history, self._device)
         options = {"rtol": rtol, "max_steps": max_steps, "history": history}
         again = _repetition(
             system, guess, self._method, model=self._model, device=self._device, **options
         )
         system.check_room(1 if again else 2)
-        start = _start_of(system, guess)
-        return _solution(system, *solver._solve(system, rtol, start, max_steps, history), again)
+        return _solution(system, *fields(system), again)
 
     def _beside(self, f: Any) -> "Solver":
         """Return the solver to use for `f`: this one, or a copy on the GPU that holds `f`.
@@ -345,6 +377,36 @@ def _start_of(system: System, guess: Array | None) -> Tensor | None:
     if start is not None and len(start) not in (1, len(system)):
         raise InputError(f"guess must be shaped like u and of its kind, for {system}")
     return start
+
+
+def _rows_of(start: Tensor | None, rows: Rows) -> Tensor | None:
+    return None if start is None else take(start, rows)
+
+
+def _output_solution(
+    system: System,
+    model: Learned | None,
+    rtol: float,
+    fields: outputs.SolvePart,
+    history: bool,
+    device: Device,
+) -> Solution:
+    outputs.check_outputs(system)
+    system = placement.placed(system, device)
+    verified = None if model is None else model.outputs(system, rtol)
+    record = outputs.solved_outputs(system, verified, fields, history)
+    _warn_of_failures(record)
+    kept = record["outputs"].detach().clone()
+
+    def refined(part: System, rows: Rows) -> Tensor:
+        whole = fields(part, rows)[0].to(part.device)
+        lacking = accuracy.correction(part, whole, _respond)
+        return (whole + lacking.u).where(lacking.solved[:, None], math.nan)
+
+    def error() -> Array:
+        return system.like_input(outputs.estimated_error(system, kept, verified, refined))
+
+    return outputs.OutputSolution(None, **as_given(system, record), _error=error)
 
 
 def _solution(

@@ -17,6 +17,7 @@ from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.memory import copied, empty
 from distmono.linalg import Matrix, Rows, Sparse, take
+from distmono.linalg.outputs import Outputs
 
 _RECORD_BYTES = 400  # for a sample's status, method, residual and steps, while they are gathered
 
@@ -34,6 +35,7 @@ class System:
         f: The right-hand sides over the unknowns, in double precision, samples first.
         problem: The problem whose `system` method made this, if one did. `grid` is its grid and
             `fields` are its coefficients and forcing there, each (samples or 1, *grid.shape).
+        outputs: The linear outputs of a solution, if the problem has any.
         is_uniform: Whether it lies on a grid and has one coefficient everywhere.
         has_varying_anisotropy: Whether the axes' coefficients differ by a factor that itself varies
             widely, so that no one way of coarsening a grid suits all of it.
@@ -45,6 +47,7 @@ class System:
     f: Tensor
     problem: Any = None
     grid: Grid | None = None
+    outputs: Outputs | None = None
     fields: Mapping[str, Tensor] = {}
     is_uniform = has_varying_anisotropy = False
     known_values: tuple[Tensor, ...] = ()
@@ -68,6 +71,15 @@ class System:
     @property
     def device(self) -> torch.device:
         return self.matrix.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.f.dtype
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        is_complex = self.outputs is not None and self.outputs.matrix.dtype.kind == "c"
+        return torch.complex128 if is_complex else self.dtype
 
     @property
     def unknowns(self) -> int:
@@ -202,7 +214,7 @@ class System:
 
     @property
     def _value_bytes(self) -> int:
-        return self.f.element_size()
+        return self.dtype.itemsize
 
     def check_steady(self) -> None:
         """Raise `InputError` if the steady problem is ill-posed, so that only `evolve` applies."""

@@ -116,7 +116,7 @@ def test_a_fitted_solver_is_a_model_that_can_be_saved(tmp_path):
     model.save(tmp_path / "model")
     loaded = dm.load(tmp_path / "model")
     assert loaded.problem == DARCY
-    assert loaded.info()["hybrid"]["correctors"] == ["v-cycle", "network"]
+    assert loaded.info()["accelerators"]["hybrid"]["correctors"] == ["v-cycle", "network"]
     assert torch.equal(*(solve(unseen(), one.accelerators[0]).u for one in (model, loaded)))
     with pytest.raises(dm.InputError, match=r"unknown key router\.epoch"):
         dm.fit_solver(DARCY, router={"epoch": 1})

@@ -5,9 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import distmono as dm
 from distmono.model.migrations import migrated
+from distmono.model.paths import Forced
+from distmono.model.paths import Path as LearnedPath
 from distmono.model.verdict import Verdict
 from distmono.networks import Entries
 from distmono.solvers.accelerator import Signature
@@ -49,9 +53,25 @@ def test_a_released_model_opens_whole(version, saved_again, tmp_path):
 def test_info_keeps_what_version_1_said():
     folder = FIXTURES / "version-1" / "model"
     then, info = json.loads((folder / "manifest.json").read_text()), dm.load(folder).info()
-    assert (info["coarse"], info["verdict"]) == (then["coarse"], then["verdict"])
-    assert info["hybrid"]["correctors"] == [*then["hybrid"]["classical"], "network"]
-    assert list(info["verdicts"]) == ["cpu"]
+    bases, hybrid = info["accelerators"]["coarse"], info["accelerators"]["hybrid"]
+    assert (bases["kind"], bases["leaves"]) == (then["coarse"]["kind"], then["coarse"]["leaves"])
+    assert hybrid["correctors"] == [*then["hybrid"]["classical"], "network"]
+    assert info["verdicts"] == {"cpu": then["verdict"]}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_migrated_bases_are_the_stored_ones_and_still_correct(version):
+    folder = FIXTURES / f"version-{version}"
+    model, a = dm.load(folder / "model"), np.load(folder / "answers.npz")["a"]
+    bases = next(one for one in model.accelerators if one.name == "coarse")
+    for leaf, facts in enumerate(bases.facts):
+        stored = load_file(folder / "model" / "coarse" / f"{leaf}.safetensors")["vectors"]
+        assert torch.equal(bases.bases.get(leaf, stored.device).vectors, stored)
+        assert facts.rank == len(stored)
+    routed = Forced([bases], LearnedPath("coarse", "coarse"))
+    solution = dm.solve(model.problem.system(a=a, f=1), model=routed)
+    assert solution.converged.all()
+    assert any(method.startswith("coarse") for method in solution.method)
 
 
 @pytest.mark.parametrize("numbers", ["real", "complex"])
@@ -64,7 +84,7 @@ def test_a_version_1_solver_for_a_users_own_matrix_keeps_its_verdict(numbers):
         "hybrid": {"problem": None, "network": {"target": target}},
         "verdict": {"kind": f"{numbers} sparse 50", "winners": [{"rtol": 1e-6, "path": "hybrid"}]},
     }
-    new = migrated(old)
+    new, _ = migrated(old, None)
     assert Signature.restore(new["accelerators"][0]["signature"]) == Signature.of(system)
     assert Verdict.restore(new["verdicts"]["cpu"]).path(system, 1e-6).name == "hybrid"
 

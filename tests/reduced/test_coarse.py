@@ -26,7 +26,7 @@ def guesses(spaces, system):
     found = spaces.leaves(system, False)
     return torch.cat(
         [
-            found.guess(leaf, system.select(slice(i, i + 1)))
+            found.guess(leaf, system.select(slice(i, i + 1)), 1e-8)
             for i, leaf in enumerate(found.of_samples)
         ]
     )
@@ -88,9 +88,13 @@ def test_classical_steps_finish_what_the_guess_leaves(model, path):
 
 
 def test_the_corrector_is_linear_and_agrees_with_the_guess(model):
-    system, rows = unseen(model.problem), torch.tensor([7, 2, 3])
-    corrected = model.accelerators[0].prepare(system)(-3 * system.f[rows], rows)
-    assert torch.allclose(corrected, -3 * guesses(model.accelerators[0], system)[rows], atol=1e-10)
+    (bases,), system = model.accelerators, unseen(model.problem)
+    leaves = bases.leaves(system, True)
+    leaf = leaves.of_samples[0]
+    rows = torch.from_numpy(np.flatnonzero(leaves.of_samples == leaf)[::-1].copy())
+    (projection,) = leaves.offers(leaf, 1)[0].method.correctors
+    corrected = projection.prepare(system)(-3 * system.f[rows], rows)
+    assert torch.allclose(corrected, -3 * guesses(bases, system)[rows], atol=1e-10)
 
 
 def test_strangers_get_the_classical_answer_beside_members(model):
@@ -138,13 +142,17 @@ def test_only_a_clear_winner_is_used_and_a_loser_is_kept(model, seconds, winner,
 
     monkeypatch.setattr(verdict, "take_turns", take_turns)
     judged = model.judged(unseen(model.problem), [1e-6])
-    assert judged.info()["verdict"]["winners"] == [{"rtol": 1e-6, "path": winner}]
+    assert judged.info()["verdicts"]["cpu"]["winners"] == [{"rtol": 1e-6, "path": winner}]
     assert judged.accelerators == model.accelerators
 
 
 def test_fitting_to_ones_own_systems_gives_a_verdict():
     model = dm.fit_coarse(ZONES.system(**ZONES.draw(64, 0)), leaves=1, rank=16)
-    assert [entry["rtol"] for entry in model.info()["verdict"]["winners"]] == [1e-3, 1e-6, 1e-8]
+    assert [entry["rtol"] for entry in model.info()["verdicts"]["cpu"]["winners"]] == [
+        1e-3,
+        1e-6,
+        1e-8,
+    ]
     helped = dm.solve(unseen(ZONES), model=model, method="learned")
     assert all(name.startswith("coarse") for name in helped.method)
     assert helped.steps.sum() < 0.8 * dm.solve(unseen(ZONES)).steps.sum()

@@ -65,10 +65,19 @@ def unseen(model):
     return weights, exact(MEMBRANE, weights)
 
 
-def test_the_job_reports_a_tree_that_beats_one_leaf(run, model):
-    evidence = model.reduced.evidence
-    assert evidence["tree"]["cost"] < 0.9 * evidence["one leaf"]["cost"]
-    assert f"tree: {len(model.reduced.facts)} leaves" in run[1]
+def test_the_job_reports_a_tree_that_beats_one_leaf(run, model, unseen):
+    """With the mean rank of the leaves, the best single basis verifies far fewer unseen systems."""
+    weights, ranks = unseen[0], np.array(model.reduced.leaf_ranks)
+    rank = round(ranks[model.assign(weights)[0]].mean())
+    alone = dm.fit_coarse(model.problem, leaves=1, rank=rank, samples=2048, rtol=1e-4)
+
+    def verified(one):
+        system = MEMBRANE.system(weights)
+        residual = system.residual(torch.from_numpy(one.predict(weights)))
+        return float((residual.norm(dim=1) <= 1e-4 * system.f.norm(dim=1)).double().mean())
+
+    assert verified(model) > verified(alone) + 0.2
+    assert f"tree: {len(ranks)} leaves" in run[1]
     assert (run[0] / "report.html").read_text().count("<img") >= 3
 
 
@@ -98,7 +107,15 @@ def test_a_learned_solve_has_the_same_bits_on_any_threads_and_in_any_memory(run,
         with threads(count):
             found.append(dm.solve(MEMBRANE.system(unseen[0]), model=own, method="learned").u)
     assert all(np.array_equal(u, found[0]) for u in found)
-    assert len(small.reduced.bases.held()) == 1 < len(model.reduced.bases.held())
+
+
+def test_where_no_basis_serves_all_each_leaf_has_its_own_and_may_be_dropped(unseen, tmp_path):
+    whole = dm.fit_coarse(MEMBRANE, leaves=4, rank=24, samples=1024, rtol=1e-6)
+    whole.save(tmp_path / "model")
+    small, weights = dm.load(tmp_path / "model", memory_mb=1e-3), unseen[0]
+    assert np.array_equal(small.predict(weights), whole.predict(weights))
+    assert np.median(errors(small.predict(weights), unseen[1])) < 1e-2
+    assert len(small.reduced.bases.held()) == 1 < len(whole.reduced.bases.held())
 
 
 def test_a_trained_router_is_obeyed_and_stored(model, unseen, tmp_path):

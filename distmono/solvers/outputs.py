@@ -1,0 +1,137 @@
+"""A solve that keeps only its outputs: from a model where it verifies them, else on the mesh."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.core import memory
+from distmono.core.arrays import Array, as_numpy, norm
+from distmono.core.errors import InputError
+from distmono.linalg import ALL, Rows
+from distmono.solvers.placement import Solved, joined_records
+from distmono.solvers.solution import CONVERGED, Origin, Solution
+from distmono.solvers.system import System
+
+_BLOCK_VALUES = 2**23  # of the fields that exist at a time
+_RECORD_BYTES = 160  # for a sample's status, method, residual and steps
+
+SolvePart = Callable[[System, Rows], Solved]
+"""`solve(part, rows)` solves for the whole fields of `part`, which is those rows of the batch."""
+
+
+class Verified(NamedTuple):
+    """A model's outputs for a batch, with the residuals that it computed without the mesh.
+
+    Attributes:
+        outputs: (samples, outputs). Only the samples that are `converged` count.
+        method: For each sample, an index into `names`.
+        refined: Gives better outputs for some rows, by which their error is estimated.
+    """
+
+    outputs: Tensor
+    residual: Tensor
+    converged: Tensor
+    method: Tensor
+    names: tuple[str, ...]
+    refined: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OutputSolution(Solution):
+    """The result of a solve with `field=False`. Its `u` is None."""
+
+    _error: Callable[[], Array] | None = None
+
+    @cached_property
+    def error(self) -> Array:
+        """An estimate of `|outputs - exact| / |exact|`, for each sample, made on first use.
+
+        Where a model answered, it is the adjoint-weighted residual, which needs no mesh. Any other
+        sample is solved again, with a correction.
+        """
+        assert self._error is not None
+        return self._error()
+
+    def _from(self) -> Origin:
+        raise InputError("the fields were not kept; solve again without field=False")
+
+
+def check_outputs(system: System) -> None:
+    """Raise `InputError` unless the batch has outputs, and there is room for them."""
+    if system.outputs is None:
+        raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
+    size = len(system) * (2 * system.outputs.count * system.dtype.itemsize + _RECORD_BYTES)
+    memory.require(size, f"the outputs of {len(system):,} systems")
+
+
+def solved_outputs(
+    system: System, verified: Verified | None, solve: SolvePart, whole: bool
+) -> dict[str, Any]:
+    """Return the record of a solve, with `outputs`. `solve` finishes what is not `verified`.
+
+    The fields are formed a block at a time, or all at once if `whole` is true.
+    """
+    assert system.outputs is not None
+    rest = _unverified(system, verified)
+    records = []
+    for part, rows in _parts(system, rest, whole):
+        part.check_room(1)
+        u, record = solve(part, rows)
+        records.append(record | {"outputs": system.outputs(u).to(system.device)})
+    if verified is None:
+        return joined_records(records)
+    record = {
+        "outputs": verified.outputs,
+        "status": np.full(len(system), CONVERGED),
+        "residual": verified.residual,
+        "steps": torch.zeros(len(system), dtype=torch.long, device=system.device),
+        "method": np.array(verified.names)[as_numpy(verified.method)],
+    }
+    if not records:
+        return record
+    return {name: _merged(record[name], rest, new) for name, new in joined_records(records).items()}
+
+
+@torch.no_grad()
+def estimated_error(
+    system: System,
+    outputs: Tensor,
+    verified: Verified | None,
+    refine: Callable[[System, Rows], Tensor],
+) -> Tensor:
+    """Compare `outputs` with better ones: the model's, or those of the fields from `refine`."""
+    assert system.outputs is not None
+    better = torch.empty_like(outputs)
+    if verified is not None and len(rows := verified.converged.nonzero()[:, 0]):
+        better[rows] = verified.refined(rows)
+    for part, own in _parts(system, _unverified(system, verified), False):
+        better[own] = system.outputs(refine(part, own)).to(better.device)
+    gap = norm(outputs - better)
+    return torch.where(gap == 0, 0, gap / norm(better)).nan_to_num(torch.inf, torch.inf)
+
+
+def _unverified(system: System, verified: Verified | None) -> Tensor:
+    if verified is None:
+        return torch.arange(len(system), device=system.device)
+    return (~verified.converged).nonzero()[:, 0]
+
+
+def _parts(system: System, rows: Tensor, whole: bool) -> Iterator[tuple[System, Rows]]:
+    count = len(system) if whole else 8 * max(1, _BLOCK_VALUES // (8 * system.unknowns))
+    if len(rows) == len(system) <= count:
+        yield system, ALL
+    elif len(rows):
+        yield from ((system.select(some), some) for some in rows.split(count))
+
+
+def _merged(old: Any, rows: Tensor, new: Any) -> Any:
+    if isinstance(old, Tensor):
+        return old.index_copy(0, rows, new.to(old))
+    merged = old.astype(np.result_type(old, new), copy=False)
+    merged[as_numpy(rows)] = new
+    return merged
