@@ -23,9 +23,14 @@ class Descent(NamedTuple):
     sizes: np.ndarray
     onward: np.ndarray
 
+    @classmethod
+    def of_one_node(cls) -> "Descent":
+        vector, matrix = np.zeros(0), np.zeros((0, 0))
+        return cls(vector, vector, matrix, matrix, vector, np.zeros((1, 0), np.int64))
+
 
 class Norms(NamedTuple):
-    """The arrays of a `reduced.Yardstick`."""
+    """The arrays of a `Yardstick`."""
 
     triangles: np.ndarray
     typical: np.ndarray
@@ -45,7 +50,7 @@ class Flat(NamedTuple):
 
 
 class Models(NamedTuple):
-    """The `reduced.ReducedModel` of each node. `triangles` are laid out by `in_strips`."""
+    """The `ReducedModel` of each node. `triangles` are laid out by `in_strips`."""
 
     ranks: np.ndarray
     matrices: Flat

@@ -22,11 +22,11 @@ from distmono.core.threads import threads
 from distmono.job.report import Report, Row
 from distmono.linalg import Affine
 from distmono.problems import Darcy, Helmholtz, Poisson, Transport
-from distmono.reduced.basis import Basis
-from distmono.reduced.costs import projection, verification
-from distmono.reduced.projected import Projected
 from distmono.solvers import System, offers, solve
 from distmono.solvers.costs import COMPLEX, COSTS, Costs
+from distmono.solvers.projection.basis import Basis
+from distmono.solvers.projection.costs import projection, verification
+from distmono.solvers.projection.projected import Projected
 from distmono.work.progress import Progress
 from distmono.work.timing import Stopwatch
 

@@ -16,20 +16,16 @@ class FamilySystem(System):
     """The systems of `family` for `weights`, (samples, terms and then loads).
 
     The right-hand sides are formed on first use, so a million systems take a few megabytes.
-
-    Attributes:
-        shares: The weights of the terms of `f`, (samples or 1, loads). They are None once `f` has
-            been replaced by other values.
     """
 
     matrix: Affine
 
     def __init__(self, family: Any, weights: Tensor) -> None:
-        self.problem, self.outputs = family, family.observer
+        self.problem, self.outputs, self.loads = family, family.observer, family.loads
         self.backend = backends.for_device(weights.device)
         self.matrix = Affine(family.terms, weights[:, : len(family.terms)], self.backend)
         kind = torch.promote_types(self.matrix.dtype, family.loads.dtype)
-        self.shares: Tensor | None = family.load_weights(weights).to(kind)
+        self.shares = family.load_weights(weights).to(kind)
         self._f: Tensor | None = None
 
     def __len__(self) -> int:

@@ -18,8 +18,6 @@ from distmono.core.arrays import needs_gradient
 from distmono.files import tensors
 from distmono.linalg import ALL, Matrix, Rows, take
 from distmono.problems.family_system import FamilySystem
-from distmono.reduced import costs
-from distmono.reduced.basis import Basis, Projection
 from distmono.reduced.chart import Chart
 from distmono.reduced.inner import InnerTree
 from distmono.reduced.router import CostAwareRouter, features
@@ -30,6 +28,8 @@ from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.greedy import STRANGER, Leaves
 from distmono.solvers.offers import Offer
 from distmono.solvers.outputs import Verified
+from distmono.solvers.projection import costs
+from distmono.solvers.projection.basis import Basis, Projection
 from distmono.trees import Tree
 from distmono.trees.cache import LeafCache, read_leaf
 

@@ -11,15 +11,19 @@ from torch import Tensor
 
 from distmono import files
 from distmono.core.arrays import norm, ratio
+from distmono.core.devices import CPU
 from distmono.core.errors import ConvergenceWarning
-from distmono.reduced import costs
-from distmono.reduced.basis import Basis
 from distmono.reduced.chart import Chart
-from distmono.reduced.estimator import fit_estimator
 from distmono.reduced.inner import InnerTree
-from distmono.reduced.reduced_model import ReducedModel
-from distmono.reduced.residuals import residual_norms
 from distmono.reduced.samples import Samples
+from distmono.solvers.projection import costs
+from distmono.solvers.projection.basis import Basis
+from distmono.solvers.projection.estimator import fit_estimator
+from distmono.solvers.projection.hierarchy import Hierarchy
+from distmono.solvers.projection.reduced_model import ReducedModel
+from distmono.solvers.projection.reductor import typical_matrix
+from distmono.solvers.projection.residuals import residual_norms
+from distmono.solvers.solver import invert
 from distmono.trees import Tree, grow
 from distmono.trees.pruning import helpful_splits
 from distmono.work.runner import StagedFit
@@ -69,11 +73,15 @@ class InnerFit:
 
     def run(self, device: torch.device) -> None:
         basis = Basis.decoded(files.read_bytes(self.basis_file), device)
+        training = self.training
         with torch.no_grad(), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             # The leaves' matrices are too small to gain from a GPU.
-            alone = InnerTree.spanning(basis, self.training)
+            typical, outputs = typical_matrix(training.matrices(CPU)), training.family.observer
+            alone = Hierarchy.spanning(basis, typical, training.loads, outputs)
             inner, facts = _Splitting(self, alone).best()
-            inner = replace(inner, estimator=fit_estimator(basis, self.training, self.seed))
+            if outputs is not None:
+                estimator = fit_estimator(basis, training.system(device), invert, self.seed)
+                inner = replace(inner, estimator=estimator)
         files.write_bytes(self.tree_file, inner.encoded())
         files.write_json(f"{self.stem}.json", facts._asdict())
 
@@ -88,7 +96,7 @@ class _Node(NamedTuple):
 class _Splitting:
     """Grows the tree a level at a time. A node's basis is the POD of the root's solutions there."""
 
-    def __init__(self, fit: InnerFit, alone: InnerTree) -> None:
+    def __init__(self, fit: InnerFit, alone: Hierarchy) -> None:
         self.fit, self.alone, self.root_cost = fit, alone, costs.verified_answer(alone.root)
         count = max(4 * _SNAPSHOTS, int(_TIME_FOR_SNAPSHOTS / self.root_cost))
         samples = fit.training.select(slice(count))
@@ -98,8 +106,9 @@ class _Splitting:
 
     def best(self) -> tuple[InnerTree, InnerFacts]:
         fit, root = self.fit, self.alone.root
+        unsplit = self._unsplit(), InnerFacts([root.rank], self.root_cost, self.root_cost)
         if fit.leaves == 1 or len(self.samples) < 2 * _FEWEST:
-            return self.alone, InnerFacts([root.rank], self.root_cost, self.root_cost)
+            return unsplit
         points = fit.chart.points(self.samples.matrix_weights)
         voters = points[: _VOTERS * fit.leaves]
         fewest = max(2, _FEWEST * len(voters) // len(points))
@@ -110,11 +119,16 @@ class _Splitting:
         splits = helpful_splits(tree, losses, sum, lambda split, own: split < _GAIN * own)
         tree, old = tree.pruned(splits)
         if not tree.height:
-            return self.alone, InnerFacts([root.rank], self.root_cost, self.root_cost)
+            return unsplit
         models = {leaf: nodes[old[leaf]].model for leaf in tree.leaves}
         ranks, cost = [one.rank for one in models.values()], sum(losses[old[n]] for n in models)
-        inner = replace(self.alone, chart=fit.chart, tree=tree, models={0: root} | models)
+        inner = InnerTree(fit.chart, tree, {0: root} | models, self.alone.yardstick)
         return inner, InnerFacts(ranks, cost, nodes[0].cost)
+
+    def _unsplit(self) -> InnerTree:
+        space = self.fit.chart.space
+        tree = Tree(space, [[]], torch.zeros(1, space.size))
+        return InnerTree(self.fit.chart, tree, self.alone.models, self.alone.yardstick)
 
     def _levels(self, tree: Tree, rows: list[Tensor]) -> dict[int, _Node]:
         """Fit the children of each node that gained on its parent, while their models fit."""

@@ -14,17 +14,17 @@ from distmono import files
 from distmono.core.arrays import norm, per_sample, ratio
 from distmono.core.errors import ConvergenceWarning
 from distmono.problems.weighting import extremes
-from distmono.reduced import costs
 from distmono.reduced.bases import BasisFacts
-from distmono.reduced.basis import Basis, around
-from distmono.reduced.inner import InnerTree
-from distmono.reduced.reductor import Reductor
 from distmono.reduced.samples import Samples
 from distmono.solvers import System, offers
 from distmono.solvers.attempts import Attempts
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.greedy import Leaves
 from distmono.solvers.offers import Offer
+from distmono.solvers.projection import costs
+from distmono.solvers.projection.basis import Basis, around
+from distmono.solvers.projection.hierarchy import Hierarchy
+from distmono.solvers.projection.reductor import Reductor
 from distmono.solvers.solver import Solver
 from distmono.work.runner import StagedFit
 
@@ -112,7 +112,8 @@ class _Growth:
         self.step = offers.one_factorisation_step(matrix, math.ceil(self.batch))
         is_repaid = offers.factorisation_cost(matrix) < _SOLVES_TO_REPAY * self.classical
         useful = is_repaid and 2 * self.step < self.classical
-        self.reductor = Reductor(fit.training, self.validation.f.dtype, device)
+        loads = fit.training.loads.to(self.validation.dtype)
+        self.reductor = Reductor(fit.training.matrices(device), loads, fit.training.reader.exact)
         self.centre = self.reductor.centre if useful else None
         self.method, self.digits = around(self.centre), 0.5 if useful else None
 
@@ -177,7 +178,7 @@ class _Growth:
         rare = extremes(training.family.weighting, _EXTREMES, fit.seed) if fit.share == 1 else None
         before = math.inf
         while (rank := self.reductor.rank) < min(most, training.terms.size):
-            inner = InnerTree.spanning(self.basis, training)
+            inner = Hierarchy.spanning(self.basis, self.reductor.typical, training.loads, None)
             count = int(_TIME_FOR_CANDIDATES / costs.verified_answer(inner.root))
             tried = self._drawn(training, min(_CANDIDATES, max(_EXTREMES, count)))
             if rare is not None:

@@ -125,7 +125,7 @@ def _inside(
         y = y + (better - better.detach())
     if field:
         y = bases.bases.get(number, weights.device).expand(y)
-    return _Found(y, found.leaf, found.residual)
+    return _Found(y, inner.leaves_of(found), found.residual)
 
 
 def _in_basis(

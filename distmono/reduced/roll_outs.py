@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from distmono.core.arrays import as_numpy
-from distmono.reduced import costs
 from distmono.reduced.bases import ReducedBases
 from distmono.reduced.router import RollOuts
 from distmono.solvers import System
@@ -14,6 +13,7 @@ from distmono.solvers.attempts import Attempts
 from distmono.solvers.greedy import GreedyRouter
 from distmono.solvers.method import for_unfinished
 from distmono.solvers.offers import offers as offers_for
+from distmono.solvers.projection import costs
 
 _POOLED = 64  # open samples, of all leaves, that share the classical methods
 

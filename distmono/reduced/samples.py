@@ -6,14 +6,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from distmono import backends
 from distmono.core.errors import InputError
 from distmono.linalg import Affine, Rows, Terms
 from distmono.problems import sources
 from distmono.problems.family import Family
 from distmono.reduced.weights import OwnWeights, Reader, decompose
 from distmono.solvers import System
-
-_MOST_COLUMNS = 3072  # in the triangles that give a reduced model's residuals
+from distmono.solvers.projection.residuals import largest_rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +56,9 @@ class Samples:
     def matrix_weights(self) -> Tensor:
         return self.weights[:, : len(self.terms)]
 
+    def matrices(self, device: torch.device) -> Affine:
+        return Affine(self.terms, self.matrix_weights.to(device), backends.for_device(device))
+
     @property
     def family(self) -> Family:
         assert isinstance(self.origin, Family)
@@ -66,7 +69,7 @@ class Samples:
         """The largest basis that can hold an `InnerTree`; zero unless the origin is a `Family`."""
         if not isinstance(self.origin, Family):
             return 0
-        return (_MOST_COLUMNS - len(self.loads)) // len(self.terms)
+        return largest_rank(len(self.terms), len(self.loads))
 
     @property
     def shares(self) -> Tensor:

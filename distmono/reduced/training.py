@@ -19,13 +19,13 @@ from distmono.problems import sources
 from distmono.problems.family import Family
 from distmono.reduced import routing
 from distmono.reduced.bases import ReducedBases
-from distmono.reduced.basis import Basis
 from distmono.reduced.chart import Chart
 from distmono.reduced.inner import InnerTree
 from distmono.reduced.inner_fit import InnerFit
 from distmono.reduced.node import BasisFit, Merit
 from distmono.reduced.samples import Samples
 from distmono.solvers.accelerator import Signature
+from distmono.solvers.projection.basis import Basis
 from distmono.solvers.solver import Solver
 from distmono.trees import Tree, grow
 from distmono.trees.cache import LeafCache

@@ -364,6 +364,11 @@ class Solver:
         return self._transposed
 
 
+def invert(system: System, rtol: float) -> Tensor:
+    """Solve a batch for its unknowns, (samples, *matrix.shape), with no model and no learning."""
+    return Solver(system).invert(system.f, rtol)
+
+
 def _check_kinds(system: Any, model: Any) -> None:
     if not isinstance(system, System):
         raise InputError("solve takes a System: use System(matrix, f) or problem.system(...)")

@@ -36,6 +36,8 @@ class System:
         problem: The problem whose `system` method made this, if one did. `grid` is its grid and
             `fields` are its coefficients and forcing there, each (samples or 1, *grid.shape).
         outputs: The linear outputs of a solution, if the problem has any.
+        loads: If `f` is a weighted sum of fixed terms, those terms, (loads, unknowns). `shares`
+            are their weights, (samples or 1, loads), and None once `f` has other values.
         is_uniform: Whether it lies on a grid and has one coefficient everywhere.
         has_varying_anisotropy: Whether the axes' coefficients differ by a factor that itself varies
             widely, so that no one way of coarsening a grid suits all of it.
@@ -48,6 +50,8 @@ class System:
     problem: Any = None
     grid: Grid | None = None
     outputs: Outputs | None = None
+    loads: Tensor | None = None
+    shares: Tensor | None = None
     fields: Mapping[str, Tensor] = {}
     is_uniform = has_varying_anisotropy = False
     known_values: tuple[Tensor, ...] = ()

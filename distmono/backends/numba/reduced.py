@@ -2,7 +2,7 @@
 
 Samples are sorted by leaf, and solved eight at a time, one in each vector lane. A lane's
 arithmetic does not depend on its neighbours, so an answer has the same bits in any batch.
-`reduced.InnerTree` has the reference, in batched products.
+`solvers.projection.hierarchy` has the reference, in batched products.
 """
 
 import numpy as np

@@ -15,10 +15,16 @@ from torch import Tensor
 
 from distmono.core.arrays import as_numpy, dot, norm, ratio
 from distmono.linalg import Affine
-from distmono.reduced.projected import promoted
+from distmono.solvers.projection.projected import promoted
 
 _BLOCK_ROWS = 8192
+_MOST_COLUMNS = 3072  # of a triangle
 _TINY = 1e-150  # stands for a typical weight of zero
+
+
+def largest_rank(terms: int, loads: int) -> int:
+    """The most vectors whose triangles are worth having, for so many terms of A and of `f`."""
+    return (_MOST_COLUMNS - loads) // terms
 
 
 def row_scales(typical: Affine) -> Tensor:

@@ -1,10 +1,10 @@
 """The costs of a leaf's guess and of its check, in nanoseconds a sample, by `solvers.costs`."""
 
 from distmono.linalg import Affine, Matrix
-from distmono.reduced.reduced_model import ReducedModel
 from distmono.solvers import gpu_costs
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.costs import COSTS, Costs, Gpu, arithmetic
+from distmono.solvers.projection.reduced_model import ReducedModel
 
 USUAL_BATCH = 1024
 """The batch size that training assumes when it chooses leaves and ranks by their cost."""

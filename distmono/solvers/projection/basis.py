@@ -11,9 +11,11 @@ from distmono import backends
 from distmono.core.devices import CPU
 from distmono.files import tensors
 from distmono.linalg import Matrix, Rows, Sparse, take
-from distmono.reduced.projected import Projected, inner_products
-from distmono.solvers import Correct, Method, System
 from distmono.solvers.correctors.one_factorisation import OneFactorisation
+from distmono.solvers.method import Method
+from distmono.solvers.projection.projected import Projected, inner_products
+from distmono.solvers.state import Correct
+from distmono.solvers.system import System
 
 _COMPRESSED = ("data", "indices", "indptr")
 

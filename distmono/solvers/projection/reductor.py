@@ -12,11 +12,10 @@ from torch import Tensor
 from distmono import backends
 from distmono.core.arrays import as_numpy, norm, ratio
 from distmono.linalg import ALL, Affine
-from distmono.reduced.basis import Basis
-from distmono.reduced.projected import Projected, inner_products
-from distmono.reduced.residuals import row_scales
-from distmono.reduced.samples import Samples
 from distmono.solvers.correctors.one_factorisation import middle
+from distmono.solvers.projection.basis import Basis
+from distmono.solvers.projection.projected import Projected, inner_products
+from distmono.solvers.projection.residuals import row_scales
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -25,19 +24,28 @@ _MOST_TERMS_TO_PAIR = 16  # The normal equations have a matrix for each pair of 
 
 
 class Reductor:
-    """Builds a `Basis` for the systems `samples`, a few vectors at a time.
+    """Builds a `Basis` for `matrices` and the terms of `f`, `loads`, a few vectors at a time.
 
     The projection is Galerkin's where that is stable, and otherwise least squares on the scaled
     rows. The vectors are orthonormal in a norm that keeps the projected matrices well conditioned
     whatever the scales of the rows: one weighted by the rows' sizes for Galerkin's method, and that
     of the scaled residual for least squares.
+
+    Args:
+        exact: Whether the terms give the systems exactly. Least squares needs that.
+
+    Attributes:
+        typical: The `typical_matrix`. `centre` is the matrix at the middle of the weights.
     """
 
-    def __init__(self, samples: Samples, dtype: torch.dtype, device: torch.device) -> None:
-        terms, backend = samples.terms, backends.for_device(device)
-        weights = samples.matrix_weights.to(device)
-        typical = typical_matrix(samples, device)
-        self.centre = terms.sum(as_numpy(middle(weights)[0]))
+    def __init__(self, matrices: Affine, loads: Tensor, exact: bool = True) -> None:
+        terms, device, backend = (
+            matrices.terms,
+            matrices.device,
+            backends.for_device(matrices.device),
+        )
+        self.typical = typical = typical_matrix(matrices)
+        self.centre = terms.sum(as_numpy(middle(matrices.weights.detach())[0]))
 
         def operator(matrix: scipy.sparse.csr_array) -> Operator:
             product = backend.sparse_product([matrix], device)
@@ -45,8 +53,8 @@ class Reductor:
 
         self.terms = [operator(one) for one in terms.matrices]
         adjoints = [operator(one) for one in terms.adjoint.matrices]
-        loads, scales = samples.loads.to(device, dtype), None
-        pairable = samples.reader.exact and len(terms) <= _MOST_TERMS_TO_PAIR
+        loads, scales = loads.to(device, torch.promote_types(loads.dtype, matrices.dtype)), None
+        pairable = exact and len(terms) <= _MOST_TERMS_TO_PAIR
         if pairable and not _suits_galerkin(self.centre):
             scales, centre = row_scales(typical), operator(self.centre)
             self._metric: Operator = lambda vectors: scales * centre(vectors)
@@ -102,10 +110,9 @@ class Reductor:
         return new
 
 
-def typical_matrix(samples: Samples, device: torch.device) -> Affine:
-    """The one matrix whose weights have the samples' typical sizes. It gives the rows' scales."""
-    weights = middle(samples.matrix_weights.abs()).to(device)
-    return Affine(samples.terms, weights, backends.for_device(device))
+def typical_matrix(matrices: Affine) -> Affine:
+    """The one matrix whose weights have the batch's typical sizes. It gives the rows' scales."""
+    return matrices.with_parts([middle(matrices.weights.detach().abs())])
 
 
 def _normal_term(squares: Tensor, adjoint: Operator, term: Operator) -> Operator:

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from distmono.reduced.projected import Projected
+from distmono.solvers.projection.projected import Projected
 
 
 @dataclass(frozen=True, eq=False)
