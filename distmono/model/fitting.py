@@ -22,6 +22,7 @@ from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.stages import train
 from distmono.mixture.training.survey import grouping_of
 from distmono.model.model import Model
+from distmono.model.predictors.mixture import MixturePredictor
 from distmono.model.verdict import TOLERANCES, batch_size
 from distmono.problems import Family, sources
 from distmono.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
@@ -100,7 +101,7 @@ def retrain(
     read = partial(_replaced, mono.experts.read, leaf, content)
     experts = Experts(blueprint, read, mono.experts.memory)
     mono = replace(mono, experts=experts, leaves=leaves, envelopes=Envelopes(rows))
-    return replace(model, mono=mono)
+    return replace(model, predictor=MixturePredictor(mono))
 
 
 def fit_solver(source: sources.Source, *, device: Device = "auto", **settings: Any) -> Model:

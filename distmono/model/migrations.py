@@ -21,8 +21,9 @@ def migrated(manifest: dict[str, Any], read: Read) -> tuple[dict[str, Any], Read
         return manifest, read
     if version == 1:
         manifest = _from_version_1(manifest)
+    predictor = None
     if manifest["mixture"]:
-        manifest = manifest | {"mixture": _from_version_3(_completed(manifest["mixture"]))}
+        predictor = {"name": "mixture"} | _from_version_3(_completed(manifest["mixture"]))
     accelerators = []
     for record in manifest["accelerators"]:
         if record["name"] == "coarse":
@@ -30,7 +31,7 @@ def migrated(manifest: dict[str, Any], read: Read) -> tuple[dict[str, Any], Read
                 record, read = _bases_from_version_2(record, read), partial(_with_a_chart, read)
             record = _bases_from_version_3(record)
         accelerators.append(record)
-    return manifest | {"accelerators": accelerators}, read
+    return manifest | {"predictor": predictor, "accelerators": accelerators}, read
 
 
 def _bases_from_version_3(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""The model that is saved, loaded and served: a mixture, accelerators or both, and a problem."""
+"""The model that is saved, loaded and served: a predictor, accelerators and their problem."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -18,12 +18,13 @@ from distmono.core.errors import InputError
 from distmono.core.plots import check_sample, draw, figure
 from distmono.mixture import MoNO
 from distmono.model import folder as model_folder
-from distmono.model.export import export
 from distmono.model.migrations import migrated
-from distmono.model.mixture_guess import MixtureGuess
 from distmono.model.paths import ACCELERATORS, Forced, paths, verified_outputs
+from distmono.model.predictors.bases import BasesPredictor
+from distmono.model.predictors.mixture import MixturePredictor
+from distmono.model.predictors.predictor import Predictor, Saved, Wanted
+from distmono.model.predictors.registry import PREDICTORS, predictor_for
 from distmono.model.verdict import TOLERANCES, Verdict, judge
-from distmono.reduced import prediction as bases
 from distmono.reduced.bases import ReducedBases
 from distmono.solvers import System
 from distmono.solvers.accelerator import Accelerator, Signature, Stored
@@ -40,46 +41,64 @@ InputArrays = Array | Mapping[str, Array]
 """Inputs with their samples first: one array, or several by name."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Model:
-    """A trained mixture, accelerators or both, as returned by `load` and the `fit` functions.
+    """A trained predictor, accelerators or both, as returned by `load` and the `fit` functions.
 
     NumPy inputs give NumPy outputs, and tensors give tensors on the same device. `verdicts` has an
     entry for each type of device, such as "cpu", on which the model was timed. `device` is where it
     predicts, as for `solve`.
     """
 
-    mono: MoNO | None = None
-    problem: Any = None
-    accelerators: Sequence[Accelerator] = ()
-    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
-    device: Device = "auto"
+    predictor: Predictor | None
+    problem: Any
+    accelerators: Sequence[Accelerator]
+    verdicts: Mapping[str, Verdict]
+    device: Device
+
+    def __init__(
+        self,
+        predictor: Predictor | MoNO | None = None,
+        problem: Any = None,
+        accelerators: Sequence[Accelerator] = (),
+        verdicts: Mapping[str, Verdict] | None = None,
+        device: Device = "auto",
+    ) -> None:
+        """Join the parts. Without a predictor, a `Family`'s reduced bases predict."""
+        vars(self).update(
+            predictor=predictor_for(predictor, problem, accelerators),
+            problem=problem,
+            accelerators=accelerators,
+            verdicts=verdicts or {},
+            device=device,
+        )
 
     def __repr__(self) -> str:
-        parts = [f"a mixture of {len(self.mono.leaves)} leaves"] if self.mono else []
+        parts = [str(self.predictor)] if self.predictor else []
         parts += [f"the accelerator {one.name}" for one in self.accelerators]
         return f"Model({' and '.join(parts)})"
 
+    def predicting(self) -> Predictor:
+        """The predictor, for a caller that needs one."""
+        if self.predictor is None:
+            raise InputError("this model has no mixture: it can solve, but not predict")
+        return self.predictor
+
+    @property
+    def mono(self) -> MoNO | None:
+        """The mixture of neural operators, if that is what predicts."""
+        return self.predictor.mono if isinstance(self.predictor, MixturePredictor) else None
+
     def mixture(self) -> MoNO:
+        """The mixture, for a caller that needs one."""
         if self.mono is None:
-            raise InputError(
-                "this model has no mixture" + ": it can solve, but not predict" * (not self.reduced)
-            )
+            raise InputError(f"this model has no mixture; it predicts by {self.predicting()}")
         return self.mono
 
     @property
     def reduced(self) -> ReducedBases | None:
-        """The reduced bases that predict for a `Family`; None otherwise, or with a mixture."""
-        own = (one for one in self.accelerators if isinstance(one, ReducedBases))
-        return (
-            next(own, None) if isinstance(self.problem, problems.Family) and not self.mono else None
-        )
-
-    def _weights(self, x: InputArrays, shape: Sequence[int] | None = None) -> Tensor:
-        if shape is not None:
-            raise InputError("a family has no grid, so its predictions take no shape")
-        weights = self.problem.weights_for(x)
-        return weights.to(devices.for_batch(self.device, weights.device, False)[0])
+        """A `Family`'s reduced bases, if they are what predicts."""
+        return self.predictor.bases if isinstance(self.predictor, BasesPredictor) else None
 
     def predict(
         self, x: InputArrays, *, shape: Sequence[int] | None = None, field: bool = True
@@ -87,16 +106,14 @@ class Model:
         """The outputs for a batch of inputs, differentiable in a tensor `x`.
 
         They are in single precision, unless that would lose their variation. A model of several
-        inputs takes a mapping. A `Family`'s model takes weights, and gives (samples, unknowns).
+        inputs takes a mapping. A `Family`'s model takes its parameters by name, or weights,
+        and gives (samples, unknowns).
         `x` may lie on any grid of the training domain. Outputs follow it along the axes that
         they shared in training, unless `shape` gives their grid. If `field` is false, a
         `Family`'s model gives only its `outputs`, (samples, outputs).
         """
-        if self.reduced:
-            weights = self._weights(x, shape)
-            return _like(x, bases.answer(self.reduced, self.problem, weights, False, None, field).y)
-        _check_field(field)
-        return _like(x, self.mixture().answer(x, None, shape, False, self.device).y)
+        wanted = Wanted(judged=False, shape=shape, field=field, device=self.device)
+        return _like(x, self.predicting().answer(x, wanted).y)
 
     def answer(
         self,
@@ -113,25 +130,18 @@ class Model:
         returned, perhaps in another process, it skips the tree.
         """
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
-        if self.reduced:
-            weights = self._weights(x, shape)
-            answer = bases.answer(self.reduced, self.problem, weights, True, leaves, field)
-        else:
-            _check_field(field)
-            answer = self.mixture().answer(x, leaves, shape, True, self.device)
+        wanted = Wanted(leaf=leaves, shape=shape, field=field, device=self.device)
+        answer = self.predicting().answer(x, wanted)
         return Prediction(*(_like(x, part) for part in answer.arrays().values()))
 
     def assign(self, x: InputArrays) -> tuple[Any, Any]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
-        if self.reduced:
-            leaf, unfamiliar = bases.assign(self.reduced, self.problem, self._weights(x))
-        else:
-            leaf, unfamiliar = self.mixture().assign(x, self.device)
+        leaf, unfamiliar = self.predicting().assign(x, self.device)
         return _like(x, leaf), _like(x, unfamiliar)
 
     def export(self, file: str | os.PathLike[str]) -> None:
-        """Write the tree and its experts as one `.onnx` file, for inputs on the training grid."""
-        export(self.mixture(), os.fspath(file))
+        """Write the tree and its leaves as one `.onnx` file, for inputs on the training grid."""
+        self.predicting().export(os.fspath(file))
 
     def plot(self, x: InputArrays, y: Array | None = None, sample: int = 0) -> "Figure":
         """Plot the first channel of one input, of its prediction and, given `y`, of its error."""
@@ -157,9 +167,8 @@ class Model:
         return picture
 
     def every_accelerator(self) -> list[Accelerator]:
-        """All accelerators: the mixture's guess, if the problem allows, then the stored ones."""
-        guesses = problems.grid_of(self.problem) and hasattr(self.problem, "pair")
-        first = [MixtureGuess(self.mono, self.problem)] if self.mono and guesses else []
+        """All accelerators: those that the predictor gives, and then the stored ones."""
+        first = self.predictor.accelerators(self.problem) if self.predictor else []
         return [*first, *self.accelerators]
 
     def assist(self, system: System, rtol: float | None) -> Assistance | None:
@@ -194,17 +203,23 @@ class Model:
         empty = {"leaves": 0, "active_parameters": 0, "total_parameters": 0}
         accelerators = {one.name: one.info() for one in self.accelerators}
         verdicts = {device: verdict.info() for device, verdict in self.verdicts.items()}
-        return (self.mono.info() if self.mono else empty) | {
-            "problem": self.problem and problems.describe(self.problem),
-            "accelerators": accelerators,
-            "verdicts": verdicts,
-        }
+        predictor = self.predictor.info() if self.predictor else {}
+        return (
+            empty
+            | predictor
+            | {
+                "problem": self.problem and problems.describe(self.problem),
+                "accelerators": accelerators,
+                "verdicts": verdicts,
+            }
+        )
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Publish a model folder, which appears whole or not at all."""
+        predictor = self.predictor
         records = {
             "problem": self.problem and problems.describe(self.problem),
-            "mixture": self.mono and self.mono.describe(),
+            "predictor": predictor and {"name": predictor.name} | predictor.describe(),
             "accelerators": [
                 {"name": one.name, "signature": one.signature.describe()} | one.describe()
                 for one in self.accelerators
@@ -213,7 +228,7 @@ class Model:
         }
         own = ((f"{a.name}/{name}", data) for a in self.accelerators for name, data in a.contents())
         contents = chain(
-            self.mono.contents() if self.mono else (), problems.contents(self.problem), own
+            predictor.contents() if predictor else (), problems.contents(self.problem), own
         )
         model_folder.write(os.fspath(folder), records, contents, overwrite)
 
@@ -253,17 +268,13 @@ def _restored(
         signature, name = Signature.restore(record["signature"]), record["name"]
         stored = Stored(signature, record, partial(_read_inside, read, name), memory)
         accelerators.append(ACCELERATORS[name].restore(stored))
-    return Model(
-        manifest["mixture"] and MoNO.restore(manifest["mixture"], read, memory),
-        manifest["problem"] and problems.restore(manifest["problem"], read),
-        accelerators,
-        {device: Verdict.restore(record) for device, record in manifest["verdicts"].items()},
-    )
-
-
-def _check_field(field: bool) -> None:
-    if not field:
-        raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
+    problem = manifest["problem"] and problems.restore(manifest["problem"], read)
+    predictor = None
+    if record := manifest["predictor"]:
+        saved = Saved(record, read, memory, problem, accelerators)
+        predictor = PREDICTORS[record["name"]].restore(saved)
+    verdicts = {device: Verdict.restore(one) for device, one in manifest["verdicts"].items()}
+    return Model(predictor, problem, accelerators, verdicts)
 
 
 def _read_inside(read: Callable[[str], bytes], folder: str, name: str) -> bytes:

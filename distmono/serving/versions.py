@@ -46,7 +46,9 @@ def open_version(folder: str, memory_mb: float) -> Version:
     if (mono := model.mono) and len(mono.source.parts) == 1:
         # Messages must name the request's field, whatever the training data called it.
         source = replace(mono.source, parts=[replace(mono.source.parts[0], key="x")])
-        model = replace(model, mono=replace(mono, source=source))
+        model = Model(
+            replace(mono, source=source), model.problem, model.accelerators, model.verdicts
+        )
     return Version(Reference(folder, name), model, info)
 
 

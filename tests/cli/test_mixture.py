@@ -37,7 +37,7 @@ def run(capsys):
 
 def test_train_predict_evaluate_and_info(data, run, monkeypatch):
     monkeypatch.setattr("distmono.cli.options.connect", lambda *_: nullcontext(LocalRunner()))
-    monkeypatch.setattr("distmono.pipelines.prediction._BLOCK_VALUES", 32 * 30)
+    monkeypatch.setattr("distmono.model.predictors.mixture_files.BLOCK_VALUES", 32 * 30)
     assert "Periodic" in run(TRAIN)
     assert files.listdir(".") == ["data.h5", "model"]
     assert "--overwrite" in run(TRAIN, 2)

@@ -101,9 +101,9 @@ def test_bad_inputs(saved, x, message):
     [
         (lambda m: m.update(version=99), "upgrade distmono"),
         (lambda m: m["sha256"].update({"hybrid/../../x": "0"}), "not a file of the folder"),
-        (lambda m: m["mixture"]["expert"].update(kind="os.getcwd"), "unknown expert kind"),
-        (lambda m: m["mixture"]["leaves"].pop(), "3 leaves for a tree of 4"),
-        (lambda m: m["mixture"].pop("input"), "lacks 'input'"),
+        (lambda m: m["predictor"]["expert"].update(kind="os.getcwd"), "unknown expert kind"),
+        (lambda m: m["predictor"]["leaves"].pop(), "3 leaves for a tree of 4"),
+        (lambda m: m["predictor"].pop("input"), "lacks 'input'"),
     ],
 )
 def test_bad_manifests(folder, change, message):

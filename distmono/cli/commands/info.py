@@ -35,21 +35,8 @@ def show(model: "Model") -> None:
     if problem := info["problem"]:
         lines["problem"] = title(problem["name"], grid_of(model.problem))
         lines["problem"] += f" ({_pairs(problem['options'])})" * (problem["name"] == "family")
-    if model.mono is not None:
-        lines["input"], lines["output"] = (
-            "; ".join(map(_side, info["inputs"])),
-            _side(info["output"]),
-        )
-        lines["leaves"] = f"{info['leaves']:,}"
-        lines["experts"] = f"{info['expert']['kind']} ({_pairs(info['expert']['options'])})"
-        if info["symmetries"]:
-            lines["symmetries"] = ", ".join(info["symmetries"])
-        for part in ("active", "total"):
-            size = info[f"{part}_bytes"] / 2**20
-            lines[f"{part} parameters"] = f"{info[f'{part}_parameters']:,} ({size:.3g} MiB)"
-        lines["routing complexity"] = f"height {info['routing_complexity']}"
-        if info["held_out_error"] is not None:
-            lines["held-out error"] = f"{info['held_out_error']:.3g}"
+    if model.predictor:
+        lines |= model.predictor.summary()
     lines |= {name: _pairs(about) for name, about in info["accelerators"].items()}
     for device, verdict in info["verdicts"].items():
         paths = (f"{w['path'] or 'classical'} at {w['rtol']:.0e}" for w in verdict["winners"])
@@ -58,11 +45,6 @@ def show(model: "Model") -> None:
         display.say(f"{name:<20}{text}")
     if info.get("assumed"):
         display.say("\nAssumed from the data:\n" + "\n".join(f"  {s}" for s in info["assumed"]))
-
-
-def _side(side: dict[str, Any]) -> str:
-    shape = ", ".join(map(str, ["samples", *side["shape"]]))
-    return f"{side['key']} ({shape})" + ", masked" * side["masked"]
 
 
 def _pairs(values: dict[str, Any]) -> str:

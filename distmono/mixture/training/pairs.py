@@ -160,12 +160,18 @@ def open_pairs(
     data: Data, x: Keys | None, y: str | None, usual: tuple[Keys, str] = ("x", "y")
 ) -> Iterator[Pairs]:
     """Open `data`, guessing keys that are not given. Errors in the `with` block name the file."""
-    if not isinstance(data, str | files.Excerpt):
-        in_memory = _InMemory(data)
-        yield Pairs(data, in_memory, *_keys(in_memory, x, y, usual))
-        return
-    with files.open_arrays(data) as arrays, files.about(str(data)):
+    with opened(data) as arrays:
         yield Pairs(data, arrays, *_keys(arrays, x, y, usual))
+
+
+@contextmanager
+def opened(data: Data) -> Iterator[files.Arrays | _InMemory]:
+    """Open a file or named arrays alike. Errors in the `with` block name the file."""
+    if isinstance(data, str | files.Excerpt):
+        with files.open_arrays(data) as arrays, files.about(str(data)):
+            yield arrays
+    else:
+        yield _InMemory(data)
 
 
 def as_keys(keys: Keys | None) -> tuple[str, ...]:
