@@ -116,7 +116,11 @@ def proxy_address() -> tuple[str, int] | None:
 
 
 def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
-    """A Ray Train trainer with no retries and no process group: each team makes its own."""
+    """A Ray Train trainer with no retries and no process group: each team makes its own.
+
+    The public trainer starts several more processes. One of them, which frees placement groups,
+    asks Ray's API server. A private Ray has none, so each trainer would take 12 s to end.
+    """
     from ray.train.v2._internal.execution.controller.controller import TrainController
     from ray.train.v2._internal.execution.scaling_policy.fixed import FixedScalingPolicy
     from ray.train.v2.api.config import FailureConfig, RunConfig
@@ -131,8 +135,8 @@ def trainer(work: Callable[[], None], scaling: Any, folder: str) -> Any:
 
     class Trainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
-            # Each of these starts a process and adds seconds to a stage. There are no Ray data
-            # sets, and an interrupted stage's placement group is freed when the command ends.
+            # There are no Ray data sets, and an interrupted stage's placement group is freed when
+            # the command ends.
             unneeded = ("DatasetsCallback", "PlacementGroupCleanerCallback")
             callbacks = super()._create_default_callbacks()
             return [c for c in callbacks if type(c).__name__ not in unneeded]
