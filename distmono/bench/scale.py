@@ -1,5 +1,6 @@
 """Training on one worker and on two, and the overheads that limit larger runs."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -38,7 +39,7 @@ def run(out: str, steps: int, progress: Progress, cases: Sequence[str] = CASES) 
     """
     measures: dict[str, Callable[[], list[Row]]] = {
         "tree": partial(_tree, steps, progress),
-        "expert": partial(_expert, -(-steps // 10), progress),
+        "expert": partial(_expert, math.ceil(steps / 10), progress),
         "family": partial(_family, progress),
         "overheads": _overheads,
     }
@@ -61,7 +62,8 @@ def _compared(case: str, work: Work, progress: Progress) -> list[tuple[dict[str,
     seconds, staged, results = {}, {}, {}
     # Two workers go first, so that whatever a first run loses to cold caches counts against them.
     for workers in (2, 1):
-        watch, stamps = Stopwatch(), list[float]()
+        watch = Stopwatch()
+        stamps: list[float] = []
 
         def noted(*told: Any, watch: Stopwatch = watch, stamps: list[float] = stamps) -> None:
             stamps.append(watch.elapsed)

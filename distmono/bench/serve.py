@@ -65,9 +65,12 @@ def run(out: str, seconds: float, progress: Progress, cases: Sequence[str] = CAS
             path = files.join(folder, "model")
             Model(_mixture(x, leaves) if leaves else None, _SMALL if solves else None).save(path)
             with _service(path) as (port, service):
-                rows += _predictions(path, port, service, x, idle, seconds) if leaves else []
-                rows += _solves(port, idle, seconds) if "solves" in solves else []
-                rows += _crowded(port, seconds) if "crowded" in solves else []
+                if leaves:
+                    rows += _predictions(path, port, service, x, idle, seconds)
+                if "solves" in solves:
+                    rows += _solves(port, idle, seconds)
+                if "crowded" in solves:
+                    rows += _crowded(port, seconds)
         solves = set()
     progress(label, steps, steps)
 

@@ -164,9 +164,11 @@ def _with_family_beside(path: str, settings: dict[str, Any]) -> dict[str, Any]:
             return {key: found(one) for key, one in value.items()}
         if isinstance(value, list):
             return [found(one) for one in value]
+        if not isinstance(value, str):
+            return value
         # A quoted number, such as "1e6", is not the name of a file.
-        if not isinstance(value, str) or re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", value):
-            return float(value) if isinstance(value, str) else value
+        if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", value):
+            return float(value)
         return value if "://" in value else os.path.join(home, os.path.expanduser(value))
 
     return settings | {"problem": problem | {"options": found(problem.get("options", {}))}}

@@ -55,7 +55,8 @@ class Contest:
         installed = [name for name in self.targets if self._settings(name, self.fields(1, seed=0))]
         tuned = {name: best for name in installed if (best := self.tune(name))}
         solved(self.problem, self.fields(min(16, self.systems), 0))  # loads kernels, as tuning did
-        ours, theirs = Stopwatch(), {name: list[np.ndarray]() for name in tuned}
+        ours = Stopwatch()
+        theirs: dict[str, list[np.ndarray]] = {name: [] for name in tuned}
         for turn in range(ROUNDS):
             with ours:
                 solution = solved(self.problem, fields, self.rtol)
@@ -86,8 +87,8 @@ class Contest:
                 "residual": float(residuals.max()),
             }
             if self._reached(residuals):
-                # If we missed the tolerance ourselves, we have beaten nobody.
-                ratios = times / mine * bool(solution.converged.all())
+                # A solve of ours that missed the tolerance has a speed-up of zero.
+                ratios = times / mine if solution.converged.all() else np.zeros_like(times)
                 row |= {"ratio": float(np.median(ratios)), "target": self.targets[name]}
                 row |= {"lowest": float(ratios.min()), "highest": float(ratios.max())}
             rows.append(row)

@@ -39,7 +39,7 @@ def check(config: Config, out: str) -> None:
     if config.data.simulator:
         simulation.check(config.data)
     mixture = config.mixture or MixtureSettings.of()
-    if config.data.files[1:] and (mixture.x_mask or mixture.y_mask):
+    if len(config.data.files) > 1 and (mixture.x_mask or mixture.y_mask):
         raise InputError("with a mask, the data must be one file")
     for excerpt in excerpts_of(config.data):
         if resolved(excerpt.path) == resolved(files.join(out, PAIRS)):
@@ -75,7 +75,7 @@ def gather(
     whole = excerpts[0] if len(excerpts) == 1 else files.Excerpt(pairs)
     if data.simulator and not files.exists(pairs):
         simulation.simulate(data, pairs, failures, work, runner)
-    elif excerpts[1:]:
+    elif len(excerpts) > 1:
         _join(excerpts, mixture, pairs)
     with open_pairs(whole, mixture.x, mixture.y) as found:
         if len(found) < 10:

@@ -44,12 +44,12 @@ def section(
         traced = solve(system.select(slice(128)), rtol=rtol, model=routed, history=True)
     # The method that finished each system.
     last = np.array([m.rpartition("+")[2].replace(spaces.name, _GUESS) for m in solution.method])
-    evidence, ranks = spaces.evidence or {}, [facts.rank for facts in spaces.facts]
+    evidence, ranks = spaces.evidence or {}, spaces.leaf_ranks
     gain = evidence["one leaf"]["cost"] / evidence["tree"]["cost"]
     summary = [
         f"tree: {len(ranks)} leaves of rank {min(ranks)} to {max(ranks)}; by modelled cost, "
         f"{gain:.1f} times as fast as one leaf at its best rank"
-        if ranks[1:]
+        if len(ranks) > 1
         else f"tree: one leaf of rank {ranks[0]}, since no split made solves cheaper"
     ]
     report.heading("The tree")
@@ -72,14 +72,14 @@ def section(
         + _training(evidence.get("router"), spaces.router is not None)
     )
     report.figure(_histories(traced), "Residuals against steps, by the corrector chosen")
+    steps = as_numpy(torch.as_tensor(solution.steps))
     table: Table = [
         {
             "methods": name,
             "systems": number,
-            "mean steps": float(np.mean(as_numpy(torch.as_tensor(solution.steps))[own])),
+            "mean steps": float(steps[solution.method == name].mean()),
         }
         for name, number in Counter(solution.method.tolist()).most_common()
-        for own in [solution.method == name]
     ]
     report.table(table)
     rows += [{"section": "router", **row} for row in table]
@@ -166,7 +166,8 @@ def _fields(problem: Any, system: System, solution: Solution, last: np.ndarray) 
 
 def _histories(solution: Solution) -> Figure:
     figure = Figure((11, 4), layout="constrained")
-    axes, used = figure.subplots(), set[str]()
+    axes = figure.subplots()
+    used: set[str] = set()
     history, choices = (as_numpy(torch.as_tensor(x)) for x in (solution.history, solution.choices))
     for residuals, chosen, method in zip(history, choices, solution.method, strict=True):
         axes.plot(0, residuals[0], ".", color=_COLOURS[_GUESS])

@@ -118,8 +118,9 @@ def _ends_of_pieces(data: DataSection, folder: str) -> dict[int, Sample]:
     names = files.storage.entries(folder)
     pieces = [piece for piece in _pieces(data) if f"{piece.start}.npz" in names]
     ends: dict[int, Sample] = {}
-    for step in (1, -1):
-        samples = (one for piece in pieces[::step] for one in _read_piece(folder, piece)[::step])
+    forwards = (one for piece in pieces for one in _read_piece(folder, piece))
+    backwards = (one for piece in reversed(pieces) for one in reversed(_read_piece(folder, piece)))
+    for samples in (forwards, backwards):
         good = ((number, sample) for number, sample in samples if not isinstance(sample, str))
         ends.update(islice(good, 1))
     return ends

@@ -14,7 +14,7 @@ from distmono.model.model import Model
 from distmono.solvers import Solution, solve
 from distmono.work.timing import take_turns
 
-# Training draws its systems from hashed seeds, so these two are apart from all of it.
+# Training hashes its seeds, so it never draws the systems that these two give.
 VALIDATION_SEED, TEST_SEED = 1001, 1002
 
 _SECONDS_FOR_A_PEER = 2.0
@@ -32,9 +32,7 @@ def time_verdict(
     fields = Contest(problem, {}).fields(systems, TEST_SEED)
     matrix = problem.system(**fields).matrix
     # On a definite problem in 3D, one factorisation takes as long as a hundred multigrid solves.
-    names = ["pyamg"] * matrix.definite + ["SuperLU"] * (
-        len(matrix.shape) < 3 or not matrix.definite
-    )
+    tries_factors = not matrix.definite or len(matrix.shape) < 3
 
     def run(rtol: float, helper: Model | None) -> Solution:
         return solve(problem.system(**fields), rtol=rtol, model=helper)
@@ -42,10 +40,11 @@ def time_verdict(
     with cpu_threads(1):
         peers: dict[str, float] = {}
         for rtol, path in model.verdicts["cpu"].winners.items():
-            # A factorisation takes the same time at any tolerance.
-            peers |= {
-                n: _peer(problem, n, fields, rtol) for n in names if n == "pyamg" or n not in peers
-            }
+            if matrix.definite:
+                peers["pyamg"] = _peer(problem, "pyamg", fields, rtol)
+            # A factorisation takes the same time at any tolerance, so it is timed once.
+            if tries_factors and "SuperLU" not in peers:
+                peers["SuperLU"] = _peer(problem, "SuperLU", fields, rtol)
             peer = min(peers, key=peers.__getitem__)
             works = {"without": partial(run, rtol, None), "with": partial(run, rtol, model)}
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -53,9 +52,12 @@ def time_verdict(
             classical, learned = without.seconds / systems, helped.seconds / systems
             untrained = min(classical, peers[peer])
             stages = set(path or stage_seconds) - {"benchmark"}
-            stages |= {"data"} if "mixture" in stages else set()
+            if "mixture" in stages:
+                stages.add("data")
             training = sum(spent for stage, spent in stage_seconds.items() if stage in stages)
-            pays = path is not None and learned < untrained
+            breaks_even: int | str = "never"
+            if path is not None and learned < untrained:
+                breaks_even = math.ceil(training / (untrained - learned))
             rows.append(
                 {
                     "rtol": rtol,
@@ -67,9 +69,7 @@ def time_verdict(
                     "speed-up": untrained / learned,
                     "converged": int(helped.result.converged.sum()),
                     "training seconds": training,
-                    "breaks even after": math.ceil(training / (untrained - learned))
-                    if pays
-                    else "never",
+                    "breaks even after": breaks_even,
                 }
             )
     return rows

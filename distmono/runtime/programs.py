@@ -64,7 +64,7 @@ def _folder(storage: str | os.PathLike[str] | None) -> Iterator[str]:
     from distmono.runtime import resources  # Importing `cluster` must not import Ray.
 
     parent = tempfile.gettempdir() if storage is None else files.absolute(os.fspath(storage))
-    resources.check_shared(parent, "give cluster() a storage")
+    resources.check_shared(parent, "give cluster(), as its storage,")
     folder = files.join(parent, f"distmono-{uuid.uuid4().hex}")
     if storage is None:
         os.mkdir(folder, 0o700)

@@ -90,7 +90,7 @@ class Demand:
             time.sleep(0.05)
 
 
-def check_shared(folder: str, remedy: str = "use a") -> None:
+def check_shared(folder: str, remedy: str = "use") -> None:
     """Raise `InputError` unless every node of the cluster can read the folder."""
     here = ray.get_runtime_context().get_node_id()
     others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
@@ -109,7 +109,7 @@ def check_shared(folder: str, remedy: str = "use a") -> None:
         if not seen:
             raise InputError(
                 f"the node at {node['NodeManagerAddress']} cannot see {shown(folder)}; {remedy} "
-                "URI such as s3://bucket/run, with credentials on every node, or a shared disk"
+                "a URI such as s3://bucket/run, with credentials on every node, or a shared disk"
             )
 
 

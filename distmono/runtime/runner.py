@@ -97,7 +97,10 @@ class RayRunner:
                     f"a worker finished {shown(left[0].output)}, but it cannot be seen from here; "
                     "use a URI such as s3://bucket/run, or a shared disk"
                 )
-            strikes = 0 if len(left) < len(pending) else strikes + (outcome.kind == "died")
+            if len(left) < len(pending):
+                strikes = 0
+            elif outcome.kind == "died":
+                strikes += 1
             if strikes == _ATTEMPTS:
                 raise RuntimeError(f"training workers died {strikes} times: {outcome.reason}")
             if outcome.kind == "no room":
@@ -169,7 +172,8 @@ class _Compact:
     item: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _SlicePickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self.item)
+        content = io.BytesIO()
+        _SlicePickler(content, pickle.HIGHEST_PROTOCOL).dump(self.item)
         return pickle.loads, (content.getvalue(),)
 
 

@@ -16,7 +16,7 @@ import ray
 from ray.exceptions import AuthenticationError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distmono.core.errors import InputError
+from distmono.core.errors import InputError, StorageBusy
 from distmono.runtime import ray_internals
 from distmono.runtime.worker import plain_input_errors
 
@@ -96,7 +96,8 @@ def embedded() -> Iterator[None]:
         ):
             yield
     except Exception as error:
-        if keep_logs := not isinstance(error, InputError):
+        keep_logs = not isinstance(error, InputError | StorageBusy)
+        if keep_logs:
             error.add_note(f"Ray's logs are in {folder}")
         raise
     finally:

@@ -28,7 +28,7 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
 
-# Work runs on threads of our own, so a call need not also pass between three of Serve's.
+# The deployments compute on threads of their own, so Serve needs one event loop and not three.
 ONE_LOOP = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -66,9 +66,10 @@ def assemble(
             "max_replicas": settings.most_replicas,
             "target_ongoing_requests": target,
         }
-        options |= (
-            {"autoscaling_config": scaling} if target else {"num_replicas": settings.replicas}
-        )
+        if target:
+            options["autoscaling_config"] = scaling
+        else:
+            options["num_replicas"] = settings.replicas
         return serve.deployment(
             name=name,
             ray_actor_options={
@@ -118,11 +119,10 @@ def _gpu_share(settings: ServiceSettings, computing: int) -> float:
         most = computing * settings.most_replicas
         share = math.floor(1000 / math.ceil(most / gpus)) / 1000 if gpus else 0
     least = computing * settings.replicas
-    if (
-        (share and sum(resources.gpu_slots(node, share) for node in nodes) < least)
-        or sum(node.get("CPU", 0) / settings.cpus + 1e-9 >= 1 for node in nodes) == 0
-        or (least + settings.replicas) * settings.cpus > cpus + 1e-9
-    ):
+    gpus_suffice = not share or sum(resources.gpu_slots(node, share) for node in nodes) >= least
+    cpus_suffice = (least + settings.replicas) * settings.cpus <= cpus + 1e-9
+    a_node_suffices = any(node.get("CPU", 0) + 1e-9 >= settings.cpus for node in nodes)
+    if not (gpus_suffice and cpus_suffice and a_node_suffices):
         raise InputError(
             f"{least} replicas of {settings.cpus:g} CPU and {share:g} GPU, and the ingress, cannot "
             f"fit in a cluster of at most {cpus:g} CPUs and {gpus:g} GPUs; "

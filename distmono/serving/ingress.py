@@ -51,7 +51,7 @@ class Ingress:
         self._settings = settings
         self._pools, self._solvers, self._metrics = pools, [solver, slow_solver], metrics
         for handle in (*pools, solver, slow_solver):
-            has_replica(handle)  # so that the answer is there by the first probe
+            has_replica(handle)  # The first call only subscribes to the replicas' state.
         self._solves = Solves(settings, solver, slow_solver)
         self._waking: dict[str, asyncio.Task[None]] = {}
         self._open = partial(open_version, settings.model, settings.memory_mb)
@@ -99,7 +99,8 @@ class Ingress:
 
     async def check_ready(self) -> None:
         needed = [*self._pools] if predicts(self.version.model) else []
-        needed += self._solvers if isinstance(self.version.model.problem, LinearProblem) else []
+        if isinstance(self.version.model.problem, LinearProblem):
+            needed += self._solvers
         for handle in needed:
             if not has_replica(handle):
                 # One that the first version did not need starts only when it is called.
@@ -115,10 +116,9 @@ class Ingress:
         return await self._metrics.text.remote()
 
     async def _predict_batch(self, inputs: Sequence[Fields]) -> list[Answer]:
-        x = {
-            k: np.concatenate([one[k] for one in inputs]) if inputs[1:] else v
-            for k, v in inputs[0].items()
-        }
+        x = inputs[0]
+        if len(inputs) > 1:
+            x = {name: np.concatenate([one[name] for one in inputs]) for name in x}
         # A batch belongs to no one request, so it needs a time limit of its own.
         async with asyncio.timeout(self._settings.limits.seconds):
             arrays, version = await self._with_one_version(lambda one: self._dispatch(one, x))

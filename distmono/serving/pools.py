@@ -117,7 +117,8 @@ class SolverPool(_Backend):
     def __init__(self, settings: ServiceSettings, yields: bool) -> None:
         super().__init__(settings)
         model = load(settings.model)
-        if isinstance(problem := model.problem, LinearProblem):
+        problem = model.problem
+        if isinstance(problem, LinearProblem):
             # The kernels compile now, and not within the first request's time limit.
             with warnings.catch_warnings(action="ignore"), suppress(InputError):
                 solve(problem.system(**problem.draw(1, 0)), max_steps=2)

@@ -66,7 +66,8 @@ def checked_inputs(fields: Fields, model: Model, limits: Limits) -> tuple[Fields
     growth = 1.0
     for name, part in zip(names, mono.source.parts, strict=True):
         x = fields[name]
-        if x.ndim < 1 + (part.plain is None) or x.size == 0:
+        fewest_axes = 2 if part.plain is None else 1
+        if x.ndim < fewest_axes or x.size == 0:
             wanted = ", ".join(map(str, ["samples", *part.shape()]))
             raise InputError(f"{name} has shape {x.shape}, but the model takes ({wanted})")
         if len(x) != len(fields[names[0]]):
@@ -86,11 +87,10 @@ def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
     if not isinstance(model.problem, LinearProblem):
         raise InputError("this model records no equation to solve; one from `distmono run` does")
     grid = grid_of(model.problem)
-    own, spare = (
-        list(model.problem.fields),
-        defaults_of(model.problem) | ({"f"} if _flag(fields, "effective") else set()),
-    )
-    known = [*own, *(DATA if grid else DATA[3:])]
+    own, spare = list(model.problem.fields), defaults_of(model.problem)
+    if _flag(fields, "effective"):
+        spare.add("f")
+    known = [*own, *(DATA if grid else ("u0", "capacity"))]
     parts = [flat for flat, (name, _) in PARTS.items() if grid and name in known]
     required = [name for name in own if name not in spare | whole_names(set(fields) & set(parts))]
     _check_names(
@@ -126,10 +126,9 @@ def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
     shape = shapes.get(name, grid.shape)
     if min(shape) < 3:
         raise InputError(f"{name} has shape {given[name].shape}; an axis needs 3 or more points")
-    samples = max(
-        (len(field) for key, field in given.items() if field.ndim + (key in sides) > ndim),
-        default=1,
-    )
+    sample_axes = {key: ndim - 1 if key in sides else ndim for key in given}
+    batches = [field for key, field in given.items() if field.ndim > sample_axes[key]]
+    samples = max(map(len, batches), default=1)
     _check_size(name, samples, shape, grid.shape, limits)
     _check_at_most(
         name, "values to solve for", frames * samples * math.prod(shape), limits.solve_values
@@ -162,7 +161,7 @@ def _joinable(solve: Solve, problem: Any) -> Solve:
     for name, field in solve.fields.items():
         one = sample_shape(problem, name, solve.shape)
         if field.shape == one or (field.ndim == 0 and solve.shape and name != "fixed"):
-            rows[name] = field.reshape(1, *field.shape or [1] * len(one))
+            rows[name] = np.array(field, ndmin=1 + len(one), copy=None)
         elif field.shape in ((1, *one), (solve.samples, *one)) and field.size:
             rows[name], lone = field, False
         else:

@@ -100,7 +100,7 @@ def routes(service: Service, limits: Limits) -> FastAPI:
 
 
 async def _decoded(body: bytes, kind: str, most_bytes: int) -> Fields:
-    if len(body) <= INLINE_BYTES < most_bytes:
+    if len(body) <= INLINE_BYTES and most_bytes > INLINE_BYTES:
         with suppress(bodies.TooLarge):  # A small npz may unpack to much more.
             return bodies.decode(body, kind, INLINE_BYTES)
     return await asyncio.to_thread(bodies.decode, body, kind, most_bytes)

@@ -21,7 +21,8 @@ from distmono.serving.versions import Reference
 SMALL_VALUES = 1 << 17
 CALLS_A_REPLICA = 2
 
-_SECONDS, _SECONDS_A_VALUE = 0.1, 1e-6  # a small solve's allowance; multigrid needs a tenth
+# A small solve's allowance of CPU time. Multigrid needs about a tenth of it.
+_SECONDS, _SECONDS_A_VALUE = 0.1, 1e-6
 
 
 class _Member(NamedTuple):
@@ -37,7 +38,7 @@ class Solves:
     ) -> None:
         self._small, self._slow, self._limits = small, slow, settings.limits
         self._batcher = Batcher(self._run_batch, 2 * SMALL_VALUES)
-        # Serve would poll the replicas for each waiting call, so all but enough wait here.
+        # Calls that no replica has room for wait here, since Serve would poll for each of them.
         self._turns = asyncio.Semaphore(CALLS_A_REPLICA * settings.most_replicas)
         self._slow_requests = self.batches = 0
 
@@ -47,7 +48,7 @@ class Solves:
                 member = _Member(version, solve)
                 if solve.rows is not None:
                     arrays, _ = await self._batcher.submit(_kind(member), member, solve.values)
-                    # A method is chosen for a whole batch, so only a lone solve may say "failed".
+                    # The batch's method may not suit this solve, which then runs again alone.
                     if (arrays["status"] == "converged").all():
                         return arrays
                 return (await self._run_batch([member]))[0][0]
@@ -66,16 +67,17 @@ class Solves:
     async def _run_batch(self, members: Sequence[_Member]) -> list[Answer]:
         version, solves = members[0].version, [member.solve for member in members]
         allowance = _SECONDS + _SECONDS_A_VALUE * sum(solve.values for solve in solves)
-        whole = solves[0]._replace(fields=_joined(solves) if solves[1:] else solves[0].fields)
+        whole = solves[0] if len(solves) == 1 else solves[0]._replace(fields=_joined(solves))
         # A batch belongs to no one request, so it needs a time limit of its own.
         async with asyncio.timeout(self._limits.seconds):
             arrays = await call(self._small, version, whole._replace(rows=None), allowance)
         self.batches += 1
-        if not solves[1:]:
+        if len(solves) == 1:
             return [(arrays, version.name)]
         answers = split((arrays, version.name), [solve.samples for solve in solves])
         for (own, _), solve in zip(answers, solves, strict=True):
-            own["u"] = own["u"][0] if solve.lone else own["u"]
+            if solve.lone:
+                own["u"] = own["u"][0]
         return answers
 
 

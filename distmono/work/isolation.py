@@ -73,9 +73,8 @@ class Isolated:
                 self._process.wait(5)
             self.close()
             code = self._process.returncode
-            return (
-                f"its process ended ({signal.strsignal(-code) if code < 0 else f'status {code}'})"
-            )
+            cause = signal.strsignal(-code) if code < 0 else f"status {code}"
+            return f"its process ended ({cause})"
         self.close()
         return f"it took more than {timeout:g} s"
 

@@ -31,8 +31,5 @@ class LocalRunner:
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
         device = devices.resolve()
         unfinished = [fit for fit in fits if not files.exists(fit.output)]
-        list(
-            self.map(
-                label, lambda fit: fit.run(device), stacked(unfinished, 1, device.type == "cuda")
-            )
-        )
+        pieces = stacked(unfinished, workers=1, gpu=device.type == "cuda")
+        list(self.map(label, lambda piece: piece.run(device), pieces))

@@ -1,5 +1,6 @@
 """Independent pieces of work, and the `Runner` protocol that executes them locally or on Ray."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from distmono.work.progress import Progress as Progress
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# The least part of a step's batch that is worth a worker, and the exchange of its gradient.
+# A worker needs this many grid points in each step to repay the exchange of its gradient.
 _CPU_POINTS, _GPU_POINTS = 2**13, 2**15
 
 
@@ -32,6 +33,9 @@ class Stacking:
     member: Any
     most: int
     most_on_gpu: int = 0
+
+    def most_members(self, gpu: bool) -> int:
+        return max(self.most, self.most_on_gpu) if gpu else self.most
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,9 @@ def stacked(fits: Sequence[StagedFit], workers: int, gpu: bool = False) -> list[
     pieces = [fit for fit in fits if fit.stacking is None]
     rest = sorted(((f.stacking, f) for f in fits if f.stacking), key=lambda pair: -pair[1].cost)
     if rest:
-        most = min(max(stacking.most, gpu * stacking.most_on_gpu) for stacking, _ in rest)
-        count = min(len(rest), workers * -(-len(rest) // (workers * most)))
+        most = min(stacking.most_members(gpu) for stacking, _ in rest)
+        rounds = math.ceil(len(rest) / (workers * most))
+        count = min(len(rest), workers * rounds)
         for start in range(count):
             (first, dearest), own = rest[start], rest[start::count]
             run = partial(first.run, [stacking.member for stacking, _ in own])

@@ -43,8 +43,12 @@ class Team:
         """Broadcast the leader's values into `tensors`, since machines may round differently."""
         if self.size > 1:
             for tensor in tensors:
-                self.add(own := tensor.contiguous() * self.leads)
-                tensor.copy_(own)
+                # The others add zeros, so the sum is the leader's tensor.
+                term = tensor.new_zeros(tensor.shape)
+                if self.leads:
+                    term.copy_(tensor)
+                self.add(term)
+                tensor.copy_(term)
 
 
 _ALONE = Team()

@@ -92,11 +92,12 @@ def _targets(
     for row, bound in zip(cases.get("real-darcy", []), (0.07, 0.055), strict=False):
         figure = f"real Darcy, symmetries {row['symmetries']}: error on test {row['test grid']}"
         yield figure, row["mean error"], "at most", bound
-    for kind in ("ordinary", "three times the amplitude", "rougher") * ("unfamiliar" in cases):
-        shares = [row[kind] for row in cases["unfamiliar"]]
-        usual = kind == "ordinary"
-        result = (max(shares), "at most", 0.05) if usual else (min(shares), "at least", 0.95)
-        yield f"unfamiliar, worst problem: {kind}", *result
+    if "unfamiliar" in cases:
+        most = max(row["ordinary"] for row in cases["unfamiliar"])
+        yield "unfamiliar, worst problem: ordinary", most, "at most", 0.05
+        for kind in ("three times the amplitude", "rougher"):
+            least = min(row[kind] for row in cases["unfamiliar"])
+            yield f"unfamiliar, worst problem: {kind}", least, "at least", 0.95
     for row in cases.get("memory", [])[:1]:
         share = row["memory growth MiB"] / row["experts' MiB"]
         yield "1,024 leaves: memory growth / experts' size", share, "at most", 0.1

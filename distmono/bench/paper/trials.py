@@ -145,7 +145,8 @@ def _modes(errors: Tensor) -> Tensor:
     The router paper's mode k is the unnormalised DFT at k, or at (k, k) in 2D.
     """
     axes = tuple(range(1, errors.ndim))
-    return torch.fft.rfftn(errors, dim=axes)[:, *[list(MODES)] * len(axes)].abs()
+    diagonal = [list(MODES) for _ in axes]
+    return torch.fft.rfftn(errors, dim=axes)[:, *diagonal].abs()
 
 
 def _summary(curves: Curves, correctors: int) -> Record:

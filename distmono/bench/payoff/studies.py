@@ -78,10 +78,9 @@ class FamilyStudy:
         routed, (own,) = Path(spaces.name, spaces.name), model.accelerators
         assert isinstance(own, ReducedBases)
         helped = {"model": model, "one leaf": Forced([one_leaf], routed)}
-        singles = [
-            "centre",
-            *["factors"] * ("factors" in hindsight.single_methods(validation, RTOL)),
-        ]
+        singles = ["centre"]
+        if "factors" in hindsight.single_methods(validation, RTOL):
+            singles.append("factors")
         helped |= {f"guess, then {name}": _Always(own, name) for name in singles}
         if own.router:
             helped["untrained router"] = Forced([replace(own, router=None)], routed)
@@ -140,7 +139,7 @@ def _peer(family: Family, name: str, fields: dict[str, Any]) -> float | None:
         return None
     # On a large mesh SuperLU's default ordering would take minutes to lose.
     large = name == "SuperLU" and family.terms.size > 20_000
-    contest = Contest(family, {}, rtol=RTOL, tried="symmetric" * large)
+    contest = Contest(family, {}, rtol=RTOL, tried="symmetric" if large else "")
     if (tuned := contest.tune(name)) is None:
         return None
     runs = contest.time_peer(tuned[1], fields, slice(None), _SECONDS_FOR_A_PEER)

@@ -150,9 +150,11 @@ def _on_a_grid(family: PayoffCase, work: str, runner: Runner) -> dict[str, Table
 def _train(
     family: PayoffCase, work: str, runner: Runner
 ) -> tuple[Model, ReducedBases, dict[str, float]]:
-    problem, mono, accelerators = family.problem, None, list[Accelerator]()
+    problem, mono = family.problem, None
+    accelerators: list[Accelerator] = []
     # Other processes' CPU time cannot be read from here.
-    with (watch := Stopwatch(CPU if isinstance(runner, LocalRunner) else WALL)):
+    watch = Stopwatch(CPU if isinstance(runner, LocalRunner) else WALL)
+    with watch:
         if family.mixture_samples:
             pairs, grids = files.join(work, "data.parquet"), (problem.grid, problem.grid)
             generation.generate(problem, family.mixture_samples, 0, pairs, runner)

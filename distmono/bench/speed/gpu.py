@@ -78,8 +78,9 @@ class ManySystems:
             {"measure": "microseconds a system, CG in JAX", "value": 1e6 * peer.seconds / len(a)}
             | theirs
         )
-        if residual <= 2 * RTOL:  # If we missed the tolerance ourselves, we have beaten nobody.
-            ratio = peer.seconds / seconds * bool(solution.converged.all())
+        if residual <= 2 * RTOL:
+            # A solve of ours that missed the tolerance has a speed-up of zero.
+            ratio = peer.seconds / seconds if solution.converged.all() else 0.0
             rows.append({"measure": "times the speed of CG in JAX", "value": ratio, "at least": 5})
         return rows
 
@@ -111,7 +112,7 @@ class OneSystem:
         problem = Darcy(Grid((self.points,) * 3))
         work = partial(_solved, problem, problem.draw(1, seed=1)["a"].to(device), device)
         seconds, solution = take_turns({"": work}, ROUNDS, seconds=30)[""]
-        rate = (self.points - 2) ** 3 / seconds / 1e6 * bool(solution.converged.all())
+        rate = (self.points - 2) ** 3 / seconds / 1e6 if solution.converged.all() else 0.0
         row = {"measure": "million unknowns a second", "value": rate, "at least": 500}
         return [row | _outcome(solution)]
 

@@ -115,6 +115,7 @@ def _darcy(n: int, systems: int = 64) -> tuple[Darcy, Fields]:
 
 def _in_new_process(fields: Fields) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        np.save(path := os.path.join(folder, "a.npy"), fields["a"])
+        path = os.path.join(folder, "a.npy")
+        np.save(path, fields["a"])
         command = [sys.executable, "-m", f"{__package__}.probe", path]
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

@@ -40,14 +40,14 @@ def command(
     from distmono.work.local_runner import LocalRunner
 
     chosen = {k: v.split(",") if "," in v else v for k, v in options.assignments(settings).items()}
-    domain = grid and grids.shape(grid), grids.boundary(boundary or ""), grids.extent(extent or "1")
-    source = problems.create(problem, problems.grid_for(problem, *domain), chosen)
+    shape = grids.shape(grid) if grid else None
+    sides, lengths = grids.boundary(boundary or ""), grids.extent(extent or "1")
+    source = problems.create(problem, problems.grid_for(problem, shape, sides, lengths), chosen)
     files.check_writable_format(out)
     options.check_output(out, overwrite)
     if address is None and len(generation.seeded_counts(source, samples, seed)) == 1:
-        generation.generate(
-            source, samples, seed, out, LocalRunner()
-        )  # sooner than Ray could start
+        # One task ends sooner than Ray could start.
+        generation.generate(source, samples, seed, out, LocalRunner())
     else:
         with options.connect(address) as runner:
             generation.generate(source, samples, seed, out, runner)

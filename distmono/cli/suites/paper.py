@@ -40,7 +40,8 @@ def command(
         report.remove(out)  # Its absence is what lets this run be resumed.
     with options.connect(address, work, gpus, workers) as runner:
         results = paper.run(case, preset, seed, out, runner)
-    for table in filter(None, [results.headline(), targets := results.targets()]):
+    targets = results.targets()
+    for table in filter(None, [results.headline(), targets]):
         display.table(table)
     met = sum(row["met"] == "yes" for row in targets)
     display.say(f"\n{met} of {len(targets)} targets met. Report: {files.storage.shown(page)}")
