@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distmono import backends
 from distmono.core.errors import InputError
-from distmono.networks import Blueprint, CoefficientNetwork, load_weights
+from distmono.networks import Blueprint, CoefficientNetwork, Interpolant, load_weights
 from distmono.trees.cache import LeafCache
 
 
@@ -49,10 +49,11 @@ class _Standardised(nn.Module):
         return self.y_mean + self.y_spread * y
 
 
-def new_expert(blueprint: Blueprint, seed: int = 0) -> CoefficientNetwork | _Standardised:
+def new_expert(blueprint: Blueprint, seed: int = 0) -> nn.Module:
     """An expert that has yet to be adapted to its leaf and fitted."""
     network = blueprint.build(seed)
-    return network if type(network) is CoefficientNetwork else _Standardised(blueprint, network)
+    scales_itself = type(network) in (CoefficientNetwork, Interpolant)
+    return network if scales_itself else _Standardised(blueprint, network)
 
 
 class Experts(LeafCache[Callable[[Tensor], Tensor]]):

@@ -47,6 +47,7 @@ _RECIPES = {
     "coefficient": Recipe(4000, 128, 2e-2, 1e-2, 64, slopes=0.3, emphasis=0.5),
     "finite-rank": Recipe(2000, 32, 1e-2, 1e-2, 128, "adamw"),
     "deeponet": Recipe(2000, 64, 3e-3, 1e-2, 128, "adamw"),
+    "interpolant": Recipe(100, 1, 0, 0, 256),  # It takes no steps, but as long as this many.
 }
 _OTHERS = Recipe(2500, 16, 5e-3, 1e-1, 500, "adamw")
 

@@ -7,5 +7,6 @@ from distmono.networks.deeponet import DeepONet
 from distmono.networks.finite_rank import FiniteRankNetwork
 from distmono.networks.fitting import Schedule, optimise
 from distmono.networks.fno import FNO
+from distmono.networks.interpolant import Interpolant
 from distmono.networks.losses import RelativeLoss
 from distmono.networks.space import Entries, Space

@@ -16,6 +16,7 @@ from distmono.networks.cycle import CycleNetwork
 from distmono.networks.deeponet import DeepONet
 from distmono.networks.finite_rank import FiniteRankNetwork
 from distmono.networks.fno import FNO
+from distmono.networks.interpolant import Interpolant
 from distmono.networks.neuraloperator import neuraloperator_fno
 from distmono.networks.space import Space
 
@@ -26,6 +27,7 @@ _BUILT_IN: dict[str, Factory] = {
     "cycle": CycleNetwork,
     "finite-rank": FiniteRankNetwork,
     "fno": FNO,
+    "interpolant": Interpolant,
     "deeponet": DeepONet,
     "neuraloperator": neuraloperator_fno,
 }
@@ -112,6 +114,8 @@ def weights(network: nn.Module) -> dict[str, Tensor]:
 
 def load_weights(network: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
     """Give `network` these `weights`, and put it in evaluation mode."""
+    if isinstance(network, Interpolant):
+        network.make_room(tensors)
     state = real_state(network)
     for name in sorted(state.keys() | tensors.keys()):
         if name not in state or name not in tensors or state[name].shape != tensors[name].shape:

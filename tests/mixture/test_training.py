@@ -82,7 +82,11 @@ def test_every_expert_learns_a_time_axis_and_predicts_on_a_finer_grid(expert, op
 
 
 @pytest.mark.parametrize(("modes", "width"), [(3, 52), (40, 128)])
-def test_trials_choose_a_larger_expert_only_where_it_is_needed(modes, width):
+def test_trials_choose_a_larger_expert_only_where_it_is_needed(modes, width, monkeypatch):
+    trial = trials._trial  # An interpolant would win on this linear map.
+    monkeypatch.setattr(
+        trials, "_trial", lambda one, *rest: 1 if one is trials.INTERPOLANT else trial(one, *rest)
+    )
     rng = np.random.default_rng(0)
     x = rng.normal(size=(600, modes)) @ rng.normal(size=(modes, 48))
     info = dm.fit({"x": x, "y": x + 30}, parameters=["x", "y"], leaves=1, steps=150).info()
@@ -94,7 +98,7 @@ def test_trials_choose_a_larger_expert_only_where_it_is_needed(modes, width):
     ("errors", "width"), [([0.3, 0.25, 0.004], 16), ([0.3, 0.25, 0.02], 32), ([0.3, 0.1, 0.2], 128)]
 )
 def test_the_small_cycles_trial_decides_its_size(errors, width, monkeypatch, tmp_path):
-    left = iter(errors)
+    left = iter([1, *errors])  # The interpolant is tried first.
     monkeypatch.setattr(trials, "_trial", lambda *_: next(left))
     data, settings = {"x": waves(200), "y": waves(200) ** 2}, MixtureSettings(symmetries=[])
     assert prepare(data, settings, str(tmp_path)).fits[0].blueprint.options["width"] == width

@@ -21,6 +21,7 @@ from distmono.mixture.training.shards import Shard
 from distmono.networks import (
     Blueprint,
     CoefficientNetwork,
+    Interpolant,
     RelativeLoss,
     Schedule,
     optimise,
@@ -95,7 +96,7 @@ class NodeFit:
     def evidence(self) -> Evidence:
         record = files.read_tensors(self.evidence_file)
 
-        def held_out(role: int) -> bounds.Errors:
+        def of_role(role: int) -> bounds.Errors:
             rows = record["role"] == role
             return bounds.Errors(
                 record["own"][rows], record["features"][rows], record["group"][rows]
@@ -108,8 +109,8 @@ class NodeFit:
             leaf=Leaf(self.shard.count, mean if math.isfinite(mean) else None, parameters, size),
             errors=errors,
             envelope=record["envelope"],
-            validation=held_out(VALIDATION),
-            calibration=held_out(CALIBRATION),
+            validation=of_role(VALIDATION),
+            calibration=of_role(CALIBRATION),
             seconds=float(record["seconds"]),
         )
 
@@ -130,7 +131,7 @@ def stage_fits(fits: Sequence[NodeFit]) -> list[StagedFit]:
         limits = _STACK_WEIGHTS, _GPU_STACK_WEIGHTS
         most = [max(1, min(limit // size, room // usual)) for limit in limits]
     # A dense network's step is spent on its weights, which a share of the batch does not shrink.
-    dense = fits[0].blueprint.kind in ("coefficient", "deeponet", "finite-rank")
+    dense = fits[0].blueprint.kind in ("coefficient", "deeponet", "finite-rank", "interpolant")
     points = math.prod(fits[0].blueprint.source.points.shape)
     return [
         StagedFit(
@@ -151,9 +152,15 @@ def fit_nodes(fits: Sequence[NodeFit], device: torch.device) -> None:
     for number, result in fitted(fits, device):
         if not team.current().leads:
             continue
-        fit, state = fits[number], weights(result.expert)
-        content = safetensors.torch.save(state)
+        fit = fits[number]
         record = measured(fit, fit.shard, result, device)
+        # With few samples each one counts, so once an interpolant is measured it takes in those
+        # that were held out. Not so with symmetries, which its errors on them have yet to confirm.
+        if isinstance(result.expert, Interpolant) and not fit.symmetries.names():
+            data = fit.shard.load()
+            result.expert.cpu().pass_through(data["x"], data["y"])
+        state = weights(result.expert)
+        content = safetensors.torch.save(state)
         if not result.honest:  # Errors on the samples that it was fitted to are no evidence.
             record["errors"][:] = record["own"][:] = torch.nan
         # The time since the last one ended is shared among those that were still being fitted.
@@ -171,7 +178,10 @@ def fitted(fits: Sequence[NodeFit], device: torch.device) -> Iterator[tuple[int,
     """Fit the nodes' experts, and yield each one's index in `fits` and its result as it ends."""
     experts = [new_expert(fit.blueprint, fit.schedule.seed) for fit in fits]
     saved = _checkpoint(fits)
-    if isinstance(experts[0], CoefficientNetwork) and not fits[0].symmetries.augments:
+    if isinstance(experts[0], Interpolant):
+        for number, (fit, expert) in enumerate(zip(fits, experts, strict=True)):
+            yield number, _adapted(fit, expert)[2]
+    elif isinstance(experts[0], CoefficientNetwork) and not fits[0].symmetries.augments:
         members, results = zip(*_members(fits, experts, device), strict=True)
         for number, best in optimise_stack(members, device, saved):
             _check(best)
@@ -267,7 +277,7 @@ def measured(fit: NodeFit, shard: Shard, result: Fitted, device: torch.device) -
     empty, root = torch.zeros(0), fit.loss().root
     columns = [(empty.long(), empty.long(), empty, empty, torch.zeros(0, 4))]
     envelopes, expert = Envelopes(result.envelope[None]), result.expert.to(device)
-    for part in _held_out(shard):
+    for part in held_out(shard):
         y, guess = part["y"], fit.symmetries.ask(expert, part["x"].to(device)).cpu()
         found, true = (fit.target.in_proportion(fields) for fields in (guess, y))
         own = (found - true).norm(dim=1) / label_sizes(true.norm(dim=1))
@@ -279,7 +289,7 @@ def measured(fit: NodeFit, shard: Shard, result: Fitted, device: torch.device) -
     return dict(zip(("role", "group", "errors", "own", "features"), joined, strict=True))
 
 
-def _held_out(shard: Shard, size: int = 256) -> Iterator[dict[str, Tensor]]:
+def held_out(shard: Shard, size: int = 256) -> Iterator[dict[str, Tensor]]:
     """A shard's held-out samples in its order, `size` at a time however small its parts are."""
     waiting: dict[str, Tensor] = {}
     for part in shard.parts():

@@ -17,7 +17,7 @@ from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
 from distmono.mixture.training.plan import Preparation
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.survey import Survey, survey
-from distmono.mixture.training.trials import ENTRANTS, choose_expert
+from distmono.mixture.training.trials import choose_expert
 from distmono.networks import Blueprint
 from distmono.trees import Envelopes, Probe, Tree, bounds
 from distmono.trees.pruning import helpful_splits
@@ -200,13 +200,15 @@ def _chosen_by_trials(plan: Preparation, grown_for: str) -> tuple[Tree, list[Nod
     path, settings = files.join(plan.folder, "choice.json"), plan.settings
     if not files.exists(path):
         tree = plan.fits(grown_for, {})[0]
-        choice = choose_expert(plan.survey, tree, lambda one: plan.fits(one.kind, one.options)[1])
-        files.write_json(path, list(choice))
-    place, reason = files.read_json(path)
-    winner, notes, fewest = ENTRANTS[place], [reason], 1
-    if winner.kind != grown_for:  # It may need fuller leaves than the tree has.
-        fewest = settings.recipe(winner.kind, plan.survey.source.space).min_samples
-    tree, fits = plan.fits(winner.kind, winner.options, fewest)
+        winner, reason = choose_expert(
+            plan.survey, tree, lambda one: plan.fits(one.kind, one.options)[1]
+        )
+        files.write_json(path, [winner.kind, winner.options, reason])
+    kind, options, reason = files.read_json(path)
+    notes, fewest = [reason], 1
+    if kind != grown_for:  # It may need fuller leaves than the tree has.
+        fewest = settings.recipe(kind, plan.survey.source.space).min_samples
+    tree, fits = plan.fits(kind, options, fewest)
     if len(fits) == 1 and settings.leaves > 1:
         notes.append("The tree keeps one leaf: there are too few samples for two such experts.")
     return tree, fits, notes

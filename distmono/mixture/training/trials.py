@@ -6,16 +6,26 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from distmono.core.errors import InputError
 from distmono.mixture.evidence import FEWEST
-from distmono.mixture.training.node import NodeFit, fitted, measured
-from distmono.mixture.training.roles import VALIDATION
+from distmono.mixture.training.node import NodeFit, fitted, held_out, measured
+from distmono.mixture.training.roles import TRAINING, VALIDATION
 from distmono.mixture.training.survey import Survey
+from distmono.networks.losses import relative_errors
 from distmono.trees import Tree
 
 _TRIAL_SAMPLES = 1000
 _MOST_LEAVES = 8
 _MOST_CYCLE_POINTS = 1 << 16
+_FEW_SAMPLES = 16 * FEWEST  # With fewer, too few are held out to tell two networks apart.
+_USELESS = 0.95  # the share of the training mean's error above which nothing was learned
+_FEWEST_TO_REFUSE = 4  # validation samples
+_ROUND_OFF = 1e-5
+_HOPELESS = (
+    0.1  # Against an interpolant with this share of a network's error, none larger is tried.
+)
 
 
 class Entrant(NamedTuple):
@@ -44,37 +54,70 @@ ENTRANTS = (
     Entrant("small cycle", "cycle", {"width": 16, "cycles": 1}, _BRISK, 0.9, 0.01),
     Entrant("large cycle", "cycle", {}, {}, 1, 0.005),
 )
+# An interpolant's trial is its whole fit, whereas a network's error has yet to fall severalfold.
+INTERPOLANT = Entrant("interpolant", "interpolant", {}, {"steps": 1}, 0.4)
 
 
 def choose_expert(
     found: Survey, tree: Tree, fits_of: Callable[[Entrant], Sequence[NodeFit]]
-) -> tuple[int, str]:
-    """The winner's place in `ENTRANTS`, and a sentence that says why.
+) -> tuple[Entrant, str]:
+    """The entrant that wins the trials, and a sentence that says why.
 
     Every entrant is fitted at the root, and coefficient networks at the fullest leaves too. All are
-    scored on the validation samples of those leaves. `fits_of` gives a fit for every node.
+    scored on the validation samples of those leaves. `fits_of` gives a fit for every node. If none
+    does better than the training mean, the data is refused.
     """
     fits = fits_of(ENTRANTS[0])
     leaves = sorted(tree.leaves, key=lambda node: -fits[node].shard.count)[:_MOST_LEAVES]
     while sum(fits[node].shard.count for node in leaves[:-1]) >= _TRIAL_SAMPLES:
         leaves.pop()
-    if sum(fits[node].shard.count for node in leaves) < 16 * FEWEST:
-        return 0, f"Experts are {ENTRANTS[0].name} networks: there are too few samples for trials."
-    winner, errors = 0, dict[str, float]()
-    for place, entrant in enumerate(ENTRANTS):
-        best = errors.get(ENTRANTS[winner].name, math.inf)
+    few = sum(fits[node].shard.count for node in leaves) < _FEW_SAMPLES
+    errors = {INTERPOLANT.name: _trial(INTERPOLANT, fits_of(INTERPOLANT), leaves)}
+    if errors[INTERPOLANT.name] == math.inf and few:
+        return INTERPOLANT, "The expert is an interpolant: there are too few samples for trials."
+    winner, best = ENTRANTS[0], math.inf
+    for entrant in ENTRANTS[:1] if few else ENTRANTS:
         if best <= entrant.needless:
             continue
+        if math.isfinite(best) and errors[INTERPOLANT.name] < _HOPELESS * best:
+            break
         if not entrant.schedule:
-            if ENTRANTS[winner].kind == entrant.kind:
-                winner = place
+            if winner.kind == entrant.kind:
+                winner = entrant
         elif entrant.kind != "cycle" or _suits_a_cycle(found):
             errors[entrant.name] = _trial(entrant, fits_of(entrant), leaves)
             if errors[entrant.name] < entrant.margin * best:
-                winner = place
+                winner, best = entrant, errors[entrant.name]
+    # With few samples a network has learned all that it will in its trial.
+    if errors[INTERPOLANT.name] < (1 if few else INTERPOLANT.margin) * best:
+        winner = INTERPOLANT
+    _require_learning(min(errors.values()), _error_of_the_mean(found, fits, leaves), found)
     scores = ", ".join(f"{name} {error:.2g}" for name, error in errors.items())
-    reason = f"Experts are {ENTRANTS[winner].name} networks. Errors in short trials: {scores}."
-    return winner, reason
+    experts = "interpolants" if winner is INTERPOLANT else f"{winner.name} networks"
+    return winner, f"Experts are {experts}. Errors in short trials: {scores}."
+
+
+def _error_of_the_mean(found: Survey, fits: Sequence[NodeFit], leaves: Sequence[int]) -> Tensor:
+    """The errors of the mean training output on the validation samples of `leaves`."""
+    root, symmetries = fits[0].loss().root, fits[0].symmetries
+    known = found.role == TRAINING
+    mean = symmetries.follow(found.y[known], symmetries.align(found.x[known])[1]).mean(0)
+    parts = (part for leaf in leaves for part in held_out(fits[leaf].shard))
+    errors = [relative_errors(mean, p["y"], root)[p["role"] == VALIDATION] for p in parts]
+    return torch.cat([torch.zeros(0), *errors])
+
+
+def _require_learning(best: float, of_the_mean: Tensor, found: Survey) -> None:
+    floor = float(of_the_mean.mean())
+    if len(of_the_mean) >= _FEWEST_TO_REFUSE and floor > _ROUND_OFF and best > _USELESS * floor:
+        inputs, output = ", ".join(found.source.keys), found.target.key
+        raise InputError(
+            f"nothing predicts {output} from {inputs} better than its training mean does: the "
+            f"held-out error is {best:.3g} at best, and the mean's is {floor:.3g}. Check that the "
+            "arrays list their samples in one order, that no input is missing, and that each entry "
+            f"of {output} is the same place in every sample; if the nodes of a mesh or a point "
+            "cloud differ, interpolate to common points first. To fit all the same, name an expert"
+        )
 
 
 def _suits_a_cycle(found: Survey) -> bool:
@@ -105,7 +148,8 @@ def _trial(entrant: Entrant, fits: Sequence[NodeFit], leaves: Sequence[int]) -> 
             for owner, leaf in zip(owners, leaves, strict=True)
         ]
         errors = torch.cat([record["errors"][record["role"] == VALIDATION] for record in records])
-        return float(errors.mean().nan_to_num(math.inf, math.inf))
+        honest = all(results[owner].honest for owner in owners)
+        return float(errors.mean().nan_to_num(math.inf, math.inf)) if honest else math.inf
 
     of_root = score([0] * len(leaves))
     return min(of_root, score(leaves)) if len(nodes) > 1 else of_root
