@@ -1,81 +1,86 @@
 """pyMOR's reduced basis, as the trained peer: one POD basis, at the rank that serves it best."""
 
-import math
-from collections.abc import Callable
+import warnings
 from typing import Any
 
 import numpy as np
 
-from distmono.core.arrays import as_numpy
+from distmono.bench.payoff.case import RTOL, cpu_time
+from distmono.bench.payoff.subject import Subject
+from distmono.core.errors import ConvergenceWarning
+from distmono.job.verdict import VALIDATION_SEED
 from distmono.problems import Family
-from distmono.solvers import solve
-from distmono.work.timing import CPU, Stopwatch
 
-_SNAPSHOTS, _RANKS = 512, (25, 50, 100, 200, 400)
-_VALIDATION, _TEST = 32, 128
+_SNAPSHOTS = 128, 512  # the fewest and the most; between them, three for each vector of ours
+_RANKS = 16, 24, 32, 48, 64, 96, 128, 192, 256, 384
+_SAMPLES = 128
 
 
-def time_pymor(
-    parts: tuple[Family, Family, Family], rtol: float, fallback: float
-) -> dict[str, Any]:
-    """Train pyMOR's reduced basis, and return its milliseconds per system, `ms`, and a `note`.
+def time_pymor(subject: Subject) -> tuple[float, str]:
+    """Train pyMOR's reduced model, and return its seconds for a sample's outputs, and a note.
 
-    An answer that misses `rtol` is charged `fallback` milliseconds more. The snapshots come from
-    our own solver, which is faster than the one that pyMOR would use.
+    It gets the least rank at which the most validation samples meet the tolerance. It is charged
+    neither for checking that nor for the samples that miss. Its snapshots come from our solver.
     """
     from pymor.algorithms.pod import pod
     from pymor.core.logger import set_log_levels
     from pymor.reductors.basic import StationaryRBReductor
 
     set_log_levels({"pymor": "ERROR"})
-    family, full = parts[0], _model(parts[0])
-    with Stopwatch(CPU) as training:
-        system = family.system(**family.draw(_SNAPSHOTS, 0))
-        u = np.asarray(solve(system, rtol=1e-3 * rtol).u)
-        snapshots = full.solution_space.from_numpy(u / np.linalg.norm(u, axis=0))
-        modes, _ = pod(snapshots, modes=max(_RANKS), rtol=1e-13, method="qr_svd")
-    answers = {}
+    family, validation = subject.family, subject.weights(_SAMPLES, VALIDATION_SEED)
+    full = _model(family, np.iscomplexobj(validation))
+    count = int(np.clip(3 * sum(facts.rank for facts in subject.bases.facts), *_SNAPSHOTS))
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # from round-off
+        u = np.asarray(subject.solve(subject.weights(count, 0), subject.model, True, RTOL / 1e3).u)
+    snapshots = full.solution_space.from_numpy(u / np.linalg.norm(u, axis=0))
+    modes, _ = pod(snapshots, modes=max(_RANKS), rtol=1e-13, method="qr_svd")
+    reductor = StationaryRBReductor(full, modes, check_orthonormality=False)
+
+    def parameters(weights: np.ndarray) -> list[Any]:
+        return [full.parameters.parse(row.view(float)) for row in np.ascontiguousarray(weights)]
+
+    def share_met(rank: int, weights: np.ndarray) -> float:
+        reduced = reductor.reduce(rank)
+        fields = [reductor.reconstruct(reduced.solve(mu)).to_numpy() for mu in parameters(weights)]
+        u = np.hstack(fields)
+        images = sum(w * (a @ u) for w, a in zip(weights.T, family.matrices, strict=True))
+        residuals = np.linalg.norm(family.f[:, None] - images, axis=0)
+        return float(np.mean(residuals <= RTOL * np.linalg.norm(family.f)))
+
+    shares: dict[int, float] = {}
     for rank in sorted({min(rank, len(modes)) for rank in _RANKS}):
-        reductor = StationaryRBReductor(full, modes[:rank], check_orthonormality=False)
-        answers[rank] = _answering(reductor, reductor.reduce())
-
-    def timed(rank: int, part: Family, count: int) -> tuple[float, float]:
-        weights, met, watch = as_numpy(part.draw(count, 1)["weights"]), 0, Stopwatch()
-        for w in weights:
-            with watch:
-                found = answers[rank](w)
-                image = sum(v * (a @ found) for v, a in zip(w, family.matrices, strict=True))
-                met += np.linalg.norm(family.f - image) <= rtol * np.linalg.norm(family.f)
-        return 1e3 * watch.seconds / count + fallback * (1 - met / count), met / count
-
-    rank = min(answers, key=lambda rank: timed(rank, parts[1], _VALIDATION)[0])
-    milliseconds, share = timed(rank, parts[2], _TEST)
-    note = f"rank {rank}; {share:.0%} meet rtol; {math.ceil(training.seconds)} s of training"
-    return {"ms": milliseconds, "note": note}
+        shares[rank] = share_met(rank, validation)
+        if shares[rank] == 1:
+            break
+    rank, unseen = max(shares, key=shares.__getitem__), subject.weights(_SAMPLES)
+    reduced, parsed = reductor.reduce(rank), parameters(unseen)
+    seconds = cpu_time(lambda: [reduced.output(mu) for mu in parsed], 0.5).seconds / _SAMPLES
+    return seconds, (
+        f"pyMOR takes {1e6 * seconds:.0f} us at rank {rank}, from {count} snapshots; "
+        f"{share_met(rank, unseen):.0%} of its answers meet the tolerance"
+    )
 
 
-def _model(family: Family) -> Any:
-    """Build the full-order pyMOR model. Its parameters are real, so each weight takes two."""
+def _model(family: Family, is_complex: bool) -> Any:
+    """Build the full-order model. pyMOR's parameters are real, so a complex weight takes two."""
     from pymor.models.basic import StationaryModel
     from pymor.operators.constructions import LincombOperator
     from pymor.operators.numpy import NumpyMatrixOperator
-    from pymor.parameters.functionals import GenericParameterFunctional
+    from pymor.parameters.functionals import (
+        GenericParameterFunctional,
+        ProjectionParameterFunctional,
+    )
 
     def weight(term: int) -> Any:
-        def value(mu: Any) -> Any:
-            real, imaginary = mu["w"][2 * term : 2 * term + 2]
-            return complex(real, imaginary) if imaginary else real
-
-        return GenericParameterFunctional(value, {"w": 2 * family.count})
+        if not is_complex:
+            return ProjectionParameterFunctional("w", family.count, term)
+        return GenericParameterFunctional(
+            lambda mu: complex(*mu["w"][2 * term : 2 * term + 2]), {"w": 2 * family.count}
+        )
 
     terms = [NumpyMatrixOperator(matrix) for matrix in family.matrices]
-    operator = LincombOperator(terms, [weight(term) for term in range(family.count)])
-    return StationaryModel(operator, NumpyMatrixOperator(family.f[:, None]))
-
-
-def _answering(reductor: Any, reduced: Any) -> Callable[[np.ndarray], np.ndarray]:
-    def answer(weights: np.ndarray) -> np.ndarray:
-        mu = {"w": weights.astype(complex).view(float)}
-        return reductor.reconstruct(reduced.solve(mu)).to_numpy().ravel()
-
-    return answer
+    return StationaryModel(
+        LincombOperator(terms, [weight(term) for term in range(family.count)]),
+        NumpyMatrixOperator(family.f[:, None]),
+        output_functional=NumpyMatrixOperator(family.outputs),
+    )

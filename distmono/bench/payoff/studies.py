@@ -1,35 +1,76 @@
-"""A model of a finite-element family against every untrained method, one leaf, and pyMOR."""
+"""The measurements of a family's model on whole fields."""
 
-import importlib.util
 import math
-import statistics
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from distmono import files
-from distmono.bench.payoff import families, hindsight
-from distmono.bench.payoff.reduced_peer import time_pymor
-from distmono.core.arrays import as_fields
-from distmono.job.contest import Contest
+from distmono.bench.payoff import hindsight
+from distmono.bench.payoff.case import RTOL, Tables, Workbench, cpu_time, target
+from distmono.bench.payoff.outputs import methods
+from distmono.bench.payoff.subject import Subject
 from distmono.job.report import Table
-from distmono.job.verdict import TEST_SEED, VALIDATION_SEED
-from distmono.model.model import Model, load
+from distmono.job.verdict import VALIDATION_SEED
 from distmono.model.paths import Forced, Path
 from distmono.model.verdict import batch_size
-from distmono.problems import Family
 from distmono.reduced.bases import ReducedBases
 from distmono.reduced.training import CoarseSettings, train_coarse
-from distmono.solvers import System, solve
+from distmono.solvers import Solution, System
 from distmono.solvers.batch import Assistance
 from distmono.work.local_runner import LocalRunner
-from distmono.work.timing import CPU, Stopwatch
 
-RTOL = 1e-6
+_WARMING = 64  # samples, which load the kernels and factorise the centres
+_FEW = 256  # samples of a solve that takes milliseconds for each
+_TOO_SMALL = CoarseSettings(rtol=RTOL, leaves=4, rank=16, samples=4096)
+_ROUTED = Path(ReducedBases.name, ReducedBases.name)
 
-_ONE_LEAF = CoarseSettings(rtol=RTOL, leaves=1, rank=512)
-_SECONDS_FOR_A_PEER = 2.0
+
+def over_superlu(subject: Subject, goal: float | None, bench: Workbench) -> Table:
+    count, direct = batch_size(subject.family), subject.superlu.seconds
+    seconds, solution = _seconds(subject, subject.model, count)
+    note = f"{1e3 * seconds:.3g} ms against {1e3 * direct:.3g} ms; {methods(solution)}"
+    ratio = direct / seconds if solution.converged.all() else None
+    return [target(f"fields of {count:,} samples, over SuperLU", ratio, goal, note)]
+
+
+def over_no_model(subject: Subject, goal: float | None, bench: Workbench) -> Table:
+    rows = []
+    for kind, field in (("fields", True), ("outputs", False)):
+        without = _seconds(subject, None, _FEW, field)[0]
+        seconds, solution = _seconds(subject, subject.model, _FEW, field)
+        note = f"{1e3 * seconds:.3g} ms against {1e3 * without:.3g} ms; {methods(solution)}"
+        ratio = without / seconds if solution.converged.all() else None
+        rows.append(target(f"{kind} of {_FEW} samples, over no model", ratio, goal, note))
+    return rows
+
+
+def router(subject: Subject, goal: float | None, bench: Workbench) -> Table:
+    """Time the same bases with the trained router and with the untrained one.
+
+    A model whose guesses seldom miss has no trained router. Bases that are too small for the
+    family are then trained in its place.
+    """
+    bases, which = subject.bases, "the model"
+    if bases.router is None:
+        training = subject.family.parts()[0]
+        bases = train_coarse(training, _TOO_SMALL, LocalRunner(), bench.work)
+        which = f"the model has no router, so bases of rank {max(bases.leaf_ranks)}"
+    measure = "time with the trained router, over the untrained one's"
+    if bases.router is None:
+        return [target(measure, None, goal, f"{which}, whose training kept none either")]
+    rows = []
+    for rtol in (RTOL, RTOL / 100):
+        (trained, first), (untrained, second) = (
+            _seconds(subject, Forced([one], _ROUTED), _FEW, rtol=rtol)
+            for one in (bases, replace(bases, router=None))
+        )
+        note = (
+            f"{which}: {1e3 * trained:.3g} ms ({methods(first)}) against "
+            f"{1e3 * untrained:.3g} ms ({methods(second)})"
+        )
+        ratio = trained / untrained if first.converged.all() else None
+        rows.append(target(f"{measure}, to {rtol:.0e}", ratio, goal, note, at_most=True))
+    return rows
 
 
 @dataclass(frozen=True)
@@ -49,107 +90,39 @@ class _Always:
         return Assistance(name=self.spaces.name, leaves=leaves._replace(advice=advice))
 
 
-@dataclass(frozen=True)
-class FamilyStudy:
-    """A family's benchmark, with target speed-ups over SuperLU and the best untrained method."""
-
-    family: Callable[[], Family]
-    over_superlu: float
-    over_untrained: float
-
-    def run(self, work: str) -> dict[str, Table]:
-        """Train a model, time it against its rivals, and return the tables by section.
-
-        Everything runs in this process, so that the training's CPU time can be counted.
-        """
-        family = self.family()
-        parts, count = family.parts(), batch_size(family)
-        fields, folder = as_fields(parts[2].draw(count, TEST_SEED)), files.join(work, "model")
-        validation = family.system(**parts[1].draw(count, VALIDATION_SEED))
-        solve(validation.select(slice(8)), method="mean")  # loads the kernels
-        with Stopwatch(CPU) as training:
-            spaces = train_coarse(parts[0], CoarseSettings(rtol=RTOL), LocalRunner(), work)
-            Model(None, family, [spaces]).judged(validation, [RTOL]).save(folder, overwrite=True)
-        with Stopwatch(CPU) as loading:  # The first solve reads the leaves and factorises centres.
-            model = load(folder)
-            solve(model.problem.system(**fields), rtol=RTOL, model=model)
-        one_leaf = train_coarse(parts[0], _ONE_LEAF, LocalRunner(), work)
-
-        routed, (own,) = Path(spaces.name, spaces.name), model.accelerators
-        assert isinstance(own, ReducedBases)
-        helped = {"model": model, "one leaf": Forced([one_leaf], routed)}
-        singles = ["centre"]
-        if "factors" in hindsight.single_methods(validation, RTOL):
-            singles.append("factors")
-        helped |= {f"guess, then {name}": _Always(own, name) for name in singles}
-        if own.router:
-            helped["untrained router"] = Forced([replace(own, router=None)], routed)
-        make = partial(model.problem.system, **fields)
-        times = hindsight.compare(
-            make, RTOL, {name: {"model": one} for name, one in helped.items()}
-        )
-        classical = [name for name in times if name not in helped]
-        peers = {name: _peer(parts[2], name, fields) for name in ("SuperLU", "CHOLMOD")}
-        times |= {name: ms for name, ms in peers.items() if ms}
-        best = min((name for name in times if name not in helped), key=times.__getitem__)
-
-        ranks, ours = [facts.rank for facts in own.facts], times["model"]
-        notes = {
-            "model": f"{len(ranks)} leaves of rank {min(ranks)} to {max(ranks)}",
-            "one leaf": f"rank {one_leaf.facts[0].rank}",
-        }
-        if importlib.util.find_spec("pymor"):
-            found = time_pymor(parts, RTOL, min(ms for ms in peers.values() if ms))
-            times["pyMOR"], notes["pyMOR"] = found["ms"], found["note"]
-        spent, saved = training.seconds + loading.seconds, (times[best] - ours) / 1e3
-        ratios = times["SuperLU"] / ours, times[best] / ours
-        summary = {
-            "unknowns": family.terms.size,
-            "ms": ours,
-            "over SuperLU": ratios[0],
-            "over untrained": ratios[1],
-            "best untrained": best,
-            "targets": f"{self.over_superlu:g}, {self.over_untrained:g}",
-            "met": ", ".join(
-                "yes" if ratio >= target else "no"
-                for ratio, target in zip(
-                    ratios, (self.over_superlu, self.over_untrained), strict=True
-                )
-            ),
-            "over one leaf": times["one leaf"] / ours,
-            "over pyMOR": times["pyMOR"] / ours if "pyMOR" in times else None,
-            "CPU seconds to train and load": spent,
-            "breaks even after": math.ceil(spent / saved) if saved > 0 else "never",
-        }
-        alone = [name for name in classical if name != "auto"]
-        after_guess = [name for name in helped if name.startswith("guess")]
-        return {
-            "study": [summary],
-            "times": [{"method": k, "ms": ms, "note": notes.get(k)} for k, ms in times.items()],
-            "hindsight": [
-                {"model": "no"} | hindsight.row(times, "auto", alone),
-                {"model": "yes"} | hindsight.row(times, "model", alone + after_guess),
-            ],
-        }
+def against_untrained(subject: Subject, goal: float) -> Tables:
+    """Time the model, every untrained method, and the model's guess before each single method."""
+    make = partial(subject.family.system, subject.weights(batch_size(subject.family)))
+    suited = {"centre", "factors"} & {"centre", *hindsight.single_methods(make(), RTOL)}
+    after_guess = {f"guess, then {name}": _Always(subject.bases, name) for name in sorted(suited)}
+    helped = {"model": subject.model, **after_guess}
+    times = hindsight.compare(make, RTOL, {name: {"model": one} for name, one in helped.items()})
+    alone = [name for name in times if name != "auto" and name not in helped]
+    times["SuperLU"] = 1e3 * subject.superlu.seconds
+    if not make().dtype.is_complex and (cholmod := subject.direct("CHOLMOD")):
+        times["CHOLMOD"] = 1e3 * cholmod.seconds
+    best = min((name for name in times if name not in helped), key=times.__getitem__)
+    ours = times["model"]
+    note = f"{ours:.3g} ms against {times[best]:.3g} ms by {best}"
+    if ours < times[best]:
+        solves = math.ceil(1e3 * subject.training.seconds / (times[best] - ours))
+        note += f"; training is repaid after {solves:,} solves"
+    measure = "fields, over the best untrained method"
+    return {
+        "targets": [target(measure, times[best] / ours, goal, note)],
+        "times": [{"method": name, "ms": ms} for name, ms in times.items()],
+        "hindsight": [
+            {"model": "no"} | hindsight.row(times, "auto", alone),
+            {"model": "yes"} | hindsight.row(times, "model", [*alone, *after_guess]),
+        ],
+    }
 
 
-def _peer(family: Family, name: str, fields: dict[str, Any]) -> float | None:
-    """Milliseconds a system with the peer's best setting; None if it is missing or unsuited."""
-    if name == "CHOLMOD" and fields["weights"].dtype.kind == "c":
-        return None
-    # On a large mesh SuperLU's default ordering would take minutes to lose.
-    large = name == "SuperLU" and family.terms.size > 20_000
-    contest = Contest(family, {}, rtol=RTOL, tried="symmetric" if large else "")
-    if (tuned := contest.tune(name)) is None:
-        return None
-    runs = contest.time_peer(tuned[1], fields, slice(None), _SECONDS_FOR_A_PEER)
-    return 1e3 * statistics.median(seconds for seconds, _ in runs)
-
-
-STUDIES = {
-    "three-materials": FamilyStudy(partial(families.sectors, 3), 100, 8),
-    "sweep": FamilyStudy(families.sweep, 40, 5),
-    "five-materials": FamilyStudy(partial(families.sectors, 5), 25, 2.5),
-    "nine-materials": FamilyStudy(partial(families.sectors, 9), 12, 1.3),
-    "elasticity": FamilyStudy(families.elasticity, 300, 20),
-}
+def _seconds(
+    subject: Subject, model: Any, count: int, field: bool = True, rtol: float = RTOL
+) -> tuple[float, Solution]:
+    """The seconds a sample of a solve of `count` samples, and its solution."""
+    solve = partial(subject.solve, model=model, field=field, rtol=rtol)
+    solve(subject.weights(_WARMING, VALIDATION_SEED))
+    seconds, solution = cpu_time(partial(solve, subject.weights(count)))
+    return seconds / count, solution

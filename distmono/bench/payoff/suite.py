@@ -1,169 +1,68 @@
-"""The suite: finite-element studies, verdicts on grids, and the router against hindsight."""
+"""The suite: its cases, the choice among them, and its report."""
 
-import importlib.util
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
 
 from distmono import files
-from distmono.bench import speed
-from distmono.bench.payoff import ablations, hindsight
-from distmono.bench.payoff.studies import RTOL, STUDIES
+from distmono.bench.payoff import grids, steady
+from distmono.bench.payoff.case import PayoffCase, Tables, UnavailableError, Workbench
 from distmono.core.errors import InputError
-from distmono.core.grid import Grid
-from distmono.hybrid.settings import HybridSettings
-from distmono.hybrid.training import train_hybrid
 from distmono.job.contest import cpu_threads
 from distmono.job.report import Report, Table
-from distmono.job.verdict import TEST_SEED, VALIDATION_SEED, show_verdict, time_verdict
-from distmono.mixture.training.settings import MixtureSettings
-from distmono.mixture.training.stages import train
-from distmono.model.model import Model
-from distmono.pipelines import generation
-from distmono.problems import Darcy, Elliptic, Helmholtz
-from distmono.problems.problem import title
-from distmono.reduced.bases import ReducedBases
-from distmono.reduced.training import CoarseSettings, train_coarse
-from distmono.solvers.accelerator import Accelerator
-from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import Runner
-from distmono.work.timing import CPU, WALL, Stopwatch
+
+CASES: list[PayoffCase] = [
+    *steady.CASES,
+    *grids.CASES,
+]
 
 _WORK = ".distmono-payoff"
-_SYSTEMS = 64
-_MIXTURE = MixtureSettings.of(leaves=1, expert="coefficient", steps=500)
-_HYBRID = HybridSettings.of(
-    corrector={"samples": 64, "steps": 300, "rollouts": 2, "batch_size": 16},
-    router={"samples": 32, "validation": 16, "horizon": 24, "epochs": 4},
-)
-# Random media have hundreds of parameters, so more vectors would only add to the time.
-_SMALL = CoarseSettings(leaves=4, rank=32, samples=256)
+_PRINTED = "verdict", "hindsight", "skipped", "targets"
 
 
-@dataclass(frozen=True)
-class PayoffCase:
-    """A problem on a grid, and the parts of the model to train for it.
-
-    `strangers` are out-of-distribution problems on the same grid, on which the model is also run.
-    """
-
-    problem: Elliptic
-    coarse: CoarseSettings
-    mixture_samples: int = 0
-    hybrid: bool = False
-    strangers: tuple[Elliptic, ...] = ()
-
-
-_SQUARE, _OPEN, _FINE = Grid((65, 65)), Grid((65, 65), "absorbing"), Grid((129, 129))
-FAMILIES = {
-    "darcy": PayoffCase(Darcy(_SQUARE), _SMALL, 1000, hybrid=True),
-    "contrast": PayoffCase(Darcy(_SQUARE, (1, 1e4)), _SMALL, 1000),
-    "helmholtz-2d": PayoffCase(Helmholtz(_SQUARE), _SMALL, 500, hybrid=True),
-    "helmholtz-3d": PayoffCase(Helmholtz(Grid((25, 25, 25)), 15), _SMALL),
-    "helmholtz-few": PayoffCase(
-        Helmholtz(_OPEN, parameters=2),
-        CoarseSettings(),
-        strangers=(Helmholtz(_OPEN), Helmholtz(_OPEN, 15, 0.4, parameters=2)),
-    ),
-    "helmholtz-few-3d": PayoffCase(
-        Helmholtz(Grid((21, 21, 21), "absorbing"), 10, parameters=2),
-        CoarseSettings(rank=48, samples=1024),
-    ),
-    "darcy-zones": PayoffCase(
-        Darcy(_FINE, (1, 100), zones=3),
-        CoarseSettings(rank=64, samples=1280),
-        strangers=(Darcy(_FINE, (1, 1e3)), Darcy(_FINE, (1e-2, 1e3), zones=3)),
-    ),
-}
-
-
-def chosen(case: str | None) -> list[str]:
-    """The cases to run. "studies" and "grids" each stand for several."""
-    studies = list(STUDIES) if importlib.util.find_spec("skfem") else []
-    groups = {"studies": studies, "grids": list(FAMILIES)}
-    groups |= {name: [name] for name in [*studies, *FAMILIES, "hindsight"]}
-    if case is not None and not groups.get(case):
+def chosen(asked: Sequence[str] | None) -> list[PayoffCase]:
+    """The cases that have one of these names, parts of a name, or groups; by default all."""
+    known = dict.fromkeys(selector for case in CASES for selector in case.selectors)
+    if strays := [selector for selector in asked or () if selector not in known]:
+        plain = ", ".join(selector for selector in known if "/" not in selector)
         raise InputError(
-            f"unknown case {case!r}; there are {', '.join(groups)}. The studies need scikit-fem"
+            f"unknown case {strays[0]!r}; there are {plain}, and pairs such as {CASES[0].name}"
         )
-    return groups[case] if case else [*studies, *FAMILIES, "hindsight"]
+    return [case for case in CASES if not asked or set(asked) & set(case.selectors)]
 
 
-def run(case: str | None, out: str, runner: Runner, data: str | None = None) -> list[Table]:
-    """Write the report, and return its main tables. Only the grids' training uses `runner`."""
-    report = Report("Does learning pay in wall time?")
-    work = files.join(files.absolute(out), _WORK)
-    rows: Table = []
-    for name in chosen(case):
+def run(
+    cases: Sequence[PayoffCase],
+    out: str,
+    runner: Runner,
+    data: str | None = None,
+    begin: Callable[[str], None] = lambda name: None,
+) -> list[Table]:
+    """Write the report, and return its main tables. `begin` is told each case's name in turn.
+
+    The report is written again after every case, so a run that is stopped keeps its figures.
+    """
+    bench = Workbench(files.join(files.absolute(out), _WORK), runner, data)
+    sections: Tables = {}
+    for case in cases:
+        begin(case.name)
         # Training that an earlier attempt finished would be skipped, and so go uncounted.
-        files.remove(work)
-        with cpu_threads(1):
-            if name in FAMILIES:
-                tables = _on_a_grid(FAMILIES[name], work, runner)
-                show_verdict(report, title(name, FAMILIES[name].problem.grid), tables["verdict"])
-            else:
-                tables = STUDIES[name].run(work) if name in STUDIES else _in_hindsight(data)
-                report.heading(name)
+        files.remove(bench.work)
+        try:
+            with cpu_threads(1):
+                tables = case.run(bench)
+        except UnavailableError as reason:
+            tables = {"skipped": [{"skipped because": str(reason)}]}
         for section, table in tables.items():
-            rows += [{"case": name, "section": section, **row} for row in table]
-            if section != "verdict":
-                report.table(table)
-    report.write(out, rows)
-    files.remove(work)
-    sections = [row.pop("section") for row in rows]
-    return [
-        [row for row, own in zip(rows, sections, strict=True) if own == section]
-        for section in ("study", "verdict", "hindsight")
-        if section in sections
-    ]
+            sections.setdefault(section, []).extend({"case": case.name, **row} for row in table)
+        _write(sections, out)
+    files.remove(bench.work)
+    return [sections[section] for section in _PRINTED if section in sections]
 
 
-def _in_hindsight(data: str | None) -> dict[str, Table]:
-    """Compare "auto" with the best single method on each `bench speed` contest, with no model."""
-    rows: Table = []
-    for name, contest in speed.contests(data).items():
-        make = partial(contest.problem.system, **contest.fields(contest.systems, seed=1))
-        rows.append({"case": name, "model": "no"} | hindsight.untrained(make, contest.rtol))
-    return {"hindsight": rows}
-
-
-def _on_a_grid(family: PayoffCase, work: str, runner: Runner) -> dict[str, Table]:
-    problem = family.problem
-    trained, spaces, seconds = _train(family, work, runner)
-    one_leaf = train_coarse(problem, family.coarse.model_copy(update={"leaves": 1}), runner, work)
-    model = trained.judged(problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
-    make = partial(problem.system, **problem.draw(_SYSTEMS, TEST_SEED))
-    times = hindsight.compare(make, RTOL, {"model": {"model": model}})
-    alone = [name for name in times if name not in ("auto", "model")]
-    tables = {
-        "verdict": time_verdict(model, problem, _SYSTEMS, seconds),
-        "ablations": ablations.ablations(trained, spaces, one_leaf),
-        "hindsight": [
-            {"model": "no"} | hindsight.row(times, "auto", alone),
-            {"model": "yes"} | hindsight.row(times, "model", alone),
-        ],
-    }
-    if family.strangers:
-        tables["guard"] = [ablations.guard(model, family.strangers)]
-    return tables
-
-
-def _train(
-    family: PayoffCase, work: str, runner: Runner
-) -> tuple[Model, ReducedBases, dict[str, float]]:
-    problem, mono = family.problem, None
-    accelerators: list[Accelerator] = []
-    # Other processes' CPU time cannot be read from here.
-    watch = Stopwatch(CPU if isinstance(runner, LocalRunner) else WALL)
-    with watch:
-        if family.mixture_samples:
-            pairs, grids = files.join(work, "data.parquet"), (problem.grid, problem.grid)
-            generation.generate(problem, family.mixture_samples, 0, pairs, runner)
-            settings = _MIXTURE.model_copy(update=dict(zip("xy", problem.pair, strict=True)))
-            mono = train(pairs, settings, runner, work, grids)
-    with watch:
-        if family.hybrid:
-            accelerators.append(train_hybrid(problem, _HYBRID, runner, work))
-    with watch:
-        spaces = train_coarse(problem, family.coarse, runner, work)
-    seconds = dict(zip(("mixture", "hybrid", "coarse"), watch.laps, strict=True))
-    return Model(mono, problem, [*accelerators, spaces]), spaces, seconds
+def _write(sections: Tables, out: str) -> None:
+    report = Report("Does learning pay?")
+    report.text("Every time is for one thread, on systems that training did not see.")
+    for section, table in sections.items():
+        report.heading(section.capitalize())
+        report.table(table)
+    report.write(out, [{"section": name, **row} for name in sections for row in sections[name]])

@@ -22,10 +22,10 @@ def main(path: str) -> None:
         solve(darcy.system(a=a[0], f=1.0))
     before = psutil.Process().memory_info().rss
     solve(darcy.system(a=a, f=1.0))
-    print(json.dumps({"first_call": first_call.seconds, "bytes": _peak_memory() - before}))
+    print(json.dumps({"first_call": first_call.seconds, "bytes": peak_memory() - before}))
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # Linux's ru_maxrss starts from the parent's, so ask for this program's own.

@@ -9,18 +9,20 @@ from distmono.cli import display, options
 def command(
     out: options.ReportFolder,
     case: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
-            help="One family, such as sweep or helmholtz-few; or studies, grids or hindsight."
+            help="A family, such as sweep or darcy; a measure, such as outputs; both, as in "
+            "sweep/outputs; or targets, studies, grids or hindsight. May be repeated."
         ),
     ] = None,
     data: Annotated[
-        str | None, typer.Option(help="For hindsight: the real media of bench speed.")
+        str | None,
+        typer.Option(help="A folder with the real families/, and the media/ of bench speed."),
     ] = None,
     address: options.Address = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Time solves with and without a model, on several families.
+    """Time solves with and without a model, and print each target beside its figure.
 
     Break-even counts the training's CPU time. With --address the grids' models train on that
     cluster, and their wall time counts.
@@ -33,12 +35,12 @@ def command(
     from distmono.bench.payoff import suite
     from distmono.work.local_runner import LocalRunner
 
-    suite.chosen(case)
+    cases = suite.chosen(case)
     options.check_report_folder(out, overwrite)
     with (
         options.connect(address, files.absolute(out)) if address else nullcontext(LocalRunner())
     ) as runner:
-        tables = suite.run(case, out, runner, data)
+        tables = suite.run(cases, out, runner, data, display.note)
     for table in tables:
         display.table(table)
     display.say(f"\nReport: {files.storage.shown(files.join(out, 'report.html'))}")
