@@ -81,7 +81,7 @@ def _fingerprints(config: Config, problem: Any) -> dict[str, str]:
 
 def _probe(config: Config, problem: Any) -> Fields:
     """A few of the problem's systems and hard samples, for a job that will ask for such."""
-    probe = {}
+    probe: dict[str, Any] = {}
     if config.hybrid or config.coarse:
         system = problem.system(**problem.draw(_PROBES, 0))
         vectors = torch.from_numpy(np.random.default_rng(0).normal(size=system.f.shape))

@@ -87,7 +87,7 @@ def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
     if not isinstance(model.problem, LinearProblem):
         raise InputError("this model records no equation to solve; one from `distmono run` does")
     grid = grid_of(model.problem)
-    own, spare = list(model.problem.fields), defaults_of(model.problem)
+    own, spare = list(model.problem.fields), optional_fields(model.problem)
     if _flag(fields, "effective"):
         spare.add("f")
     known = [*own, *(DATA if grid else ("u0", "capacity"))]
@@ -135,6 +135,11 @@ def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
     )
     solve = Solve(shape, given, question, samples, steps * samples * math.prod(shape))
     return _joinable(solve, model.problem) if joins else solve
+
+
+def optional_fields(problem: Any) -> set[str]:
+    """The fields that a request may leave out. A family needs all of its own."""
+    return set() if isinstance(problem, Family) else defaults_of(problem)
 
 
 def unknowns_of(problem: Any) -> int:

@@ -13,7 +13,7 @@ from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.files import bodies
 from distmono.model.model import Model
-from distmono.pipelines.question import defaults_of, whole_names
+from distmono.pipelines.question import whole_names
 from distmono.problems import LinearProblem, grid_of
 from distmono.problems.fields import AXES, SIDES
 from distmono.serving import requests
@@ -209,7 +209,7 @@ def _solving(model: Model, config: _Config) -> _Signature:
             )
     names = config.inputs
     if names is None:
-        spare = defaults_of(problem) | whole_names(constants)
+        spare = requests.optional_fields(problem) | whole_names(constants)
         names = [name for name in problem.fields if name not in spare]
         if grid and "v" in names:
             names[names.index("v") : names.index("v") + 1] = [f"v_{x}" for x in AXES[: grid.ndim]]
