@@ -225,6 +225,20 @@ class Affine(Matrix):
         table = torch.cat([anchored if labels is None else labels for labels in each])
         return Nullspace(table[kind_of.ravel()].to(self.device))
 
+    def floats_more(self) -> np.ndarray | None:
+        """Mark any samples whose zero weights leave more floating than a generic sum does."""
+        present = as_numpy(self.weights) != 0
+        if present.all():
+            return None
+        rows, marked = np.flatnonzero(~present.all(1)), np.zeros(self.samples, bool)
+        kinds, kind_of = np.unique(present[rows], axis=0, return_inverse=True)
+        generic = self.terms.floating(np.ones(len(self.terms), bool), self.products)
+        for number, kind in enumerate(kinds):
+            own = self.terms.floating(kind, self.products)
+            if own is not None and (generic is None or not torch.equal(own, generic)):
+                marked[rows[kind_of.ravel() == number]] = True
+        return marked
+
     @property
     def width(self) -> float:
         return self.terms.fact("width", self.products)

@@ -13,7 +13,7 @@ from distmono.problems.darcy import Darcy
 from distmono.problems.fields import AXES, SIDES
 from distmono.solvers import Solution, System, solve
 from distmono.solvers.evolution import evolve
-from distmono.solvers.solver import Learned
+from distmono.solvers.request import Learned
 
 RECORD = ("status", "residual", "steps", "method")
 DATA = ("boundary", "robin", "fixed", "u0", "capacity")

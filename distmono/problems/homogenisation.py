@@ -7,8 +7,8 @@ import torch
 from distmono.problems.grid_system import GridSystem
 from distmono.solvers import Solution, Solver
 from distmono.solvers.placement import placed
+from distmono.solvers.request import check_options
 from distmono.solvers.solution import Origin, combined, solution_of
-from distmono.solvers.solver import check_options
 
 
 def homogenise(system: GridSystem, rtol: float) -> Solution:

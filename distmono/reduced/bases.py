@@ -147,6 +147,7 @@ class ReducedBases(Accelerator):
         if shares is None or not any(facts.inner_ranks for facts in self.facts):
             return None
         assert system.outputs is not None
+        assert isinstance(system, FamilySystem)
         weights, count = system.matrix.parts[0], len(system)
         y = weights.new_zeros(count, system.outputs.count, dtype=system.output_dtype)
         residual = y.new_zeros(count, dtype=torch.float64)
@@ -157,6 +158,10 @@ class ReducedBases(Accelerator):
                 found = inner.answer(weights[rows], take(shares, rows), rtol, field=False)
                 y[rows], residual[rows], by_root[rows] = found.y, found.residual, found.by_root
                 converged[rows] = found.judged <= rtol
+
+        # Such a sample has many solutions, and only a solve on the mesh picks the usual one.
+        if (floating := system.matrix.floats_more()) is not None:
+            converged[torch.from_numpy(floating).to(system.device)] = False
 
         def refined(rows: Tensor) -> Tensor:
             return self.refined_outputs(weights[rows], take(shares, rows))

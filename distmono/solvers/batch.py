@@ -58,6 +58,7 @@ class Batch:
     Attributes:
         offers: Returns the methods that suit the batch, priced for a given number of samples.
         prepared: Returns a method set up for a block, given its samples' indices and systems.
+        rates: The digits a step that earlier solves saw methods gain. This solve adds its own.
         alone: Whether the caller asked for one method, which is then the only offer.
     """
 
@@ -67,6 +68,7 @@ class Batch:
     offers: Callable[[int], list[Offer]]
     prepared: Callable[[Method, np.ndarray, System], Run]
     alone: bool
+    rates: dict[str, float]
     rtol: float
     max_steps: int | None
     history: bool
@@ -85,7 +87,11 @@ class Batch:
                 [Block(samples, leaf) for leaf, samples in known],
             )
         if self._open.any():
-            self._route(GreedyRouter(self.offers(int(self._open.sum())), nominal, leaves))
+            offers = [
+                offer._replace(digits=self.rates.get(offer.method.name, offer.digits))
+                for offer in self.offers(int(self._open.sum()))
+            ]
+            self._route(GreedyRouter(offers, nominal, leaves))
         return self._joined()
 
     def _route(self, router: GreedyRouter) -> None:
@@ -114,8 +120,7 @@ class Batch:
                 ranked = chosen[np.argsort(self._digits[chosen], kind="stable")]
                 groups += [Block(own, leaf, choice) for leaf, own in _grouped(ranked, self._leaves)]
             trials = self._run(self._improve, groups)
-            if self._open.any():
-                router.learn([trial for trial in trials if trial])
+            self.rates |= router.learn([trial for trial in trials if trial])
             wave *= _GROWTH
 
     def _run(self, work: Callable[[Block], Any], groups: list[Block]) -> list[Any]:

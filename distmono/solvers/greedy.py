@@ -134,12 +134,13 @@ class GreedyRouter:
         ]
         return math.inf if own.exact else min(rivals, default=math.inf) / own.step
 
-    def learn(self, trials: Sequence[Experience]) -> None:
+    def learn(self, trials: Sequence[Experience]) -> dict[str, float]:
         """Replace each iterative method's predicted convergence rate by that seen in `trials`.
 
         For each sample that it left unfinished, a method is charged the cost of its cheapest rival.
+        Returns the new rates, by the methods' names.
         """
-        before = list(self._offers)
+        before, rates = list(self._offers), {}
         for place, offer in enumerate(before):
             own = [trial for trial in trials if trial.name == offer.method.name]
             if not own or offer.exact or len(before) == 1:
@@ -152,3 +153,5 @@ class GreedyRouter:
             rate = min(digits / max(1, charged), _MOST_REVISION * offer.digits, _FASTEST_ITERATION)
             self._offers[place] = offer._replace(digits=rate)
             self._leaving[offer.method.name] = 1 - finished.mean()
+            rates[offer.method.name] = rate
+        return rates

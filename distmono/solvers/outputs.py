@@ -85,16 +85,24 @@ def solved_outputs(
         records.append(record | {"outputs": system.outputs(u).to(system.device)})
     if verified is None:
         return joined_records(records)
-    record = {
-        "outputs": verified.outputs,
-        "status": np.full(len(system), CONVERGED),
-        "residual": verified.residual,
-        "steps": torch.zeros(len(system), dtype=torch.long, device=system.device),
-        "method": np.array(verified.names)[as_numpy(verified.method)],
+    method = np.array(verified.names)[as_numpy(verified.method)]
+    record = verified_record(verified.residual, method) | {"outputs": verified.outputs}
+    return merged_records(record, rest, joined_records(records)) if records else record
+
+
+def verified_record(residual: Tensor, method: np.ndarray) -> dict[str, Any]:
+    """The record of samples that converged with no step on the mesh."""
+    return {
+        "status": np.full(len(method), CONVERGED),
+        "residual": residual,
+        "steps": residual.new_zeros(len(method), dtype=torch.long),
+        "method": method,
     }
-    if not records:
-        return record
-    return {name: _merged(record[name], rest, new) for name, new in joined_records(records).items()}
+
+
+def merged_records(old: dict[str, Any], rows: Tensor, new: dict[str, Any]) -> dict[str, Any]:
+    """Put the record `new` of some `rows` into that of the whole batch."""
+    return {name: _merged(old[name], rows, new[name]) for name in old}
 
 
 @torch.no_grad()

@@ -139,6 +139,12 @@ class System:
         part.fields = {name: take(field, rows) for name, field in self.fields.items()}
         return part
 
+    def renumbered(self) -> Self:
+        """Return a copy that is a batch of its own, whose `numbers` start from zero."""
+        other = copy.copy(self)
+        other._numbers = None
+        return other
+
     def with_data(self, f: Array | None, boundary: Any = None, fixed: Array | None = None) -> Self:
         """Return a copy with new `f`, `boundary` or `fixed` values, and the same matrices.
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import distmono as dm
 from distmono.core import memory
-from distmono.solvers import solver
+from distmono.solvers import solving
 
 pytestmark = pytest.mark.filterwarnings("ignore::distmono.ConvergenceWarning")
 
@@ -156,8 +156,8 @@ def test_a_large_u_is_not_copied_and_is_solved_for_again_only_if_changed(change,
     found, untouched = dm.solve(system), dm.solve(system)
     assert np.shares_memory(found.u, found._origin.whole.numpy())
     CHANGES[change](found.u)
-    repeats = Mock(wraps=solver.solve)
-    monkeypatch.setattr(solver, "solve", repeats)
+    repeats = Mock(wraps=solving._solve_fields)
+    monkeypatch.setattr(solving, "_solve_fields", repeats)
     np.testing.assert_allclose(found.flux("x1"), a[:, 0, 0], rtol=1e-6)
     found.u[:] = 0
     np.testing.assert_array_equal(found.error, untouched.error)

@@ -6,7 +6,7 @@ import torch
 from scipy.sparse.linalg import cg
 
 import distmono as dm
-from distmono.solvers.solver import Assistance
+from distmono.solvers.batch import Assistance
 
 GRID = dm.Grid((33, 30))
 DARCY = dm.Darcy(GRID)

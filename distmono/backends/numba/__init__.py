@@ -47,6 +47,7 @@ class NumbaBackend(Backend):
     affine_product = _compiled("affine", "affine_product")
     affine_measure = _compiled("affine", "affine_measure")
     dense_solve = _compiled("dense", "dense_solve")
+    combine = _compiled("reduced", "combine")
     reduced_answers = _compiled("reduced", "reduced_answers")
     multigrid_cycle = _compiled("multigrid", "multigrid_cycle")
     multigrid_cg = _compiled("multigrid", "multigrid_cg")

@@ -6,6 +6,7 @@ arithmetic does not depend on its neighbours, so an answer has the same bits in 
 """
 
 import numpy as np
+from torch import Tensor
 
 from distmono.backends.numba.affine import blank, group
 from distmono.backends.numba.compiler import kernel
@@ -52,6 +53,29 @@ def reduced_answers(
     relative, by_root = np.empty((count, 2)), np.zeros(count, np.bool_)
     _answer(y, relative, by_root, nodes, weights, rtol, *tree, views, symmetric)
     return y, relative, by_root
+
+
+def combine(out: Tensor, rows: np.ndarray, x: Tensor, vectors: Tensor) -> None:
+    _combine(out.numpy(), rows, x.numpy(), vectors.numpy())
+
+
+@kernel
+def _combine(out: np.ndarray, rows: np.ndarray, x: np.ndarray, vectors: np.ndarray) -> None:
+    """Add four vectors in each pass, so that the sum is read and written seldom."""
+    whole = len(vectors) - len(vectors) % 4
+    for sample, row in enumerate(rows):
+        u, own = out[row], x[sample]
+        for i in range(len(u)):
+            u[i] = 0
+        for j in range(0, whole, 4):
+            a, b, c, d = vectors[j], vectors[j + 1], vectors[j + 2], vectors[j + 3]
+            xa, xb, xc, xd = own[j], own[j + 1], own[j + 2], own[j + 3]
+            for i in range(len(u)):
+                u[i] += xa * a[i] + xb * b[i] + xc * c[i] + xd * d[i]
+        for j in range(whole, len(vectors)):
+            a, xa = vectors[j], own[j]
+            for i in range(len(u)):
+                u[i] += xa * a[i]
 
 
 @kernel

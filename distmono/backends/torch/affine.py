@@ -37,6 +37,11 @@ def affine_measure(terms: Terms, weights: Tensor, f: Tensor, u: Tensor | None) -
     return None
 
 
+def combine(out: Tensor, rows: np.ndarray, x: Tensor, vectors: Tensor) -> None:
+    """Set `out[rows] = x @ vectors`, for a few rows."""
+    out[rows] = x @ vectors
+
+
 def dense_solve(terms: Tensor, weights: Tensor, vectors: Tensor, symmetric: bool) -> Tensor:
     """Solve dense systems whose matrices are weighted sums of `terms`, (terms, n, n).
 

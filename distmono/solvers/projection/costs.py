@@ -24,6 +24,12 @@ def verification(matrix: Matrix, *, costs: Costs = COSTS) -> float:
     return cost
 
 
+def triangles(matrix: Affine, rank: int, costs: Costs = COSTS) -> float:
+    """The cost of the two QR factorisations that give a basis's residuals without the mesh."""
+    columns = rank * len(matrix.terms)
+    return arithmetic(matrix.dtype) * costs.basis_expansion * 2 * matrix.size * columns**2
+
+
 def projection(
     matrix: Matrix, terms: int, rank: int, samples: float, *, costs: Costs = COSTS
 ) -> float:

@@ -68,8 +68,8 @@ class Reductor:
             self._metric = lambda vectors: roots * vectors
             self._forward, self._backward = self.terms, adjoints
         self._loads, self._measured = loads, loads[:0]
-        matrices = loads.new_zeros(len(self._forward), 0, 0)
-        equations = Projected(matrices, loads[:, :0], scales is not None)
+        projected = loads.new_zeros(len(self._forward), 0, 0)
+        equations = Projected(projected, loads[:, :0], scales is not None)
         self.basis = Basis(loads[:0], equations, scales=scales)
 
     @property

@@ -1,0 +1,146 @@
+"""What solves learn without a model, and keep for the next: methods' set-ups, rates and a basis."""
+
+import math
+import threading
+import warnings
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distmono.core import memory
+from distmono.core.errors import ConvergenceWarning
+from distmono.linalg import Affine, Matrix, Sparse, take
+from distmono.solvers import offers
+from distmono.solvers.method import Method
+from distmono.solvers.offers import Offer
+from distmono.solvers.outputs import Verified
+from distmono.solvers.projection.estimator import Estimator, Invert, fit_estimator
+from distmono.solvers.projection.listed import as_family
+from distmono.solvers.projection.online import OnlineBasis, Query, Reply
+from distmono.solvers.projection.outlook import FEWEST_SYSTEMS
+from distmono.solvers.system import System
+
+ONLINE = "online"
+"""What `Solution.method` calls the basis that a solve has learned."""
+
+_CALLS_EXPECTED, _CALLS_TO_COME = 1024, 4  # of a sequence: at least, and for each one so far
+_PRICES_KEPT = 32
+
+
+class Knowledge:
+    """What the solves of one family, or of one pattern, share. A copy starts with none of it.
+
+    Attributes:
+        rates: The digits a step that the router has seen each iterative method gain.
+        sequence: How many systems have come one call after another, with new weights in each.
+    """
+
+    def __init__(self) -> None:
+        self.rates: dict[str, float] = {}
+        self.sequence = 0
+        self._methods: dict[str, Method] = {}
+        self._prices: dict[tuple[Any, ...], list[Offer]] = {}
+        self._online: OnlineBasis | None = None
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Knowledge, ()
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._online is None else self._online.nbytes
+
+    def offers(self, system: System, solves: int, samples: int) -> list[Offer]:
+        """Price the methods that suit a batch. One that was offered before keeps its analysis."""
+        matrix = system.matrix
+        is_family = isinstance(matrix, Affine)  # Then the weights hardly change the prices.
+        key = solves, samples, matrix.samples == 1, system.dtype, system.device
+        with self._lock, torch.no_grad():
+            if is_family and key in self._prices:
+                return self._prices[key]
+            found = [
+                one._replace(method=self._methods.setdefault(one.method.name, one.method))
+                for one in offers.offers(system, solves, samples)
+            ]
+            if is_family and len(self._prices) < _PRICES_KEPT:
+                self._prices[key] = found
+            return found
+
+    def fields(self, system: System, rtol: float, u: Tensor, invert: Invert) -> Reply | None:
+        """Write into `u` the fields that a basis gives, or return None if none is worth trying.
+
+        A list of matrices is only guessed at, since its terms are not known to be exact.
+        """
+        if isinstance(system.matrix, Sparse) and (family := as_family(system)):
+            reply = Knowledge()._answer(family, rtol, True, u, invert)
+            return reply and reply._replace(converged=np.zeros(len(system), bool))
+        if not self._suits(system):
+            return None
+        return self._answer(system, rtol, True, u, invert)
+
+    def outputs(self, system: System, rtol: float, invert: Invert) -> Verified | None:
+        """The outputs that a basis gives, or None if none is worth trying."""
+        if system.needs_gradient or not self._suits(system):
+            return None
+        assert system.outputs is not None
+        like = torch.empty(0, dtype=system.output_dtype)
+        y = memory.empty((len(system), system.outputs.count), like)
+        if (reply := self._answer(system, rtol, False, y, invert)) is None:
+            return None
+        assert self._online is not None
+        basis, shares = self._online.basis, system.shares
+        assert shares is not None
+
+        @cache
+        def estimator() -> Estimator:
+            order = torch.from_numpy(np.random.default_rng(0).permutation(len(system)))
+            return fit_estimator(basis, system.select(order), partial(_quietly, invert), 0)
+
+        def refined(rows: Tensor) -> Tensor:
+            return estimator()(system.matrix.parts[0][rows], take(shares, rows))
+
+        residual, converged = torch.from_numpy(reply.residual), torch.from_numpy(reply.converged)
+        method = torch.zeros(len(system), dtype=torch.long)
+        return Verified(y, residual, converged, method, (ONLINE,), refined)
+
+    def _suits(self, system: System) -> bool:
+        is_family = isinstance(system.matrix, Affine) and system.shares is not None
+        is_worth_trying = self._online is not None or self._horizon(system) >= FEWEST_SYSTEMS
+        return is_family and is_worth_trying and system.device.type == "cpu"
+
+    def _horizon(self, system: System) -> int:
+        if not self.sequence:
+            return len(system)
+        return max(len(system), _CALLS_EXPECTED, _CALLS_TO_COME * self.sequence)
+
+    def _answer(
+        self, system: System, rtol: float, field: bool, out: Tensor, invert: Invert
+    ) -> Reply | None:
+        matrices, loads, shares = system.matrix, system.loads, system.shares
+        assert isinstance(matrices, Affine)
+        assert loads is not None
+        assert shares is not None
+        with self._lock:
+            if self._online is None or self._online.loads.dtype != system.dtype:
+                self._online = OnlineBasis(matrices, loads.to(system.dtype), system.outputs)
+            online = self._online
+        priced = self.offers(system, 1, min(len(system), 64))
+        classical = min(offer.cost(max(1.0, -math.log10(rtol))) for offer in priced)
+
+        def on_the_mesh(own: Matrix, f: Tensor, tolerance: float) -> Tensor:
+            return _quietly(invert, system.with_unknowns(own.project(f), own), tolerance)
+
+        horizon = self._horizon(system)
+        asked = Query(matrices, shares, rtol, field, out, horizon, classical, on_the_mesh)
+        reply = online.answer(asked)
+        if (floating := matrices.floats_more()) is not None:
+            reply.converged[floating] = False
+        return reply if reply.answered.any() else None
+
+
+def _quietly(invert: Invert, system: System, rtol: float) -> Tensor:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return invert(system, rtol)

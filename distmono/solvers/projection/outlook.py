@@ -1,0 +1,84 @@
+"""Whether a growing basis will repay its solves, judged by how fast its residuals fall."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from distmono.linalg import Affine
+from distmono.solvers.correctors.shared_factors import LANES
+from distmono.solvers.projection import costs
+from distmono.solvers.projection.residuals import largest_rank
+
+FEWEST_SYSTEMS = 128
+"""Fewer systems than this would not repay finding out whether a basis serves them."""
+
+_MOST_BYTES = 1 << 30  # in the vectors
+_SNAPSHOT = 1.5  # what a vector costs, in solves on the mesh, with its probes and its projection
+_SLOWING = 1.3  # Residuals fall ever more slowly, so the vectors still needed are this many more.
+_WORTH_IT = 0.7  # The basis must promise to leave less than this share of the classical cost.
+_DEAREST_ANSWER = 0.35  # as a share of a solve on the mesh
+_TRIAL = 3  # marks before the first judgement
+_TRIAL_SHARE = 0.02  # of a large batch, which is worth risking on a slow start
+_LATELY = 3  # marks over which the rate is taken
+
+
+class _Mark(NamedTuple):
+    """The typical number of correct digits in a residual, after so many solves on the mesh."""
+
+    solves: int
+    digits: float
+
+
+class Outlook:
+    """The progress of a basis for the family of the matrix `typical`."""
+
+    def __init__(self, typical: Affine, loads: int) -> None:
+        self._typical, self._marks = typical, list[_Mark]()
+        self._solves, self._seen = 0, list[float]()
+        fitting = _MOST_BYTES // (typical.size * typical.dtype.itemsize)
+        self._most = min(typical.size, fitting, largest_rank(len(typical.terms), loads))
+        self._is_served = False
+
+    def note(self, residuals: np.ndarray, solves: int, share: float) -> None:
+        """Take in a probe's relative residuals, after which `solves` vectors were added.
+
+        The probe was drawn from this `share` of the systems, and the others were served already.
+        """
+        self._is_served = share < 0.5
+        self._seen += residuals.tolist()
+        self._solves += solves
+        if self._solves >= LANES * (len(self._marks) + 1):
+            typical = float(np.clip(np.median(self._seen), 1e-300, 1e300))
+            self._marks.append(_Mark(self._solves - solves, -math.log10(typical)))
+            self._seen = []
+
+    def has_room(self, rank: int, classical: float, together: int) -> bool:
+        """Whether a basis of this rank may grow, if it answers so many samples `together`."""
+        affordable = self._answer(rank + LANES, together) < _DEAREST_ANSWER * classical
+        return rank < self._most and affordable
+
+    def pays(self, rtol: float, classical: float, systems: int, together: int) -> bool:
+        """Whether so many `systems` would cost clearly less with the basis, grown as they need."""
+        if not self._solves:
+            return systems >= FEWEST_SYSTEMS and self.has_room(0, classical, together)
+        if self._is_served or len(self._marks) < _TRIAL:
+            return True
+        if self._solves < _TRIAL_SHARE * systems and self.has_room(
+            self._solves, classical, together
+        ):
+            return True
+        first, last = self._marks[max(0, len(self._marks) - 1 - _LATELY)], self._marks[-1]
+        lacking, gained = -math.log10(rtol) - last.digits, last.digits - first.digits
+        if lacking <= 0:
+            return True
+        if gained <= 0:
+            return False
+        rank = last.solves + math.ceil(_SLOWING * lacking * (last.solves - first.solves) / gained)
+        if not self.has_room(min(rank, self._typical.size - 1), classical, together):
+            return False
+        learning = _SNAPSHOT * classical * max(0, rank - self._solves)
+        return learning + systems * self._answer(rank, together) < _WORTH_IT * systems * classical
+
+    def _answer(self, rank: int, together: int) -> float:
+        return costs.projection(self._typical, len(self._typical.terms), rank, together)
