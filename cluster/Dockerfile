@@ -21,3 +21,5 @@ WORKDIR /home/ray
 COPY jobs jobs
 # NVIDIA_VISIBLE_DEVICES is left unset, since "all" would give a pod GPUs that it did not ask for.
 ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries and programs here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin

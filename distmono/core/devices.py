@@ -2,6 +2,7 @@
 
 import copy
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -32,6 +33,7 @@ Weights = TypeVar("Weights")
 
 _chosen: ContextVar[str] = ContextVar("device", default="auto")
 _copies = WeakIdKeyDictionary()
+_copying, _loading = threading.Lock(), threading.Lock()
 
 
 def checked(device: Device) -> str:
@@ -60,6 +62,15 @@ def wanted(device: Device = "auto") -> str:
     The result is "auto" if neither names a device.
     """
     return _chosen.get() if (name := checked(device)) == "auto" else name
+
+
+@cache
+def has_gpus() -> bool:
+    """Whether the driver lists a GPU.
+
+    Unlike `gpus`, it does not initialise CUDA, which a forked child could then not use.
+    """
+    return torch.cuda.device_count() > 0
 
 
 def gpus() -> list[torch.device]:
@@ -119,10 +130,13 @@ def moved(values: Tensor, device: torch.device) -> Tensor:
     if values.device == device:
         return values
     core = values
-    if not values.requires_grad:
+    if not values.requires_grad:  # Otherwise each element has a gradient of its own.
         core = values[tuple(slice(1 if step == 0 else None) for step in values.stride())]
     pinned = core.is_cpu and device.type == "cuda" and core.nbytes <= _MOST_PINNED
-    return (core.pin_memory() if pinned else core).to(device, non_blocking=pinned).expand_as(values)
+    if pinned:
+        # Pinning keeps the strides, and cannot copy into a tensor whose elements overlap.
+        core = core.contiguous().pin_memory()
+    return core.to(device, non_blocking=pinned).expand_as(values)
 
 
 def resident(weights: Weights, device: torch.device) -> Weights:
@@ -151,16 +165,20 @@ def resident_array(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _kept(original: Any, device: torch.device, versions: list[int]) -> Any:
-    copies = _copies.setdefault(original, {})
-    if device not in copies or copies[device][0] != versions:
-        with torch.inference_mode(False):  # or it could never carry a gradient later
-            sent = (
-                copy.deepcopy(original)
-                if isinstance(original, nn.Module)
-                else torch.as_tensor(original).detach()
-            ).to(device)  # It waits, so that any stream may use the copy.
-        copies[device] = versions, sent
-    return copies[device][1]
+    # Without the lock, a second copy could free the one that another stream's kernel is reading.
+    with _copying:
+        copies = _copies.setdefault(original, {})
+        if device not in copies or copies[device][0] != versions:
+            copies[device] = versions, _uploaded(original, device)
+        return copies[device][1]
+
+
+@torch.inference_mode(False)  # or the copy could never carry a gradient later
+def _uploaded(original: Any, device: torch.device) -> Any:
+    """Return a copy on `device`, and wait for it, so that any stream may use it."""
+    if isinstance(original, nn.Module):
+        return copy.deepcopy(original).to(device)
+    return torch.as_tensor(original).detach().to(device)
 
 
 @contextmanager
@@ -169,10 +187,18 @@ def own_stream(device: torch.device, number: int) -> Iterator[None]:
 
     With one stream per thread, one thread's copies overlap another's computation.
     """
-    stream = _stream(device, number)
+    with _loading:
+        _load_linear_algebra(device)
+        stream = _stream(device, number)
     with torch.cuda.stream(stream):
         yield
     stream.synchronize()
+
+
+@cache
+def _load_linear_algebra(device: torch.device) -> None:
+    """Make a first call to `torch.linalg`, which fails if several threads make it at once."""
+    torch.linalg.inv_ex(torch.ones(1, 1, device=device))
 
 
 @cache

@@ -7,6 +7,7 @@ only a fraction of the inputs to learn. Axes count from the last, which inputs a
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from distmono import backends
 from distmono.core.devices import resident
 from distmono.mixture.peaks import peak_angles
 from distmono.networks import Space
+from distmono.networks.precision import tf32
 
 # Magnitudes of a Fourier coefficient. Inputs are scaled to unit spread.
 _FAINT_MODE, _FAINT_MEDIAN_MODE = 2e-3, 3e-2
@@ -142,9 +144,11 @@ class Symmetries:
 
     def ask(self, experts: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """The outputs of aligned inputs: `experts(x)`, or its mean over the group if `augments`."""
-        y, count = experts(x), self.order if self.augments else 1
-        for element in range(1, count):
-            y = y + self._undoing(experts(self.moved(x, element)), _filled(x, element))
+        # A GPU's convolutions use TF32 unless told not to, and experts can be finer than it.
+        with tf32(False) if x.is_cuda else nullcontext():
+            y, count = experts(x), self.order if self.augments else 1
+            for element in range(1, count):
+                y = y + self._undoing(experts(self.moved(x, element)), _filled(x, element))
         return y / count if count > 1 else y
 
     def _shifted(self, fields: Tensor, angles: Tensor) -> Tensor:

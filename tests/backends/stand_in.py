@@ -2,10 +2,13 @@
 
 A stand-in's tensors lie in the host's memory with a mark, and obey CUDA's rules: mixing devices,
 `.numpy()` and the host's generators are errors. A CUDA graph is recorded and replayed operation by
-operation. It knows nothing of timing or of races, and does not check inside torch's own backward.
+operation. It knows nothing of timing or of races between kernels, and does not check inside torch's
+own backward.
 """
 
 import sys
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -25,6 +28,7 @@ WAITS |= {f"linalg_{name}" for name in ("cholesky", "solve", "inv", "eigh", "svd
 UNCHECKED = {"_parse_to", "_has_compatible_shallow_copy_type", "__get__", "__set__", "device"}
 UNCHECKED |= {"expand_as", "view_as", "untyped_storage", "dim", "__len__", "numel", "stride"}
 PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear"}
+CONVOLUTIONS = {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
 unwatched = torch._C.DisableTorchFunction
 
 
@@ -56,7 +60,7 @@ def caller():
     frame = sys._getframe()
     while frame and "/distmono/" not in frame.f_code.co_filename:
         frame = frame.f_back
-    if frame and frame.f_code.co_name in ("moved", "as_numpy", "_kept"):
+    if frame and frame.f_code.co_name in ("moved", "as_numpy", "_uploaded"):
         frame = frame.f_back
     return frame and f"{frame.f_code.co_filename.rpartition('/distmono/')[2]}:{frame.f_lineno}"
 
@@ -66,12 +70,14 @@ class Gpu(TorchFunctionMode):
 
     def __init__(self):
         self.real, self.free, self.rounds = torch.cuda.is_available(), 2**34, False
-        self.capturing = False
+        self.capturing = self.initialised = False
+        self.has_linalg, self._loading = True, threading.Lock()
         self.reset()
 
     def reset(self):
         self.waits, self.uploads, self.sent, self.fetched = (Counter() for _ in range(4))
         self.launches, self.replays, self.used = Counter(), 0, set()
+        self.operations = 0  # torch's calls on a GPU's tensors, views included
 
     def place(self, tensor):
         with unwatched():
@@ -96,6 +102,7 @@ class Gpu(TorchFunctionMode):
         places = [self.place(tensor) for tensor in given]
         if (place := next((at for at in places if at is not None), None)) is None:
             return function(*arguments, **options)
+        self.operations += 1
         if name in WAITS:
             self._wait(given[0].nbytes if name in READS else 0)
         if name in ("__getitem__", "__setitem__"):
@@ -114,9 +121,25 @@ class Gpu(TorchFunctionMode):
             raise RuntimeError(f"{name} got tensors on two devices")
         if options.get("generator") is not None:
             raise RuntimeError(f"{name} got the host's generator for a cuda tensor")
-        if self.rounds and name in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if name.startswith("linalg_") and "norm" not in name and not self.has_linalg:
+            self._load_linalg()
+        if self.rounds and uses_tf32(name):
             arguments = [as_tf32(one) for one in arguments]
         return marked(function(*arguments, **options), place)
+
+    def _load_linalg(self):
+        """As in torch, the library loads at its first call, which only one thread may make."""
+        if not self._loading.acquire(blocking=False):
+            raise RuntimeError("lazy wrapper should be called at most once")
+        time.sleep(0.5)
+        self.has_linalg = True
+
+    def _initialising(self, answer):
+        def ask():
+            self.initialised = True
+            return answer
+
+        return ask
 
     def _wait(self, fetched=0):
         assert not self.capturing, "the host cannot wait during a capture"
@@ -139,7 +162,7 @@ class Gpu(TorchFunctionMode):
     def _move(self, function, arguments, options):
         name, source, named = function.__name__, arguments[0], [*arguments[1:], *options.values()]
         if name == "pin_memory":
-            pinned = function(source) if self.real else source.clone()
+            pinned = function(source) if self.real else with_its_strides(source)
             pinned.pinned = True
             return pinned
         there = {"cpu": None, "cuda": 0, "to": self.place(source)}[name]
@@ -242,9 +265,9 @@ class Gpu(TorchFunctionMode):
         with (
             mock.patch.multiple(
                 torch.cuda,
-                is_available=lambda: True,
+                is_available=self._initialising(True),
                 device_count=lambda: 2,
-                current_device=lambda: 0,
+                current_device=self._initialising(0),
                 is_bf16_supported=lambda **_: False,
                 synchronize=lambda *_: None,
                 **dict.fromkeys(["Stream", "current_stream"], lambda *_: mock.Mock()),
@@ -252,6 +275,7 @@ class Gpu(TorchFunctionMode):
                 CUDAGraph=Graph,
                 graph=capture,
             ),
+            mock.patch.object(devices, "has_gpus", devices.has_gpus.__wrapped__),
             mock.patch("torch.random.fork_rng", side_effect=lambda *_, **__: fork(devices=[])),
             mock.patch.object(torch.autograd.function.BackwardCFunction, "apply", own_backward),
         ):
@@ -261,6 +285,17 @@ class Gpu(TorchFunctionMode):
 def on_host(value):
     named = isinstance(value, str | torch.device) and torch.device(value).type == "cuda"
     return "cpu" if named else value
+
+
+def with_its_strides(source):
+    """A copy made as ATen's `_pin_memory` makes it, which raises if elements overlap."""
+    return torch.empty_strided(source.shape, source.stride(), dtype=source.dtype).copy_(source)
+
+
+def uses_tf32(name):
+    if name in CONVOLUTIONS:
+        return torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return name in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def as_tf32(value):

@@ -2,6 +2,10 @@
 
 import csv
 import importlib.util
+import sysconfig
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -11,7 +15,7 @@ import scipy.sparse
 import torch
 
 import distmono as dm
-from distmono.backends import BACKENDS, Backend, TritonBackend
+from distmono.backends import BACKENDS, Backend, TritonBackend, why_unusable
 from distmono.bench import speed
 from distmono.core import devices
 from distmono.networks import CoefficientNetwork, RelativeLoss, Schedule, Space, optimise
@@ -85,7 +89,45 @@ def test_a_solver_follows_an_f_that_is_on_the_gpu(gpu):
     assert not gpu.uploads
 
 
+def test_without_python_s_headers_triton_is_passed_over(monkeypatch, tmp_path):
+    pytest.importorskip("triton", "3.6")
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(tmp_path)})
+    assert "Python.h" in why_unusable()
+    (tmp_path / "Python.h").touch()
+    assert why_unusable() is None
+
+
 # Solving
+
+
+@pytest.mark.parametrize("name", ["a", "f", "boundary"])
+def test_a_number_on_the_host_gets_its_gradient_from_the_gpu(gpu, name):
+    def slope(device):
+        number = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+        fields = {"a": 1.0, "f": 1.0, name: {"x0": number} if name == "boundary" else number}
+        u = dm.solve(DARCY.system(**fields), device=device).u
+        return torch.autograd.grad(u.square().sum(), number)[0]
+
+    close(slope("cuda"), slope("cpu"))
+
+
+def test_streams_do_not_race_to_load_the_library_of_linear_algebra(gpu, monkeypatch):
+    family = Membrane(8, frequencies=(1, 2)).family()
+    system = family.system(**family.draw(12, 0))
+    monkeypatch.setattr(placement, "PIECE_UNKNOWNS", 2 * system.unknowns)
+    devices._load_linear_algebra.cache_clear()
+    gpu.has_linalg = False
+    assert dm.solve(system, method="mean", device="cuda").converged.all()
+    assert gpu.real or gpu.has_linalg
+
+
+def test_threads_that_ask_for_an_array_at_once_share_one_copy(gpu, monkeypatch):
+    upload, array = devices._uploaded, np.ones(4)
+    monkeypatch.setattr(devices, "_uploaded", lambda *given: time.sleep(0.05) or upload(*given))
+    with ThreadPoolExecutor(3) as pool:
+        copies = list(pool.map(devices.resident_array, [array] * 3, [devices.resolve()] * 3))
+    assert copies[0] is copies[1] is copies[2]
 
 
 @pytest.mark.parametrize("count", [4, 24])
@@ -339,6 +381,39 @@ def test_tf32_reaches_a_network_s_steps_but_no_tree_or_residual(gpu):
 
     optimise(network, loss, [torch.ones(4, 2)], [torch.ones(4, 2)], Schedule(2), "cuda")
     assert seen == {(True, "tf32"), (False, "ieee")}
+
+
+def test_convolutions_validate_and_predict_without_tf32(gpu, pairs):
+    model = dm.fit(pairs, expert="cycle", leaves=1, steps=4, symmetries=[], device="cpu")
+    x, gpu.rounds = pairs["x"][:8], True
+    close(replace(model, device="cuda").predict(x), model.predict(x), 1e-5)
+    seen = set()
+
+    def loss(network, x):
+        seen.add((network.training, torch.backends.cudnn.conv.fp32_precision))
+        return network(x).square().sum(1)
+
+    data = [torch.ones(4, 2)]
+    optimise(torch.nn.Linear(2, 2), loss, data, data, Schedule(2), "cuda")
+    assert seen == {(True, "tf32"), (False, "ieee")}
+
+
+def test_threads_that_overlap_leave_the_user_s_choice_of_tf32():
+    entered, may_leave = threading.Event(), threading.Event()
+    convolutions = torch.backends.cudnn.conv
+
+    def other():
+        with tf32(False):
+            entered.set()
+            may_leave.wait(30)
+
+    with ThreadPoolExecutor(1) as pool:
+        with tf32(False):
+            pool.submit(other)
+            entered.wait(30)
+        meanwhile = convolutions.fp32_precision
+        may_leave.set()
+    assert (meanwhile, convolutions.fp32_precision) == ("ieee", "tf32")
 
 
 def test_a_hybrid_rolls_out_there_and_sends_its_networks_once(gpu, monkeypatch):

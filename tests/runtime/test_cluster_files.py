@@ -76,6 +76,12 @@ def test_the_image_has_the_files_and_the_ray_that_the_resources_name():
     assert (ROOT / read("ray-job.yaml")["spec"]["entrypoint"].split()[2]).exists()
 
 
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    lines = re.findall(r"^ENV (.+)$", (ROOT / "cluster/Dockerfile").read_text(), re.M)
+    variables = dict(word.split("=") for line in lines for word in line.split())
+    assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
+
+
 def test_the_launchers_head_may_start_its_workers():
     config = read("aws.yaml")
     policy = json.loads((ROOT / "cluster/aws-head-policy.json").read_text())

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sysconfig
 from importlib import import_module, metadata
 from typing import Any
 
@@ -20,6 +21,11 @@ def why_unusable() -> str | None:
         return f"Triton {version} is older than {_OLDEST[0]}.{_OLDEST[1]}"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton finds no C compiler, which it needs for its launchers"
+    # Debian's own scheme names a folder under /usr/local, where Triton does not look.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    headers = sysconfig.get_paths(scheme)["include"]
+    if not os.path.exists(os.path.join(headers, "Python.h")):
+        return f"Triton finds no Python.h in {headers}; a package such as python3-dev has it"
     return None
 
 
