@@ -17,7 +17,7 @@ from typing import Any
 import typer
 
 from distmono.cli import commands, display, suites
-from distmono.core.errors import InputError, StorageBusy
+from distmono.core.errors import InputError, RayTooSlow, StorageBusy
 
 _DESCRIPTION = """Solve one PDE thousands of times.
 
@@ -74,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except InputError as error:
         display.note(f"error: {error}")
         sys.exit(2)
-    except StorageBusy as error:
+    except (StorageBusy, RayTooSlow) as error:
         display.note(f"error: {error}")
         sys.exit(1)
     except MemoryError as error:

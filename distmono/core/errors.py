@@ -11,3 +11,7 @@ class ConvergenceWarning(RuntimeWarning):
 
 class StorageBusy(OSError):
     """An object store went on refusing requests. The input is not at fault."""
+
+
+class RayTooSlow(TimeoutError):
+    """A private Ray gave up on its own start. The input is not at fault."""

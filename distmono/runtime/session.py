@@ -1,6 +1,7 @@
 """Joining a Ray cluster, or starting a private one."""
 
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -16,7 +17,7 @@ import ray
 from ray.exceptions import AuthenticationError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distmono.core.errors import InputError, StorageBusy
+from distmono.core.errors import InputError, RayTooSlow, StorageBusy
 from distmono.runtime import ray_internals
 from distmono.runtime.worker import plain_input_errors
 
@@ -85,19 +86,21 @@ def embedded() -> Iterator[None]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         # On a busy machine Serve would kill its own proxy for starting slowly.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+        # Ray would likewise give up on its own processes.
+        "RAY_raylet_start_wait_time_s": "120",
+        "RAY_worker_register_timeout_seconds": "300",
     }
     saved = {name: os.environ[name] for name in environment if name in os.environ}
     os.environ.update(environment)
     keep_logs = False
     try:
-        with (
-            ray_internals.loopback_node(folder) as options,
-            _initialised("local", num_gpus=_usable_gpus(), **options),
-        ):
+        with ray_internals.loopback_node(folder) as options, ExitStack() as stack:
+            with _starting(folder):
+                stack.enter_context(_initialised("local", num_gpus=_usable_gpus(), **options))
             yield
     except Exception as error:
         keep_logs = not isinstance(error, InputError | StorageBusy)
-        if keep_logs:
+        if keep_logs and not isinstance(error, RayTooSlow):
             error.add_note(f"Ray's logs are in {folder}")
         raise
     finally:
@@ -106,6 +109,26 @@ def embedded() -> Iterator[None]:
         os.environ.update(saved)
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _starting(folder: str) -> Iterator[None]:
+    """If Ray fails to start in `folder`, end what it left running, and explain a timeout."""
+    try:
+        yield
+    except Exception as error:
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if any(folder in word for word in process.cmdline()):
+                    process.kill()
+        # Ray raises a plain `Exception` or `RuntimeError` for most of these.
+        if isinstance(error, TimeoutError) or re.search("timed out", str(error), re.IGNORECASE):
+            raise RayTooSlow(
+                "Ray did not start in time, most likely because this machine is too busy. Try "
+                "again when it is quieter, or start Ray with `ray start --head` and give "
+                f"--address auto. Its logs are in {folder}"
+            ) from error
+        raise
 
 
 def _usable_gpus() -> int:

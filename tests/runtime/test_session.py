@@ -1,16 +1,20 @@
 """The embedded Ray, seen from outside the process that starts it."""
 
+import itertools
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from distmono import runtime
+from distmono.cli import main
 from distmono.core.errors import InputError
 
 pytestmark = pytest.mark.ray
@@ -82,6 +86,21 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_start_that_is_too_slow_gets_a_message(tmp_path, monkeypatch, capsys, wait_until):
+    """Ray's own loop gives up on a raylet that never registers, here on a faster clock."""
+    clock = itertools.count(step=10)
+    faster = SimpleNamespace(**vars(time) | {"monotonic": lambda: next(clock)})
+    monkeypatch.setattr("ray._private.node.time", faster)
+    monkeypatch.setattr("ray._private.node.Node.start_ray_processes", lambda node: None)
+    before = set(psutil.Process().children())
+    with pytest.raises(SystemExit, match="1"):
+        main(["run", "family", "--out", str(tmp_path / "out")])
+    message = capsys.readouterr().err
+    assert message.startswith("error: Ray did not start in time")
+    shutil.rmtree(message.split()[-1])
+    wait_until(lambda: not any(map(is_alive, set(psutil.Process().children()) - before)), 5)
 
 
 def test_a_cluster_that_does_not_answer_is_bad_input(free_port):
