@@ -64,6 +64,9 @@ class Recording:
     runner: Runner
     folder: str
 
+    def expect(self, fits: int) -> None:
+        self.runner.expect(fits)
+
     def map(
         self,
         label: str,
@@ -75,15 +78,24 @@ class Recording:
         return self.runner.map(label, function, items, gpu=gpu)
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
-        stage, recording = files.join(files.absolute(self.folder), label.split()[-1]), []
-        for fit in fits:
-            name = os.path.splitext(files.storage.name_of(fit.output))[0]
-            folder, stacking = files.join(stage, name), fit.stacking
-            if stacking:
-                run = partial(_run_stack, stacking.run)
-                stacking = replace(stacking, run=run, member=(stacking.member, folder))
-            recording.append(replace(fit, run=partial(_run, fit.run, [folder]), stacking=stacking))
-        self.runner.train(label, recording)
+        stage = files.join(files.absolute(self.folder), label.split()[-1])
+        self.runner.train(label, _recording(stage, fits))
+
+
+def _recording(stage: str, fits: Sequence[StagedFit]) -> list[StagedFit]:
+    """Make each fit, and any that it releases, write its curves to its folder under `stage`."""
+
+    def wrapped(fit: StagedFit) -> StagedFit:
+        name = os.path.splitext(files.storage.name_of(fit.output))[0]
+        folder, stacking, then = files.join(stage, name), fit.stacking, fit.then
+        if stacking:
+            run = partial(_run_stack, stacking.run)
+            stacking = replace(stacking, run=run, member=(stacking.member, folder))
+        if then:
+            fit = replace(fit, then=lambda: _recording(stage, then()))
+        return replace(fit, run=partial(_run, fit.run, [folder]), stacking=stacking)
+
+    return [wrapped(fit) for fit in fits]
 
 
 def _run(run: Callable[[torch.device], None], folders: Sequence[str], device: torch.device) -> None:

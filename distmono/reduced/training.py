@@ -31,7 +31,7 @@ from distmono.trees import Tree, grow
 from distmono.trees.cache import LeafCache
 from distmono.trees.pruning import helpful_splits
 from distmono.work.fingerprints import work_name
-from distmono.work.runner import Runner
+from distmono.work.runner import Runner, StagedFit
 
 SEED_STREAM = 7  # apart from those that the hybrid solver draws from
 
@@ -67,6 +67,7 @@ def train_coarse(
     The bases see five eighths of the samples. The rest train the router, validate, and calibrate
     the bounds on predictions. Each node's files are kept in the folder `work`.
     """
+    runner.expect(settings.leaves or _BASES)
     count = settings.samples or (65536 if isinstance(source, Family) else 1536)
     samples = Samples.of(source, max(16, count), (settings.seed, SEED_STREAM))
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(settings.seed))
@@ -74,15 +75,13 @@ def train_coarse(
     unseen, validation, calibration, training = (
         samples.select(rows) for rows in order.split([held, held, held, len(order) - 3 * held])
     )
-    (chart,) = runner.map("Charting the family", _chart, [training])
-    points = chart.points(training.matrix_weights[:_VOTERS])
-    tree = grow(chart.space, points, settings.leaves or _BASES, 4, None, _FEWEST, settings.seed)
     digest = source.digest if isinstance(source, Family) else None
     identity = samples.terms.digest, samples.weights, samples.loads, digest, settings
     folder = files.join(work, work_name("coarse", *identity))
-    fits = _node_fits(folder, tree, chart, training, validation, settings)
-    splits, outcomes = _fit_levels(tree, fits, runner)
-    tree, nodes = tree.pruned(splits)
+    plan = _BasisPlan(folder, training, validation, settings)
+    runner.train("Fitting bases", plan.first_fits())
+    chart, fits, outcomes = plan.chart, plan.fits, plan.outcomes
+    tree, nodes = plan.tree.pruned(plan.helpful_splits())
     kept = [nodes[leaf] for leaf in tree.leaves]
     inner = _inner_fits([fits[n] for n in kept], [outcomes[n] for n in kept], chart, settings)
     runner.train("Fitting leaves inside the bases", [fit.staged() for fit in inner.values()])
@@ -157,58 +156,85 @@ def _chart(training: Samples) -> Chart:
     return Chart.fit(training.matrix_weights, pilots.matrix_weights, overlaps)
 
 
-def _node_fits(
-    folder: str,
-    tree: Tree,
-    chart: Chart,
-    training: Samples,
-    validation: Samples,
-    settings: CoarseSettings,
-) -> list[BasisFit]:
-    """A `BasisFit` for each node of the tree.
+def _write_chart(training: Samples, path: str, device: torch.device) -> None:
+    with devices.using(device):
+        files.write_tensors(path, _chart(training).tensors())
 
-    A node that no validation sample reaches is validated on its training samples.
+
+class _BasisPlan:
+    """The fits of the chart and of the nodes' bases, each released when what it needs is there.
+
+    The root's basis needs no tree, so the chart is made beside it. A node's children are fitted
+    only if they could be cheaper than it. A `Family`'s root often serves every system, but any
+    other's children begin with the tree, so as not to leave workers idle.
     """
-    reached = (tree.assign(chart.points(part.matrix_weights)) for part in (training, validation))
-    fits = []
-    for node, (rows, judges) in enumerate(zip(*map(tree.members, reached), strict=True)):
-        own = training.select(rows)
-        judged = validation.select(judges[:_JUDGES]) if len(judges) else own.select(slice(_JUDGES))
-        shared = settings.rank * min(_MOST_SHARED, settings.leaves or _LEAVES) if node == 0 else 0
-        fits.append(
-            BasisFit(
-                stem=files.join(folder, str(node)),
-                training=own,
-                validation=judged,
-                share=len(rows) / len(training),
-                rtol=settings.rtol,
-                most=settings.rank,
-                most_shared=max(settings.rank, min(shared, own.largest_inner_rank)),
-                seed=settings.seed + node,
-            )
+
+    chart: Chart
+    tree: Tree
+
+    def __init__(
+        self, folder: str, training: Samples, validation: Samples, settings: CoarseSettings
+    ) -> None:
+        self._folder, self._settings = folder, settings
+        self._training, self._validation = training, validation
+        self._chart_file = files.join(folder, "chart.safetensors")
+        self._has_tree = False
+        self.fits = [self._fit(0, torch.arange(len(training)), torch.arange(len(validation)))]
+        self.outcomes: dict[int, Merit] = {}
+
+    def first_fits(self) -> list[StagedFit]:
+        charting = partial(_write_chart, self._training, self._chart_file)
+        # Its cost puts it first, so that the driver grows the tree while the root is fitted.
+        return [StagedFit(self._chart_file, charting, 2.0, then=self._charted), self._staged(0)]
+
+    def helpful_splits(self) -> set[int]:
+        """The splits that lower the modelled cost."""
+        losses = {node: merit.cost * self.fits[node].share for node, merit in self.outcomes.items()}
+        return helpful_splits(self.tree, losses, sum, lambda split, own: split < _GAIN * own)
+
+    def _charted(self) -> list[StagedFit]:
+        chart = self.chart = Chart.restore(files.read_tensors(self._chart_file))
+        leaves, seed = self._settings.leaves or _BASES, self._settings.seed
+        voters = chart.points(self._training.matrix_weights[:_VOTERS])
+        tree = self.tree = grow(chart.space, voters, leaves, 4, None, _FEWEST, seed)
+        rows, judges = (
+            tree.members(tree.assign(chart.points(part.matrix_weights)))
+            for part in (self._training, self._validation)
         )
-    return fits
+        self.fits += [self._fit(node, rows[node], judges[node]) for node in range(1, len(rows))]
+        self._has_tree = True
+        if not self._training.largest_inner_rank:
+            return [self._staged(child) for child in tree.children[0]]
+        return self._hopeful_children(0)
 
+    def _ended(self, node: int) -> list[StagedFit]:
+        self.outcomes[node] = self.fits[node].outcome()
+        if node == 0 and not self._training.largest_inner_rank:
+            return []
+        return self._hopeful_children(node)
 
-def _fit_levels(
-    tree: Tree, fits: Sequence[BasisFit], runner: Runner
-) -> tuple[set[int], dict[int, Merit]]:
-    """Fit bases level by level; return the splits that lower the cost, and each node's `Merit`.
+    def _hopeful_children(self, node: int) -> list[StagedFit]:
+        merit = self.outcomes.get(node)
+        if not self._has_tree or merit is None or merit.floor >= _GAIN * merit.cost:
+            return []
+        after = self._chart_file, self.fits[node].staged().output
+        return [replace(self._staged(child), after=after) for child in self.tree.children[node]]
 
-    A node's children are fitted only if they could be cheaper than it.
+    def _staged(self, node: int) -> StagedFit:
+        return replace(self.fits[node].staged(), then=partial(self._ended, node))
 
-    A `Family`'s root is fitted alone, since it often serves every system. Any other goes with its
-    children, so as not to leave the other workers idle.
-    """
-    outcomes, depths = dict[int, Merit](), tree.depths()
-    level = [0] if fits[0].training.largest_inner_rank else [0, *tree.children[0]]
-    while level:
-        label = f"Fitting bases to depth {depths[level[-1]]}"
-        runner.train(label, [fits[node].staged() for node in level])
-        outcomes |= {node: fits[node].outcome() for node in level}
-        hopeful = [node for node in level if outcomes[node].floor < _GAIN * outcomes[node].cost]
-        level = [
-            child for node in hopeful for child in tree.children[node] if child not in outcomes
-        ]
-    losses = {node: merit.cost * fits[node].share for node, merit in outcomes.items()}
-    return helpful_splits(tree, losses, sum, lambda split, own: split < _GAIN * own), outcomes
+    def _fit(self, node: int, rows: torch.Tensor, judges: torch.Tensor) -> BasisFit:
+        """A node that no validation sample reaches is validated on its training samples."""
+        settings, own = self._settings, self._training.select(rows)
+        judged = self._validation.select(judges[:_JUDGES]) if len(judges) else own
+        shared = settings.rank * min(_MOST_SHARED, settings.leaves or _LEAVES) if node == 0 else 0
+        return BasisFit(
+            stem=files.join(self._folder, str(node)),
+            training=own,
+            validation=judged.select(slice(_JUDGES)),
+            share=len(rows) / len(self._training),
+            rtol=settings.rtol,
+            most=settings.rank,
+            most_shared=max(settings.rank, min(shared, own.largest_inner_rank)),
+            seed=settings.seed + node,
+        )

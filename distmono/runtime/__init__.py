@@ -4,7 +4,7 @@ Ray's helper processes import this package too, so importing it loads neither to
 """
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,12 +30,18 @@ def connect(
         gpus: The share of a GPU for each training worker. By default 1, if the cluster has any.
         workers: How many workers. By default as many as the cluster has room for.
     """
+    import ray
+
     from distmono.runtime import resources, session
     from distmono.runtime.runner import RayRunner
 
+    ray_stays = ray.is_initialized()
     with session.attach(address):
         demand = resources.Demand.checked(gpus, workers)
         if storage:
             resources.check_shared(storage)
-        with closing(RayRunner(demand, progress or (lambda label, done, total: None))) as runner:
+        runner = RayRunner(demand, progress or (lambda label, done, total: None))
+        try:
             yield runner
+        finally:
+            runner.close(ray_stays)

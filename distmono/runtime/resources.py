@@ -32,6 +32,10 @@ def possible() -> list[Resources]:
     )
 
 
+def autoscales() -> bool:
+    return bool(autoscaler.most_nodes())
+
+
 def total(nodes: list[Resources], name: str) -> float:
     return sum(node.get(name, 0) for node in nodes)
 

@@ -2,17 +2,30 @@
 
 import os
 import sys
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayTaskError
 
 from distmono.core.errors import InputError, StorageBusy
 
 if TYPE_CHECKING:
     import torch
+
+
+class Done(NamedTuple):
+    """What a task or fit returned, or its exception if it `failed`; and who ran it, and when."""
+
+    value: Any
+    worker: str
+    start: float
+    end: float
+    failed: bool = False
 
 
 def use_one_thread() -> None:
@@ -51,6 +64,40 @@ def call(function: Callable[[Any], Any], item: Any) -> Any:
 
     with devices.using(device()):
         return function(item)
+
+
+def task(function: Callable[[Any], Any], item: Any) -> Done:
+    start = time.time()
+    return Done(call(function, item), _own_name(), start, time.time())
+
+
+def attempted(work: Callable[[], Any], passing: type[Exception]) -> Done:
+    """Run `work`, and return its result or its exception, unless that is of the kind `passing`.
+
+    The value is pickled, so that the actor which passes it on need not import its modules.
+    """
+    start, failed = time.time(), True
+    try:
+        value, failed = cloudpickle.dumps(work()), False
+    except passing:
+        raise
+    except (InputError, StorageBusy) as error:
+        value = cloudpickle.dumps(error)
+    except Exception:
+        value = cloudpickle.dumps(RuntimeError(f"a worker failed:\n{traceback.format_exc()}"))
+    return Done(value, _own_name(), start, time.time(), failed)
+
+
+def opened(done: Done) -> Any:
+    """Return the value of an attempt, or raise its exception."""
+    value = cloudpickle.loads(done.value)
+    if done.failed:
+        raise value
+    return value
+
+
+def _own_name() -> str:
+    return f"{ray.util.get_node_ip_address()}, process {os.getpid()}"
 
 
 @contextmanager

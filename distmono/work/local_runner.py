@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from distmono import files
 from distmono.core import devices
-from distmono.work.runner import Item, Progress, Result, StagedFit, silent, stacked
+from distmono.work import timeline
+from distmono.work.agenda import Agenda
+from distmono.work.runner import Item, Progress, Result, StagedFit, silent
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,9 @@ class LocalRunner:
     """Runs everything in this process, one piece after another."""
 
     progress: Progress = silent
+
+    def expect(self, fits: int) -> None:
+        pass
 
     def map(
         self,
@@ -22,14 +26,19 @@ class LocalRunner:
         *,
         gpu: bool = False,
     ) -> Iterator[Result]:
+        stage = timeline.begin(label)
         self.progress(label, 0, len(items))
-        for done, item in enumerate(items, 1):
-            result = function(item)
-            self.progress(label, done, len(items))
+        for number, item in enumerate(items):
+            with stage.waiting(), timeline.paused():
+                result = function(item)
+            stage.spans.append(timeline.Span(timeline.DRIVER, *stage.waits[-1], [str(number)]))
+            self.progress(label, number + 1, len(items))
             yield result
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
-        device = devices.resolve()
-        unfinished = [fit for fit in fits if not files.exists(fit.output)]
-        pieces = stacked(unfinished, workers=1, gpu=device.type == "cuda")
-        list(self.map(label, lambda piece: piece.run(device), pieces))
+        device, agenda = devices.resolve(), Agenda(label, fits, self.progress)
+        while agenda.ready:
+            for piece in agenda.take(workers=1, gpu=device.type == "cuda"):
+                with agenda.stage.waiting(), timeline.paused():
+                    piece.run(device)
+                agenda.finish(piece, timeline.DRIVER, *agenda.stage.waits[-1])

@@ -13,8 +13,8 @@ from distmono.work.progress import Progress as Progress
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A worker needs this many grid points in each step to repay the exchange of its gradient.
-_CPU_POINTS, _GPU_POINTS = 2**13, 2**15
+# A GPU needs this many grid points in each step to repay the exchange of its gradient.
+_GPU_POINTS = 2**15
 
 
 def silent(label: str, done: int, total: int) -> None:
@@ -45,6 +45,13 @@ class StagedFit:
     `run` writes the file `output` last and atomically. Its presence therefore marks the fit as
     finished, and a runner skips it. A fit that gives its `batch`, as the number of samples and
     the points in each, can be split: every member of a `Team` then calls `run`.
+
+    Attributes:
+        then: Called in the driver once the fit has finished. The fits that it returns join the
+            stage. Which they are must not depend on the order in which fits end.
+        after: The outputs of the stage's fits that had to finish before this one could begin.
+            By default it is the fit that released it.
+        stack: The fits that this one merges, if `stacked` made it.
     """
 
     output: str
@@ -52,13 +59,22 @@ class StagedFit:
     cost: float = 1.0
     stacking: Stacking | None = None
     batch: tuple[int, int] | None = None
+    then: Callable[[], Sequence["StagedFit"]] | None = None
+    after: tuple[str, ...] = ()
+    stack: tuple["StagedFit", ...] = ()
+
+    @property
+    def fits(self) -> tuple["StagedFit", ...]:
+        return self.stack or (self,)
 
     def most_workers(self, gpus: float) -> int:
         """Return the most workers that this fit can keep busy, if each has `gpus` of a GPU."""
-        if self.batch is None or 0 < gpus < 1:  # Shares of one GPU would only take turns.
+        # Shares of one GPU would only take turns. CPUs gain too little, whether they split each
+        # batch or take whole ones for fewer steps.
+        if self.batch is None or gpus < 1:
             return 1
         samples, points = self.batch
-        return max(1, min(samples, samples * points // (_GPU_POINTS if gpus else _CPU_POINTS)))
+        return max(1, min(samples, samples * points // _GPU_POINTS))
 
 
 def stacked(fits: Sequence[StagedFit], workers: int, gpu: bool = False) -> list[StagedFit]:
@@ -76,7 +92,9 @@ def stacked(fits: Sequence[StagedFit], workers: int, gpu: bool = False) -> list[
         for start in range(count):
             (first, dearest), own = rest[start], rest[start::count]
             run = partial(first.run, [stacking.member for stacking, _ in own])
-            pieces.append(StagedFit(dearest.output, run, sum(fit.cost for _, fit in own)))
+            stack = tuple(fit for _, fit in own)
+            cost = sum(fit.cost for fit in stack)
+            pieces.append(StagedFit(dearest.output, run, cost, stack=stack))
     return sorted(pieces, key=lambda fit: -fit.cost)
 
 
@@ -90,6 +108,9 @@ def team_sizes(fits: Sequence[StagedFit], workers: int, gpus: float) -> list[int
 
 
 class Runner(Protocol):
+    def expect(self, fits: int) -> None:
+        """Say that about so many fits will come, so that their workers can start meanwhile."""
+
     def map(
         self,
         label: str,
@@ -104,4 +125,4 @@ class Runner(Protocol):
         """
 
     def train(self, label: str, fits: Sequence[StagedFit]) -> None:
-        """Run every unfinished fit."""
+        """Run every unfinished fit, and those that they release, each as soon as it may begin."""

@@ -62,7 +62,7 @@ def test_spare_workers_join_the_fits_that_would_end_last(plans, spare):
         (f.cost / n for f, n in zip(fits, sizes, strict=True) if n < f.batch[0]), default=0
     )
     assert all(f.cost / (n - 1) >= longest for f, n in zip(fits, sizes, strict=True) if n > 1)
-    assert team_sizes(fits, 99, 0.5) == [1] * len(fits)
+    assert team_sizes(fits, 99, 0.5) == team_sizes(fits, 99, 0) == [1] * len(fits)
 
 
 @pytest.mark.parametrize(

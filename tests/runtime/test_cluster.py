@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -26,10 +27,10 @@ from distmono.hybrid.settings import HybridSettings
 from distmono.hybrid.training import train_hybrid
 from distmono.job.config import DataSection
 from distmono.job.simulation import simulate
+from distmono.runtime import crew, tasks
 from distmono.runtime import runner as ray_runner
-from distmono.runtime.stage import StageActor
 from distmono.solvers import spreading
-from distmono.work import team
+from distmono.work import team, timeline
 from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import StagedFit, team_sizes
 
@@ -105,7 +106,7 @@ def holds_workers():
     return any(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
 
 
-def test_each_fit_gets_its_own_actor_and_later_stages_reuse_them(cluster, tmp_path):
+def test_each_fit_gets_its_own_actor_and_later_stages_reuse_them(cluster, tmp_path, wait_until):
     def refuse(device):
         record(tmp_path, "bad", None, device)
         raise InputError("this shard is refused")
@@ -115,6 +116,8 @@ def test_each_fit_gets_its_own_actor_and_later_stages_reuse_them(cluster, tmp_pa
         return [files.read_json(f"{tmp_path}/{name}") for name in names]
 
     with runtime.connect(cluster.address, gpus=0.5) as runner:
+        runner.expect(9)
+        wait_until(holds_workers)
         places = stage("abcd")
         assert len({place["pid"] for place in places}) == 4
         assert list(Counter(place["node"] for place in places).values()) == [2, 2]
@@ -122,15 +125,36 @@ def test_each_fit_gets_its_own_actor_and_later_stages_reuse_them(cluster, tmp_pa
         assert stage("efg") == places[:3]
         assert stage("hijk") == places
 
+        # Tasks with a GPU run there too, so that no process is ever handed a second one.
+        found = runner.map("", lambda _: whereabouts(), range(12), gpu=True)
+        assert all(place in places for place in found)
+
+        # A child begins when its parent ends, while a fit of the parent's level still runs.
+        parent = replace(fit(tmp_path, "parent"), then=lambda: [fit(tmp_path, "child")])
+        with timeline.recording() as recorded:
+            runner.train("fits", [parent, fit(tmp_path, "aunt", wait_for=f"{tmp_path}/child")])
+        spans = {os.path.basename(span.makes[0]): span for span in recorded.stages[0].spans}
+        assert spans["parent"].end <= spans["child"].start < spans["aunt"].end
+        assert spans["child"].after == [parent.output]
+        assert spans["aunt"].worker != spans["child"].worker
+
         # A fit's own error is raised, and not retried.
         bad = StagedFit(f"{tmp_path}/never", refuse)
         with pytest.raises(InputError, match=r"^this shard is refused$"):
-            runner.train("fits", [bad, fit(tmp_path, "l"), fit(tmp_path, "m")])
+            runner.train("fits", [bad, fit(tmp_path, "l"), fit(tmp_path, "m", wait_for="never")])
         assert starts(tmp_path)["bad"] == 1
         assert not holds_workers()
 
 
-def test_tasks_that_suit_a_gpu_take_one_unless_the_cpu_is_asked_for(cluster):
+def test_tasks_that_suit_a_gpu_take_one_unless_the_cpu_is_asked_for(cluster, tmp_path):
+    def dies_once(number):
+        if number == 3 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        if number == 7:
+            raise InputError("seven is refused")
+        return number
+
     def held(runner, gpu):
         return {one["gpus"] for one in runner.map("", lambda _: whereabouts(), range(2), gpu=gpu)}
 
@@ -139,6 +163,11 @@ def test_tasks_that_suit_a_gpu_take_one_unless_the_cpu_is_asked_for(cluster):
         assert held(runner, False) == {"[]"}
         with devices.using("cpu"):
             assert held(runner, True) == {"[]"}
+        results = runner.map("", dies_once, range(20), gpu=True)
+        assert [next(results) for _ in range(7)] == list(range(7))
+        with pytest.raises(InputError, match=r"^seven is refused$"):
+            next(results)
+    assert (tmp_path / "died").exists()
 
 
 def test_a_team_that_loses_a_member_starts_again(cluster, tmp_path, wait_until):
@@ -162,12 +191,12 @@ def test_a_team_that_loses_a_member_starts_again(cluster, tmp_path, wait_until):
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
 
 
-def test_a_stage_that_finds_no_room_says_so_and_keeps_none(cluster, tmp_path):
-    runs = [fit(tmp_path, name).run for name in "abc"]
+def test_workers_that_find_no_room_say_so_and_keep_none(cluster, tmp_path):
     with runtime.connect(cluster.address):
-        stage = ray.remote(StageActor).options(num_cpus=0).remote()
-        running = stage.run.remote([ray.put(run) for run in runs], [1] * 3, gpus=1, patience=0.5)
-        assert ray.get(running).kind == "no room"
+        dispatcher = ray.remote(crew.Dispatcher).options(num_cpus=0).remote()
+        ray.get(dispatcher.hire.remote(3, gpus=1, patience=0.5, linger=None))
+        ray.get(dispatcher.add.remote([crew.Piece(0, [ray.put(fit(tmp_path, "a").run)])]))
+        assert ray.get(dispatcher.result.remote(0)).kind == "no room"
         assert not holds_workers()
     assert not starts(tmp_path)
 
@@ -284,7 +313,7 @@ def test_a_program_gets_its_local_results_from_the_cluster(cluster, bucket, monk
     system = DARCY.system(DARCY.draw(12, 0)["a"].numpy(), 1.0)
     burgers = dm.Burgers(dm.Grid(16, "periodic"))
     # One expert with enough in a batch for two workers.
-    x = np.random.default_rng(0).normal(size=(40, 32, 32))
+    x = np.random.default_rng(0).normal(size=(40, 64, 64))
     options = {"expert": "fno", "options": {"width": 4, "modes": 4}, "leaves": 1, "steps": 12}
 
     def work():
@@ -298,7 +327,7 @@ def test_a_program_gets_its_local_results_from_the_cluster(cluster, bucket, monk
         ray_runner, "team_sizes", lambda *a: teams.append(team_sizes(*a)) or teams[-1]
     )
     with runtime.connect(cluster.address):
-        with dm.cluster(workers=2, gpus=0, storage=f"{bucket}/work"):
+        with dm.cluster(workers=2, storage=f"{bucket}/work"):
             there = work()
         assert ray.is_initialized()
         assert not holds_workers()
@@ -315,7 +344,7 @@ def test_a_program_gets_its_local_results_from_the_cluster(cluster, bucket, monk
 
 def test_a_task_is_sent_its_slice_and_not_the_whole_batch():
     system = DARCY.system(DARCY.draw(200, 0)["a"].numpy(), 1.0)
-    part = ray.cloudpickle.dumps(ray_runner._Compact(system.select(slice(2))))
+    part = ray.cloudpickle.dumps(tasks.Compact(system.select(slice(2))))
     assert len(part) < len(ray.cloudpickle.dumps(system)) / 20
     np.testing.assert_allclose(
         dm.solve(ray.cloudpickle.loads(part)).u, dm.solve(system).u[:2], 1e-6
@@ -329,8 +358,8 @@ def test_a_simulator_runs_in_tasks(cluster, tmp_path):
     )
     data = DataSection.of(simulator="own:draw", samples=12, folder=str(tmp_path))
     out, failures = f"{tmp_path}/data.parquet", f"{tmp_path}/failures.json"
-    with runtime.connect(cluster.address) as tasks:
-        simulate(data, out, failures, str(tmp_path), tasks)
+    with runtime.connect(cluster.address) as runner:
+        simulate(data, out, failures, str(tmp_path), runner)
     x = np.array([np.random.default_rng([0, number]).random() for number in range(12)])
     assert files.read_arrays(out)["x"].tolist() == x[x > 0.2].tolist()
     assert [one["sample"] for one in files.read_json(failures)] == [*np.flatnonzero(x <= 0.2)] != []
