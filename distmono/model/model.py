@@ -18,6 +18,7 @@ from distmono.core.errors import InputError
 from distmono.core.plots import check_sample, draw, figure
 from distmono.mixture import MoNO
 from distmono.model import folder as model_folder
+from distmono.model.exporting.checks import check_target
 from distmono.model.migrations import migrated
 from distmono.model.paths import ACCELERATORS, Forced, paths, verified_outputs
 from distmono.model.predictors.bases import BasesPredictor
@@ -78,10 +79,11 @@ class Model:
         parts += [f"the accelerator {one.name}" for one in self.accelerators]
         return f"Model({' and '.join(parts)})"
 
-    def predicting(self) -> Predictor:
-        """The predictor, for a caller that needs one."""
+    def predicting(self, field: bool = True) -> Predictor:
+        """The predictor, for a caller that needs one, and perhaps its outputs without the field."""
         if self.predictor is None:
             raise InputError("this model has no mixture: it can solve, but not predict")
+        self.predictor.output(field)
         return self.predictor
 
     @property
@@ -113,7 +115,7 @@ class Model:
         `Family`'s model gives only its `outputs`, (samples, outputs).
         """
         wanted = Wanted(judged=False, shape=shape, field=field, device=self.device)
-        return _like(x, self.predicting().answer(x, wanted).y)
+        return _like(x, self.predicting(field).answer(x, wanted).y)
 
     def answer(
         self,
@@ -131,7 +133,7 @@ class Model:
         """
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
         wanted = Wanted(leaf=leaves, shape=shape, field=field, device=self.device)
-        answer = self.predicting().answer(x, wanted)
+        answer = self.predicting(field).answer(x, wanted)
         return Prediction(*(_like(x, part) for part in answer.arrays().values()))
 
     def assign(self, x: InputArrays) -> tuple[Any, Any]:
@@ -141,6 +143,7 @@ class Model:
 
     def export(self, file: str | os.PathLike[str]) -> None:
         """Write the tree and its leaves as one `.onnx` file, for inputs on the training grid."""
+        check_target(os.fspath(file))
         self.predicting().export(os.fspath(file))
 
     def plot(self, x: InputArrays, y: Array | None = None, sample: int = 0) -> "Figure":

@@ -51,6 +51,8 @@ _OPERATORS: dict[type, Callable[..., Tensor]] = {
     ast.UAdd: operator.pos,
     ast.USub: operator.neg,
 }
+_NAMES = {function: function.__name__ for function in _OPERATORS.values()}
+_NAMES |= {function: name for name, function in FUNCTIONS.items()}
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?[jJ]?"
 _NAME = r"[^\W\d]\w*"
@@ -100,6 +102,27 @@ class Formula:
     def __call__(self, values: Mapping[str, Tensor]) -> Tensor:
         """Return the formula's value, which has no axes if it is a constant."""
         return _evaluated(self._term, values)
+
+    def translated(
+        self,
+        values: Mapping[str, Any],
+        constant: Callable[[complex], Any],
+        operations: Mapping[str, Callable[..., Any]],
+    ) -> Any:
+        """Evaluate the formula in another arithmetic, such as that of an ONNX graph.
+
+        `operations` go by their names in `FUNCTIONS` and in Python's `operator`. A constant real
+        exponent is passed as a float.
+        """
+
+        def value(term: _Term) -> Any:
+            if isinstance(term, _Operation):
+                return operations[_NAMES[term.function]](*map(value, term.operands))
+            if isinstance(term, Tensor):
+                return constant(term.item())
+            return values[term] if isinstance(term, str) else term
+
+        return value(self._term)
 
 
 def is_name(name: object) -> bool:

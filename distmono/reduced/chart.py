@@ -72,6 +72,12 @@ class Chart:
     def middle(self) -> Tensor:
         return (self.low + self.high) / 2
 
+    @property
+    def familiar_range(self) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value of each part that is not `outside`."""
+        margin = _MARGIN * (self.high - self.low) + 1e-9 * self.high.abs()
+        return self.low - margin, self.high + margin
+
     def points(self, weights: Tensor) -> Tensor:
         """The tree's inputs, (samples, 1, 2 terms)."""
         values = self._values(weights) - self.middle
@@ -83,9 +89,8 @@ class Chart:
 
     def outside(self, weights: Tensor) -> Tensor:
         """Marks the samples with some weight beyond its range in training."""
-        values = self._values(weights)
-        margin = _MARGIN * (self.high - self.low) + 1e-9 * self.high.abs()
-        return ((values < self.low - margin) | (values > self.high + margin)).any(1)
+        values, (least, greatest) = self._values(weights), self.familiar_range
+        return ((values < least) | (values > greatest)).any(1)
 
     def _values(self, weights: Tensor) -> Tensor:
         parts = _parts(weights)

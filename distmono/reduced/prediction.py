@@ -17,7 +17,7 @@ from distmono.trees import Prediction, bounds
 
 _BLOCK_VALUES = 2**22
 _EXACT_RTOL = 1e-3  # of the error, which the bound needs to a digit or two
-_LEAST_RESIDUAL = 1e-15
+LEAST_RESIDUAL = 1e-15
 
 
 class _Found(NamedTuple):
@@ -149,7 +149,7 @@ def _bases_of(bases: ReducedBases, leaves: Tensor) -> Tensor:
 
 
 def _logarithm(residual: Tensor) -> Tensor:
-    return residual.clamp_min(_LEAST_RESIDUAL).log()
+    return residual.clamp_min(LEAST_RESIDUAL).log()
 
 
 def _checked(leaf: Tensor, samples: int, count: int) -> Tensor:

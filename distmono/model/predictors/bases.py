@@ -19,7 +19,6 @@ from distmono.model.predictors.predictor import (
     Predictor,
     Saved,
     Wanted,
-    refuse_outputs_alone,
     relative_errors,
 )
 from distmono.problems import Family, family_inputs
@@ -53,13 +52,16 @@ class BasesPredictor(Predictor):
             return [Port("parameters", (len(names),), labels=names)]
         return [Port("weights", (self.family.count,))]
 
-    def output(self, field: bool = True) -> Port:
-        is_complex = self.bases.signature.complex
-        if field:
-            return Port("y", (self.family.terms.size,), is_complex)
-        if (outputs := self.family.outputs) is None:
-            raise refuse_outputs_alone()
-        return Port("outputs", outputs.shape[:1], is_complex or outputs.dtype.kind == "c")
+    @property
+    def y(self) -> Port:
+        return Port("y", (self.family.terms.size,), self.bases.signature.complex)
+
+    @property
+    def outputs_alone(self) -> Port | None:
+        outputs = self.family.outputs
+        if outputs is None:
+            return None
+        return Port("outputs", outputs.shape[:1], self.y.complex or outputs.dtype.kind == "c")
 
     def assign(self, x: Any, device: Device = "auto") -> tuple[Tensor, Tensor]:
         return prediction.assign(self.bases, self.family, self._weights(x, device))
@@ -121,6 +123,30 @@ class BasesPredictor(Predictor):
                 answer = self.answer({"weights": weights[rows]}, wanted)
                 yield relative_errors(answer.y, arrays.read(key, rows), key), answer
 
+    def export(self, file: str) -> None:
+        from distmono.model.exporting.bases import export  # It needs onnx, which is optional.
+
+        export(self.bases, self.family, file)
+
+    def summary(self) -> dict[str, str]:
+        family, ranks = self.family, self.bases.leaf_ranks
+        if family.parameters is None:
+            lines = {"weights": f"{family.count}"}
+        else:
+            ranges = (
+                f"{name} {low:g} to {high:g}" for name, (low, high) in family.parameters.items()
+            )
+            lines = {"parameters": ", ".join(ranges), "formulas": ", ".join(family.formulas)}
+        lines["unknowns"] = f"{family.terms.size:,}" + (", complex" if self.y.complex else "")
+        if family.outputs is not None:
+            lines["outputs"] = f"{family.outputs.shape[0]:,}"
+        lines["bases"] = _ranks([facts.rank for facts in self.bases.facts])
+        lines["leaves"] = _ranks(ranks)
+        powers = {"the field": self.bases.power, "the outputs": self.bases.output_power}
+        bounded = [name for name, power in powers.items() if power is not None]
+        lines["error bounds"] = f"on {' and '.join(bounded)}" if bounded else "none"
+        return lines
+
     def info(self) -> dict[str, Any]:
         return super().info() | {"leaves": len(self.bases.leaf_ranks)}
 
@@ -133,3 +159,10 @@ class BasesPredictor(Predictor):
         if found is None:
             raise ValueError("it lacks the family or the bases that predict")
         return found
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    least, greatest = min(ranks), max(ranks)
+    if least == greatest:
+        return f"{len(ranks):,}, of rank {least}"
+    return f"{len(ranks):,}, of ranks {least} to {greatest}"

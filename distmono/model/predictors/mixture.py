@@ -13,7 +13,8 @@ from distmono import files, problems
 from distmono.core.arrays import Fields
 from distmono.core.devices import Device
 from distmono.mixture import Encoding, MoNO
-from distmono.model.predictors import mixture_export, mixture_files
+from distmono.model.exporting.mixture import export
+from distmono.model.predictors import mixture_files
 from distmono.model.predictors.mixture_guess import MixtureGuess
 from distmono.model.predictors.predictor import (
     Note,
@@ -21,7 +22,6 @@ from distmono.model.predictors.predictor import (
     Predictor,
     Saved,
     Wanted,
-    refuse_outputs_alone,
     shown,
     wrong_shape,
 )
@@ -44,9 +44,8 @@ class MixturePredictor(Predictor):
     def inputs(self) -> Sequence[Port]:
         return [_port(part.key, part) for part in self.mono.source.parts]
 
-    def output(self, field: bool = True) -> Port:
-        if not field:
-            raise refuse_outputs_alone()
+    @property
+    def y(self) -> Port:
         return _port("y", self.mono.target)
 
     @property
@@ -61,8 +60,6 @@ class MixturePredictor(Predictor):
         return self._taking(x).assign(x, device)
 
     def answer(self, x: Any, wanted: Wanted) -> Prediction:
-        if not wanted.field:
-            raise refuse_outputs_alone()
         return self._taking(x).answer(x, wanted.leaf, wanted.shape, wanted.judged, wanted.device)
 
     def _taking(self, x: Any) -> MoNO:
@@ -85,7 +82,6 @@ class MixturePredictor(Predictor):
         return x
 
     def values(self, x: Fields, field: bool = True) -> int:
-        self.output(field)
         arrays = [x[name] for name in self.request_names(list(x))]
         # An output that shares an input's axes grows with it.
         growth = max(one[0].size / port.size for one, port in zip(arrays, self.inputs, strict=True))
@@ -95,7 +91,6 @@ class MixturePredictor(Predictor):
     def blocks(
         self, data: files.Excerpt, keys: Sequence[str], wanted: Wanted, note: Note
     ) -> tuple[int, Iterator[Fields]]:
-        self.output(wanted.field)
         with files.about(str(data)):
             self.check_keys(keys or self.mono.source.keys)
         return mixture_files.blocks(self.mono, data, keys, wanted.shape, note)
@@ -103,7 +98,6 @@ class MixturePredictor(Predictor):
     def errors(
         self, data: Any, keys: Sequence[str], y: str | None, wanted: Wanted, note: Note
     ) -> Iterator[tuple[Tensor, Prediction]]:
-        self.output(wanted.field)
         return mixture_files.errors(self.mono, data, keys, y, wanted.device, note)
 
     def accelerators(self, problem: Any) -> list[Accelerator]:
@@ -112,7 +106,7 @@ class MixturePredictor(Predictor):
         return []
 
     def export(self, file: str) -> None:
-        mixture_export.export(self.mono, file)
+        export(self.mono, file)
 
     def info(self) -> dict[str, Any]:
         return self.mono.info()

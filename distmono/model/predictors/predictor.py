@@ -47,7 +47,7 @@ class Wanted(NamedTuple):
         judged: If false, the answer's `unfamiliar` and `error` may be None.
         leaf: Each sample's leaf, as `assign` gave it, in place of the tree's choice.
         shape: The grid of the answer, if it is to differ from the usual one.
-        field: If false, `y` holds only a problem's outputs.
+        field: If false, the answer is that of `Predictor.outputs_alone`.
     """
 
     judged: bool = True
@@ -90,9 +90,10 @@ class Predictor(ABC):
     @abstractmethod
     def inputs(self) -> Sequence[Port]: ...
 
+    @property
     @abstractmethod
-    def output(self, field: bool = True) -> Port:
-        """The answer's `y`, under the name that it has in files and in the service's replies."""
+    def y(self) -> Port:
+        """The answer, under the name that it has in files and in the service's replies."""
 
     @abstractmethod
     def assign(self, x: Any, device: Device = "auto") -> tuple[Tensor, Tensor]:
@@ -110,6 +111,18 @@ class Predictor(ABC):
     @abstractmethod
     def restore(cls, saved: Saved) -> Self: ...
 
+    @property
+    def outputs_alone(self) -> Port | None:
+        """What it answers in place of `y` if the field is not wanted, if it can."""
+        return None
+
+    def output(self, field: bool = True) -> Port:
+        """The port of the answer. Raises `InputError` if the field cannot be left out."""
+        port = self.y if field else self.outputs_alone
+        if port is None:
+            raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
+        return port
+
     def contents(self) -> Iterator[tuple[str, bytes]]:
         """Its files, as pairs of a name inside the model's folder and the bytes."""
         return iter(())
@@ -118,12 +131,12 @@ class Predictor(ABC):
         """Its entries in `Model.info`, as JSON values."""
         return {
             "inputs": [_summary(port) for port in self.inputs],
-            "output": _summary(self.output()),
+            "output": _summary(self.y),
         }
 
     def summary(self) -> dict[str, str]:
         """The lines that `distmono info` prints about it, by their headings."""
-        return {"input": "; ".join(map(shown, self.inputs)), "output": shown(self.output())}
+        return {"input": "; ".join(map(shown, self.inputs)), "output": shown(self.y)}
 
     def export(self, file: str) -> None:
         """Write it as one ONNX file."""
@@ -207,10 +220,6 @@ def relative_errors(found: Tensor, labels: Any, name: str) -> Tensor:
     return ratio(norm(found - exact), norm(exact)).where(norm(found).isfinite(), math.inf)
 
 
-def refuse_outputs_alone() -> InputError:
-    return InputError("field=False keeps only outputs, so it needs a Family with outputs=")
-
-
 def wrong_shape(name: str, shape: tuple[int, ...], port: Port) -> InputError:
     return InputError(f"{name} has shape {shape}, but the model takes {_axes(port)}")
 
@@ -224,4 +233,5 @@ def _axes(port: Port) -> str:
 
 
 def _summary(port: Port) -> dict[str, Any]:
-    return {"key": port.name, "shape": list(port.shape), "complex": port.complex}
+    summary = {"key": port.name, "shape": list(port.shape), "complex": port.complex}
+    return summary | ({"labels": list(port.labels)} if port.labels else {})

@@ -3,7 +3,6 @@
 import io
 import math
 import warnings
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,21 +13,16 @@ from distmono import files
 from distmono.backends.torch.mixture import Perceptron
 from distmono.core.errors import InputError
 from distmono.mixture import Encoding, MoNO
+from distmono.model.exporting import checks
 
 _OPSET = 17
-_MOST_BYTES = 1 << 31  # Protocol buffers hold no more.
 _MOST_CHECKED = 256
 _TOLERANCE = 1e-3
 
 
 def export(mono: MoNO, file: str) -> None:
     """Write a mixture to an ONNX `file`, after checking that onnxruntime reproduces its answers."""
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise InputError("exporting needs: pip install 'distmono[onnx]'")
-    if not files.storage.name_of(file).lower().endswith(".onnx"):
-        raise InputError(f"cannot export to {files.storage.shown(file)}; end its name in .onnx")
-    if mono.info()["total_bytes"] >= _MOST_BYTES:
-        raise InputError("the experts take over 2 GiB, which one ONNX file cannot hold")
+    checks.check_size(mono.info()["total_bytes"], "the experts")
     examples, content = _examples(mono), io.BytesIO()
     outputs = ["y", "leaf", "unfamiliar"]
     if mono.bound is not None:
@@ -137,15 +131,11 @@ def _check(mono: MoNO, content: bytes, examples: dict[str, Tensor]) -> None:
 
     A trace may have frozen an expert's batch size or one of its branches.
     """
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        y, leaf = session.run(["y", "leaf"], {name: x.numpy() for name, x in examples.items()})
-    except Exception as error:  # Its errors have no common class.
+        answers = checks.answers_of(content, {name: x.numpy() for name, x in examples.items()})
+    except RuntimeError as error:
         raise _unfit(mono, str(error)) from error
+    y, leaf = answers["y"], answers["leaf"]
     parts = zip(mono.source.parts, examples.values(), strict=True)
     wanted = mono.answer({p.key: torch.view_as_complex(x) if p.complex else x for p, x in parts})
     found = torch.from_numpy(y)

@@ -1,0 +1,1 @@
+"""Predictors as ONNX files. Each is checked with onnxruntime before it is written."""
