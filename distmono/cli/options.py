@@ -26,6 +26,9 @@ Workers = Annotated[
 MemoryMb = Annotated[
     float | None, typer.Option(help="Most MiB of experts in memory. Default: no limit.")
 ]
+NoField = Annotated[
+    bool, typer.Option("--no-field", help="For a family: keep only its outputs, not the fields.")
+]
 Gpus = Annotated[
     float | None,
     typer.Option(min=0, help="GPUs a worker: 1, a share such as 0.25, or 0. Default: 1 if any."),

@@ -22,7 +22,7 @@ from distmono.files.documents import (
 )
 from distmono.files.excerpts import Excerpt
 from distmono.files.locks import sole_writer
-from distmono.files.matrices import read_array, read_matrix, read_system
+from distmono.files.matrices import read_array, read_matrix, read_sparse, read_system
 from distmono.files.storage import (
     about,
     absolute,

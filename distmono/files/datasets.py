@@ -36,7 +36,7 @@ _FORMATS = {
     ".tsv": "csv",
     ".txt": "csv",
 }
-_WRITABLE = (".npz", ".h5", ".hdf5", ".mat", ".parquet")
+_WRITABLE = (".npz", ".h5", ".hdf5", ".mat", ".parquet", ".csv")
 _WRITTEN_WHOLE = (".npz", ".mat")
 
 
@@ -226,8 +226,8 @@ def check_writable_format(path: str) -> None:
 def array_writer(path: str, samples: int = 0) -> Iterator[ArrayWriter]:
     """Yield an `ArrayWriter`, whose file appears at `path` when the `with` block ends.
 
-    HDF5 and Parquet are streamed; other formats are held in memory until then. If the number of
-    `samples` to come is given, a file that will not fit there is refused at its first block.
+    HDF5, Parquet and CSV are streamed; other formats are held in memory until then. If the number
+    of `samples` to come is given, a file that will not fit there is refused at its first block.
     """
     check_writable_format(path)
     with storage.staged(path) as draft, _format(extension(path)).writer(draft) as write:

@@ -17,13 +17,14 @@ import numpy as np
 from distmono.core import limits, memory
 from distmono.core.errors import InputError
 from distmono.files import tables
-from distmono.files.datasets import extension, open_arrays
+from distmono.files.datasets import Arrays, extension, open_arrays
 from distmono.files.excerpts import Excerpt
 from distmono.files.formats import in_memory
 from distmono.files.formats.headings import ColumnTable
 from distmono.files.storage import about, exists, is_folder, open_input, parsing, shown
 
 _NAMED = re.compile(r"((?:[a-z][a-z0-9+.-]+://[^/]*)?+[^?]*\.[A-Za-z]\w*):([^?]+)(\?.*)?")
+_DENSE_VALUES = 1 << 22
 _USUAL_NAMES = {"f": ("b", "f", "rhs")}
 
 
@@ -74,9 +75,21 @@ def read_array(source: str | Excerpt, role: str, name: str | None = None) -> np.
     text, count as one array. A sparse array is made dense.
     """
     found = _array(source if isinstance(source, Excerpt) else Excerpt(source), role, name)
-    if not isinstance(found, np.ndarray):
+    return _sized(found, str(source))
+
+
+def read_sparse(source: str, role: str) -> Any:
+    """Read as `read_array` does, but never hold a large sparse matrix in dense form.
+
+    The result is a SciPy array, or a NumPy array if the file has a dense one.
+    """
+    return _sized(_array(Excerpt(source), role, keep_sparse=True), source)
+
+
+def _sized(found: Any, source: str) -> Any:
+    if not hasattr(found, "shape"):
         raise InputError(
-            f"{shown(str(source))} is in Abaqus's format, which has no sizes and so serves only "
+            f"{shown(source)} is in Abaqus's format, which has no sizes and so serves only "
             "for a matrix or, beside one, a load"
         )
     return found
@@ -104,7 +117,7 @@ def _matrix(source: str) -> Any:
     return found
 
 
-def _array(excerpt: Excerpt, role: str, name: str | None = None) -> Any:
+def _array(excerpt: Excerpt, role: str, name: str | None = None, keep_sparse: bool = False) -> Any:
     path, name = (excerpt.path, name) if name else split_name(excerpt.path)
     excerpt = replace(excerpt, path=path)
     found = None if name or is_folder(path) else _from_text(path, loads=True)
@@ -115,12 +128,26 @@ def _array(excerpt: Excerpt, role: str, name: str | None = None) -> Any:
         with open_arrays(excerpt) as data:
             keys = [*data.shapes, *data.unreadable]
             if name or not {"format", "shape", "data"} <= set(keys):  # as save_npz writes
-                return data.read(name or _usual_key(keys, path, role))
+                key = name or _usual_key(keys, path, role)
+                return _in_sparse_rows(data, key) if keep_sparse else data.read(key)
         found = _scipy(path)
-    if hasattr(found, "toarray"):
+    if hasattr(found, "toarray") and not keep_sparse:
         memory.require(8 * math.prod(found.shape), f"{shown(path)}, as an array of {found.shape},")
         found = found.toarray()
     return _cut(found, excerpt) if isinstance(found, np.ndarray) else found
+
+
+def _in_sparse_rows(data: Arrays, key: str) -> Any:
+    """Read an array, and if it is a large matrix drop its zeros a few rows at a time."""
+    import scipy.sparse
+
+    holds_numbers = data.read(key, slice(0)).dtype.kind in "biufc"
+    shape = data.shapes[key]
+    if not holds_numbers or len(shape) != 2 or math.prod(shape) <= _DENSE_VALUES:
+        return data.read(key)
+    step = max(1, _DENSE_VALUES // shape[1])
+    blocks = (data.read(key, slice(at, at + step)) for at in range(0, shape[0], step))
+    return scipy.sparse.vstack([scipy.sparse.csr_array(1.0 * block) for block in blocks], "csr")
 
 
 def _usual_key(keys: list[str], path: str, role: str) -> str:

@@ -159,19 +159,24 @@ def _with_family_beside(path: str, settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     home = files.absolute(path).rpartition("/")[0]
 
-    def found(value: Any) -> Any:
+    def found(value: Any, are_files: bool) -> Any:
         if isinstance(value, dict):
-            return {key: found(one) for key, one in value.items()}
+            return {key: found(one, are_files) for key, one in value.items()}
         if isinstance(value, list):
-            return [found(one) for one in value]
+            return [found(one, are_files) for one in value]
         if not isinstance(value, str):
             return value
         # A quoted number, such as "1e6", is not the name of a file.
         if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", value):
             return float(value)
-        return value if "://" in value else os.path.join(home, os.path.expanduser(value))
+        if not are_files or "://" in value:
+            return value
+        return os.path.join(home, os.path.expanduser(value))
 
-    return settings | {"problem": problem | {"options": found(problem.get("options", {}))}}
+    options = problem.get("options", {})
+    if isinstance(options, dict):
+        options = {k: found(v, k not in ("parameters", "formulas")) for k, v in options.items()}
+    return settings | {"problem": problem | {"options": options}}
 
 
 def _beside(config: Config, path: str) -> Config:

@@ -8,16 +8,20 @@ import numpy as np
 
 from distmono import files
 from distmono.core import memory
-from distmono.core.arrays import Fields
+from distmono.core.arrays import Fields, as_numpy
 from distmono.files.orientation import Orientation
 from distmono.files.storage import shown
 from distmono.pipelines.field_file import POINTS_IN_A_BLOCK, FieldFile
-from distmono.pipelines.question import PARTS, RECORD, Question, whole_names
-from distmono.problems import Darcy, Elliptic, Family, LinearProblem
+from distmono.pipelines.question import PARTS, RECORD, Question, samples_first, whole_names
+from distmono.problems import Darcy, Elliptic, Family, LinearProblem, family_inputs
 from distmono.problems.fields import SIDES
 from distmono.problems.masks import require_masks
 from distmono.solvers import Solution, System
 from distmono.work.runner import Runner
+
+_KEPT_VALUES = 1 << 22  # in the results of one block of a family
+_RECORD_VALUES = 32  # as many numbers as take the room of a sample's record
+_FEWEST = 64  # samples in a block, to share a method's set-up
 
 
 def solve_fields(
@@ -42,6 +46,28 @@ def solve_fields(
     return _joined(records)
 
 
+def solve_family(
+    source: files.Excerpt, family: Family, question: Question, out: str, runner: Runner
+) -> Solution:
+    """Solve a family for the parameters or weights in `source`, in blocks sized by what is kept.
+
+    The results are written to `out`, samples first, and returned without `u`.
+    """
+    weights = as_numpy(family_inputs.read_weights(family, source))
+    step = max(_FEWEST, _KEPT_VALUES // (_RECORD_VALUES + question.kept_values(family)))
+    blocks = [weights[start : start + step] for start in range(0, len(weights), step)]
+    records = []
+    with files.array_writer(out, len(weights)) as writer:
+        for results in runner.map("solving", partial(_solve_weights, family, question), blocks):
+            writer.append(results)
+            records.append({name: results[name] for name in RECORD})
+    return _joined(records)
+
+
+def _solve_weights(family: Family, question: Question, weights: np.ndarray) -> Fields:
+    return samples_first(question.about(family.system(weights)))
+
+
 def solve_arrays(
     source: files.Excerpt, problem: LinearProblem, question: Question, out: str, runner: Runner
 ) -> Solution:
@@ -49,11 +75,8 @@ def solve_arrays(
 
     The results are written to `out`, and returned without `u`.
     """
-    if isinstance(problem, Family):
-        fields = {"weights": files.read_array(source, "weights")}
-    else:
-        with files.open_arrays(source) as data:
-            fields = {name: data.read(name) for name in problem.fields}
+    with files.open_arrays(source) as data:
+        fields = {name: data.read(name) for name in problem.fields}
     with files.about(source.path):
         system = problem.system(**fields)
     _require_memory_for_u(len(system) * system.matrix.size, question)

@@ -8,10 +8,12 @@ import numpy as np
 from distmono import files
 from distmono.core import devices, limits, memory
 from distmono.core.arrays import Fields, as_fields
-from distmono.problems import Problem, grid_of
+from distmono.core.errors import InputError
+from distmono.problems import Family, Problem, grid_of
 from distmono.work.runner import Runner
 
 _POINTS_IN_A_TASK = 2**19
+_QUICK_UNKNOWNS = 2**23  # over all samples of a family
 _BYTES_A_POINT = 200  # to draw the fields, assemble and solve
 
 
@@ -29,13 +31,28 @@ def seeded_counts(problem: Problem, samples: int, seed: int) -> list[tuple[int, 
     return [(min(size, samples - start), int(s)) for start, s in zip(starts, seeds, strict=True)]
 
 
-def generate(problem: Problem, samples: int, seed: int, out: str, runner: Runner) -> None:
-    """Write the data set `out`, which is the same on any number of workers."""
+def generate(
+    problem: Problem, samples: int, seed: int, out: str, runner: Runner, field: bool = True
+) -> None:
+    """Write the data set `out`, which is the same on any number of workers.
+
+    If `field` is false, a family's `u` is left out.
+    """
     tasks = seeded_counts(problem, samples, seed)
     gpu = getattr(problem, "suits_gpus", False)
-    with files.array_writer(out) as writer:
-        for block in runner.map("generating data", partial(_sample, problem, gpu), tasks, gpu=gpu):
+    if not field and getattr(problem, "outputs", None) is None:
+        raise InputError("--no-field keeps only outputs, so it needs a family that has some")
+    work = partial(_sample, problem, gpu, field=field)
+    with files.array_writer(out, samples) as writer:
+        for block in runner.map("generating data", work, tasks, gpu=gpu):
             writer.append(block)
+
+
+def is_quick(problem: Problem, samples: int, seed: int) -> bool:
+    """Whether this process would make the data set sooner than Ray could start."""
+    if isinstance(problem, Family):
+        return samples * problem.terms.size <= _QUICK_UNKNOWNS
+    return len(seeded_counts(problem, samples, seed)) == 1
 
 
 def first_block(problem: Problem, samples: int, seed: int) -> Fields:
@@ -43,9 +60,10 @@ def first_block(problem: Problem, samples: int, seed: int) -> Fields:
     return _sample(problem, False, seeded_counts(problem, samples, seed)[0])
 
 
-def _sample(problem: Problem, gpu: bool, piece: tuple[int, int]) -> Fields:
+def _sample(problem: Problem, gpu: bool, piece: tuple[int, int], field: bool = True) -> Fields:
     if grid := grid_of(problem):
         points = math.prod(grid.shape)
         memory.require(_BYTES_A_POINT * piece[0] * points, f"a sample of {points:,} points")
     with devices.using(devices.resolve() if gpu else "auto"):
-        return as_fields(problem.sample(*piece))
+        arrays = as_fields(problem.sample(*piece))
+    return {key: array for key, array in arrays.items() if field or key != "u"}

@@ -76,7 +76,7 @@ def evaluate(
     answer that is not finite has an infinite error.
     """
     wanted, blocks = Wanted(field=field, device=model.device), []
-    for errors, answer in model.predicting().errors(data, as_keys(x), y, wanted, note):
+    for errors, answer in model.predicting(field).errors(data, as_keys(x), y, wanted, note):
         blocks.append([errors, *(v.cpu() for k, v in answer.arrays().items() if k != "y")])
     error, leaf, unfamiliar, *bound = map(torch.cat, zip(*blocks, strict=True))
     error = error.nan_to_num(math.inf, math.inf)

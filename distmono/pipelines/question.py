@@ -7,9 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from distmono.core.arrays import Fields, as_fields
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.problems.darcy import Darcy
+from distmono.problems.family import Family
 from distmono.problems.fields import AXES, SIDES
 from distmono.solvers import Solution, System, solve
 from distmono.solvers.evolution import evolve
@@ -33,6 +36,7 @@ class Question:
     """The options of `solve`, or of `evolve` if `times` is given, and the outputs wanted.
 
     Attributes:
+        field: If false, only a family's outputs are kept, and `error` is theirs.
         effective: Asks for Darcy's effective tensor in place of `u`.
         guard: Makes a context manager around the work that may read the model's files.
     """
@@ -41,6 +45,7 @@ class Question:
     method: str = "auto"
     max_steps: int | None = None
     model: Learned | None = None
+    field: bool = True
     flux: bool = False
     error: bool = False
     effective: bool = False
@@ -60,6 +65,17 @@ class Question:
         if self.method != "auto" and (self.effective or self.times is not None):
             raise InputError("effective and times choose their own method")
 
+    def check_field(self, problem: Any) -> None:
+        """Refuse to drop the field of a problem that would have nothing else to give."""
+        if not self.field and getattr(problem, "outputs", None) is None:
+            raise InputError("only a family that has outputs can be solved without its field")
+
+    def kept_values(self, family: Family) -> int:
+        """How many values the answer has for each of a family's samples."""
+        outputs = 0 if family.outputs is None else family.outputs.shape[0]
+        unknowns = family.terms.size if self.field else 0
+        return (outputs + unknowns) * len(self.times or [0])
+
     def answer(self, problem: Any, fields: Mapping[str, Any]) -> Fields:
         """Solve `problem` for `fields`, given by flat names, and return the results by name.
 
@@ -75,7 +91,7 @@ class Question:
             return _arrays(problem._homogenised(given["a"], self.rtol), "effective")
 
     def about(self, system: System, u0: Any = 0.0, capacity: Any = 1.0) -> Fields:
-        """Solve or evolve `system`, and return `u`, the `RECORD` arrays and any extra outputs."""
+        """Solve or evolve `system`, and return `u`, any outputs and the `RECORD` arrays."""
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             if self.dt is not None:
                 found = evolve(
@@ -90,6 +106,7 @@ class Question:
                         model=self.model,
                         method=self.method,
                         max_steps=self.max_steps,
+                        field=self.field,
                     )
         extra = {f"flux_{side}": found.flux(side) for side in found.sides} if self.flux else {}
         if self.error:
@@ -114,7 +131,13 @@ def nested(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arrays(solution: Solution, name: str) -> Fields:
-    return as_fields({name: solution.u} | {key: getattr(solution, key) for key in RECORD})
+    arrays = {name: solution.u} | {key: getattr(solution, key) for key in ("outputs", *RECORD)}
+    return as_fields({key: array for key, array in arrays.items() if array is not None})
+
+
+def samples_first(results: Fields) -> Fields:
+    """Move the unknowns to the last axis of `u`, for a problem that has no grid."""
+    return {key: np.moveaxis(x, 0, -1) if key == "u" else x for key, x in results.items()}
 
 
 def defaults_of(problem: Any) -> set[str]:

@@ -52,6 +52,13 @@ def checked_array(given: Any, name: str) -> np.ndarray:
 
 def checked_outputs(given: Any, n: int) -> scipy.sparse.csr_array:
     """Return outputs, (k, n), given in memory or as a file, as a copy in canonical CSR form."""
+    given = _plain(given)
+    if isinstance(given, str):
+        found = files.read_sparse(given, "outputs")
+        # A table has a column for each output, and MATLAB's users often store them so too.
+        is_transposed = found.ndim == 2 and found.shape[0] == n != found.shape[1]
+        with files.about(given):
+            return checked_outputs(found.T if is_transposed else found, n)
     if scipy.sparse.issparse(given):
         matrix = scipy.sparse.csr_array(given.reshape(1, -1) if given.ndim == 1 else given)
         if matrix.nnz:
@@ -61,7 +68,7 @@ def checked_outputs(given: Any, n: int) -> scipy.sparse.csr_array:
         if values.ndim > 2:
             raise InputError(f"outputs has shape {values.shape}, but must be (k, {n})")
         matrix = scipy.sparse.csr_array(values)
-    if matrix.shape == (n, 1):  # A file holds a vector as a column.
+    if matrix.shape == (n, 1):
         matrix = matrix.T.tocsr()
     if matrix.shape[1] != n or not 0 < matrix.shape[0] <= MOST_OUTPUTS:
         raise InputError(

@@ -13,6 +13,7 @@ def command(
         list[str] | None, typer.Option(help="The input's name in DATA; repeat it for several.")
     ] = None,
     y: Annotated[str | None, typer.Option(help="The output's name in DATA.")] = None,
+    no_field: options.NoField = False,
     memory_mb: options.MemoryMb = None,
     samples: excerpt.Samples = None,
     stride: excerpt.Stride = 1,
@@ -31,7 +32,8 @@ def command(
     from distmono.pipelines.prediction import evaluate
 
     source = excerpt.of(data, samples, stride, time, shape)
-    result = evaluate(load(model, memory_mb=memory_mb), source, x, y, display.note)
+    loaded = load(model, memory_mb=memory_mb)
+    result = evaluate(loaded, source, x, y, display.note, field=not no_field)
     if json:
         display.as_json(_with_nulls(result))
         return

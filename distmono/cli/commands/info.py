@@ -8,6 +8,8 @@ from distmono.cli import display, options
 if TYPE_CHECKING:
     from distmono.model.model import Model
 
+_MOST_LISTED = 8
+
 
 def command(
     model: Annotated[str, typer.Argument(help="A model folder.")], json: options.Json = False
@@ -34,7 +36,6 @@ def show(model: "Model") -> None:
     info, lines = model.info(), {}
     if problem := info["problem"]:
         lines["problem"] = title(problem["name"], grid_of(model.problem))
-        lines["problem"] += f" ({_pairs(problem['options'])})" * (problem["name"] == "family")
     if model.predictor:
         lines |= model.predictor.summary()
     lines |= {name: _pairs(about) for name, about in info["accelerators"].items()}
@@ -48,5 +49,11 @@ def show(model: "Model") -> None:
 
 
 def _pairs(values: dict[str, Any]) -> str:
+    """Names and values in one line, without those that are empty or too long to read there."""
+    values = {k: v for k, v in values.items() if v is not None and not _is_long_list(v)}
     texts = (v if isinstance(v, str) else json_module.dumps(v) for v in values.values())
     return ", ".join(f"{name} {text}" for name, text in zip(values, texts, strict=True))
+
+
+def _is_long_list(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > _MOST_LISTED

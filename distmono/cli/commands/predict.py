@@ -9,13 +9,16 @@ from distmono.cli import display, excerpt, grids, options
 def command(
     model: Annotated[str, typer.Argument(help="A model folder.")],
     data: Annotated[str, typer.Argument(metavar="INPUT", help="A file of inputs, samples first.")],
-    out: Annotated[str, typer.Option(help="The file for y, leaf, unfamiliar and error.")],
+    out: Annotated[
+        str, typer.Option(help="The file for y or outputs, leaf, unfamiliar and error.")
+    ],
     x: Annotated[
         list[str] | None, typer.Option(help="The input's name in INPUT; repeat it for several.")
     ] = None,
     grid: Annotated[
         str | None, typer.Option(help="The output's points, as 64x64. Default: like the input's.")
     ] = None,
+    no_field: options.NoField = False,
     memory_mb: options.MemoryMb = None,
     samples: excerpt.Samples = None,
     stride: excerpt.Stride = 1,
@@ -28,8 +31,9 @@ def command(
     """Predict outputs, approximately and at once. With --address, blocks run as Ray tasks.
 
     \b
-    Example:
+    Examples:
       distmono predict model inputs.npz --out predictions.h5
+      distmono predict model parameters.csv --no-field --out outputs.csv
     """
     from distmono.pipelines import prediction
     from distmono.work.local_runner import LocalRunner
@@ -41,6 +45,6 @@ def command(
         display.note("--time picks the inputs; the outputs are for the time of the training data.")
     with options.connect(address) if address else nullcontext(LocalRunner()) as runner:
         total, unfamiliar = prediction.predict(
-            model, source, out, runner, display.note, x, points, memory_mb
+            model, source, out, runner, display.note, x, points, memory_mb, field=not no_field
         )
     display.say(f"Wrote {total:,} predictions to {out}; {unfamiliar:,} inputs are unfamiliar.")

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from distmono.work.runner import Runner
 
 Source = Annotated[
-    str, typer.Argument(metavar="INPUT", help="Fields, samples first; or a sparse matrix.")
+    str, typer.Argument(metavar="INPUT", help="Fields, a family's parameters, or a sparse matrix.")
 ]
-Out = Annotated[str, typer.Option(help="A .npz, .h5, .parquet or .mat file.")]
+Out = Annotated[str, typer.Option(help="A .npz, .h5, .parquet, .mat or .csv file.")]
 Problem = Annotated[
     str | None,
     typer.Option(help="For fields: darcy, poisson, screened-poisson, helmholtz or transport."),
@@ -69,7 +69,7 @@ Rtol = Annotated[float, typer.Option(help="The relative residual to reach.")]
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="For each system.")]
 Flux = Annotated[bool, typer.Option("--flux", help="Also write flux_x0 and so on, and flux_fixed.")]
 Error = Annotated[
-    bool, typer.Option("--error", help="Also write an estimate of u's relative error.")
+    bool, typer.Option("--error", help="Also write the estimated relative error of what is kept.")
 ]
 Effective = Annotated[
     bool, typer.Option("--effective", help="Darcy: write the effective tensor in place of u.")
@@ -113,6 +113,7 @@ def command(
     method: Method = "auto",
     rtol: Rtol = 1e-8,
     max_steps: MaxSteps = None,
+    no_field: options.NoField = False,
     flux: Flux = False,
     error: Error = False,
     effective: Effective = False,
@@ -128,7 +129,8 @@ def command(
 ) -> None:
     """Solve a batch of systems to a verified tolerance.
 
-    Writes u, status, residual, steps and method. Exits with 3 if some system did not converge.
+    Writes u, a family's outputs, status, residual, steps and method. Exits with 3 if some system
+    did not converge.
 
     \b
     Examples:
@@ -138,6 +140,7 @@ def command(
         --boundary dirichlet,neumann,neumann --field boundary_x0=1 --flux --out u.h5
       distmono solve matrix.mtx --rhs b.npy --out u.npz
       distmono solve weights.csv --model runs/plate/model --out u.npz
+      distmono solve parameters.csv --model runs/plate/model --no-field --out outputs.csv
     """
     if problem == "membrane" or (model and not problem and not rhs):
         problem = "family"
@@ -158,7 +161,19 @@ def command(
     files.check_writable_format(out)
     options.check_output(out, overwrite)
     loaded = load(model) if model else None
-    question = Question(rtol, method, max_steps, loaded, flux, error, effective, _times(times), dt)
+    question = Question(
+        rtol=rtol,
+        method=method,
+        max_steps=max_steps,
+        model=loaded,
+        field=not no_field,
+        flux=flux,
+        error=error,
+        effective=effective,
+        times=_times(times),
+        dt=dt,
+    )
+    question.check_field(loaded.problem if loaded and problem == "family" else None)
     with ExitStack() as stack:
 
         def start_runner() -> "Runner":
@@ -183,7 +198,7 @@ def _solve_problem(
 ) -> "Solution":
     """Solve the problem `name` for the fields in a file. The runner starts once they are found."""
     from distmono import files, problems
-    from distmono.pipelines.file_solves import solve_arrays, solve_fields
+    from distmono.pipelines.file_solves import solve_arrays, solve_family, solve_fields
 
     of_model: Any = getattr(question.model, "problem", None)
     if name == "family" and not isinstance(of_model, problems.Family):
@@ -195,7 +210,8 @@ def _solve_problem(
         if any(on_grid):
             raise InputError(f"{name} has no grid; leave out the options that describe one")
         problem = of_model if type(of_model) is kind else problems.create(name, None, {})
-        return solve_arrays(source, problem, question, out, start_runner())
+        solve = solve_family if isinstance(problem, problems.Family) else solve_arrays
+        return solve(source, problem, question, out, start_runner())
     source = replace(source, pairs=False)
     with files.open_arrays(replace(source, samples=None)) as data:
         fields = _fields(source, data, kind, on_grid, question)

@@ -1,4 +1,3 @@
-import json
 import shlex
 from contextlib import ExitStack
 from functools import cache
@@ -7,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from distmono.cli import display, excerpt, options
+from distmono.core.errors import InputError
 
 
 def command(
@@ -156,11 +156,15 @@ def _beside(out: str) -> str:
 
 
 def _parsed(assignments: list[str]) -> dict[str, Any]:
+    from distmono.files.documents import parse_json
+
     values: dict[str, Any] = {}
     inner: dict[str, Any] = {}
     for name, text in options.assignments(assignments).items():
         try:
-            value = json.loads(text)
+            value = parse_json(text, f"--set {name}")
+        except InputError:
+            raise
         except ValueError:
             value = text
         if name.startswith("options."):

@@ -4,14 +4,15 @@ import csv
 import io
 import re
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from itertools import pairwise
 
 import numpy as np
 
 from distmono.core import limits, memory
 from distmono.core.errors import InputError
-from distmono.files.formats import Column, cells, in_memory, log, stem
+from distmono.files.formats import Column, NamedArrays, cells, in_memory, log, stem
 from distmono.files.formats.cells import Line, is_missing, is_number, is_quantity, is_whole
 from distmono.files.formats.headings import ColumnTable, array_name, is_label, is_note
 from distmono.files.storage import decoded, open_input, shown
@@ -38,6 +39,12 @@ def read(path: str, stack: ExitStack) -> dict[str, Column]:
     if texts:
         log.info(f"{shown(path)}: passed over the text under {', '.join(texts)}")
     return arrays
+
+
+def writer(path: str) -> AbstractContextManager[Callable[[NamedArrays], None]]:
+    from distmono.files.formats import csv_writer  # It needs Arrow, which reading may not.
+
+    return csv_writer.writer(path)
 
 
 def table(path: str) -> ColumnTable:
