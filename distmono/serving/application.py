@@ -18,7 +18,6 @@ from distmono.serving.metrics import Metrics
 from distmono.serving.pools import ExpertPool, SolverPool
 from distmono.serving.settings import ServiceSettings
 from distmono.serving.solves import CALLS_A_REPLICA
-from distmono.serving.versions import predicts
 
 # By default glibc returns each large array to the system, and a replica then spends a third of
 # its time on faulting the next one's pages in.
@@ -48,7 +47,7 @@ def assemble(
     Given an `endpoint`, the ingress listens there itself instead of behind Serve's proxy.
     """
     model = load(settings.model)
-    leaves = len(model.mono.leaves) if model.mono else 1
+    leaves = model.predictor.experts if model.predictor else 1
     # A replica takes 300 MB before it loads anything, so many leaves share few deployments.
     pools = settings.pools or (leaves if leaves <= 4 else 2)
     gpus = _gpu_share(settings, pools + 2)
@@ -83,7 +82,8 @@ def assemble(
         )(kind)
 
     # What this model does not need starts no replica, but can if a later version needs it.
-    pool = deployment(ExpertPool, "experts", predicts(model), 2, gpus, max_ongoing_requests=8)
+    predicts = model.predictor is not None
+    pool = deployment(ExpertPool, "experts", predicts, 2, gpus, max_ongoing_requests=8)
     experts = [pool.options(name=f"experts-{n}").bind(settings) for n in range(pools)]
     solves = isinstance(model.problem, LinearProblem)
     solver = deployment(SolverPool, "solver", solves, 1, gpus, max_ongoing_requests=CALLS_A_REPLICA)

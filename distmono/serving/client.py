@@ -15,6 +15,7 @@ import numpy as np
 
 from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.files import bodies
+from distmono.files.formats.headings import places_of
 
 
 class Client:
@@ -36,31 +37,39 @@ class Client:
         self._idle: list[http.client.HTTPConnection] = []
         self._lock = threading.Lock()
 
-    def predict(self, x: Any) -> dict[str, np.ndarray]:
+    def predict(self, x: Any, *, field: bool = True) -> dict[str, np.ndarray]:
         """Return `y`, `leaf`, `unfamiliar` and, if the model has bounds, `error` for each sample.
 
-        A model of several inputs takes a mapping.
+        A model of several inputs, or of named parameters, takes a mapping, in which a lone number
+        counts for every sample. If `field` is false, a family's `outputs` take the place of `y`.
         """
-        named = dict(x) if isinstance(x, Mapping) else {"x": x}
-        arrays = named if len(named) != 1 else {"x": next(iter(named.values()))}
-        arrays = {name: _array(value, name) for name, value in arrays.items()}
-        counts = {name: array.shape[:1] for name, array in arrays.items()}
-        if len(set(counts.values())) != 1 or () in counts.values():
+        named = self._by_name(x)
+        given = {"x": x} if named is None else named
+        arrays = {name: _array(value, name) for name, value in given.items()}
+        counts = {len(array) for array in arrays.values() if array.ndim}
+        if len(counts) > 1 or not (counts or named):
             shapes = ", ".join(f"{name} has shape {a.shape}" for name, a in arrays.items())
             raise InputError(
                 f"each input needs a first axis that counts the same samples; {shapes}"
             )
-        return self._post("/v1/predict", arrays, bodies.ARROW)
+        samples = max(counts, default=1)
+        arrays = {name: a if a.ndim else np.full(samples, a) for name, a in arrays.items()}
+        options = {} if field else {"field": np.array(False)}
+        return self._post("/v1/predict", _with_options(arrays, options), bodies.ARROW)
 
-    def solve(self, *, rtol: float = 1e-8, **fields: Any) -> dict[str, np.ndarray]:
+    def solve(self, *, parameters: Any = None, **fields: Any) -> dict[str, np.ndarray]:
         """Solve for fields such as `a` and `f`, and return `u`, `status`, `residual` and `steps`.
 
-        Fields are given as to the problem's `system`. `flux`, `error`, `effective`, `times`, `dt`,
-        `u0` and `capacity` are as in `distmono solve`.
+        Fields and a family's `parameters` are given as to the problem's `system`, and its `outputs`
+        are returned too. `rtol`, `max_steps` and `field` are as in `solve`. `flux`, `error`,
+        `effective`, `times`, `dt`, `u0` and `capacity` are as in `distmono solve`.
         """
         for name in [name for name, value in fields.items() if isinstance(value, Mapping)]:
             fields |= {f"{name}_{key}": value for key, value in fields.pop(name).items()}
-        given = {k: _array(v, k) for k, v in (fields | {"rtol": rtol}).items() if v is not None}
+        fields = {name: value for name, value in fields.items() if value is not None}
+        if parameters is not None:
+            fields = _with_options(self._by_name(parameters) or {"parameters": parameters}, fields)
+        given = {name: _array(value, name) for name, value in fields.items()}
         answer = self._post("/v1/solve", given, bodies.NPZ)
         if missed := int((answer["status"] != "converged").sum()):
             warnings.warn(f"{missed} systems did not converge; see status", ConvergenceWarning, 2)
@@ -69,6 +78,17 @@ class Client:
     def info(self) -> dict[str, Any]:
         """What `distmono info --json` says of the model being served."""
         return json.loads(self._request("GET", "/v1/model", None, {}))
+
+    def _by_name(self, given: Any) -> dict[str, Any] | None:
+        """A mapping's arrays, or a table's columns for the model's parameters, if it has any."""
+        if isinstance(given, Mapping):
+            return dict(given)
+        fields = getattr(getattr(given, "dtype", None), "names", None)
+        headings = list(getattr(given, "columns", fields or ()))
+        problem = self.info()["problem"] if headings else None
+        names = list(problem["options"].get("parameters", ())) if problem else []
+        places = places_of(names, [str(heading) for heading in headings])
+        return {name: given[headings[at]] for name, at in zip(names, places, strict=True)} or None
 
     def __del__(self) -> None:
         for connection in vars(self).get("_idle", []):
@@ -120,6 +140,15 @@ class Client:
         with self._lock:
             self._idle.append(connection)
         return response, content
+
+
+def _with_options(inputs: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    if both := sorted(inputs.keys() & options.keys()):
+        raise InputError(
+            f"{both[0]} is both an input and an option; give the parameters as one array, with a "
+            "column for each"
+        )
+    return inputs | options
 
 
 def _address(url: str) -> SplitResult:

@@ -20,11 +20,11 @@ from distmono.serving.gate import Gate
 from distmono.serving.listener import Endpoint, Listener
 from distmono.serving.metrics import Tally
 from distmono.serving.replica import Unavailable, call, logger
-from distmono.serving.requests import Gradient
+from distmono.serving.requests import Derivative, Predict
 from distmono.serving.routes import routes
 from distmono.serving.settings import ServiceSettings
 from distmono.serving.solves import Solves
-from distmono.serving.versions import ModelChanged, Version, open_version, predicts, warm_up
+from distmono.serving.versions import ModelChanged, Version, open_version, warm_up
 
 _POLL_SECONDS = 2
 _BATCH_VALUES = 1 << 20
@@ -79,18 +79,18 @@ class Ingress:
     def _observe(self, route: str, status: int, seconds: float) -> None:
         self._tally.requests.append((route, status, seconds))
 
-    async def predict(self, fields: Fields, gradient: Gradient | None = None) -> Answer:
-        fields, size = requests.checked_inputs(fields, self.version.model, self._settings.limits)
-        if gradient:
-            return await self._with_one_version(partial(self._differentiate, fields, gradient))
-        kind = tuple((name, fields[name].shape[1:], fields[name].dtype) for name in sorted(fields))
-        return await self._batcher.submit(kind, fields, size)
+    async def predict(self, fields: Fields, derivative: Derivative | None = None) -> Answer:
+        asked = requests.checked_inputs(fields, self.version.model, self._settings.limits)
+        if derivative:
+            return await self._with_one_version(partial(self._differentiate, asked, derivative))
+        layout = sorted((name, x.shape[1:], x.dtype.str) for name, x in asked.x.items())
+        return await self._batcher.submit((asked.field, *layout), asked, asked.values)
 
-    async def solve(self, fields: Fields, gradient: Gradient | None = None) -> Answer:
+    async def solve(self, fields: Fields, derivative: Derivative | None = None) -> Answer:
         async def ask(version: Version) -> Fields:
             solve = requests.checked_solve(fields, version.model, self._settings.limits)
-            if gradient:
-                solve = solve._replace(gradient=gradient, rows=None)
+            if derivative:
+                solve = solve._replace(derivative=derivative, rows=None)
             return await self._solves.answer(version.reference, solve)
 
         arrays, version = await self._with_one_version(ask)
@@ -98,7 +98,7 @@ class Ingress:
         return arrays, version
 
     async def check_ready(self) -> None:
-        needed = [*self._pools] if predicts(self.version.model) else []
+        needed = [*self._pools] if self.version.model.predictor else []
         if isinstance(self.version.model.problem, LinearProblem):
             needed += self._solvers
         for handle in needed:
@@ -115,26 +115,28 @@ class Ingress:
         await self._report()
         return await self._metrics.text.remote()
 
-    async def _predict_batch(self, inputs: Sequence[Fields]) -> list[Answer]:
+    async def _predict_batch(self, members: Sequence[Predict]) -> list[Answer]:
+        inputs, field = [member.x for member in members], members[0].field
         x = inputs[0]
         if len(inputs) > 1:
             x = {name: np.concatenate([one[name] for one in inputs]) for name in x}
         # A batch belongs to no one request, so it needs a time limit of its own.
         async with asyncio.timeout(self._settings.limits.seconds):
-            arrays, version = await self._with_one_version(lambda one: self._dispatch(one, x))
+            arrays, version = await self._with_one_version(partial(self._dispatch, x, field))
         self._tally.batches += 1
         self._tally.leaves.update(arrays["leaf"].tolist())
         self._tally.unfamiliar += int(arrays["unfamiliar"].sum())
         return split((arrays, version), [len(next(iter(one.values()))) for one in inputs])
 
-    async def _differentiate(self, x: Fields, gradient: Gradient, version: Version) -> Fields:
-        """Compute the gradient for one sample, on the pool that holds its leaf."""
-        leaf, _ = await asyncio.to_thread(version.model.assign, x)
-        return await call(
-            self._pools[leaf[0] % len(self._pools)], version.reference, x, leaf, gradient
-        )
+    async def _differentiate(
+        self, asked: Predict, derivative: Derivative, version: Version
+    ) -> Fields:
+        """Compute the derivative for one sample, on the pool that holds its leaf."""
+        leaf, _ = await asyncio.to_thread(version.model.assign, asked.x)
+        pool = self._pools[leaf[0] % len(self._pools)]
+        return await call(pool, version.reference, asked.x, leaf, asked.field, derivative)
 
-    async def _dispatch(self, version: Version, x: Fields) -> dict[str, np.ndarray]:
+    async def _dispatch(self, x: Fields, field: bool, version: Version) -> Fields:
         """Make one call to each pool that holds a leaf of the batch."""
         leaf, unfamiliar = await asyncio.to_thread(version.model.assign, x)
         pool = leaf % len(self._pools)
@@ -143,13 +145,14 @@ class Ingress:
             n: ({name: v[own] for name, v in x.items()}, leaf[own]) for n, own in rows.items()
         }
         parts = await asyncio.gather(
-            *(call(self._pools[n], version.reference, *share) for n, share in shares.items())
+            *(call(self._pools[n], version.reference, *share, field) for n, share in shares.items())
         )
         arrays = {k: np.empty((len(leaf), *v.shape[1:]), v.dtype) for k, v in parts[0].items()}
         for own, part in zip(rows.values(), parts, strict=True):
             for name, values in part.items():
                 arrays[name][own] = values
-        return {"y": arrays.pop("y"), "leaf": leaf, "unfamiliar": unfamiliar} | arrays
+        name = version.model.predicting().output(field).name
+        return {name: arrays.pop(name), "leaf": leaf, "unfamiliar": unfamiliar} | arrays
 
     async def _with_one_version(
         self, ask: Callable[[Version], Awaitable[dict[str, np.ndarray]]]

@@ -15,15 +15,18 @@ import numpy as np
 import torch
 
 from distmono.core.arrays import Fields, as_fields, as_tensor
-from distmono.core.errors import ConvergenceWarning, InputError
+from distmono.core.errors import InputError
 from distmono.model.model import Model, load
-from distmono.pipelines.question import Question, nested
+from distmono.model.predictors.predictor import Wanted
+from distmono.pipelines.question import samples_first
 from distmono.problems import LinearProblem
 from distmono.runtime import worker
 from distmono.runtime.ray_internals import keep_on_loopback
+from distmono.serving import derivatives
 from distmono.serving.replica import TooSlow
-from distmono.serving.requests import Gradient, Solve
+from distmono.serving.requests import Derivative, Solve, unknowns_of
 from distmono.serving.settings import ServiceSettings
+from distmono.serving.solves import SMALL_VALUES
 from distmono.serving.versions import (
     ModelChanged,
     Reference,
@@ -78,34 +81,30 @@ class ExpertPool(_Backend):
         warm_up(load(settings.model), Model.answer)
 
     async def __call__(
-        self, version: Reference, x: Fields, leaf: np.ndarray, gradient: Gradient | None = None
+        self,
+        version: Reference,
+        x: Fields,
+        leaf: np.ndarray,
+        field: bool = True,
+        derivative: Derivative | None = None,
     ) -> Fields:
-        """Return `y`, with `error` if the model has bounds; or the `gradient`, if asked for."""
+        """Return the answer, with `error` if the model has bounds; or else the `derivative`."""
 
         def work() -> Fields:
-            model = self._model(version)
-            inputs, leaves = self._inputs(model, x), self._on_device(leaf, "leaf")
+            predictor, leaves = self._model(version).predicting(), self._on_device(leaf, "leaf")
+            wanted = Wanted(predictor.has_bounds, leaves, field=field, device=self._device)
 
             def ask(inputs: Mapping[str, Any]) -> Prediction:
                 with reading_model():
-                    if mono := model.mono:
-                        return mono.answer(inputs, leaves, None, bool(mono.bound))
-                    return model.answer(inputs)
+                    return predictor.answer(inputs, wanted)
 
-            if gradient:
-                return _pulled_back(gradient, inputs, lambda inputs: ask(inputs).y)
-            return as_fields({k: v for k, v in ask(inputs).arrays().items() if k in ("y", "error")})
+            if derivative:
+                return derivatives.product(derivative, x, lambda inputs: ask(inputs).y)
+            answer = ask(x)
+            bound = {} if answer.error is None else {"error": answer.error}
+            return as_fields({predictor.output(field).name: answer.y} | bound)
 
         return await self._in_turn(work)
-
-    def _inputs(self, model: Model, x: Fields) -> dict[str, torch.Tensor]:
-        if mono := model.mono:
-            # The ingress has checked x, so any NaN lies outside the model's mask.
-            x = {
-                part.key: own if part.mask is None else np.nan_to_num(own, posinf=0, neginf=0)
-                for part, own in zip(mono.source.parts, mono.source.named(x), strict=True)
-            }
-        return {name: self._on_device(values, name) for name, values in x.items()}
 
 
 class SolverPool(_Backend):
@@ -140,6 +139,8 @@ class SolverPool(_Backend):
                     raise TooSlow
 
             with stopping.checking(check):
+                if allowance and _needs_a_large_mesh(model, asked):
+                    raise TooSlow
                 return self._solve(model, asked)
 
         try:
@@ -154,46 +155,22 @@ class SolverPool(_Backend):
         # Only `fixed` may hold NaN, and it follows the other fields to their device.
         given = {k: v if k == "fixed" else self._on_device(v, k) for k, v in asked.fields.items()}
         question = replace(asked.question, model=model, guard=reading_model)
-        if asked.gradient:
-            return _solve_and_pull_back(problem, given, question, asked.gradient)
+        if asked.derivative:
+            return derivatives.of_a_solve(problem, given, question, asked.derivative)
         answer = question.answer(problem, given)
         del answer["method"]
-        return answer if asked.shape else answer | {"u": np.moveaxis(answer["u"], 0, -1)}
+        return answer if asked.shape else samples_first(answer)
 
 
-def _solve_and_pull_back(
-    problem: LinearProblem, fields: Mapping[str, Any], question: Question, gradient: Gradient
-) -> Fields:
-    """Solve, and return the gradient from one adjoint solve, with a `status` that covers both."""
-    status: list[str] = []
-
-    def output(fields: Mapping[str, Any]) -> Any:
-        system = problem.system(**nested(fields))
-        system.check_steady()
-        with reading_model():
-            found = solve(
-                system, rtol=question.rtol, model=question.model, max_steps=question.max_steps
-            )
-        status.extend(found.status)
-        return found.u if gradient.output == "u" else found.flux(gradient.output.partition("_")[2])
-
-    with warnings.catch_warnings(record=True, action="always", category=ConvergenceWarning) as told:
-        answer = _pulled_back(gradient, fields, output)
-    if set(status) == {"converged"} and any(one.category is ConvergenceWarning for one in told):
-        status = ["stalled"]
-    return answer | {"status": np.array(status)}
-
-
-@torch.enable_grad()
-def _pulled_back(
-    gradient: Gradient, inputs: Mapping[str, Any], function: Callable[[Mapping[str, Any]], Any]
-) -> Fields:
-    source = torch.as_tensor(inputs[gradient.source]).clone().requires_grad_()
-    output = function({**inputs, gradient.source: source})
-    weights = torch.tensor(gradient.weights, device=output.device)
-    if output.is_complex() and not weights.is_complex():
-        raise InputError(f'{gradient.output} is complex; add it to "complex" in config')
-    total = (weights.conj().flatten() * output.flatten()).real.sum()
-    return as_fields(
-        {gradient.source: torch.autograd.grad(total, source, materialize_grads=True)[0]}
-    )
+def _needs_a_large_mesh(model: Model, asked: Solve) -> bool:
+    """Whether a solve that keeps few outputs must form many unknowns to find them."""
+    unknowns, question = unknowns_of(model.problem), asked.question
+    if question.field or asked.samples * unknowns <= SMALL_VALUES:
+        return False
+    if question.times:
+        return True
+    system = model.problem.system(**asked.fields)
+    with reading_model():
+        verified = model.outputs(system, question.rtol)
+    unverified = asked.samples if verified is None else int((~verified.converged).sum())
+    return unverified * unknowns > SMALL_VALUES

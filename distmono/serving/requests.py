@@ -6,33 +6,47 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distmono.core.arrays import Fields, as_numpy
+from distmono.core.arrays import Fields
 from distmono.core.errors import InputError
 from distmono.files.bodies import TooLarge
 from distmono.model.model import Model
 from distmono.pipelines.question import DATA, PARTS, Question, defaults_of, whole_names
-from distmono.problems import Family, LinearProblem, grid_of
+from distmono.problems import Family, LinearProblem, family_inputs, grid_of
 from distmono.problems.fields import SIDES
 from distmono.serving.settings import Limits
 from distmono.solvers.evolution import intervals
 
-_OPTIONS = ("rtol", "max_steps", "flux", "error", "effective", "times", "dt")
+_OPTIONS = ("rtol", "max_steps", "field", "flux", "error", "effective", "times", "dt")
+_OF_TIME = ("u0", "capacity")
 
 
-class Gradient(NamedTuple):
-    """Asks for the gradient of `sum(weights * output)` with respect to the input `source`."""
+class Derivative(NamedTuple):
+    """Asks for a product with the Jacobian of `output` by the input `source`.
+
+    It is the gradient of `sum(vector * output)`; or if `forward`, the output's rate of change as
+    the input moves along `vector`.
+    """
 
     source: str
     output: str
-    weights: np.ndarray
+    vector: np.ndarray
+    forward: bool = False
+
+
+class Predict(NamedTuple):
+    """A checked request to predict. `values` counts those of the largest array that it forms."""
+
+    x: Fields
+    field: bool
+    values: int
 
 
 class Solve(NamedTuple):
-    """A checked request.
+    """A checked request to solve.
 
     Attributes:
         shape: The grid's shape, or () if the problem has none.
-        values: How many values it solves for, over all samples and steps in time.
+        values: How many values it forms, over all samples and steps in time.
         rows: The fields, each with an axis of samples; None unless it can join a batch.
         lone: Whether no field came with an axis of samples, so that `u` has none.
     """
@@ -44,53 +58,37 @@ class Solve(NamedTuple):
     values: int
     rows: Fields | None = None
     lone: bool = False
-    gradient: Gradient | None = None
+    derivative: Derivative | None = None
 
 
-def checked_inputs(fields: Fields, model: Model, limits: Limits) -> tuple[Fields, int]:
-    """Validate a prediction's inputs, and return them with a size for batching.
-
-    The size is the number of values in the largest array needed to compute `y`.
-    """
-    if model.reduced:
-        name = "x" if "x" in fields else "weights"
-        _check_names(fields, [name], [])
-        weights = as_numpy(model.problem.checked(fields[name]))
-        _check_at_most(name, "samples", len(weights), limits.samples)
-        values = len(weights) * unknowns_of(model.problem)
-        _check_at_most(name, "values to predict", values, limits.predict_values)
-        return {"weights": weights}, values
-    mono = model.mixture()
-    names = mono.source.keys
-    _check_names(fields, names, [])
-    growth = 1.0
-    for name, part in zip(names, mono.source.parts, strict=True):
-        x = fields[name]
-        fewest_axes = 2 if part.plain is None else 1
-        if x.ndim < fewest_axes or x.size == 0:
-            wanted = ", ".join(map(str, ["samples", *part.shape()]))
-            raise InputError(f"{name} has shape {x.shape}, but the model takes ({wanted})")
-        if len(x) != len(fields[names[0]]):
-            raise InputError(
-                f"{name} has {len(x)} samples, but {names[0]} has {len(fields[names[0]])}"
-            )
-        _check_size(name, len(x), x.shape[1:] or (1,), part.shape() or (1,), limits)
-        # An output that shares an input's axes grows with it.
-        growth = max(growth, x[0].size / math.prod(part.shape()))
-    values = math.ceil(len(x) * max(mono.source.space.size, mono.target.space.size) * growth)
-    _check_at_most(names[0], "values to predict", values, limits.predict_values)
-    return fields, values
+def checked_inputs(fields: Fields, model: Model, limits: Limits) -> Predict:
+    predictor = model.predicting()
+    names = predictor.request_names(list(fields))
+    _check_names(fields, names, [] if "field" in names else ["field"])
+    field = "field" in names or _flag(fields, "field", default=True)
+    predictor.output(field)
+    x = predictor.batch({name: fields[name] for name in names})
+    first, own_axes = next(iter(x)), [n for port in predictor.inputs for n in port.shape]
+    for name, array in x.items():
+        if len(array) != len(x[first]):
+            raise InputError(f"{name} has {len(array)} samples, but {first} has {len(x[first])}")
+        _check_size(name, len(array), array.shape[1:], own_axes, limits)
+    values = predictor.values(x, field)
+    _check_at_most(first, "values to predict", values, limits.predict_values)
+    return Predict(x, field, values)
 
 
 def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
     """Validate a request to solve, and return it as a `Solve`. Its largest field sets the grid."""
     if not isinstance(model.problem, LinearProblem):
         raise InputError("this model records no equation to solve; one from `distmono run` does")
+    if isinstance(model.problem, Family):
+        return _family_solve(fields, model.problem, limits)
     grid = grid_of(model.problem)
-    own, spare = list(model.problem.fields), optional_fields(model.problem)
+    own, spare = list(model.problem.fields), defaults_of(model.problem)
     if _flag(fields, "effective"):
         spare.add("f")
-    known = [*own, *(DATA if grid else ("u0", "capacity"))]
+    known = [*own, *(DATA if grid else _OF_TIME)]
     parts = [flat for flat, (name, _) in PARTS.items() if grid and name in known]
     required = [name for name in own if name not in spare | whole_names(set(fields) & set(parts))]
     _check_names(
@@ -98,24 +96,11 @@ def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
     )
     given = {name: field for name, field in fields.items() if name not in _OPTIONS}
     question = _question(fields, limits)
-    frames = len(question.times or [0])
-    steps = int(intervals(question.times, question.dt)[1].sum()) if question.times else 1
-    # With `max_steps`, a status would depend on the method, which is chosen for a whole batch.
-    joins = not (question.times or question.effective or "max_steps" in fields)
+    question.check_field(model.problem)
+    frames, steps = _frames_and_steps(question)
     if grid is None:
-        # A family of one term takes a flat list of samples.
-        flat = isinstance(model.problem, Family) and model.problem.count == 1
-        counts = {
-            k: field.size if flat else len(np.atleast_2d(field)) for k, field in given.items()
-        }
-        for name, count in counts.items():
-            _check_at_most(name, "samples", count, limits.samples)
-        most = max(counts.values())
-        _check_at_most("times", "samples to return", most * frames, limits.samples)
-        values = most * unknowns_of(model.problem)
-        _check_at_most(own[0], "values to solve for", frames * values, limits.solve_values)
-        solve = Solve((), given, question, most, steps * values)
-        return _joinable(solve, model.problem) if joins and values else solve
+        most = _most_samples(given, 1, frames, limits)
+        return Solve((), given, question, most, 0)
     ndim, sides = grid.ndim, {name for name in given if name.partition("_")[2] in SIDES}
     shapes = {
         name: field.shape[-ndim:]
@@ -134,12 +119,52 @@ def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
         name, "values to solve for", frames * samples * math.prod(shape), limits.solve_values
     )
     solve = Solve(shape, given, question, samples, steps * samples * math.prod(shape))
-    return _joinable(solve, model.problem) if joins else solve
+    return _joinable(solve, model.problem) if _may_join(fields) else solve
 
 
-def optional_fields(problem: Any) -> set[str]:
-    """The fields that a request may leave out. A family needs all of its own."""
-    return set() if isinstance(problem, Family) else defaults_of(problem)
+def _family_solve(fields: Fields, family: Family, limits: Limits) -> Solve:
+    """A parameter's name takes precedence over an option's."""
+    names = family_inputs.request_names(family, list(fields))
+    _check_names(fields, names, [name for name in (*_OF_TIME, *_OPTIONS) if name not in names])
+    given = {name: fields[name] for name in names}
+    options = {name: value for name, value in fields.items() if name not in names}
+    start = {name: options[name] for name in _OF_TIME if name in options}
+    question = _question(options, limits)
+    question.check_field(family)
+    frames, steps = _frames_and_steps(question)
+    count = family_inputs.sample_count(family, given)
+    _check_at_most(names[0], "samples", count, limits.samples)
+    samples = _most_samples(start, count, frames, limits)
+    values = samples * question.kept_values(family)
+    _check_at_most(names[0], "values to solve for", values, limits.solve_values)
+    rows = family_inputs.as_table(family, given)
+    axes_of_one = 1 if names[0] in family_inputs.TABLES else 0
+    lone = count == 1 and all(value.ndim <= axes_of_one for value in given.values())
+    table = {name: row[0] for name, row in rows.items()} if lone else rows
+    solve = Solve((), table | start, question, samples, values // frames * steps)
+    return solve._replace(rows=rows, lone=lone) if _may_join(options) else solve
+
+
+def _frames_and_steps(question: Question) -> tuple[int, int]:
+    """How many times are returned, and how many steps lead to them; both 1 if it is steady."""
+    if not question.times:
+        return 1, 1
+    return len(question.times), int(intervals(question.times, question.dt)[1].sum())
+
+
+def _most_samples(fields: Fields, least: int, frames: int, limits: Limits) -> int:
+    """Check and count the samples of fields that lie on no grid."""
+    counts = {name: len(np.atleast_2d(field)) for name, field in fields.items()}
+    for name, count in counts.items():
+        _check_at_most(name, "samples", count, limits.samples)
+    most = max([least, *counts.values()])
+    _check_at_most("times", "samples to return", most * frames, limits.samples)
+    return most
+
+
+def _may_join(options: Fields) -> bool:
+    # With `max_steps`, a status would depend on the method, which is chosen for a whole batch.
+    return not ("times" in options or "max_steps" in options or _flag(options, "effective"))
 
 
 def unknowns_of(problem: Any) -> int:
@@ -151,9 +176,7 @@ def unknowns_of(problem: Any) -> int:
 
 def sample_shape(problem: Any, name: str, points: tuple[int, ...] = ()) -> tuple[int, ...]:
     """Return the shape of one sample of a field, on the problem's grid or one of shape `points`."""
-    if (grid := grid_of(problem)) is None:
-        return (problem.count,)
-    points, side = points or grid.shape, SIDES.get(name.partition("_")[2])
+    points, side = points or problem.grid.shape, SIDES.get(name.partition("_")[2])
     return points if side is None else points[: side[0]] + points[side[0] + 1 :]
 
 
@@ -182,17 +205,18 @@ def _question(fields: Fields, limits: Limits) -> Question:
     if times is not None:
         _check_at_most("times", "entries", times.size, limits.steps)
         _check_at_most("times", "steps of dt", int(intervals(times, dt)[1].sum()), limits.steps)
-    elif unused := {"u0", "capacity"} & set(fields):
+    elif unused := set(_OF_TIME) & set(fields):
         raise InputError(f"{' and '.join(unused)} would go unused without times and dt")
     wanted: dict[str, Any] = {name: _flag(fields, name) for name in ("flux", "error", "effective")}
+    wanted["field"] = _flag(fields, "field", default=True)
     moments = None if times is None else times.ravel().tolist()
     return Question(
         _positive(fields, "rtol", 1e-8), max_steps=int(steps), times=moments, dt=dt, **wanted
     )
 
 
-def _flag(fields: Fields, name: str) -> bool:
-    value = np.asarray(fields.get(name, False))
+def _flag(fields: Fields, name: str, default: bool = False) -> bool:
+    value = np.asarray(fields.get(name, default))
     if value.size != 1 or value.item() not in (0, 1):
         raise InputError(f"{name} must be true or false")
     return bool(value.item())
@@ -213,7 +237,9 @@ def _check_size(
     name: str, samples: int, shape: Sequence[int], own: Sequence[int], limits: Limits
 ) -> None:
     _check_at_most(name, "samples", samples, limits.samples)
-    _check_at_most(name, "points on an axis", max(shape), max(limits.axis_points, *own))
+    _check_at_most(
+        name, "points on an axis", max(shape, default=1), max([limits.axis_points, *own])
+    )
 
 
 def _check_at_most(name: str, what: str, count: int, limit: int) -> None:

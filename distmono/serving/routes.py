@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from distmono.core.arrays import Fields
 from distmono.files import bodies
 from distmono.pipelines.question import DATA, PARTS
+from distmono.problems.family_inputs import TABLES
 from distmono.serving import umbridge
 from distmono.serving.batching import INLINE_BYTES, Answer, by_size, with_finite_bounds
 from distmono.serving.gate import Refusal
@@ -54,19 +55,24 @@ def routes(service: Service, limits: Limits) -> FastAPI:
         body = await by_size(size, bodies.encode, arrays, kind)
         return Response(body, media_type=kind, headers={"X-Model-Version": version})
 
-    @app.post("/v1/predict", **_described({"x": _ARRAY}, ["y", "leaf", "unfamiliar", "error"]))
+    keeping = {"field": {"type": "boolean", "default": True}}
+    inputs = dict.fromkeys(["x", *TABLES], _ARRAY) | keeping
+
+    @app.post("/v1/predict", **_described(inputs, ["y", "outputs", "leaf", "unfamiliar", "error"]))
     async def predict(request: Request) -> Response:
-        """The mixture's answer to each sample of `x`, or of its named inputs, in order."""
+        """The model's answer to each sample of `x`, or of its named inputs, in order."""
         return await exchange(request, service.predict)
 
-    fields = dict.fromkeys(["a", "c", "k", "v", "f", "weights", *DATA, *PARTS, "times"], _ARRAY)
+    fields = dict.fromkeys(["a", "c", "k", "v", "f", *TABLES, *DATA, *PARTS, "times"], _ARRAY)
     numbers = {name: {"type": "boolean"} for name in ("flux", "error", "effective")} | {
         "rtol": {"type": "number", "default": 1e-8},
         "max_steps": {"type": "integer"},
         "dt": {"type": "number"},
     }
 
-    @app.post("/v1/solve", **_described(fields | numbers, ["u", "status", "residual", "steps"]))
+    results = ["u", "outputs", "status", "residual", "steps"]
+
+    @app.post("/v1/solve", **_described(fields | numbers | keeping, results))
     async def solve(request: Request) -> Response:
         """Solve the model's problem to `rtol`. A field is a number, one field or a batch."""
         return await exchange(request, service.solve)

@@ -76,7 +76,7 @@ class Solves:
             return [(arrays, version.name)]
         answers = split((arrays, version.name), [solve.samples for solve in solves])
         for (own, _), solve in zip(answers, solves, strict=True):
-            if solve.lone:
+            if solve.lone and solve.question.field:
                 own["u"] = own["u"][0]
         return answers
 

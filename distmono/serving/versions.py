@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,27 +41,14 @@ def open_version(folder: str, memory_mb: float) -> Version:
     model = load(folder, memory_mb=memory_mb)
     if digest(folder) != name:
         raise InputError("the model was replaced while it was being read")
-    info = model.info()
-    if (mono := model.mono) and len(mono.source.parts) == 1:
-        # Messages must name the request's field, whatever the training data called it.
-        source = replace(mono.source, parts=[replace(mono.source.parts[0], key="x")])
-        model = Model(
-            replace(mono, source=source), model.problem, model.accelerators, model.verdicts
-        )
-    return Version(Reference(folder, name), model, info)
-
-
-def predicts(model: Model) -> bool:
-    return bool(model.mono or model.reduced)
+    return Version(Reference(folder, name), model, model.info())
 
 
 def warm_up(model: Model, ask: Callable[[Model, Any], object]) -> None:
     """Call `ask` on a dummy input, so that kernels compile now and not within a request's limit."""
-    with suppress(InputError):
-        if model.mono:
-            ask(model, {part.key: np.ones((1, *part.shape())) for part in model.mono.source.parts})
-        elif model.reduced:
-            ask(model, np.ones((1, model.problem.count)))
+    if model.predictor:
+        with suppress(InputError):
+            ask(model, {port.name: np.ones((1, *port.shape)) for port in model.predictor.inputs})
 
 
 @contextmanager

@@ -60,7 +60,8 @@ def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, mo
 def test_the_client_sends_a_mapping_by_name(monkeypatch):
     monkeypatch.setattr(Client, "_post", lambda self, path, arrays, kind: arrays)
     assert Client().predict({"f": [1], "s": [2]}) == {"f": [1], "s": [2]}
-    assert Client().predict({"a": [1]}) == Client().predict([1]) == {"x": [1]}
+    assert Client().predict({"a": [1]}) == {"a": [1]}
+    assert Client().predict([1]) == {"x": [1]}
 
 
 @pytest.mark.parametrize(

@@ -203,5 +203,5 @@ def test_a_family_is_served_by_its_weights(tmp_path):
         np.testing.assert_allclose(post("/Evaluate", **call)["output"][0], u[0].view(float), 1e-3)
         gradient = post("/Gradient", **call, sens=sens.tolist())["output"]
         np.testing.assert_allclose(gradient, np.array(slopes).view(float) @ sens, 1e-2, 1e-3)
-        real = post("/Evaluate", **call | {"config": {"complex": ["weights"]}})
-        assert f'add "complex": ["{output}"]' in real["error"]["message"]
+        implied = post("/Evaluate", **call | {"config": {"complex": ["weights"]}})
+        assert implied == post("/Evaluate", **call)
