@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from distmono import backends
 from distmono.core.devices import resident
+from distmono.mixture.channels import ChannelMap, sources_and_signs
 from distmono.mixture.peaks import peak_angles
 from distmono.networks import Space
 from distmono.networks.precision import tf32
@@ -44,30 +45,45 @@ class _Action(NamedTuple):
         return permute(fields.flatten(1), index, signs, element).view(-1, *fields.shape[1:])
 
     def inverse(self) -> "_Action":
-        return _Action(self.places.argsort(dim=1), self.signs)
+        places = self.places.argsort(dim=1)
+        return _Action(places, self.signs.gather(1, places))
+
+    @classmethod
+    def of(cls, places: Tensor, change: ChannelMap) -> "_Action":
+        """One element, which moves the points to `places`, (channels, *grid), and maps channels."""
+        sources, signs = sources_and_signs(change, len(places))
+        return cls(places[sources].flatten(), signs.repeat_interleave(places[0].numel()))
+
+    def then(self, other: "_Action") -> "_Action":
+        """The product of two single elements."""
+        return _Action(self.places[other.places], self.signs[other.places] * other.signs)
 
 
 @dataclass(frozen=True, eq=False)
 class Symmetries:
     """The shifts, mirrors and swaps of axes under which the map is equivariant.
 
-    Each entry of `mirrors` is an axis, and the signs that the input and the output take when it is
-    flipped. If `moves_output` is false, the output has no grid, and only its sign can change. With
-    `augments`, experts are fitted to every mirror image and swap of their samples, and answer with
-    the mean over them, which costs `order` times as much and cancels part of their error.
+    Each entry of `mirrors` is an axis, and the `ChannelMap`s of the input and the output when it is
+    flipped. One of `swaps` is two axes, and then two such maps. If `moves_output` is false, the
+    output has no grid, and only its sign can change. With `augments`, experts are fitted to every
+    mirror image and swap of their samples, and answer with the mean over them, which costs `order`
+    times as much and cancels part of their error.
 
     An input is shifted by the phases of its lowest Fourier modes, unless one of their coefficients
     is under `faint_mode`; it is then shifted by its peak. If `faint_mode` is None, all inputs are.
+    With `by_energy`, the modes and the peak are those of the sum of the channels' squares, which no
+    channel map changes.
     """
 
     source: Space
     target: Space
     moves_output: bool = True
     shifts: Sequence[int] = ()
-    mirrors: Sequence[Sequence[int]] = ()
-    swaps: Sequence[Sequence[int]] = ()
+    mirrors: Sequence[Sequence[Any]] = ()
+    swaps: Sequence[Sequence[Any]] = ()
     augments: bool = False
     faint_mode: float | None = _FAINT_MODE
+    by_energy: bool = False
 
     @cached_property
     def order(self) -> int:
@@ -87,7 +103,7 @@ class Symmetries:
         """
         backend, angles, element = backends.for_device(x.device), None, None
         if self.shifts:
-            angles = self._angles(x)
+            angles = self._angles(self._guide(x))
             x = self._shifted(x, angles)
         if self.order > 1:
             element = backend.likest(x.flatten(1), resident(self._lopsided, x.device))
@@ -96,8 +112,12 @@ class Symmetries:
 
     def suited_to(self, x: Tensor) -> "Symmetries":
         """A copy that shifts every input by its peak, if a lowest mode is faint in half of `x`."""
-        faint = bool(self.shifts) and self._phases(x)[1].amin(1).median() < _FAINT_MEDIAN_MODE
+        sizes = self._phases(self._guide(x))[1] if self.shifts else torch.ones(1, 1)
+        faint = sizes.amin(1).median() < _FAINT_MEDIAN_MODE
         return replace(self, faint_mode=None if faint else _FAINT_MODE)
+
+    def _guide(self, x: Tensor) -> Tensor:
+        return x.square().sum(1, keepdim=True) if self.by_energy else x
 
     def _angles(self, x: Tensor) -> Tensor:
         """The shifts that align the inputs, (samples, axes)."""
@@ -116,7 +136,7 @@ class Symmetries:
     @cached_property
     def _odd_axes(self) -> set[int]:
         """The axes whose mirror changes the input's sign."""
-        return {axis for axis, sign, _ in self.mirrors if sign < 0}
+        return {axis for axis, sign, _ in self.mirrors if sign == -1 and not self.by_energy}
 
     def follow(self, y: Tensor, frame: Frame) -> Tensor:
         """Transform the outputs `y` to match inputs that `align` moved by `frame`."""
@@ -164,14 +184,14 @@ class Symmetries:
 
         They are divided by the number of points, so that a product with one is a mean.
         """
-        rows = []
+        rows, shape = [], (1 if self.by_energy else self.source.channels, *self.source.shape[1:])
         for axis in self.shifts:
             n = self.source.shape[axis]
             # The aligned mode must survive the mirror, so an odd one needs a sine.
             lag = 1 / 4 if axis in self._odd_axes else 0
             angle = 2 * math.pi * (torch.arange(n).double() / n - lag)
             for wave in (angle.cos(), angle.sin()):
-                rows.append(torch.zeros(self.source.shape))
+                rows.append(torch.zeros(shape))
                 rows[-1][0] = wave.view(-1, *[1] * (-1 - axis))
         return torch.stack(rows).flatten(1) / math.prod(self.source.grid.shape)
 
@@ -190,7 +210,7 @@ class Symmetries:
             along = torch.as_tensor(wave).view(-1, *[1] * (-1 - axis)) / abs(axis)
             function = function * (1 + along)
         index, signs = self._actions[0].inverse()
-        return function.flatten()[index] * signs[:, None]
+        return function.flatten()[index] * signs
 
     @cached_property
     def _undoing(self) -> _Action:
@@ -199,30 +219,21 @@ class Symmetries:
     @cached_property
     def _actions(self) -> tuple[_Action, _Action]:
         """The group that the mirrors and swaps generate, on inputs and on outputs."""
-        # An element is a pair of permutations and a pair of signs, for the input and the output.
         x, y = (torch.arange(space.size).view(space.shape) for space in (self.source, self.target))
-        generators = []
-        for axis, *signs in self.mirrors:
-            moved = [self.mirrored(x, axis), self.mirrored(y, axis) if self.moves_output else y]
-            generators.append((moved, signs))
-        for axes in self.swaps:
-            moved = [x.transpose(*axes), y.transpose(*axes) if self.moves_output else y]
-            generators.append((moved, [1, 1]))
-        group = [([x.flatten(), y.flatten()], [1, 1])]
-        for indices, signs in group:  # The list grows until no product is new.
-            for moves, flips in generators:
-                new = [index[move.flatten()] for index, move in zip(indices, moves, strict=True)]
-                product = [a * b for a, b in zip(signs, flips, strict=True)]
-                if not any(product == s and torch.equal(new[0], i[0]) for i, s in group):
-                    group.append((new, product))
-        source, target = (
-            _Action(
-                torch.stack([indices[side] for indices, _ in group]),
-                torch.tensor([float(signs[side]) for _, signs in group]),
-            )
-            for side in (0, 1)
-        )
-        return source, target
+        moves = [(partial(self.mirrored, axis=axis), maps) for axis, *maps in self.mirrors]
+        moves += [(partial(torch.transpose, dim0=a, dim1=b), maps) for a, b, *maps in self.swaps]
+        generators = [
+            (_Action.of(move(x), of_x), _Action.of(move(y) if self.moves_output else y, of_y))
+            for move, (of_x, of_y) in moves
+        ]
+        group = [(_Action.of(x, 1), _Action.of(y, 1))]
+        for on_x, on_y in group:  # The list grows until no product is new.
+            for next_x, next_y in generators:
+                new = on_x.then(next_x), on_y.then(next_y)
+                if not any(_same(new[0], a) and _same(new[1], b) for a, b in group):
+                    group.append(new)
+        source, target = zip(*group, strict=True)
+        return _stacked(source), _stacked(target)
 
     def mirrored(self, values: Tensor, axis: int) -> Tensor:
         """Reflect `values` along `axis`.
@@ -236,8 +247,16 @@ class Symmetries:
 
     def describe(self) -> dict[str, Any]:
         lists = {name: [list(v) for v in getattr(self, name)] for name in ("mirrors", "swaps")}
-        flags = {"moves_output": self.moves_output, "augments": self.augments}
+        flags = {name: getattr(self, name) for name in ("moves_output", "augments", "by_energy")}
         return flags | {"shifts": list(self.shifts), "faint_mode": self.faint_mode} | lists
+
+
+def _same(one: _Action, other: _Action) -> bool:
+    return torch.equal(one.places, other.places) and torch.equal(one.signs, other.signs)
+
+
+def _stacked(elements: Sequence[_Action]) -> _Action:
+    return _Action(*map(torch.stack, zip(*elements, strict=True)))
 
 
 def _filled(batch: Tensor, element: int) -> Tensor:

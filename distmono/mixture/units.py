@@ -12,6 +12,7 @@ _ROUND_OFF = 1e-14
 _LARGE_LEVEL = 16
 _OUTPUT_LEVEL = 4
 _JUMP = 30
+_ALIKE = 1.25
 _DECADES = 30  # the ratio of a parameter's largest values to its smallest, for a logarithm
 
 
@@ -47,8 +48,25 @@ def standardised(encoding: Encoding, sample: Tensor, is_output: bool) -> Encodin
     offset = (level - _OUTPUT_LEVEL * spread if is_output else level).where(shifted, 0)
     left = size(inside - offset)
     scale = left if is_output else varying.where(varying > 1e-6 * left, left)
+    if encoding.plain is None and sample.ndim > 3:
+        scale = _shared(scale, offset)
     shape = (len(scale), -1, *[1] * (sample.ndim - 3))
     return replace(encoding, scale=scale.where(scale > 0, 1).view(shape), offset=offset.view(shape))
+
+
+def _shared(scale: Tensor, offset: Tensor) -> Tensor:
+    """Give one scale to neighbouring channels that have nearly the same, and no offset.
+
+    They may be the components of a vector, which a swap of axes exchanges.
+    """
+    scale = scale.clone()
+    for channel in range(1, len(scale)):
+        for other in range(max(0, channel - 2), channel):
+            near = (scale[channel] / scale[other]).log().abs() < math.log(_ALIKE)
+            if near and not offset[[channel, other]].any():
+                scale[channel] = scale[other]
+                break
+    return scale
 
 
 def _knee(values: Tensor) -> float:

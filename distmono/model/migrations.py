@@ -71,11 +71,13 @@ def _from_version_3(mixture: dict[str, Any]) -> dict[str, Any]:
     It shifts an input by its lowest modes however faint they are. To give the same answers it goes
     on doing so, except where those modes are round-off.
     """
+    symmetries = mixture["symmetries"]
+    swaps = [[*axes, 1, 1] for axes in symmetries.get("swaps", [])]  # They change no channel.
     converted = {
         "input": _encoding_from_version_3(mixture["input"]),
         "more_inputs": list(map(_encoding_from_version_3, mixture["more_inputs"])),
         "output": _encoding_from_version_3(mixture["output"]),
-        "symmetries": {"faint_mode": 1e-6} | mixture["symmetries"],
+        "symmetries": {"faint_mode": 1e-6} | symmetries | {"swaps": swaps},
     }
     return {"ranges": None} | mixture | converted
 

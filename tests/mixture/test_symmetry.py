@@ -214,7 +214,9 @@ def test_a_far_boundary_that_is_not_stored_is_added_for_the_mirror(tmp_path):
 
 def test_the_kernels_align_as_the_reference_does():
     space = Space(dm.Grid((8, 8), "periodic"), 2)
-    symmetries = Symmetries(space, space, True, [-2, -1], [(-2, 1, 1), (-1, 1, 1)], [(-2, -1)])
+    symmetries = Symmetries(
+        space, space, True, [-2, -1], [(-2, 1, 1), (-1, 1, 1)], [(-2, -1, 1, 1)]
+    )
     x = torch.randn(50, *space.shape, generator=torch.Generator().manual_seed(0))
     compiled, reference = (symmetries.align(v) for v in (x, x.clone().requires_grad_()))
     torch.testing.assert_close(compiled, reference, atol=1e-4, rtol=0)

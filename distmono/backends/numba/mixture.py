@@ -117,7 +117,7 @@ def _permute(
                 moved[row, k] = rows[row, k]
         else:
             for k in range(index(rows.shape[1])):
-                moved[row, k] = sign * rows[row, index(own[k])]
+                moved[row, k] = sign[k] * rows[row, index(own[k])]
 
 
 @kernel

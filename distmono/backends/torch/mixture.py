@@ -88,7 +88,7 @@ def permute(rows: Tensor, index: Tensor, signs: Tensor, element: Tensor) -> Tens
     A row becomes `signs[g] * row[index[g]]`, where g is its entry of `element`. Element 0 is the
     identity.
     """
-    return rows.gather(1, index.index_select(0, element)) * signs.index_select(0, element)[:, None]
+    return rows.gather(1, index.index_select(0, element)) * signs.index_select(0, element)
 
 
 def descend(

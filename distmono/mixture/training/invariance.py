@@ -10,6 +10,7 @@ regression, and the fitted mixture's errors must show no pattern that the guess 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 import torch
@@ -18,7 +19,9 @@ from torch import Tensor
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.mixture import MoNO, Symmetries
+from distmono.mixture.channels import in_words
 from distmono.mixture.evidence import FEWEST, beats
+from distmono.mixture.training.actions import channel_maps
 from distmono.mixture.training.roles import TRAINING, VALIDATION
 from distmono.mixture.training.survey import Survey
 from distmono.networks.losses import RelativeLoss, label_sizes
@@ -29,7 +32,9 @@ _NOISY_RIDGES = (1, 30)  # for a mixture's errors, most of which no regression c
 _FRAME_SHARE = 0.03
 _LEAST_GAIN = 0.05
 _NEGLIGIBLE = 1e-3
-_SIGNS = ((1, 1), (-1, -1), (1, -1), (-1, 1))
+_LEAST_MOVED = (
+    0.05  # the share of the inputs that alignment must move by a new symmetry
+)
 _NEEDS = {
     "shift": "a periodic axis that the input and the output share, and no mask",
     "mirror": "an axis that the input and the output share, and masks with that symmetry",
@@ -37,7 +42,9 @@ _NEEDS = {
 }
 
 
-def verified(found: Survey, names: Sequence[str], demanded: bool) -> tuple[Symmetries, list[str]]:
+def verified(
+    found: Survey, names: Sequence[str], demanded: bool, guessing: bool = False
+) -> tuple[Symmetries, list[str]]:
     """The symmetries among `names` that the data has, and sentences that say what was found.
 
     A name that the grid rules out is an error if it was `demanded`, and else is passed over.
@@ -58,10 +65,12 @@ def verified(found: Survey, names: Sequence[str], demanded: bool) -> tuple[Symme
                 errors = _errors(found, kept)[0]
             axes = f"axis {place[0]}" if len(place) == 1 else f"axes {place[0]} and {place[1]}"
             where = f"{name} of {axes}"
-            for proposed, remark in _candidates(kept, name, place):
-                candidate = proposed.suited_to(found.x)
+            for proposed, remark in _candidates(found, kept, name, place, guessing):
+                candidate, without = proposed.suited_to(found.x), errors
+                if candidate.by_energy != kept.by_energy:  # The test is of the symmetry alone.
+                    without = _errors(found, replace(kept, by_energy=True).suited_to(found.x))[0]
                 aligned, told = _errors(found, candidate, place[0] if name == "shift" else None)
-                if not any(beats(rival, aligned, _LEAST_GAIN) for rival in (errors, told)):
+                if not any(beats(rival, aligned, _LEAST_GAIN) for rival in (without, told)):
                     kept, errors = candidate, aligned
                     notes.append(f"The {where}{remark} holds on held-out samples, and is used.")
                     break
@@ -72,7 +81,7 @@ def verified(found: Survey, names: Sequence[str], demanded: bool) -> tuple[Symme
 
 def guessed(found: Survey) -> Symmetries | None:
     """The symmetries that the data does not contradict, if together they clearly help."""
-    kept = verified(found, list(_NEEDS), demanded=False)[0]
+    kept = verified(found, list(_NEEDS), demanded=False, guessing=True)[0]
     if not kept.names():
         return None
     none = replace(kept, shifts=(), mirrors=(), swaps=())
@@ -143,25 +152,49 @@ def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]
 
 
 def _candidates(
-    kept: Symmetries, name: str, place: tuple[int, ...]
+    found: Survey, kept: Symmetries, name: str, place: tuple[int, ...], guessing: bool
 ) -> Iterator[tuple[Symmetries, str]]:
-    """Yield `kept` with one more symmetry, and a remark on its signs for the user.
+    """Yield `kept` with one more symmetry, and a remark for the user on what it does to channels.
 
-    A mirror has several candidates, since it may also change signs, as it does a velocity's.
+    A mirror or a swap may have several candidates, which differ in that.
     """
     if name == "shift":
         yield replace(kept, shifts=[*kept.shifts, *place]), ""
-    elif name == "swap":
-        yield replace(kept, swaps=[*kept.swaps, place]), ""
-    else:
-        for signs in _SIGNS:
-            # A change of the input's sign would undo its alignment along the other axes.
-            if signs[0] > 0 or set(kept.shifts) <= set(place):
-                odd = [
-                    side for side, sign in zip(("input", "output"), signs, strict=True) if sign < 0
-                ]
-                remark = f", with a change of sign in the {' and the '.join(odd)}," if odd else ""
-                yield replace(kept, mirrors=[*kept.mirrors, (*place, *signs)]), remark
+        return
+    move = partial(kept.mirrored, axis=place[0])
+    if name == "swap":
+        move = partial(torch.transpose, dim0=place[0], dim1=place[1])
+    for of_x, of_y in channel_maps(found, move, name == "swap", guessing):
+        entry = (*place, of_x, of_y)
+        if name == "swap":
+            candidate = replace(kept, swaps=[*kept.swaps, entry])
+        else:
+            candidate = replace(kept, mirrors=[*kept.mirrors, entry])
+        # The input's own modes align it only if they keep their phases, or all lie along the axis.
+        along = of_x == -1 and name == "mirror" and set(kept.shifts) <= set(place)
+        if kept.shifts and of_x != 1 and not along:
+            candidate = replace(candidate, by_energy=True)
+        is_claim = guessing or (of_x, of_y) != (1, 1) or found.x.shape[1] > 1
+        if _is_faithful(candidate) and (not is_claim or _has_images(found, kept, candidate)):
+            phrases = [*in_words(of_x, "input"), *in_words(of_y, "output")]
+            yield candidate, f", which {' and '.join(phrases)}," if phrases else ""
+
+
+def _is_faithful(symmetries: Symmetries) -> bool:
+    """Whether every product of the mirrors and swaps that moves no point changes no channel."""
+    mirrors = [(axis, 1, 1) for axis, *_ in symmetries.mirrors]
+    swaps = [(a, b, 1, 1) for a, b, *_ in symmetries.swaps]
+    return symmetries.order == replace(symmetries, mirrors=mirrors, swaps=swaps).order
+
+
+def _has_images(found: Survey, kept: Symmetries, candidate: Symmetries) -> bool:
+    """Whether inputs lie on both sides of the new symmetry. Otherwise no test of it can fail."""
+    if candidate.order == kept.order:  # It follows from the others.
+        return True
+    elements = candidate.suited_to(found.x).align(found.x[:_MOST_SAMPLES])[1].element
+    assert elements is not None
+    counts = elements.bincount().sort(descending=True).values
+    return bool(counts[kept.order :].sum() > _LEAST_MOVED * len(elements))
 
 
 def _errors(
