@@ -1,6 +1,7 @@
 """A user's affinely parametrised family of systems: fixed sparse matrices with varying weights."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,6 +30,7 @@ from distmono.problems.family_system import FamilySystem
 from distmono.problems.parameters import Parameters
 from distmono.problems.weighting import AsGiven, ByFormulas, Weighting
 from distmono.solvers import System, solve
+from distmono.solvers.stepping.capacity import mass_matrix
 from distmono.work.fingerprints import fingerprint
 
 MOST_TERMS = 1024
@@ -59,6 +61,7 @@ class Family:
             `{"E": (1, 10), "omega": (5, 15)}`.
         formulas: With `parameters`, each weight in terms of them, as in `["E", 1, "-omega**2"]`.
             Without it, the parameters are the weights.
+        capacity: For `evolve`, the matrix M of `M du/dt + A u = f`, or its diagonal.
     """
 
     matrices: Any
@@ -69,6 +72,7 @@ class Family:
     outputs: Any = field(default=None, kw_only=True)
     parameters: Any = field(default=None, kw_only=True)
     formulas: Any = field(default=None, kw_only=True)
+    capacity: Any = field(default=None, kw_only=True)
 
     name: ClassVar[str] = "family"
     pair: ClassVar[tuple[str, str]] = ("weights", "u")
@@ -78,7 +82,10 @@ class Family:
         given = [given] if isinstance(given, str) or scipy.sparse.issparse(given) else given
         if not isinstance(given, Sequence | np.ndarray) or not 0 < len(given) <= MOST_TERMS:
             raise InputError(f"a family needs a list of 1 to {MOST_TERMS} matrices")
-        self.matrices, f = checked_terms(list(given), self.f)
+        if isinstance(self.capacity, str | os.PathLike):  # Abaqus's files must be read together.
+            (*self.matrices, self.capacity), f = checked_terms([*given, self.capacity], self.f)
+        else:
+            self.matrices, f = checked_terms(list(given), self.f)
         if len(shapes := {one.shape for one in self.matrices}) > 1:
             raise InputError(f"the matrices of a family must have one size, not {sorted(shapes)}")
         self.terms = Terms(self.matrices)
@@ -98,6 +105,8 @@ class Family:
                 raise InputError(f"points has shape {self.points.shape}, but must be ({n}, 2)")
         if self.outputs is not None:
             self.outputs = checked_outputs(self.outputs, n)
+        if self.capacity is not None:
+            self.capacity = mass_matrix(self.capacity, n)
         self.observer = None if self.outputs is None else Outputs(self.outputs)
 
     def __repr__(self) -> str:
@@ -117,6 +126,12 @@ class Family:
         """Identifies the terms, the loads and the outputs, which is all that a model projects."""
         outputs = None if self.outputs is None else [getattr(self.outputs, k) for k in _CSR]
         return fingerprint(self.terms.digest, self.loads, outputs)
+
+    @cached_property
+    def digest_in_time(self) -> str:
+        """Identifies the capacity too."""
+        mass = None if self.capacity is None else [getattr(self.capacity, k) for k in _CSR]
+        return fingerprint(self.digest, mass)
 
     def _checked_weighting(self) -> Weighting:
         given = [k for k in ("ranges", "weights", "parameters") if getattr(self, k) is not None]
@@ -284,7 +299,8 @@ class Family:
         if self.parameters is not None:
             text = json.dumps({"parameters": self.parameters, "formulas": self.formulas})
             arrays["named"] = np.frombuffer(text.encode(), np.uint8).copy()
-        for name, matrix in [*enumerate(self.matrices), ("outputs", self.outputs)]:
+        others = {"outputs": self.outputs, "capacity": self.capacity}
+        for name, matrix in [*enumerate(self.matrices), *others.items()]:
             if matrix is not None:
                 arrays |= {f"{name}.{k}": getattr(matrix, k) for k in _CSR}
         return tensors.encoded({k: torch.from_numpy(x) for k, x in arrays.items() if x is not None})
@@ -303,9 +319,11 @@ class Family:
         matrices = list[Any]()
         while f"{len(matrices)}.data" in arrays:
             matrices.append(sparse(len(matrices)))
-        outputs = sparse("outputs") if "outputs.data" in arrays else None
+        others = {
+            name: sparse(name) for name in ("outputs", "capacity") if f"{name}.data" in arrays
+        }
         named = json.loads(arrays.pop("named").tobytes()) if "named" in arrays else {}
-        return Family(matrices, **arrays, outputs=outputs, **named)
+        return Family(matrices, **arrays, **others, **named)
 
 
 def _has_names(given: Any) -> bool:

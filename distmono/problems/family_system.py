@@ -22,6 +22,7 @@ class FamilySystem(System):
 
     def __init__(self, family: Any, weights: Tensor) -> None:
         self.problem, self.outputs, self.loads = family, family.observer, family.loads
+        self.capacity = family.capacity
         self.backend = backends.for_device(weights.device)
         self.matrix = Affine(family.terms, weights[:, : len(family.terms)], self.backend)
         kind = torch.promote_types(self.matrix.dtype, family.loads.dtype)

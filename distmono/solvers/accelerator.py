@@ -11,6 +11,7 @@ from distmono.core.grid import Grid
 from distmono.solvers import Method, System
 from distmono.solvers.greedy import Leaves
 from distmono.solvers.outputs import Verified
+from distmono.solvers.stepping.runs import Estimated, Runs
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,10 @@ class Accelerator(ABC):
 
     def outputs(self, system: System, rtol: float) -> Verified | None:
         """The batch's outputs, as far as they can be computed and verified without the mesh."""
+        return None
+
+    def evolved(self, runs: Runs, rtol: float, field: bool) -> Estimated | None:
+        """The results of runs in time, with their estimated errors. `rtol` says what is enough."""
         return None
 
     def info(self) -> dict[str, Any]:

@@ -1,163 +1,195 @@
-"""Time stepping for `capacity du/dt + A u = f`."""
+"""`evolve`: time stepping for `M du/dt + A u = g(t) f`, by a model or on the mesh."""
 
-import math
-import numbers
 import warnings
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient, per_sample
+from distmono.core import memory
+from distmono.core.arrays import Array
 from distmono.core.errors import ConvergenceWarning, InputError
-from distmono.solvers.extremes import Extremes
-from distmono.solvers.placement import placed
-from distmono.solvers.rounding import EPSILON
-from distmono.solvers.solution import CONVERGED, Origin, Solution, combined, complaint, solution_of
-from distmono.solvers.solver import Solver, check_options
+from distmono.core.memory import copied
+from distmono.solvers.outputs import check_outputs
+from distmono.solvers.placement import joined_records, placed
+from distmono.solvers.solution import CONVERGED, Origin, Solution, as_given, complaint
+from distmono.solvers.solver import check_options
+from distmono.solvers.stepping.mesh import Record, on_the_mesh, replaced
+from distmono.solvers.stepping.runs import Estimated, Runs
+from distmono.solvers.stepping.schedule import Schedule, signal_at
 from distmono.solvers.system import System
 
-MOST_STEPS = 10_000_000
-
-_GAMMA = 1 - 1 / math.sqrt(2)
-_NOISE = 30  # how far a stage may be off at a point, as a multiple of its tolerance
 _WORKING_ARRAYS = 8
+_BLOCK_VALUES = 2**23  # in each working array, when only outputs are kept
+_MESH_RTOL = 1e-8  # at most, for the runs that a model leaves
+
+
+class LearnedInTime(Protocol):
+    def evolved(self, runs: Runs, rtol: float, field: bool) -> Estimated | None:
+        """Return the model's results and their estimated errors, or None if it has none."""
 
 
 def evolve(
-    system: System, u0: Array, times: Any, *, dt: float, capacity: Any = 1, rtol: float = 1e-8
+    system: System,
+    u0: Array,
+    times: Any,
+    *,
+    dt: float,
+    capacity: Any = None,
+    signal: Callable[[float], Any] | None = None,
+    rtol: float = 1e-8,
+    model: LearnedInTime | None = None,
+    field: bool = True,
 ) -> Solution:
-    """Follow `capacity du/dt + A u = f` from `u0` at time zero, and return `u` at `times`.
+    """Follow `capacity du/dt + A u = signal(t) f` from `u0` at time zero; return `u` at `times`.
 
     The method is Alexander's two-stage SDIRK, which is of second order and L-stable. Both stages
-    solve with one matrix, whose set-up is kept, and each starts from the last one's result.
+    solve with one matrix, whose set-up is kept.
 
     No linear method of second order keeps the maximum principle at every step length. So if the
-    matrix has one, a sample whose step would break it takes that step by backward Euler.
+    system has one, a sample whose step would break it takes that step by backward Euler.
 
     Args:
-        u0: Shaped like a solution, or a number. `capacity` is alike, and positive.
-        times: Rising, from zero or later. `u` has their axis after that of the samples.
+        u0: Shaped like a solution, or a number. Only `capacity @ u0` matters: what it leaves open
+            follows from the rows without mass.
+        times: Rising, from zero or later. `u` and `outputs` have their axis after the samples'.
         dt: The longest step. The time up to each of `times` is cut into equal steps.
-        rtol: For the change of `u` in each stage.
+        capacity: A number, an array shaped like a solution, or a sparse mass matrix or its file.
+            Rows may be zero. By default it is a `Family`'s own, or else 1.
+        signal: A function of time that gives a number, or one for each term of a `Family`'s `f`.
+            On a grid it multiplies the source, and not the boundary's values.
+        rtol: For the change of `u` in each stage; with a `model`, for the error of its answer.
+        model: From `fit_coarse(family, dt=, duration=)`. It answers the runs whose estimated
+            error, against the same steps on the mesh, meets `rtol`. The others run on the mesh.
+        field: If false, only a `Family`'s `outputs` are kept, and `u` is None.
 
-    A sample's `residual` is the worst of its stages, and its `steps` are summed over them.
+    On the mesh, a sample's `residual` is the worst of its stages, and its `steps` are summed over
+    them. Where a model answered, `residual` is the estimated `error`.
     """
     if not isinstance(system, System):
         raise InputError("evolve takes a System: use System(matrix, f) or problem.system(...)")
+    if model is not None and not hasattr(model, "evolved"):
+        raise InputError("model must be a loaded model: use distmono.load(folder)")
     check_options(rtol)
-    system = placed(system)
-    lengths, counts = intervals(times, dt)
-    mass = system.weighted(capacity, "capacity")
-    if mass.is_complex() or ((mass <= 0) & (system.weighted(1.0, "capacity") != 0)).any():
-        raise InputError("capacity must be real and positive")
-    start = as_double(u0, "u0")
-    if start.ndim:
-        u = system.unknowns_of(start, "u0")
+    system, schedule = placed(system), Schedule.of(times, dt)
+    runs = Runs.of(system, u0, schedule, capacity, signal)
+    _check_room(runs, field)
+    if model is None:
+        record = _on_the_mesh(runs, torch.arange(len(runs), device=system.device), rtol, field)
     else:
-        u = start.to(mass.device).expand(1, *mass.shape[1:])
-    system = system.broadcast({"u0": u0, "capacity": capacity}, u, mass)
-    system.check_room(2 * len(counts) + _WORKING_ARRAYS, f"u at {len(counts):,} times")
-    u = (u * (mass != 0)).to(system.f.dtype).expand_as(system.f)
-
-    stepper, frames = _Stepper(system, mass, Extremes(system, mass, u), rtol), []
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        for length, count in zip(lengths, counts, strict=True):
-            if count:
-                stepper.resize(length, int(counts[lengths == length].sum()))
-            for _ in range(count):
-                u = stepper.step(u)
-            whole, unknowns = system.blank()
-            unknowns.copy_(u)
-            frames.append(system.completed(whole))
-    record, whole = stepper.record, torch.stack(frames, 1)
-    frames.clear()  # The caller's copy of u takes their place in memory.
+        record = _finished(runs, model.evolved(runs, rtol, field), rtol, field)
     if (record["status"] != CONVERGED).any():
         warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=2)
-    return solution_of(record, Origin(system, whole, None))
+    return _solution(runs, record, field, signal)
 
 
 def intervals(times: Any, dt: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the step length and the number of steps in the interval before each of `times`."""
-    if not (isinstance(dt, numbers.Real) and 0 < float(dt) < math.inf):
-        raise InputError(f"dt must be a positive number, not {dt!r}")
-    moments = np.atleast_1d(as_numpy(as_double(times, "times")))
-    if moments.ndim > 1 or moments.dtype.kind == "c" or (np.diff(moments, prepend=0) < 0).any():
-        raise InputError("times must be a list of numbers that rise from zero or later")
-    spans = np.diff(moments, prepend=0)
-    counts = np.ceil(spans / dt * (1 - 1e-9))
-    if counts.sum() > MOST_STEPS:
-        raise InputError(f"that takes {counts.sum():.3g} steps of dt; the limit is {MOST_STEPS:,}")
-    # Lengths that differ by round-off are made equal, so that they share their set-up.
-    return np.array([float(f"{h:.11g}") for h in spans / counts.clip(1)]), counts.astype(int)
+    return Schedule.of(times, dt)[1:]
 
 
-class _Stepper:
-    """Takes the SDIRK steps, and keeps the combined record of their solves.
+def _check_room(runs: Runs, field: bool) -> None:
+    system, times = runs.system, len(runs.schedule.times)
+    if field:
+        copies = (3 * times + _WORKING_ARRAYS) * (len(runs) // len(system))
+        return system.check_room(copies, f"u at {times:,} times")
+    check_outputs(system)
+    assert system.outputs is not None
+    size = 2 * len(runs) * times * system.outputs.count * runs.dtype.itemsize
+    return memory.require(size, f"the outputs of {len(runs):,} systems at {times:,} times")
 
-    Each stage solves for the change of `u`, so a large constant offset in `u` costs no accuracy.
-    """
 
-    def __init__(self, system: System, mass: Tensor, extremes: Extremes, rtol: float) -> None:
-        self._system, self._mass, self._extremes, self._rtol = system, mass, extremes, rtol
-        self._length, self._slope = 0.0, torch.zeros_like(system.f)
-        zeros = torch.zeros(len(system), dtype=torch.float64, device=mass.device)
-        self.record: dict[str, Any] = {"residual": zeros, "steps": zeros.long()}
-        self.record |= {
-            "status": np.full(len(system), CONVERGED),
-            "method": np.full(len(system), "none"),
-        }
+def _on_the_mesh(runs: Runs, rows: Tensor, rtol: float, field: bool) -> Record:
+    """Run the samples `rows`: all at once for fields, and otherwise a block at a time."""
+    size = len(rows) if field else 8 * max(2, _BLOCK_VALUES // (8 * runs.system.unknowns))
+    if len(rows) == len(runs) <= size:
+        return on_the_mesh(runs, rtol, field)
+    return joined_records([on_the_mesh(runs.select(one), rtol, field) for one in rows.split(size)])
 
-    def resize(self, length: float, steps: int) -> None:
-        """Set the step to `length`, and set up a solver that expects `steps` such steps."""
-        if length != self._length:
-            self._length, self._inertia = length, self._mass / (_GAMMA * length)
-            matrix = self._system.matrix.plus_diagonal(self._inertia)
-            self._stage = self._system.with_unknowns(self._system.f, matrix)
-            self._solver = Solver(self._stage)
-            self._solver.expected_solves = 2 * steps
 
-    def step(self, u: Tensor) -> Tensor:
-        residual = self._system.residual(u)
-        first = self._change(residual, _GAMMA * self._length)
-        change = self._change(residual + (1 / _GAMMA - 1) * self._inertia * first, self._length)
-        new = u + change
-        if not self._extremes.apply_to_any:
-            return new
-        excess = self._extremes.excess(u, new, self._length)
-        noise = _NOISE * (self._rtol * _peak(change) + EPSILON * _peak(u))
-        breaks = per_sample(_peak(excess) > noise, u)
-        if breaks.any():
-            new = torch.where(breaks, u + self._by_backward_euler(first * breaks), new)
-            excess = self._extremes.excess(u, new, self._length)
-        return new - excess  # What is left is the error of the solves, which has no gradient.
+def _finished(runs: Runs, found: Estimated | None, rtol: float, field: bool) -> Record:
+    """Accept a model's answers whose estimated error meets `rtol`, and run the rest on the mesh."""
+    count, device = len(runs), runs.system.device
+    missed = torch.ones(count, dtype=torch.bool, device=device)
+    if found is not None:
+        missed = ~(found.error <= rtol)
+    rest = missed.nonzero()[:, 0]
+    if len(rest):
+        record = _on_the_mesh(runs, rest, min(rtol, _MESH_RTOL), field)
+        failed = torch.from_numpy(record["status"] != CONVERGED).to(device)
+        record["error"] = torch.zeros_like(record["residual"]).masked_fill(failed, torch.inf)
+        if len(rest) == count:
+            return record
+    assert found is not None
+    answered = {
+        "y": found.y,
+        "error": found.error,
+        "residual": found.error.clone(),
+        "status": np.full(count, CONVERGED),
+        "steps": torch.zeros(count, dtype=torch.long, device=device),
+        "method": found.method,
+    }
+    return replaced(answered, rest, record) if len(rest) else answered
 
-    def _by_backward_euler(self, first: Tensor) -> Tensor:
-        """Return the change of `u` over a whole step by backward Euler, given the `first` stage.
 
-        That stage is itself a backward Euler step of `_GAMMA` times the length. More such steps
-        need no new set-up, and the last is cut short, which averages two states within the bounds.
+@dataclass(frozen=True, eq=False, repr=False)
+class Evolution(Solution):
+    """The result of `evolve`."""
+
+    _error: Array | None = None
+    _sources: Tensor | None = None
+
+    @cached_property
+    def error(self) -> Array:
+        """With a model, the estimated relative error against the same steps on the mesh.
+
+        It is that of the outputs at all the times together, or of `u` if that is kept and larger.
+        It is zero for a sample that was run on the mesh.
         """
-        total = change = first
-        for share in (1, 1, 1 / _GAMMA - 3):
-            change = self._solved(self._inertia * change, change)
-            total = total + share * change
-        return total
+        if self._error is None:
+            raise InputError("the error of evolve is that of its time steps; halve dt and compare")
+        return self._error
 
-    def _change(self, f: Tensor, time: float) -> Tensor:
-        change = self._solved(f, time * self._slope)
-        self._slope = change.detach() / time
-        return change
+    @cached_property
+    def _fluxes(self) -> dict[str, Tensor]:
+        system, whole, _ = self._from()
+        systems = [system] * whole.shape[1]
+        if self._sources is not None:
+            systems = [system.with_data(g * system.fields["f"]) for g in self._sources]
+        each = [own.fluxes(u, None) for own, u in zip(systems, whole.unbind(1), strict=True)]
+        return {side: torch.stack([one[side] for one in each], 1) for side in each[0]}
 
-    def _solved(self, f: Tensor, guess: Tensor) -> Tensor:
-        with torch.no_grad():
-            change, new = self._solver.solve_unknowns(f, self._rtol, guess.detach())
-        self.record = combined(self.record, new)
-        if needs_gradient(f, *self._stage.matrix.parts):
-            return self._solver.differentiable(self._stage.with_unknowns(f), change, self._rtol)
-        return change
+    def _from(self) -> Origin:
+        if self._origin is None:
+            raise InputError("the fields were not kept; evolve again without field=False")
+        return self._origin
 
 
-def _peak(values: Tensor) -> Tensor:
-    return values.detach().abs().flatten(1).amax(1)
+def _solution(
+    runs: Runs, record: Record, field: bool, signal: Callable[[float], Any] | None
+) -> Evolution:
+    y, error = record.pop("y"), record.pop("error", None)
+    system = runs.batch if field else runs.select(runs.system.numbers[:1]).batch
+    rest = as_given(system, record) | {
+        "_error": None if error is None else system.like_input(error)
+    }
+    if not field:
+        return Evolution(None, outputs=system.like_input(y), **rest)
+    if system.outputs is not None:
+        outputs = system.outputs(y.flatten(0, 1)).unflatten(0, y.shape[:2])
+        rest["outputs"] = system.like_input(outputs)
+    if system.grid is not None:
+        y = torch.stack([_with_known_values(system, u) for u in y.unbind(1)], 1)
+        if signal is not None:
+            rest["_sources"] = signal_at(signal, runs.schedule.times.tolist(), 1).to(y.device)
+    return Evolution(system.present(copied(y)), **rest, _origin=Origin(system, y, None))
+
+
+def _with_known_values(system: System, u: Tensor) -> Tensor:
+    whole, unknowns = system.blank()
+    unknowns.copy_(u)
+    return system.completed(whole)

@@ -38,6 +38,8 @@ class System:
         outputs: The linear outputs of a solution, if the problem has any.
         loads: If `f` is a weighted sum of fixed terms, those terms, (loads, unknowns). `shares`
             are their weights, (samples or 1, loads), and None once `f` has other values.
+        capacity: The problem's own mass matrix for `evolve`, if it has one.
+        shares: If `f` is a weighted sum of the problem's `loads`, their weights, (samples or 1, k).
         is_uniform: Whether it lies on a grid and has one coefficient everywhere.
         has_varying_anisotropy: Whether the axes' coefficients differ by a factor that itself varies
             widely, so that no one way of coarsening a grid suits all of it.
@@ -51,6 +53,8 @@ class System:
     grid: Grid | None = None
     outputs: Outputs | None = None
     loads: Tensor | None = None
+    shares: Tensor | None = None
+    capacity: Any = None
     shares: Tensor | None = None
     fields: Mapping[str, Tensor] = {}
     is_uniform = has_varying_anisotropy = False

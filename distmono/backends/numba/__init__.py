@@ -49,6 +49,7 @@ class NumbaBackend(Backend):
     dense_solve = _compiled("dense", "dense_solve")
     combine = _compiled("reduced", "combine")
     reduced_answers = _compiled("reduced", "reduced_answers")
+    recur = _compiled("recurrence", "recur")
     multigrid_cycle = _compiled("multigrid", "multigrid_cycle")
     multigrid_cg = _compiled("multigrid", "multigrid_cg")
     _descend, _ask_perceptrons = _compiled("mixture", "descend"), _compiled("perceptrons", "ask")
@@ -77,6 +78,7 @@ class Host:
     """Sparse analyses, factorisations and other kernels that run on the CPU for any device."""
 
     analyse = _compiled("factors", "Analysis")
+    march = _compiled("steps", "March")
     triangles = _compiled("triangles", "Triangles")
     aggregate = _compiled("aggregation", "Aggregation")
     incomplete_factors = _compiled("incomplete", "incomplete_factors")

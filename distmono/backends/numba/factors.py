@@ -6,6 +6,7 @@ The transpose of U has the pattern of L, and of a symmetric matrix it is L itsel
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -27,6 +28,15 @@ from distmono.backends.numba.lanes import (
 from distmono.core.memory import empty
 
 LaneSamples = tuple[int, ...]
+
+
+class LaneFactors(NamedTuple):
+    """The panels of L and of the transpose of U, and the inverse of D, each (entries, 8)."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    pivots: np.ndarray
+    nodes: Supernodes
 
 
 class Analysis(Elimination):
@@ -51,18 +61,23 @@ class Analysis(Elimination):
         `out[rows[k]]`. It uses matrix k, or the last matrix if there are fewer. Where `rows`
         repeat, the last lane's result is kept.
         """
+        factors = self.factors(values, symmetric)
+
+        def solve(out: Tensor, f: Tensor, rows: LaneSamples) -> None:
+            x = empty((len(self.order), LANES), values).numpy()
+            _solve(out.numpy(), f.numpy(), rows, x, self.place, factors)
+
+        return solve
+
+    def factors(self, values: Tensor, symmetric: bool) -> LaneFactors:
+        """The factors themselves, for a kernel that calls `substitute`."""
         nodes, entries = self._plan
         size, n = int(nodes.panels[-1]), len(self.order)
         lower, pivots = (empty((rows, LANES), values).numpy() for rows in (size, n))
         upper = lower if symmetric else empty((size, LANES), values).numpy()
         samples = tuple(min(lane, len(values) - 1) for lane in range(LANES))
         _factorise(lower, upper, pivots, symmetric, values.numpy(), samples, *entries, nodes)
-
-        def solve(out: Tensor, f: Tensor, rows: LaneSamples) -> None:
-            x = empty((n, LANES), values).numpy()
-            _solve(out.numpy(), f.numpy(), rows, x, lower, upper, pivots, self.place, nodes)
-
-        return solve
+        return LaneFactors(lower, upper, pivots, nodes)
 
 
 @kernel
@@ -182,15 +197,21 @@ def _solve(
     f: np.ndarray,
     samples: LaneSamples,
     x: np.ndarray,
-    lower: np.ndarray,
-    upper: np.ndarray,
-    pivots: np.ndarray,
     place: np.ndarray,
-    nodes: Supernodes,
+    factors: LaneFactors,
 ) -> None:
-    firsts, tops, rows, panels = nodes.firsts, nodes.tops, nodes.rows, nodes.panels
     for i in range(len(place)):
         store(x, place[i], gather(f, samples, i))
+    substitute(x, factors)
+    for i in range(len(place)):
+        scatter(out, samples, i, load(x, place[i]))
+
+
+@kernel
+def substitute(x: np.ndarray, factors: LaneFactors) -> None:
+    """Replace the lanes `x`, (n, 8), by the solutions. Its rows are in the order of elimination."""
+    lower, upper, pivots, nodes = factors
+    firsts, tops, rows, panels = nodes.firsts, nodes.tops, nodes.rows, nodes.panels
     for s in range(len(firsts) - 1):
         first, width = firsts[s], firsts[s + 1] - firsts[s]
         for i in range(tops[s + 1] - tops[s]):
@@ -212,5 +233,3 @@ def _solve(
                 store(x, row, known)
             for k in range(min(i, width)):
                 store(sums, k, less_product(load(sums, k), load(upper, at + k), known))
-    for i in range(len(place)):
-        scatter(out, samples, i, load(x, place[i]))

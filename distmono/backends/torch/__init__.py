@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from distmono.backends.torch import affine, mixture, multigrid, products
+from distmono.backends.torch import affine, mixture, multigrid, products, recurrence
 
 
 class Backend:
@@ -30,6 +30,7 @@ class Backend:
     dense_solve = staticmethod(affine.dense_solve)
     combine = staticmethod(affine.combine)
     reduced_answers: Any = None  # None leaves it to the batched products of a `Hierarchy`.
+    recur = staticmethod(recurrence.recur)
     multigrid_cycle = staticmethod(multigrid.multigrid_cycle)
     multigrid_cg = staticmethod(multigrid.multigrid_cg)
     shift = staticmethod(mixture.shift)
