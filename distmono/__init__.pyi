@@ -15,6 +15,7 @@ from .problems import Corrosion as Corrosion
 from .problems import Darcy as Darcy
 from .problems import Family as Family
 from .problems import Helmholtz as Helmholtz
+from .problems import Nonlinear as Nonlinear
 from .problems import Poisson as Poisson
 from .problems import ScreenedPoisson as ScreenedPoisson
 from .problems import Transport as Transport

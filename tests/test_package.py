@@ -31,6 +31,7 @@ PUBLIC_NAMES = [
     "Model",
     "Multigrid",
     "NeuralCorrector",
+    "Nonlinear",
     "Once",
     "Oracle",
     "Poisson",

@@ -15,6 +15,7 @@ from distmono.problems.elliptic import Elliptic
 from distmono.problems.family import Family
 from distmono.problems.helmholtz import Helmholtz
 from distmono.problems.membrane import Membrane
+from distmono.problems.nonlinear import Nonlinear
 from distmono.problems.poisson import Poisson
 from distmono.problems.problem import LinearProblem, Problem, grid_of, grids_of
 from distmono.problems.screened_poisson import ScreenedPoisson

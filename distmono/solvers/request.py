@@ -13,6 +13,7 @@ from distmono.core.errors import InputError
 from distmono.linalg import Rows, take
 from distmono.solvers.batch import Assistance
 from distmono.solvers.method import Method
+from distmono.solvers.newton.system import NonlinearSystem
 from distmono.solvers.outputs import Verified
 from distmono.solvers.system import System
 
@@ -53,6 +54,8 @@ def check_options(rtol: float, max_steps: int | None = None) -> None:
 
 
 def check_kinds(system: Any, model: Any) -> None:
+    if isinstance(system, NonlinearSystem):
+        raise InputError("this needs a linear system; give a nonlinear one to solve")
     if not isinstance(system, System):
         raise InputError("solve takes a System: use System(matrix, f) or problem.system(...)")
     if model is not None and not hasattr(model, "assist"):

@@ -11,6 +11,8 @@ from distmono.linalg import ALL
 from distmono.solvers import placement, spreading
 from distmono.solvers.learning import Knowledge
 from distmono.solvers.method import Method
+from distmono.solvers.newton.driver import solve_nonlinear
+from distmono.solvers.newton.system import NonlinearSystem
 from distmono.solvers.request import Learned, Request, check_kinds, rows_of, start_of
 from distmono.solvers.solution import Solution
 from distmono.solvers.solver import Solver, field_solution
@@ -18,7 +20,7 @@ from distmono.solvers.system import System
 
 
 def solve(
-    system: System,
+    system: System | NonlinearSystem,
     *,
     rtol: float = 1e-8,
     model: Learned | None = None,
@@ -46,13 +48,17 @@ def solve(
             are computed and verified at a cost that does not depend on the mesh.
 
     With no model, a large batch of a `Family` learns a basis from its first solves, if that
-    promises to pay, and answers the rest in it.
+    promises to pay, and answers the rest in it. A `Nonlinear` batch learns from its first solves
+    too. Its methods are "auto", "learned", and "newton", which solves each system on its own.
 
     Tensors that require gradients give a `u` that carries them. If a system misses `rtol`, its
     status says why and there is a `ConvergenceWarning`.
     """
+    request = Request(rtol, max_steps, history)
+    if isinstance(system, NonlinearSystem):
+        return solve_nonlinear(system, request, model, method, guess, device, field)
     check_kinds(system, model)
-    request, start = Request(rtol, max_steps, history), start_of(system, guess)
+    start = start_of(system, guess)
     alone = partial(_solve_once, model, method, request)
 
     def on_the_mesh(part: System, own_start: Tensor | None) -> tuple[System, placement.Solved]:
