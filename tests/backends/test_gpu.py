@@ -480,16 +480,19 @@ def test_the_embedded_ray_is_told_of_no_gpu_that_torch_cannot_use(monkeypatch):
 
 def test_the_gpu_s_table(gpu, tmp_path, monkeypatch):
     cases = speed.gpu.ManySystems(17, 4), speed.gpu.OneSystem(9), speed.gpu.Stage(2, 300, 0.002)
+    cases += (speed.gpu.ManyOutputs(8, 100, 1e-3, 4),)
     monkeypatch.setattr(speed.gpu, "CASES", dict(zip(speed.gpu.CASES, cases, strict=True)))
     monkeypatch.setattr(speed.jax_peer, "runs_on", lambda device: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "GPU")
     with devices.using("cuda"):
         speed.run(None, str(tmp_path), silent)
     with open(tmp_path / "results.csv") as table:
-        tensors, arrays, peer, large, stage = csv.DictReader(table)
+        tensors, arrays, peer, large, stage, outputs = csv.DictReader(table)
     assert all(float(row["residual"]) <= 1e-8 for row in (tensors, arrays, large))
     assert (peer["value"], peer["met"], large["met"]) == ("", "", "no")
     assert stage["settings"].startswith("2 leaves, 3 experts")
+    assert outputs["at most"] == "50", "its outputs are verified, and agree with SciPy's"
+    assert outputs["settings"].startswith("coarse")
     assert gpu.replays
 
 

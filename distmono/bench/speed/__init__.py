@@ -4,7 +4,10 @@ Everything runs in this one process, since a ratio of times is only fair on one 
 """
 
 import importlib.util
-from collections.abc import Callable
+import logging
+import traceback
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -78,7 +81,8 @@ def run(
 ) -> tuple[Table, Table]:
     """Write the report, and return its two tables: the contests, and the other measurements.
 
-    If a GPU has been asked for, its cases run instead.
+    If a GPU has been asked for, its cases run instead. A case that raises gets a row with its
+    `failure`.
     """
     if devices.wanted() not in ("auto", "cpu"):
         return [], _on_a_gpu(case, out, progress, devices.resolve())
@@ -88,15 +92,34 @@ def run(
             f"unknown case {case!r}; there are {', '.join(cases)}. "
             "Real media need --data, and finite-elements needs scikit-fem"
         )
-    names = [case] if case else list(cases)
-    rows: Table = []
-    for done, name in enumerate(names):
-        progress("timing", done, len(names))
-        with cpu_threads(1):
-            rows += [{"case": name, **row, "met": _verdict(row)} for row in cases[name]()]
-    progress("timing", len(names), len(names))
-    races, others = ([row for row in rows if key in row] for key in ("solver", "measure"))
+    chosen = {name: cpu_threads(1)(work) for name, work in cases.items() if case in (None, name)}
+    return _tables(_each(chosen, partial(_write, out), progress))
 
+
+def _each(
+    cases: Mapping[str, Callable[[], Table]], write: Callable[[Table], None], progress: Progress
+) -> Table:
+    """Run the cases, and `write` the rows after each, since the next may end the process."""
+    rows: Table = []
+    for done, (name, work) in enumerate(cases.items()):
+        progress("timing", done, len(cases))
+        try:
+            rows += [{"case": name, **row, "met": _verdict(row)} for row in work()]
+        except Exception as error:
+            logging.getLogger("distmono").error("%s failed:\n%s", name, traceback.format_exc())
+            failure = f"{type(error).__name__}: {error}"
+            rows.append({"case": name, "measure": "nothing", "met": "no", "failure": failure})
+        write(rows)
+    progress("timing", len(cases), len(cases))
+    return rows
+
+
+def _tables(rows: Table) -> tuple[Table, Table]:
+    return [row for row in rows if "solver" in row], [row for row in rows if "measure" in row]
+
+
+def _write(out: str, rows: Table) -> None:
+    races, others = _tables(rows)
     report = Report("distmono against classical solvers")
     if races:
         report.text(
@@ -114,30 +137,33 @@ def run(
         report.heading("Growth, threads, start-up and the main kernel")
         report.table(others)
     report.write(out, rows)
-    return races, others
 
 
 def _on_a_gpu(case: str | None, out: str, progress: Progress, device: torch.device) -> Table:
     if case is not None and case not in gpu.CASES:
         raise InputError(f"unknown case {case!r}; on a GPU there are {', '.join(gpu.CASES)}")
-    names, rows = [case] if case else list(gpu.CASES), []
-    for done, name in enumerate(names):
-        progress("timing", done, len(names))
-        with devices.using(device):
-            rows += [{"case": name, **row, "met": _verdict(row)} for row in gpu.CASES[name](device)]
-    progress("timing", len(names), len(names))
+    chosen = {
+        name: partial(work, device) for name, work in gpu.CASES.items() if case in (None, name)
+    }
+    # Asked first, since after some errors CUDA answers nothing.
+    write = partial(_write_for_a_gpu, out, torch.cuda.get_device_name(device))
+    with devices.using(device):
+        return _each(chosen, write, progress)
+
+
+def _write_for_a_gpu(out: str, name: str, rows: Table) -> None:
     reason = backends.why_unusable()
     report = Report("distmono on a GPU")
     report.text(
-        f"One {torch.cuda.get_device_name(device)}, with "
+        f"One {name}, with "
         + (f"plain torch, since {reason}. " if reason else "Triton's kernels. ")
-        + "Solves reach a relative residual of 1e-8, and count assembly, set-up and verification. "
-        "Their times are medians after a first call, which compiles. JAX runs the fastest of its "
-        "settings on arrays that are on the device already. The targets are for an H100."
+        + "Solves on grids reach a relative residual of 1e-8, and outputs 1e-6. Their times count "
+        "assembly, set-up and verification, and are medians after a first call, which compiles. "
+        "JAX runs the fastest of its settings on arrays that are on the device already. The "
+        "targets are for an H100."
     )
     report.table(rows)
     report.write(out, rows)
-    return rows
 
 
 def _verdict(row: dict[str, Any]) -> str | None:

@@ -8,16 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse.linalg import spsolve
 from torch import Tensor
 
 from distmono.bench.speed import jax_peer
+from distmono.core import devices
 from distmono.core.arrays import as_numpy, norm
 from distmono.core.grid import Grid
 from distmono.job.contest import ROUNDS, RTOL
 from distmono.job.report import Table
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
-from distmono.problems import Burgers, Darcy
+from distmono.model.model import Model
+from distmono.problems import Burgers, Darcy, Family
+from distmono.problems.membrane import Membrane
+from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.solvers import Solution, solve
 from distmono.work.local_runner import LocalRunner
 from distmono.work.timing import Stopwatch, take_turns
@@ -141,8 +146,45 @@ class Stage:
         return [row | ({"at most": 10} if count >= self.leaves else {"met": "no"})]
 
 
+@dataclass(frozen=True)
+class ManyOutputs:
+    """The verified outputs of a family's samples, from weights on the device to outputs there."""
+
+    cells: int = 80
+    samples: int = 1_000_000
+    rtol: float = 1e-6
+    leaves: int | None = None
+
+    def __call__(self, device: torch.device) -> Table:
+        # Two materials and a sweep through the lowest resonances.
+        membrane = Membrane(self.cells, frequencies=(4, 13)).family()
+        weights = membrane.weights_for(membrane.draw(16384, 0))
+        family = Family(membrane.matrices, membrane.f, weights=weights, outputs=membrane.f[None])
+        settings = CoarseSettings(rtol=self.rtol, leaves=self.leaves)
+        with tempfile.TemporaryDirectory() as work, devices.using("cpu"):
+            bases = train_coarse(family, settings, LocalRunner(), work)
+        model = Model(None, family, [bases])
+        there = membrane.weights_for(membrane.draw(self.samples, 1)).to(device)
+
+        def outputs() -> Solution:
+            solution = solve(family.system(there), rtol=self.rtol, model=model, field=False)
+            _finish(device)
+            return solution
+
+        seconds, solution = take_turns({"": outputs}, ROUNDS, seconds=10)[""]
+        few = family.system(there[:4].cpu())
+        exact = [spsolve(few.matrix.to_scipy(n).tocsc(), family.f) @ family.f for n in range(4)]
+        agrees = np.allclose(as_numpy(solution.outputs[:4, 0]), exact, 100 * self.rtol, 0)
+        measure = f"milliseconds for the outputs of {self.samples:,} samples"
+        target = {"at most": 50} if agrees and solution.converged.all() else {"met": "no"}
+        found = _outcome(solution)
+        found["settings"] += f"; {len(bases.leaf_ranks)} leaves"
+        return [{"measure": measure, "value": 1e3 * seconds} | target | found]
+
+
 CASES: dict[str, Callable[[torch.device], Table]] = {
     "darcy-129": ManySystems(),
     "darcy-3d-257": OneSystem(),
     "burgers-stage": Stage(),
+    "outputs": ManyOutputs(),
 }

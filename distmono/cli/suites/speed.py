@@ -16,7 +16,7 @@ def command(
 ) -> None:
     """Time solve beside pyamg, SuperLU, CHOLMOD and PETSc. Run it on an idle machine.
 
-    With --device cuda it times the GPU's three cases instead, beside JAX if that is installed.
+    With --device cuda it times the GPU's cases instead, beside JAX if that is installed.
 
     \b
     Example:
@@ -32,3 +32,5 @@ def command(
         display.table(rows)
         display.say()
     display.say(f"Report: {files.storage.shown(files.join(out, 'report.html'))}")
+    if any("failure" in row for row in tables[1]):
+        raise typer.Exit(1)
