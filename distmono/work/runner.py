@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 
 # A GPU needs this many grid points in each step to repay the exchange of its gradient.
 _GPU_POINTS = 2**15
+# A stack's step has a fixed cost, which is about that of this share of its most members.
+_FIXED_SHARE = 0.1
 
 
 def silent(label: str, done: int, total: int) -> None:
@@ -82,20 +84,49 @@ def stacked(fits: Sequence[StagedFit], workers: int, gpu: bool = False) -> list[
 
     Stackable fits are merged into as few stacks as keep every worker busy, so none is merged if
     each can have its own worker. A stack's `output` is that of its costliest member.
+
+    A stack pays the fixed cost of a step for as long as its longest member runs. So fits of like
+    cost go together, and the stacks of long fits have fewer members.
     """
     pieces = [fit for fit in fits if fit.stacking is None]
     rest = sorted(((f.stacking, f) for f in fits if f.stacking), key=lambda pair: -pair[1].cost)
     if rest:
         most = min(stacking.most_members(gpu) for stacking, _ in rest)
-        rounds = math.ceil(len(rest) / (workers * most))
-        count = min(len(rest), workers * rounds)
-        for start in range(count):
-            (first, dearest), own = rest[start], rest[start::count]
-            run = partial(first.run, [stacking.member for stacking, _ in own])
-            stack = tuple(fit for _, fit in own)
-            cost = sum(fit.cost for fit in stack)
-            pieces.append(StagedFit(dearest.output, run, cost, stack=stack))
+        count = min(len(rest), workers * math.ceil(len(rest) / (workers * most)))
+        fixed = _FIXED_SHARE * most
+        for rows in _even_runs([fit.cost for _, fit in rest], count, most, fixed):
+            stackings, stack = zip(*rest[rows], strict=True)
+            run = partial(stackings[0].run, [stacking.member for stacking in stackings])
+            cost = (fixed * stack[0].cost + sum(fit.cost for fit in stack)) / (fixed + 1)
+            pieces.append(StagedFit(stack[0].output, run, cost, stack=stack))
     return sorted(pieces, key=lambda fit: -fit.cost)
+
+
+def _even_runs(costs: Sequence[float], count: int, most: int, fixed: float) -> list[slice]:
+    """Cut decreasing `costs` into `count` runs of at most `most`, the dearest as cheap as can be.
+
+    A run costs its sum, and `fixed` times its first. The least limit on that is found by bisection.
+    """
+
+    def runs_within(limit: float) -> list[slice]:
+        runs, start = [], 0
+        for later in reversed(range(count)):
+            last = min(start + most, len(costs) - later)  # Each later run needs a member.
+            stop, total = start + 1, (fixed + 1) * costs[start]
+            while stop < last and total + costs[stop] <= limit:
+                stop, total = stop + 1, total + costs[stop]
+            runs.append(slice(start, stop))
+            start = stop
+        return runs
+
+    low, high = 0.0, (fixed + 1) * sum(costs) + 1
+    for _ in range(40):
+        middle = (low + high) / 2
+        if runs_within(middle)[-1].stop == len(costs):
+            high = middle
+        else:
+            low = middle
+    return runs_within(high)
 
 
 def team_sizes(fits: Sequence[StagedFit], workers: int, gpus: float) -> list[int]:

@@ -34,7 +34,7 @@ def test_a_leaf_is_the_same_whichever_others_share_its_stack(tmp_path, monkeypat
             piece.run(torch.device("cpu"))
         experts.append([files.read_tensors(fit.expert_file) for fit in candidates.fits])
         files.remove(files.join(candidates.folder, "experts"))
-    assert sizes == [5, 3, 2, 1, 1, 1, 1, 1]
+    assert (sizes[0], sum(sizes[1:3]), sizes[3:]) == (5, 5, [1] * 5)
     torch.testing.assert_close(experts[1:], [experts[0]] * 2, atol=1e-5, rtol=0)
     files.remove(candidates.fits[2].evidence_file)
     candidates.train(LocalRunner())
@@ -51,6 +51,13 @@ def test_stacks_hold_each_fit_once_and_keep_every_worker_busy(count, workers, mo
     assert sorted(n for stack in ran for n in stack) == list(range(count))
     assert len(ran) >= min(count, workers)
     assert max(map(len, ran)) <= most
+
+
+def test_long_fits_are_stacked_together_so_that_two_workers_end_alike():
+    costs = [16, *[11] * 4, *[5] * 16]
+    fits = [StagedFit("", None, cost, Stacking(print, None, 40)) for cost in costs]
+    stacks = [[fit.cost for fit in piece.fits] for piece in stacked(fits, 2)]
+    assert sorted(stacks) == [[5] * 16, [16, 11, 11, 11, 11]]
 
 
 @pytest.mark.parametrize("muon", [False, True])
