@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 
-class Equations(NamedTuple):
+class StepMatrices(NamedTuple):
     """The matrices of `M du/dt + A u = f`, each as CSR row starts, columns and values.
 
     Attributes:
@@ -22,7 +22,7 @@ class Equations(NamedTuple):
     symmetric: bool
 
 
-class Limits(NamedTuple):
+class PrincipleRows(NamedTuple):
     """The attributes of `solvers.stepping.extremes.Extremes`, for the maximum principle."""
 
     applies: np.ndarray

@@ -18,9 +18,9 @@ from distmono.solvers.outputs import check_outputs
 from distmono.solvers.placement import joined_records, placed
 from distmono.solvers.solution import CONVERGED, Origin, Solution, as_given, complaint
 from distmono.solvers.solver import check_options
-from distmono.solvers.stepping.mesh import Record, on_the_mesh, replaced
+from distmono.solvers.stepping.mesh import RunRecord, on_the_mesh, replaced
 from distmono.solvers.stepping.runs import Estimated, Runs
-from distmono.solvers.stepping.schedule import Schedule, signal_at
+from distmono.solvers.stepping.schedule import Timetable, signal_at
 from distmono.solvers.system import System
 
 _WORKING_ARRAYS = 8
@@ -75,7 +75,7 @@ def evolve(
     if model is not None and not hasattr(model, "evolved"):
         raise InputError("model must be a loaded model: use distmono.load(folder)")
     check_options(rtol)
-    system, schedule = placed(system), Schedule.of(times, dt)
+    system, schedule = placed(system), Timetable.of(times, dt)
     runs = Runs.of(system, u0, schedule, capacity, signal)
     _check_room(runs, field)
     if model is None:
@@ -89,7 +89,7 @@ def evolve(
 
 def intervals(times: Any, dt: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the step length and the number of steps in the interval before each of `times`."""
-    return Schedule.of(times, dt)[1:]
+    return Timetable.of(times, dt)[1:]
 
 
 def _check_room(runs: Runs, field: bool) -> None:
@@ -103,7 +103,7 @@ def _check_room(runs: Runs, field: bool) -> None:
     return memory.require(size, f"the outputs of {len(runs):,} systems at {times:,} times")
 
 
-def _on_the_mesh(runs: Runs, rows: Tensor, rtol: float, field: bool) -> Record:
+def _on_the_mesh(runs: Runs, rows: Tensor, rtol: float, field: bool) -> RunRecord:
     """Run the samples `rows`: all at once for fields, and otherwise a block at a time."""
     size = len(rows) if field else 8 * max(2, _BLOCK_VALUES // (8 * runs.system.unknowns))
     if len(rows) == len(runs) <= size:
@@ -111,7 +111,7 @@ def _on_the_mesh(runs: Runs, rows: Tensor, rtol: float, field: bool) -> Record:
     return joined_records([on_the_mesh(runs.select(one), rtol, field) for one in rows.split(size)])
 
 
-def _finished(runs: Runs, found: Estimated | None, rtol: float, field: bool) -> Record:
+def _finished(runs: Runs, found: Estimated | None, rtol: float, field: bool) -> RunRecord:
     """Accept a model's answers whose estimated error meets `rtol`, and run the rest on the mesh."""
     count, device = len(runs), runs.system.device
     missed = torch.ones(count, dtype=torch.bool, device=device)
@@ -170,7 +170,7 @@ class Evolution(Solution):
 
 
 def _solution(
-    runs: Runs, record: Record, field: bool, signal: Callable[[float], Any] | None
+    runs: Runs, record: RunRecord, field: bool, signal: Callable[[float], Any] | None
 ) -> Evolution:
     y, error = record.pop("y"), record.pop("error", None)
     system = runs.batch if field else runs.select(runs.system.numbers[:1]).batch

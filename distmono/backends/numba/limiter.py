@@ -6,7 +6,7 @@ Every array is real, and (unknowns, samples).
 import numpy as np
 
 from distmono.backends.numba.compiler import kernel
-from distmono.backends.steps import Limits, Rule
+from distmono.backends.steps import PrincipleRows, Rule
 
 
 @kernel
@@ -17,7 +17,7 @@ def find_breaks(
     new: np.ndarray,
     f1: np.ndarray,
     f2: np.ndarray,
-    limits: Limits,
+    limits: PrincipleRows,
     time: float,
     rule: Rule,
 ) -> None:
@@ -52,7 +52,7 @@ def find_breaks(
 
 
 @kernel
-def clamp(u: np.ndarray, bounds: np.ndarray, limits: Limits) -> None:
+def clamp(u: np.ndarray, bounds: np.ndarray, limits: PrincipleRows) -> None:
     for k in range(len(bounds)):
         if np.isfinite(bounds[k, 0]) or np.isfinite(bounds[k, 1]):
             for i in range(len(u)):
@@ -62,7 +62,13 @@ def clamp(u: np.ndarray, bounds: np.ndarray, limits: Limits) -> None:
 
 @kernel
 def _ceiling(
-    sign: float, highest: float, k: int, f1: np.ndarray, f2: np.ndarray, limits: Limits, time: float
+    sign: float,
+    highest: float,
+    k: int,
+    f1: np.ndarray,
+    f2: np.ndarray,
+    limits: PrincipleRows,
+    time: float,
 ) -> float:
     """An upper bound on `sign * u` after `time`, given its `highest` value at a row with mass."""
     top, growth = highest, 0.0

@@ -15,7 +15,7 @@ from distmono.backends.numba.affine import blank
 from distmono.backends.numba.compiler import kernel
 from distmono.backends.numba.lanes import LANES
 from distmono.backends.numba.widths import get, nothing, plus_square, put
-from distmono.backends.steps import Equations, Limits, Rule
+from distmono.backends.steps import PrincipleRows, Rule, StepMatrices
 
 _CACHED_BYTES = 12 << 20  # of factors in lanes; larger ones are faster a sample at a time
 _FEWEST_FOR_LANES = 6
@@ -55,10 +55,10 @@ class March:
     def __init__(
         self,
         analysis: factors.Analysis,
-        equations: Equations,
+        equations: StepMatrices,
         loads: np.ndarray,
         start: np.ndarray,
-        limits: Limits | None,
+        limits: PrincipleRows | None,
         rule: Rule,
     ) -> None:
         self._analysis, self._equations, self._rule = analysis, equations, rule
@@ -73,7 +73,7 @@ class March:
         self._view = _Rows(*_unsigned(view.indptr, analysis.place[view.indices]), view.data)
         self._loads = loads[:, :, order].transpose(1, 0, 2).reshape(count, -1)
         self._u = [_packed(start[:, order], team) for team in self._teams]
-        self._limits = limits and Limits(limits.applies, *(x[:, order] for x in limits[1:]))
+        self._limits = limits and PrincipleRows(limits.applies, *(x[:, order] for x in limits[1:]))
         self._places = [_places(*one[:2], equations.pattern) for one in equations[:2]]
 
     def advance(
@@ -114,11 +114,11 @@ class March:
         found = self._analysis.factors(torch.from_numpy(values), symmetric)
         return found, (1 / (sizes + empty))[:, self._analysis.order]
 
-    def _limits_of(self, samples: np.ndarray) -> Limits:
+    def _limits_of(self, samples: np.ndarray) -> PrincipleRows:
         if self._limits is None:
             none = np.zeros((0, len(samples)))
-            return Limits(np.zeros(len(samples), bool), none, none, none > 0)
-        return Limits(*(np.ascontiguousarray(one[samples].T) for one in self._limits))
+            return PrincipleRows(np.zeros(len(samples), bool), none, none, none > 0)
+        return PrincipleRows(*(np.ascontiguousarray(one[samples].T) for one in self._limits))
 
 
 def _unsigned(*indices: np.ndarray) -> list[np.ndarray]:
@@ -170,7 +170,7 @@ def _advance(
     loads: np.ndarray,
     signal: np.ndarray,
     seen: tuple[_Rows, np.ndarray, np.ndarray, int, np.ndarray],
-    limits: Limits,
+    limits: PrincipleRows,
     rule: Rule,
     work: tuple[np.ndarray, ...],
     worst: np.ndarray,

@@ -32,9 +32,7 @@ _NOISY_RIDGES = (1, 30)  # for a mixture's errors, most of which no regression c
 _FRAME_SHARE = 0.03
 _LEAST_GAIN = 0.05
 _NEGLIGIBLE = 1e-3
-_LEAST_MOVED = (
-    0.05  # the share of the inputs that alignment must move by a new symmetry
-)
+_LEAST_MOVED = 0.05  # the share of the inputs that alignment must move by a new symmetry
 _NEEDS = {
     "shift": "a periodic axis that the input and the output share, and no mask",
     "mirror": "an axis that the input and the output share, and masks with that symmetry",

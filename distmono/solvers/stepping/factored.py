@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distmono.backends import Host
-from distmono.backends.steps import Equations, Limits, Rule
+from distmono.backends.steps import PrincipleRows, Rule, StepMatrices
 from distmono.core import memory
 from distmono.core.arrays import as_numpy
 from distmono.linalg import Affine
@@ -95,13 +95,13 @@ def kept(
     }
 
 
-def _limits(runs: Runs) -> Limits | None:
+def _limits(runs: Runs) -> PrincipleRows | None:
     extremes = Extremes(runs)
     if not extremes.applies.any():
         return None
     rows = extremes.sums, extremes.slowness, extremes.present
     each = (as_numpy(one.flatten(1).expand(len(runs), -1)) for one in rows)
-    return Limits(as_numpy(extremes.applies), *each)
+    return PrincipleRows(as_numpy(extremes.applies), *each)
 
 
 class _Pattern(NamedTuple):
@@ -122,7 +122,7 @@ class _Pattern(NamedTuple):
             return cls(union, analysis_of(matrix.terms))
         return cls(union, Host.analyse(union.indptr, union.indices))
 
-    def equations(self, runs: Runs, view: scipy.sparse.csr_array) -> Equations:
+    def equations(self, runs: Runs, view: scipy.sparse.csr_array) -> StepMatrices:
         matrix, capacity, n = runs.system.matrix, runs.capacity, runs.system.unknowns
         mass = Compressed(np.arange(n + 1), np.arange(n), capacity.diagonal.flatten(1))
         if capacity.matrix is not None:
@@ -132,7 +132,7 @@ class _Pattern(NamedTuple):
             for starts, columns, values in (matrix.compressed(), mass)
         ]
         symmetric = matrix.symmetric and (capacity.matrix is None or capacity.matrix.symmetric)
-        return Equations(*both, self.union, view, symmetric)
+        return StepMatrices(*both, self.union, view, symmetric)
 
 
 def _marks(matrix: Compressed) -> scipy.sparse.csr_array:

@@ -17,11 +17,11 @@ from distmono.solvers.stepping.extremes import Extremes
 from distmono.solvers.stepping.runs import Runs
 from distmono.solvers.stepping.stepper import Stepper
 
-Record = dict[str, Any]
+RunRecord = dict[str, Any]
 """Each sample's `status`, `residual`, `steps` and `method`. Its `y` is (samples, times, ...)."""
 
 
-def on_the_mesh(runs: Runs, rtol: float, field: bool, limited: bool = True) -> Record:
+def on_the_mesh(runs: Runs, rtol: float, field: bool, limited: bool = True) -> RunRecord:
     """Take the steps of `runs`. The result's `y` holds the unknowns, or else only the outputs.
 
     If `limited`, the steps keep the maximum principle. Otherwise they are linear.
@@ -31,7 +31,7 @@ def on_the_mesh(runs: Runs, rtol: float, field: bool, limited: bool = True) -> R
     def view(u: Tensor) -> Tensor:
         return u if field or outputs is None else outputs(u)
 
-    def stepped(some: Runs) -> tuple[list[Tensor], Record]:
+    def stepped(some: Runs) -> tuple[list[Tensor], RunRecord]:
         stepper = Stepper(some, rtol, Extremes(some) if limited else None)
         return stepper.kept(view), stepper.record
 
@@ -55,7 +55,9 @@ def on_the_mesh(runs: Runs, rtol: float, field: bool, limited: bool = True) -> R
     return record | {"y": y}
 
 
-def _by_factors(runs: Runs, rtol: float, field: bool, limited: bool) -> tuple[list[Tensor], Record]:
+def _by_factors(
+    runs: Runs, rtol: float, field: bool, limited: bool
+) -> tuple[list[Tensor], RunRecord]:
     matrix, outputs = runs.system.matrix, runs.system.outputs
     if field or outputs is None:
         identity = scipy.sparse.eye_array(matrix.size, format="csr")
@@ -69,7 +71,7 @@ def _by_factors(runs: Runs, rtol: float, field: bool, limited: bool) -> tuple[li
     return [real + 1j * imaginary], record
 
 
-def replaced(record: Record, rows: Tensor, new: Record) -> Record:
+def replaced(record: RunRecord, rows: Tensor, new: RunRecord) -> RunRecord:
     """Return `record` with the entries of `new` for the samples `rows`."""
 
     def merged(old: Any, own: Any) -> Any:

@@ -14,7 +14,7 @@ from distmono.core.arrays import as_double, needs_gradient
 from distmono.core.devices import resident
 from distmono.linalg import take
 from distmono.solvers.stepping.capacity import Capacity
-from distmono.solvers.stepping.schedule import Schedule, Signal
+from distmono.solvers.stepping.schedule import Signal, Timetable
 from distmono.solvers.system import System, sample_count
 
 
@@ -33,7 +33,7 @@ class Runs:
     system: System
     capacity: Capacity
     u0: Tensor
-    schedule: Schedule
+    schedule: Timetable
     signal: Signal
     count: int
     given: dict[str, Any]
@@ -45,7 +45,7 @@ class Runs:
         cls,
         system: System,
         u0: Any,
-        schedule: Schedule,
+        schedule: Timetable,
         capacity: Any,
         signal: Callable[[float], Any] | None,
     ) -> "Runs":

@@ -36,7 +36,7 @@ class Stretch(NamedTuple):
         return 1 / (GAMMA * self.length)
 
 
-class Schedule(NamedTuple):
+class Timetable(NamedTuple):
     """The `times` of the results, and the length and number of the steps that lead to each."""
 
     times: np.ndarray
@@ -44,7 +44,7 @@ class Schedule(NamedTuple):
     counts: np.ndarray
 
     @classmethod
-    def of(cls, times: Any, dt: Any) -> "Schedule":
+    def of(cls, times: Any, dt: Any) -> "Timetable":
         """Cut the interval before each of `times` into equal steps of at most `dt`."""
         if not (isinstance(dt, numbers.Real) and 0 < float(dt) < math.inf):
             raise InputError(f"dt must be a positive number, not {dt!r}")
@@ -115,7 +115,7 @@ class Signal(NamedTuple):
 
     @classmethod
     def of(
-        cls, function: Callable[[float], Any] | None, schedule: Schedule, terms: int
+        cls, function: Callable[[float], Any] | None, schedule: Timetable, terms: int
     ) -> "Signal":
         """Evaluate a caller's signal, which gives one number or one for each of `terms`."""
         if function is None:
