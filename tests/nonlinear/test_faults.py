@@ -70,7 +70,7 @@ def test_functions_may_overwrite_their_arguments_and_reuse_their_results(rod):
     assert np.array_equal(found, dm.solve(rod.problem().system(p)).u)
 
 
-@pytest.mark.parametrize("factor", [-1, 0, 1e12])
+@pytest.mark.parametrize("factor", [-1, 0, 1e10, 1e-9])
 def test_a_wrong_jacobian_is_named(rod, factor):
     problem = rod.problem(jacobian=lambda u, p: factor * rod.jacobian(u, p))
     with pytest.warns(dm.ConvergenceWarning, match="not the residual's derivative"):

@@ -8,7 +8,8 @@ from distmono.solvers.newton.tolerance import Iterate
 from distmono.solvers.rounding import EPSILON
 
 _STEP = EPSILON ** (1 / 3)  # relative; it balances a central difference's two errors
-_GROWTHS = 1, 1e4, 1e8, 1e12  # of a step, until the residual changes by more than its last digits
+_FACTORS = 1, 1e3, 1e-3, 1e6, 1e-6, 1e9  # on that step, tried until the differences agree
+_AGREEMENT = 0.01
 _UNEVEN = 0.73  # Steps of one length could be rounded alike, which would hide the round-off.
 
 
@@ -25,20 +26,20 @@ def mismatch(
         return 0.0
     # On top of a large datum, a step in proportion to `u` would leave the linear range.
     variation, size = linear.size(now.u - now.u.mean()), linear.size(now.u)
-    least = along * ((max(_STEP * variation, _STEP**2 * size) or _STEP * length) / length)
-    try:
-        for growth in _GROWTHS:
-            move = growth * least
+    usual = along * ((max(_STEP * variation, _STEP**2 * size) or _STEP * length) / length)
+    for factor in _FACTORS:
+        move = factor * usual
+        try:
             forward = linear.rows * (equation.residual(now.u + move) - now.r)
-            if norm(forward) > _STEP**2 * norm(linear.rows * now.r):
-                break
-        backward = linear.rows * (now.r - equation.residual(now.u - _UNEVEN * move)) / _UNEVEN
-    except Fault:
-        return 0.0
-    true, claimed = (forward + backward) / 2, linear.rows * (linear.matrix @ move)
-    gap, doubt = norm(true - claimed), norm(forward - backward) + EPSILON * size
-    is_certain = true.any() and gap > 10 * doubt
-    return gap / max(norm(true), norm(claimed)) if is_certain else 0.0
+            backward = linear.rows * (now.r - equation.residual(now.u - _UNEVEN * move)) / _UNEVEN
+        except Fault:
+            continue
+        true, claimed = (forward + backward) / 2, linear.rows * (linear.matrix @ move)
+        doubt = norm(forward - backward) + EPSILON * norm(linear.rows * now.r)
+        if doubt < _AGREEMENT * norm(true):
+            gap = norm(true - claimed)
+            return gap / max(norm(true), norm(claimed)) if gap > 10 * doubt else 0.0
+    return 0.0
 
 
 def slope(equation: SampleEquation, now: Iterate, parameter: int) -> np.ndarray:
