@@ -19,6 +19,8 @@ _PROBES = 4  # a problem is known by this many of its systems
 
 
 def check(source: object) -> None:
+    if isinstance(source, problems.Nonlinear):
+        raise InputError("the model of a nonlinear problem is trained by fit_coarse")
     if not isinstance(source, LinearProblem | System):
         raise InputError(
             "a solver is trained for a linear problem, such as Darcy(grid), or for a System, "

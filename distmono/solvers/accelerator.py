@@ -10,6 +10,8 @@ from torch import Tensor
 from distmono.core.grid import Grid
 from distmono.solvers import Method, System
 from distmono.solvers.greedy import Leaves
+from distmono.solvers.newton.equations import Equations
+from distmono.solvers.newton.system import Primer
 from distmono.solvers.outputs import Verified
 from distmono.solvers.stepping.runs import Estimated, Runs
 
@@ -93,6 +95,10 @@ class Accelerator(ABC):
 
     def evolved(self, runs: Runs, rtol: float, field: bool) -> Estimated | None:
         """The results of runs in time, with their estimated errors. `rtol` says what is enough."""
+        return None
+
+    def primer(self, equations: Equations) -> Primer | None:
+        """Solved systems of a nonlinear problem, if they have these parameters and unknowns."""
         return None
 
     def info(self) -> dict[str, Any]:

@@ -72,16 +72,15 @@ class Sweep:
         self._points = ordering.coordinates(table, ranges)
         self._costs = deque[float](maxlen=_RECENT)
 
-        room = min(_ROOM, memory.available() // 8)
         size, dtype = equations.size, equations.dtype
-        kept = max(1, min(len(table), _MOST_KEPT, room // (size * dtype.itemsize)))
+        kept = max(1, min(len(table), _MOST_KEPT, room() // (size * dtype.itemsize)))
         kernel = MaternKernel.spanning(self._points) if primer is None else primer.kernel
         self._values = [] if primer is None else list(primer.table)
         self._changes = Kriging(kernel, len(self._values) + kept, size, dtype)
         if primer is not None:
             self._changes.extend(ordering.coordinates(primer.table, ranges), primer.changes)
         self._guesser = "neighbours" if primer is None else "model"
-        self._leaves = LeafJacobians(kernel, self._router.leaves, room)
+        self._leaves = LeafJacobians(kernel, self._router.leaves, room())
 
     def __iter__(self) -> Iterator[SolvedSample]:
         options, deferred = self._options, dict[int, SampleSolve]()
@@ -164,6 +163,11 @@ class Sweep:
                 if sample.is_solved:
                     return sample.solved
         return None
+
+
+def room() -> int:
+    """The bytes for each of a sweep's stores, which are fixed unless memory is short."""
+    return min(_ROOM, memory.available() // 8)
 
 
 def is_current(primer: Primer, equations: Equations) -> bool:
