@@ -19,7 +19,7 @@ from distmono.solvers.offers import Offer
 from distmono.solvers.outputs import Verified
 from distmono.solvers.projection.estimator import Estimator, Invert, fit_estimator
 from distmono.solvers.projection.listed import as_family
-from distmono.solvers.projection.online import OnlineBasis, Query, Reply
+from distmono.solvers.projection.online import Glance, OnlineBasis, Query, Reply
 from distmono.solvers.projection.outlook import FEWEST_SYSTEMS
 from distmono.solvers.system import System
 
@@ -105,6 +105,13 @@ class Knowledge:
         residual, converged = torch.from_numpy(reply.residual), torch.from_numpy(reply.converged)
         method = torch.zeros(len(system), dtype=torch.long)
         return Verified(y, residual, converged, method, (ONLINE,), refined)
+
+    def at_once(self, table: np.ndarray, rtol: float) -> Glance | None:
+        """Answer a few rows of weights and shares, if the basis serves them all as it is."""
+        found = None if self._online is None else self._online.at_once(table, rtol)
+        if found is not None:
+            self.sequence += len(table)
+        return found
 
     def _suits(self, system: System) -> bool:
         is_family = isinstance(system.matrix, Affine) and system.shares is not None

@@ -13,6 +13,7 @@ from distmono.core import memory
 from distmono.core.arrays import Array, as_numpy, norm
 from distmono.core.errors import InputError
 from distmono.linalg import ALL, Rows
+from distmono.solvers import accuracy
 from distmono.solvers.placement import Solved, joined_records
 from distmono.solvers.solution import CONVERGED, Origin, Solution
 from distmono.solvers.system import System
@@ -119,8 +120,18 @@ def estimated_error(
         better[rows] = verified.refined(rows)
     for part, own in _parts(system, _unverified(system, verified), False):
         better[own] = system.outputs(refine(part, own)).to(better.device)
+    return relative_gap(outputs, better)
+
+
+def relative_gap(outputs: Tensor, better: Tensor) -> Tensor:
     gap = norm(outputs - better)
     return torch.where(gap == 0, 0, gap / norm(better)).nan_to_num(torch.inf, torch.inf)
+
+
+def corrected(system: System, whole: Tensor, respond: accuracy.Respond) -> Tensor:
+    """Add to the fields `whole` what they lack. One whose correction fails becomes NaN."""
+    lacking = accuracy.correction(system, whole, respond)
+    return (whole + lacking.u).where(lacking.solved[:, None], torch.nan)
 
 
 def _unverified(system: System, verified: Verified | None) -> Tensor:

@@ -1,6 +1,5 @@
 """The solver that keeps its set-up, and what it has learned, for the next solve."""
 
-import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from distmono.solvers.batch import Assistance, Batch
 from distmono.solvers.greedy import STRANGER, Leaves
 from distmono.solvers.learning import ONLINE, Knowledge
 from distmono.solvers.method import Method, Run, for_unfinished
+from distmono.solvers.next_system import at_once
 from distmono.solvers.offers import Offer
 from distmono.solvers.projection.online import Reply
 from distmono.solvers.request import Learned, Request, check_kinds, rows_of, start_of
@@ -102,7 +102,13 @@ class Solver:
         `matrix` new values for a SciPy matrix, or for a list of them.
         """
         request = Request(rtol, max_steps, history)
-        if weights is None and parameters is None and matrix is None:
+        is_next = weights is not None or parameters is not None
+        others = f, boundary, fixed, matrix, guess
+        if is_next and self.knowledge.sequence and all(one is None for one in others):
+            asked = self._given.problem, weights, parameters, rtol, field
+            if not history and (found := at_once(*asked, self.knowledge, _respond)):
+                return found
+        if not is_next and matrix is None:
             solver = self._beside(f)
         else:
             solver = self._next(weights, parameters, matrix, f)
@@ -222,9 +228,7 @@ class Solver:
         kept = record["outputs"].detach().clone()
 
         def refined(part: System, rows: Rows) -> Tensor:
-            whole = fields(part, rows)[0].to(part.device)
-            lacking = accuracy.correction(part, whole, _respond)
-            return (whole + lacking.u).where(lacking.solved[:, None], math.nan)
+            return outputs.corrected(part, fields(part, rows)[0].to(part.device), _respond)
 
         def error() -> Array:
             return system.like_input(outputs.estimated_error(system, kept, verified, refined))

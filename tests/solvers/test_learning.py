@@ -109,6 +109,17 @@ def test_a_solver_learns_from_call_to_call():
     assert all(one.method[0] == "online" for one in solutions[60:])
     assert solver.knowledge.nbytes < 2 * 60 * LOAD.nbytes  # Most calls added no vector.
 
+    last, exact = solutions[-1], spsolve(matrix_of(weights[-1]), LOAD)
+    error = np.linalg.norm(last.u - exact) / np.linalg.norm(exact)
+    np.testing.assert_allclose(last.outputs[0], OUTPUTS @ last.u, rtol=1e-9)
+    last.u[:] = 0
+    assert 0.5 < last.error[0] / error < 2
+    few = solver.solve(weights=weights[-3:], rtol=RTOL, field=False)
+    assert few.outputs.shape == (3, 2)
+    assert few.error.max() < RTOL
+    with pytest.raises(dm.InputError, match="finite"):
+        solver.solve(weights=np.array([1, np.nan, 1]))
+
     named = solver.solve(parameters={"w": 2, "b": 3}, rtol=RTOL, field=False)
     wanted = spsolve(matrix_of([1, 3, 4]), LOAD)
     np.testing.assert_allclose(named.outputs[0], OUTPUTS @ wanted, rtol=1e-4)

@@ -6,7 +6,6 @@ arithmetic does not depend on its neighbours, so an answer has the same bits in 
 """
 
 import numpy as np
-from torch import Tensor
 
 from distmono.backends.numba.affine import blank, group
 from distmono.backends.numba.compiler import kernel
@@ -27,6 +26,9 @@ from distmono.backends.numba.lanes import (
 )
 from distmono.backends.numba.mixture import _descend
 from distmono.backends.packed import ROWS, Descent, Flat, Models, Norms
+
+_FEW_COLUMNS = 160  # A triangle of this size stays in the cache.
+_GROUPS = 6  # of eight samples, that share one pass over any larger one
 
 
 def reduced_answers(
@@ -55,16 +57,13 @@ def reduced_answers(
     return y, relative, by_root
 
 
-def combine(out: Tensor, rows: np.ndarray, x: Tensor, vectors: Tensor) -> None:
-    _combine(out.numpy(), rows, x.numpy(), vectors.numpy())
-
-
 @kernel
-def _combine(out: np.ndarray, rows: np.ndarray, x: np.ndarray, vectors: np.ndarray) -> None:
+def combine(out: np.ndarray, x: np.ndarray, vectors: np.ndarray) -> None:
     """Add four vectors in each pass, so that the sum is read and written seldom."""
-    whole = len(vectors) - len(vectors) % 4
-    for sample, row in enumerate(rows):
-        u, own = out[row], x[sample]
+    rank = x.shape[1]
+    whole = rank - rank % 4
+    for sample in range(len(x)):
+        u, own = out[sample], x[sample]
         for i in range(len(u)):
             u[i] = 0
         for j in range(0, whole, 4):
@@ -72,7 +71,7 @@ def _combine(out: np.ndarray, rows: np.ndarray, x: np.ndarray, vectors: np.ndarr
             xa, xb, xc, xd = own[j], own[j + 1], own[j + 2], own[j + 3]
             for i in range(len(u)):
                 u[i] += xa * a[i] + xb * b[i] + xc * c[i] + xd * d[i]
-        for j in range(whole, len(vectors)):
+        for j in range(whole, rank):
             a, xa = vectors[j], own[j]
             for i in range(len(u)):
                 u[i] += xa * a[i]
@@ -215,10 +214,11 @@ def _answer_at(
     w, x = blank(terms + loads, weights), blank(rank, weights)
     of_matrices, of_loads = blank(tests * terms, weights), blank(tests * loads, weights)
     room = blank(rank * (rank + 3), weights)
-    mixed = blank(-(-(loads + rank * terms) // ROWS) * ROWS, weights)
-    for i in range(len(mixed)):
-        store(mixed, i, zero(x))
-    squares = blank(2, relative)
+    columns = -(-(loads + rank * terms) // ROWS) * ROWS
+    together = min(-(-len(rows) // LANES), 1 if columns <= _FEW_COLUMNS else _GROUPS)
+    mixes, squares = blank(together * columns, weights), blank(2 * together, relative)
+    for i in range(len(mixes)):
+        store(mixes, i, zero(x))
     for first in range(0, len(rows), LANES):
         a, b, c, d, e, f, g, h = group(first, rows)
         samples = rows[a], rows[b], rows[c], rows[d], rows[e], rows[f], rows[g], rows[h]
@@ -246,21 +246,35 @@ def _answer_at(
                 total = less_product(total, spread(view[i, j]), load(x, j))
             scatter(y, samples, i, negative(total))
 
+        place = first // LANES % together
+        mixed = mixes[place * columns : (place + 1) * columns]
         for k in range(loads):
             store(mixed, k, load(w, terms + k))
         for j in range(rank):
             for q in range(terms):
                 store(mixed, loads + j * terms + q, times(negative(load(w, q)), load(x, j)))
-        for norm in range(2):
-            _store_square(squares, norm, strips[norm], mixed)
-        for lane in range(min(LANES, len(rows) - first)):
-            sample, plain, scaled = rows[first + lane], squares[0, lane], squares[1, lane]
-            if plain == 0 and scaled == 0:
-                relative[sample, 0] = relative[sample, 1] = 0
-                continue
-            plain_share, scaled_share = plain / units[sample, 1], scaled / units[sample, 2]
-            relative[sample, 0] = np.sqrt(plain / units[sample, 0])
-            relative[sample, 1] = np.sqrt(np.maximum(plain_share, scaled_share))
+        if place + 1 == together or first + LANES >= len(rows):
+            for norm in range(2):
+                own = squares[norm * together : norm * together + place + 1]
+                _store_squares(own, strips[norm], mixes, columns)
+            waiting = rows[first - place * LANES : first + LANES]
+            _store_relative(relative, waiting, squares, together, units)
+
+
+@kernel
+def _store_relative(
+    relative: np.ndarray, rows: np.ndarray, squares: np.ndarray, groups: int, units: np.ndarray
+) -> None:
+    """Fill in `Yardstick.relative` from the plain `squares` of some groups, and then the scaled."""
+    for place, sample in enumerate(rows):
+        row, lane = place // LANES, place % LANES
+        plain, scaled = squares[row, lane], squares[groups + row, lane]
+        if plain == 0 and scaled == 0:
+            relative[sample, 0] = relative[sample, 1] = 0
+            continue
+        plain_share, scaled_share = plain / units[sample, 1], scaled / units[sample, 2]
+        relative[sample, 0] = np.sqrt(plain / units[sample, 0])
+        relative[sample, 1] = np.sqrt(np.maximum(plain_share, scaled_share))
 
 
 @kernel
@@ -269,17 +283,23 @@ def _part(flat: Flat, node: int) -> np.ndarray:
 
 
 @kernel
-def _store_square(squares: np.ndarray, row: int, strips: np.ndarray, x: np.ndarray) -> None:
-    """Store in `squares[row]` the squared norm of a triangle, `in_strips`, times the lanes `x`."""
-    total, at = zero(squares), 0
-    for first in range(0, len(x), ROWS):
-        t0 = t1 = t2 = t3 = zero(x)
-        for column in range(first, len(x)):
-            b, place = load(x, column), np.uint64(at + column - first)
-            t0 = less_product(t0, spread(strips[place, 0]), b)
-            t1 = less_product(t1, spread(strips[place, 1]), b)
-            t2 = less_product(t2, spread(strips[place, 2]), b)
-            t3 = less_product(t3, spread(strips[place, 3]), b)
-        at += len(x) - first
-        total = plus_square(plus_square(plus_square(plus_square(total, t0), t1), t2), t3)
-    store(squares, row, total)
+def _store_squares(squares: np.ndarray, strips: np.ndarray, mixes: np.ndarray, m: int) -> None:
+    """Store the squared norms of a triangle, `in_strips`, times each group's `m` lanes of `mixes`.
+
+    A strip serves every group while it is in the cache, since a large triangle does not fit there.
+    """
+    at = 0
+    for number in range(len(squares)):
+        store(squares, number, zero(squares))
+    for first in range(0, m, ROWS):
+        for number in range(len(squares)):
+            t0 = t1 = t2 = t3 = zero(mixes)
+            for column in range(first, m):
+                b, place = load(mixes, number * m + column), np.uint64(at + column - first)
+                t0 = less_product(t0, spread(strips[place, 0]), b)
+                t1 = less_product(t1, spread(strips[place, 1]), b)
+                t2 = less_product(t2, spread(strips[place, 2]), b)
+                t3 = less_product(t3, spread(strips[place, 3]), b)
+            total = plus_square(plus_square(load(squares, number), t0), t1)
+            store(squares, number, plus_square(plus_square(total, t2), t3))
+        at += m - first

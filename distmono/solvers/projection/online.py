@@ -30,7 +30,9 @@ from distmono.solvers.projection.residuals import Yardstick, row_scales
 
 _FIRST_WAVE, _GROWTH, _LARGEST_WAVE = 1024, 8, 65536
 _FEWEST_PROBED, _MOST_PROBED = 16, 48
-_MISSES_WORTH_A_ROUND = 3 * LANES  # A round costs about 12 solves, and ends half of the misses.
+_MISSES_WORTH_A_ROUND = LANES  # Fewer are solved on the mesh in the time of one round.
+_TOO_RARE = 0.08  # Misses as rare as this are found sooner by trying the whole wave.
+_LEAST_CHECK = 32  # A check of fewer samples on the mesh takes as long as one of this many.
 _IDLE_ROUNDS = 4  # in which the share of misses does not fall
 
 
@@ -63,6 +65,23 @@ class Reply(NamedTuple):
     converged: np.ndarray
 
 
+class Glance(NamedTuple):
+    """A few verified samples' coefficients `x` in the first of the `vectors`, and residuals.
+
+    `outputs` are those of each of these vectors, (outputs, rank).
+    """
+
+    x: np.ndarray
+    residual: np.ndarray
+    vectors: Tensor
+    outputs: Tensor
+
+    def fields(self) -> np.ndarray:
+        u = np.empty((len(self.x), self.vectors.shape[1]), self.x.dtype)
+        backends.for_device(CPU).combine(u, self.x, self.vectors.numpy())
+        return u
+
+
 class OnlineBasis:
     """The growing basis of one family, on the CPU. Several threads may ask it at once.
 
@@ -72,6 +91,7 @@ class OnlineBasis:
 
     def __init__(self, matrices: Affine, loads: Tensor, outputs: Outputs | None) -> None:
         self.loads, self.outputs = loads, outputs
+        self.dtype = loads.numpy().dtype
         self._reductor = Reductor(matrices, loads)
         self._yardstick = Yardstick.of(self._reductor.typical, loads)
         self._scales = row_scales(self._reductor.typical)
@@ -99,12 +119,34 @@ class OnlineBasis:
                 if not self._is_promising(query, left):
                     break
                 missed = self._try(work, wave)
-                if len(missed):
-                    solved = _on_one_thread(self._grow, work, missed, left / len(wave), left)
-                    if len(solved):
-                        self._try(work, missed if self._is_promising(query, left) else solved)
+                self._outlook.count(len(wave) - len(missed), len(wave))
+                self._learn(work, missed, left / len(wave), left)
                 left -= len(wave)
         return reply
+
+    def at_once(self, table: np.ndarray, rtol: float) -> Glance | None:
+        """Answer a few rows of weights and shares by the kernel alone, if all meet `rtol`."""
+        model = self._meshless
+        if model is None or table.dtype != self.dtype:
+            return None
+        x, relative, _ = model.by_kernel(table, np.zeros(len(table), np.int64), math.inf, True)
+        if not relative[:, 1].max() <= rtol:
+            return None
+        self._outlook.count(len(table), len(table))
+        return Glance(x, relative[:, 0], self.basis.vectors, model.root.outputs)
+
+    def _learn(self, work: "_Work", missed: np.ndarray, weight: float, left: int) -> None:
+        """Grow the basis and try it on `missed`, until too few of those are left or none gain."""
+        while len(missed):
+            solved = _on_one_thread(self._grow, work, missed, weight, left)
+            if not len(solved):
+                return
+            if not self._is_promising(work.query, left):
+                self._try(work, solved)
+                return
+            before, missed = missed, self._try(work, missed)
+            if 2 * len(missed) > len(before):
+                return
 
     def _is_promising(self, query: Query, left: int) -> bool:
         return self._outlook.pays(query.rtol, query.classical, left, len(query.out))
@@ -116,7 +158,7 @@ class OnlineBasis:
             rows = self._without_the_mesh(work, rows, self._meshless)
         if not len(rows) or rank == (0 if self._meshless is None else self._meshless.root.rank):
             return rows
-        self._checks_on_the_mesh += len(rows)
+        self._checks_on_the_mesh += max(_LEAST_CHECK, len(rows))
         typical = self._reductor.typical
         if self._checks_on_the_mesh * costs.verification(typical) > costs.triangles(typical, rank):
             made = _on_one_thread(Hierarchy.spanning, self.basis, typical, self.loads, self.outputs)
@@ -166,6 +208,7 @@ class OnlineBasis:
         order, start = np.random.default_rng(0).permutation(missed), 0
         while (
             shares[-1] * len(missed) * weight > _MISSES_WORTH_A_ROUND
+            and (len(shares) == 1 or shares[-1] > _TOO_RARE)
             and self._is_promising(query, left)
             and self._outlook.has_room(self._reductor.rank, query.classical, len(query.out))
         ):
@@ -182,7 +225,7 @@ class OnlineBasis:
                 rtol = min(1e-2, max(1e-10, 0.03 * query.rtol / float(judged.max())))
                 matrices = work.select(solved[-1])[0]
                 self._reductor.add(query.invert(matrices, residual[worst], rtol))
-                self._outlook.note(as_numpy(judged), len(worst), len(missed) * weight / left)
+                self._outlook.note(as_numpy(judged), len(worst))
             if len(worst) == len(missed) or _is_idle(shares):
                 break
         return np.unique(np.concatenate(solved))
@@ -234,7 +277,9 @@ def _is_idle(shares: list[float]) -> bool:
 def _expand(out: Tensor, rows: np.ndarray, x: Tensor, vectors: Tensor) -> None:
     """Set `out[rows] = x @ vectors`."""
     if len(rows) < LANES:
-        backends.for_device(CPU).combine(out, rows, x, vectors)
+        u = np.empty((len(rows), out.shape[1]), out.numpy().dtype)
+        backends.for_device(CPU).combine(u, x.numpy(), vectors.numpy())
+        out.numpy()[rows] = u
         return
 
     def expand(own: slice) -> None:

@@ -20,6 +20,8 @@ _WORTH_IT = 0.7  # The basis must promise to leave less than this share of the c
 _DEAREST_ANSWER = 0.35  # as a share of a solve on the mesh
 _TRIAL = 3  # marks before the first judgement
 _TRIAL_SHARE = 0.02  # of a large batch, which is worth risking on a slow start
+_REMEMBERED = 16  # systems, over which the share that is served is averaged
+_ENOUGH = 0.3  # A basis that serves this share is worth trying, whatever its progress.
 _LATELY = 3  # marks over which the rate is taken
 
 
@@ -38,14 +40,15 @@ class Outlook:
         self._solves, self._seen = 0, list[float]()
         fitting = _MOST_BYTES // (typical.size * typical.dtype.itemsize)
         self._most = min(typical.size, fitting, largest_rank(len(typical.terms), loads))
-        self._is_served = False
+        self._served = 0.0
 
-    def note(self, residuals: np.ndarray, solves: int, share: float) -> None:
-        """Take in a probe's relative residuals, after which `solves` vectors were added.
+    def count(self, served: int, tried: int) -> None:
+        """Take in how many of some new systems the basis has served as it was."""
+        kept = (1 - 1 / _REMEMBERED) ** tried
+        self._served = kept * self._served + (1 - kept) * served / tried
 
-        The probe was drawn from this `share` of the systems, and the others were served already.
-        """
-        self._is_served = share < 0.5
+    def note(self, residuals: np.ndarray, solves: int) -> None:
+        """Take in a probe's relative residuals, after which `solves` vectors were added."""
         self._seen += residuals.tolist()
         self._solves += solves
         if self._solves >= LANES * (len(self._marks) + 1):
@@ -62,7 +65,7 @@ class Outlook:
         """Whether so many `systems` would cost clearly less with the basis, grown as they need."""
         if not self._solves:
             return systems >= FEWEST_SYSTEMS and self.has_room(0, classical, together)
-        if self._is_served or len(self._marks) < _TRIAL:
+        if self._served > _ENOUGH or len(self._marks) < _TRIAL:
             return True
         if self._solves < _TRIAL_SHARE * systems and self.has_room(
             self._solves, classical, together
