@@ -30,12 +30,15 @@ from distmono.work.runner import StagedFit
 
 _FEWEST = 64  # training samples at a leaf
 _VOTERS = 24  # training samples for each leaf that place the centres
-_SNAPSHOTS = 512  # of a node, at most
+_SNAPSHOTS_A_VECTOR = 6  # for the POD of a node, at most
+_ENOUGH_TO_HOLD_OUT, _JUDGES = 512, 192  # samples at a node, and those that then choose its rank
+_FEWEST_SNAPSHOTS = 2048
 _TIME_FOR_SNAPSHOTS = 5e9  # in the unit of `costs`
 _MARGIN = 0.5  # A leaf's own snapshots must meet this share of the tolerance, so that others do.
+_HELD_OUT_MARGIN = 0.9
 _FOR_MISSES = 0.15  # the share of a leaf's cost that its misses may add
 _GAIN = 0.93  # A split stays if it leaves less than this share of the modelled cost.
-_MOST_BYTES = 64 << 20  # in the leaves' models
+_MOST_BYTES = 96 << 20  # in the leaves' models
 
 
 class InnerFacts(NamedTuple):
@@ -98,7 +101,7 @@ class _Splitting:
 
     def __init__(self, fit: InnerFit, alone: Hierarchy) -> None:
         self.fit, self.alone, self.root_cost = fit, alone, costs.verified_answer(alone.root)
-        count = max(4 * _SNAPSHOTS, int(_TIME_FOR_SNAPSHOTS / self.root_cost))
+        count = max(_FEWEST_SNAPSHOTS, int(_TIME_FOR_SNAPSHOTS / self.root_cost))
         samples = fit.training.select(slice(count))
         found = alone.answer(samples.matrix_weights, samples.shares, fit.rtol, field=True)
         served = (found.judged <= _MARGIN * fit.rtol).nonzero()[:, 0]
@@ -150,9 +153,12 @@ class _Splitting:
 
     def _fitted(self, rows: Tensor, most: int) -> _Node:
         """The model of least rank, up to `most`, that leaves few of these samples to the root."""
-        rows = rows[:_SNAPSHOTS]
-        samples = self.samples.select(rows)
-        largest = self.alone.root.inside(self._modes(samples, self.snapshots[rows], most))
+        fitted, judges, margin = rows, rows, _MARGIN
+        if len(rows) >= _ENOUGH_TO_HOLD_OUT:
+            judges, margin = rows[-_JUDGES:], _HELD_OUT_MARGIN
+            fitted = rows[:-_JUDGES][: _SNAPSHOTS_A_VECTOR * most]
+        modes = self._modes(self.samples.select(fitted), self.snapshots[fitted], most)
+        largest, samples = self.alone.root.inside(modes), self.samples.select(judges)
 
         weights, shares = samples.matrix_weights, samples.shares.expand(len(samples), -1)
         units = self.alone.yardstick.units(weights, shares)[:, 1:]
@@ -168,7 +174,7 @@ class _Splitting:
 
         def serves(rank: int) -> bool:
             own = costs.verified_answer(largest, rank)
-            return for_misses(rank, _MARGIN * self.fit.rtol) <= _FOR_MISSES * own
+            return for_misses(rank, margin * self.fit.rtol) <= _FOR_MISSES * own
 
         rank = bisect.bisect_left(range(largest.rank), True, lo=1, key=serves)
         cost = costs.verified_answer(largest, rank) + for_misses(rank, self.fit.rtol)
