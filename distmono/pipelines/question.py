@@ -90,12 +90,18 @@ class Question:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             return _arrays(problem._homogenised(given["a"], self.rtol), "effective")
 
-    def about(self, system: System, u0: Any = 0.0, capacity: Any = 1.0) -> Fields:
+    def about(self, system: System, u0: Any = 0.0, capacity: Any = None) -> Fields:
         """Solve or evolve `system`, and return `u`, any outputs and the `RECORD` arrays."""
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             if self.dt is not None:
                 found = evolve(
-                    system, u0, self.times, dt=self.dt, capacity=capacity, rtol=self.rtol
+                    system,
+                    u0,
+                    self.times,
+                    dt=self.dt,
+                    capacity=capacity,
+                    rtol=self.rtol,
+                    field=self.field,
                 )
             else:
                 system.check_steady()

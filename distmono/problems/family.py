@@ -75,7 +75,6 @@ class Family:
     capacity: Any = field(default=None, kw_only=True)
 
     name: ClassVar[str] = "family"
-    pair: ClassVar[tuple[str, str]] = ("weights", "u")
 
     def __post_init__(self) -> None:
         given = self.matrices
@@ -120,6 +119,11 @@ class Family:
     @property
     def fields(self) -> tuple[str, ...]:
         return self.weighting.names
+
+    @property
+    def pair(self) -> tuple[str | list[str], str]:
+        """The arrays of `sample` that a job's mixture takes for its inputs and its output."""
+        return ("weights" if self.parameters is None else list(self.fields)), "u"
 
     @cached_property
     def digest(self) -> str:

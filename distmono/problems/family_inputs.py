@@ -11,6 +11,7 @@ from distmono import files
 from distmono.core.arrays import Fields, as_numpy
 from distmono.core.errors import InputError
 from distmono.files import tables
+from distmono.files.formats.headings import count_found
 from distmono.files.matrices import split_name
 from distmono.problems.family import Family
 
@@ -24,16 +25,17 @@ def parameter_names(family: Family) -> tuple[str, ...]:
 
 def weights_from(family: Family, given: Any) -> Tensor:
     """The weights for parameters by name, for one of the `TABLES`, or for an array called x."""
-    if isinstance(given, Mapping):
-        names = request_names(family, list(given), (*TABLES, "x"))
-        if names[0] in given and names != parameter_names(family):
-            (name,) = names
-            if name == "weights":
-                return family.checked(given[name])
-            if name == "parameters":
-                return family.weighting.weights(family.weighting.table(given[name]))
-            given = given[name]
-    return family.weights_for(given)
+    if not isinstance(given, Mapping):
+        return family.weights_for(given)
+    names = request_names(family, list(given), (*TABLES, "x"))
+    if names == parameter_names(family) or names[0] not in given:
+        return family.weights_for(given)
+    table = given[names[0]]
+    if names[0] == "weights":
+        return family.checked(table)
+    if names[0] == "parameters":
+        return family.weighting.weights(family.weighting.table(table))
+    return family.weights_for(table)
 
 
 def request_names(
@@ -41,7 +43,7 @@ def request_names(
 ) -> Sequence[str]:
     """The names of the parameters if one is given, or else of the first of `arrays` that is."""
     names = parameter_names(family)
-    if any(name in given for name in names):
+    if count_found(names, [str(name) for name in given]):
         return names
     known = [name for name in arrays if names or name != "parameters"]
     return next(([name] for name in known if name in given), names or ["weights"])

@@ -68,4 +68,5 @@ def family(root):
         if forks.get(process.pid) in alive:
             found.append(alive[forks[process.pid]])
         found += [one for one in alive.values() if one.info["ppid"] == process.pid]
-    return [process for process in found if process.pid not in forks]
+    # Without xdist the fork server is under pytest too, so a fork is reached in two ways.
+    return [process for process in dict.fromkeys(found) if process.pid not in forks]

@@ -48,7 +48,7 @@ def as_pairs(array):
 
 
 @pytest.mark.parametrize("make", [real, nonsymmetric, resonant, by_complex_weights])
-def test_onnxruntime_gives_the_models_answers(make, tmp_path):
+def test_onnxruntime_gives_the_models_answers(make, tmp_path, capfd):
     family, rank = make(), {"rank": 10} if make is by_complex_weights else {}
     settings = CoarseSettings(rtol=1e-4, samples=1024, leaves=4, **rank)
     model = dm.Model(None, family, [train_coarse(family, settings, LocalRunner(), str(tmp_path))])
@@ -56,6 +56,7 @@ def test_onnxruntime_gives_the_models_answers(make, tmp_path):
     model.export(tmp_path / "model.onnx")
     onnx.checker.check_model(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert not capfd.readouterr().err
     names, field = [one.name for one in session.get_outputs()], family.outputs is None
     assert names == ["y" if field else "outputs", "leaf", "unfamiliar", "residual", "error"]
 

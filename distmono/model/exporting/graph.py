@@ -21,6 +21,7 @@ class Graph:
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._constants: dict[str, np.ndarray] = {}
+        self._used: set[str] = set()
         self._numbers = count()
 
     @property
@@ -47,6 +48,7 @@ class Graph:
     def several(self, kind: str, outputs: int, *inputs: Any, **attributes: Any) -> list["Symbol"]:
         """Add a node that has several outputs."""
         results, names = [self._fresh() for _ in range(outputs)], self._names(inputs)
+        self._used.update(names)
         self._nodes.append(helper.make_node(kind, names, self._names(results), **attributes))
         return results
 
@@ -73,10 +75,15 @@ class Graph:
         """The file's bytes, given each output's symbol, NumPy type and shape for one sample."""
         nodes, described = list(self._nodes), []
         for name, (symbol, kind, shape) in outputs.items():
+            self._used.add(symbol.name)
             nodes.append(helper.make_node("Identity", [symbol.name], [name]))
             element = helper.np_dtype_to_tensor_dtype(np.dtype(kind))
             described.append(helper.make_tensor_value_info(name, element, ["samples", *shape]))
-        constants = [numpy_helper.from_array(x, name) for name, x in self._constants.items()]
+        constants = [
+            numpy_helper.from_array(array, name)
+            for name, array in self._constants.items()
+            if name in self._used  # onnxruntime warns of any other.
+        ]
         graph = helper.make_graph(nodes, "distmono", self._inputs, described, constants)
         opsets = [helper.make_opsetid("", OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
