@@ -18,6 +18,7 @@ from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.inputs import Inputs
 from distmono.mixture.ranges import Ranges
+from distmono.mixture.stepper import Stepper
 from distmono.mixture.symmetry import Symmetries
 from distmono.networks import Blueprint
 from distmono.trees import Prediction, bounds
@@ -63,6 +64,7 @@ class MoNO:
     bound: Sequence[float] | None = None
     assumed: Sequence[str] = ()
     ranges: Ranges | None = None
+    stepper: Stepper | None = None
 
     def assign(self, x: Any, device: Device = "auto") -> tuple[Tensor, Tensor]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
@@ -234,6 +236,7 @@ class MoNO:
             "inputs": [_summary(part) for part in self.source.parts],
             "output": _summary(self.target),
             "assumed": list(self.assumed),
+            "time_stepper": self.stepper and {"forcing": list(self.stepper.forcing)},
         }
 
     def describe(self) -> dict[str, Any]:
@@ -245,6 +248,7 @@ class MoNO:
             "symmetries": self.symmetries.describe(),
             "bound": None if self.bound is None else list(self.bound),
             "ranges": None if self.ranges is None else self.ranges.describe(),
+            "stepper": self.stepper and asdict(self.stepper),
             "output": self.target.describe(),
             "expert": {"kind": blueprint.kind, "options": blueprint.options},
             "assumed": list(self.assumed),
@@ -283,7 +287,7 @@ class MoNO:
         leaves = [Leaf(**record) for record in description["leaves"]]
         if len(leaves) != len(tree.leaves):
             raise ValueError(f"it lists {len(leaves)} leaves for a tree of {len(tree.leaves)}")
-        ranges = description["ranges"]
+        ranges, stepper = description["ranges"], description["stepper"]
         return cls(
             source=source,
             target=target,
@@ -296,6 +300,7 @@ class MoNO:
             bound=description["bound"],
             assumed=description["assumed"],
             ranges=None if ranges is None else Ranges.restore(ranges),
+            stepper=None if stepper is None else Stepper(**stepper),
         )
 
 

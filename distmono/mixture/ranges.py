@@ -54,6 +54,9 @@ class Ranges:
         low, high = resident(self.low, values.device), resident(self.high, values.device)
         return ((values < low) | (values > high)).any(1)
 
+    def joined(self, other: "Ranges") -> "Ranges":
+        return Ranges(self.low.minimum(other.low), self.high.maximum(other.high))
+
     def describe(self) -> dict[str, list[float]]:
         return {"low": self.low.tolist(), "high": self.high.tolist()}
 

@@ -2,10 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from distmono import files
@@ -14,40 +13,47 @@ from distmono.core.devices import Device
 from distmono.core.errors import InputError
 from distmono.hybrid.settings import HybridSettings
 from distmono.hybrid.training import train_hybrid
-from distmono.mixture import Experts
-from distmono.mixture.training.node import NodeFit, stage_fits
-from distmono.mixture.training.pairs import Data, open_pairs
+from distmono.mixture import Experts, MoNO
+from distmono.mixture.training.further import CHANGEABLE, continued, retrained
+from distmono.mixture.training.pairs import Data
 from distmono.mixture.training.settings import MixtureSettings
-from distmono.mixture.training.shards import Shard, Sharding
 from distmono.mixture.training.stages import train
-from distmono.mixture.training.survey import grouping_of
 from distmono.model.model import Model
 from distmono.model.predictors.mixture import MixturePredictor
 from distmono.model.verdict import TOLERANCES, batch_size
 from distmono.problems import Family, sources
 from distmono.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
 from distmono.solvers import System
-from distmono.trees import Envelopes, bounds
-from distmono.work import remote
+from distmono.work import progress, remote
 from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import Runner
 
 _VALIDATION = 64
-_RETRAINABLE = {"x", "y", "steps", "batch_size", "learning_rate", "weight_decay", "seed"}
-_RETRAINABLE |= {"optimiser", "slopes", "emphasis", "effort", "overlap", "picked", "groups"}
 
 
-def fit(data: Data | os.PathLike[str], *, device: Device = "auto", **settings: Any) -> Model:
+def fit(
+    data: Data | os.PathLike[str],
+    *,
+    start: Model | None = None,
+    device: Device = "auto",
+    **settings: Any,
+) -> Model:
     """Fit a mixture to a file, or to named arrays such as `{"x": x, "y": y}`.
 
-    Settings such as `leaves`, `expert` and `seed` are listed in docs/mixture.md.
+    Settings such as `leaves`, `expert` and `seed` are listed in docs/mixture.md. Given the model
+    `start`, its experts are fitted further to the data, and keep what they knew. A fit that takes
+    over a few seconds shows its progress on standard error.
     """
     chosen = MixtureSettings.of(**settings)
+    if start is not None:
+        if not isinstance(start, Model):
+            raise InputError("start must be a model, as `load` gives")
+        _check_changeable(set(settings) - {"seconds"}, "fitting a model further")
+        with _workplace(device) as (runner, work):
+            mono = continued(start.mixture(), _as_data(data), chosen, runner, work)
+        return replace(start, predictor=MixturePredictor(_in_memory(mono)))
     with _workplace(device) as (runner, work):
-        mono = train(_as_data(data), chosen, runner, work)
-        contents = [mono.experts.read(leaf) for leaf in range(len(mono.leaves))]
-    experts = Experts(mono.experts.blueprint, contents.__getitem__)
-    return Model(replace(mono, experts=experts), device=device)
+        return Model(_in_memory(train(_as_data(data), chosen, runner, work)), device=device)
 
 
 def retrain(
@@ -63,44 +69,11 @@ def retrain(
     The tree and the other experts are those of `model`.
     """
     mono, chosen = model.mixture(), MixtureSettings.of(**settings)
-    if fixed := sorted(set(settings) - _RETRAINABLE):
-        raise InputError(f"retraining a leaf cannot change {', '.join(fixed)}")
+    _check_changeable(set(settings), "retraining a leaf")
     if not 0 <= leaf < len(mono.leaves):
         raise InputError(f"there is no leaf {leaf}; the model has 0 to {len(mono.leaves) - 1}")
-    blueprint = mono.experts.blueprint
     with _workplace(device) as (runner, work):
-        usual = mono.source.keys, mono.target.key
-        with open_pairs(_as_data(data), chosen.x, chosen.y, usual) as pairs:
-            pairs.check_extent(mono.source)
-            grouping = grouping_of(pairs, chosen, mono.source, mono.target)
-            sharding = Sharding(
-                folder=work,
-                source=mono.source,
-                target=mono.target,
-                symmetries=mono.symmetries,
-                tree=mono.tree,
-                probe=mono.probe,
-                settings=chosen,
-                grouping=grouping,
-                only=leaf,
-            )
-            counts = sharding.write(pairs)
-            if not counts[leaf, :, 0].any():
-                raise InputError(f"no sample reaches leaf {leaf}")
-        shard = Shard.of(work, counts, [leaf], int(counts[leaf].sum()))
-        recipe = chosen.recipe(blueprint.kind, blueprint.source)
-        schedule = recipe.schedule(shard.count, chosen.seed)
-        node = NodeFit(
-            work, leaf, shard, blueprint, schedule, recipe.slopes, mono.target, mono.symmetries
-        )
-        runner.train("Fitting the expert", stage_fits([node]))
-        evidence, content = node.evidence(), files.read_bytes(node.expert_file)
-    leaves, rows = list(mono.leaves), mono.envelopes.rows.clone()
-    level = None if mono.bound is None else bounds.level_alone(mono.bound, evidence.calibration)
-    leaves[leaf], rows[leaf] = replace(evidence.leaf, level=level), evidence.envelope
-    read = partial(_replaced, mono.experts.read, leaf, content)
-    experts = Experts(blueprint, read, mono.experts.memory)
-    mono = replace(mono, experts=experts, leaves=leaves, envelopes=Envelopes(rows))
+        mono = retrained(mono, leaf, _as_data(data), chosen, runner, work)
     return replace(model, predictor=MixturePredictor(mono))
 
 
@@ -159,12 +132,19 @@ def _workplace(device: Device) -> Iterator[tuple[Runner, str]]:
             with cluster.folder() as work:
                 yield cluster.runner, work
         else:
-            with tempfile.TemporaryDirectory() as work:
+            with tempfile.TemporaryDirectory() as work, progress.when_slow():
                 yield LocalRunner(), work
 
 
-def _replaced(read: Callable[[int], bytes], new: int, content: bytes, leaf: int) -> bytes:
-    return content if leaf == new else read(leaf)
+def _check_changeable(names: set[str], task: str) -> None:
+    if fixed := sorted(names - CHANGEABLE):
+        raise InputError(f"{task} cannot change {', '.join(fixed)}")
+
+
+def _in_memory(mono: MoNO) -> MoNO:
+    """The mixture with its experts' files read, so that it outlives their folder."""
+    contents = [mono.experts.read(leaf) for leaf in range(len(mono.leaves))]
+    return replace(mono, experts=Experts(mono.experts.blueprint, contents.__getitem__))
 
 
 def _as_data(data: Any) -> Data:

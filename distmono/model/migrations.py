@@ -79,7 +79,7 @@ def _from_version_3(mixture: dict[str, Any]) -> dict[str, Any]:
         "output": _encoding_from_version_3(mixture["output"]),
         "symmetries": {"faint_mode": 1e-6} | symmetries | {"swaps": swaps},
     }
-    return {"ranges": None} | mixture | converted
+    return {"ranges": None, "stepper": None} | mixture | converted
 
 
 def _encoding_from_version_3(record: dict[str, Any]) -> dict[str, Any]:

@@ -124,17 +124,31 @@ class Model:
         leaf: Array | None = None,
         shape: Sequence[int] | None = None,
         field: bool = True,
+        steps: int | None = None,
     ) -> Prediction:
         """Predict as `predict` does, and also report each input's leaf and an error bound.
 
         The result unpacks to `y`, `leaf` and `unfamiliar`. Its `error` is a conformal bound on the
         relative L2 error, which holds for nine answers in ten. Given the `leaf` that `assign`
-        returned, perhaps in another process, it skips the tree.
+        returned, perhaps in another process, it skips the tree. With `steps`, `y` is what
+        `roll_out` gives, and `error` has a bound for each step.
         """
         leaves = None if leaf is None else as_tensor(leaf, "leaf")
-        wanted = Wanted(leaf=leaves, shape=shape, field=field, device=self.device)
+        wanted = Wanted(leaf=leaves, shape=shape, field=field, device=self.device, steps=steps)
+        if steps is not None:
+            self.predicting().check_steps(steps)
         answer = self.predicting(field).answer(x, wanted)
         return Prediction(*(_like(x, part) for part in answer.arrays().values()))
+
+    def roll_out(self, x: InputArrays, steps: int) -> Any:
+        """The states after each of `steps` steps from `x`, as (samples, steps, ...).
+
+        The model must have been fitted to trajectories. An input that changes in time has an entry
+        for each step, on its second axis. A sample that diverges is NaN from then on.
+        """
+        self.predicting().check_steps(steps)
+        wanted = Wanted(judged=False, device=self.device, steps=steps)
+        return _like(x, self.predicting().answer(x, wanted).y)
 
     def assign(self, x: InputArrays) -> tuple[Any, Any]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""

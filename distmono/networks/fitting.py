@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,8 @@ from distmono.networks.checkpoints import Checkpoint
 from distmono.networks.losses import emphases, emphasised
 from distmono.networks.optimiser import Optimiser
 from distmono.networks.precision import tf32
-from distmono.work import team
+from distmono.work import progress, team
+from distmono.work.timing import WALL, Stopwatch
 
 Loss = Callable[..., Tensor]
 """`loss(network, *batch)` returns one loss a sample, or their mean."""
@@ -27,7 +29,8 @@ class Schedule:
 
     Gradients are clipped to the norm `clip`, and the validation loss is taken `checks` times.
     With `muon`, weight matrices are moved by Muon instead. With `emphasis`, the samples of a batch
-    are weighted by that power of their loss, so that hard ones count for more.
+    are weighted by that power of their loss, so that hard ones count for more. With `seconds`,
+    steps are skipped as needed to end within that time.
     """
 
     steps: int
@@ -39,21 +42,31 @@ class Schedule:
     seed: int = 0
     muon: bool = False
     emphasis: float = 0.0
+    seconds: float = 0.0
+    clock: ClassVar[Callable[[], float]] = WALL
 
     def optimiser(self, stacked: Sequence[Tensor]) -> Optimiser:
         return Optimiser(stacked, self.weight_decay, self.clip, self.muon)
 
-    def checked_places(self) -> Iterator[tuple[float, bool]]:
-        """Each step's position, with whether the validation loss is taken after that step."""
+    def checked_places(self, places: Iterable[float] | None = None) -> Iterator[tuple[float, bool]]:
+        """Each step's position, with whether the validation loss is taken after that step.
+
+        The positions are its own `places`, unless others are given.
+        """
         checks = [math.ceil(self.steps * (i + 1) / self.checks) for i in range(self.checks)]
-        for place in self.places():
+        for before, place in itertools.pairwise(itertools.chain([0], places or self.places())):
+            progress.advance(place - before)
             yield place, place >= checks[0]
             while checks and place >= checks[0]:
                 checks.pop(0)
 
     def places(self) -> Iterator[float]:
         """Each step's position in the schedule, from 1 to `steps`."""
-        return iter(range(1, self.steps + 1))
+        watch, place = Stopwatch(type(self).clock), 0.0
+        while place < self.steps:
+            due = self.steps * watch.elapsed / self.seconds if self.seconds else 0
+            place = min(max(place + 1, due), self.steps)
+            yield place
 
     def rate(self, step: float) -> float:
         """The learning rate at one of the `places`."""

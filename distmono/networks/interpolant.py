@@ -15,6 +15,7 @@ from distmono.networks.kernel_search import (
     descended,
     distances,
     overall_moves,
+    unwarped,
     warped,
 )
 from distmono.networks.losses import label_sizes
@@ -98,6 +99,15 @@ class Interpolant(nn.Module):
         """Interpolate these pairs in place of the former ones, with the same kernel."""
         kernel = Kernel(int(self.family), self.scales, self.bends, float(self.ridge))
         self._interpolate(kernel, *self._reduced(x, y)[:2])
+
+    def samples(self) -> tuple[Tensor, Tensor]:
+        """Pairs that have the coordinates and the coefficients of those that it interpolates."""
+        matrix = KERNELS[int(self.family)](distances(self.points, self.points))
+        values = matrix @ self.weights + self.ridge * self.weights
+        unit = unwarped(self.points / self.scales.where(self.scales > 0, 1), self.bends)
+        x = (unit + self.low) @ torch.linalg.pinv(self.encoder).T
+        y = torch.addmm(self.mean, values.float(), self.decoder)
+        return x.float().view(-1, *self.source.shape), y.view(-1, *self.target.shape)
 
     def _reduced(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Choose the output's basis; return the pairs' coordinates, coefficients and norms."""

@@ -36,6 +36,13 @@ def warped(unit: Tensor, bends: Tensor) -> Tensor:
     return side * (1 + side * t * (size.exp() - 1)).log() / size
 
 
+def unwarped(values: Tensor, bends: Tensor) -> Tensor:
+    """The inverse of `warped`."""
+    size = bends.abs().clamp_min(1e-3)
+    t = values.sign() * (size * values.abs()).expm1() / size.expm1()
+    return t.where(bends >= 0, 1 - t)
+
+
 def distances(points: Tensor, centres: Tensor) -> Tensor:
     """The Euclidean distances, (points, centres), with a finite gradient where one is zero."""
     if torch.jit.is_tracing() or points.requires_grad:

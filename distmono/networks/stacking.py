@@ -103,6 +103,8 @@ def optimise_stack(
     step: Callable[[Tensor, Tensor], Tensor] = fit.step
     width = 2 * live
     courses = [member.schedule.checked_places() for member in stack]
+    if (first := stack[0].schedule).seconds:  # They share one schedule, and must end together.
+        courses = [first.checked_places(own) for own in itertools.tee(first.places(), live)]
     saved = Checkpoint(checkpoint, device)
     done = saved.resume(fit.state)
     batches = _Batches(stack, device)

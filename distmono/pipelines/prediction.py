@@ -13,7 +13,7 @@ from distmono import files
 from distmono.core.arrays import Fields
 from distmono.mixture.training.pairs import Keys, as_keys
 from distmono.model.model import Model, load
-from distmono.model.predictors.predictor import Note, Wanted
+from distmono.model.predictors.predictor import Note, Wanted, summarised
 from distmono.trees import Prediction
 from distmono.work.runner import Runner
 
@@ -30,6 +30,7 @@ def predict(
     shape: tuple[int, ...] | None = None,
     memory_mb: float | None = None,
     field: bool = True,
+    steps: int | None = None,
 ) -> tuple[int, int]:
     """Write predictions for `data` to `out`; return the counts of all and of unfamiliar inputs.
 
@@ -37,7 +38,12 @@ def predict(
     """
     files.check_writable_format(out)
     opening = (files.absolute(folder), memory_mb, uuid4().hex)
-    predictor, wanted = _opened(*opening).predicting(), Wanted(shape=shape, field=field)
+    predictor, wanted = (
+        _opened(*opening).predicting(),
+        Wanted(shape=shape, field=field, steps=steps),
+    )
+    if steps is not None:
+        predictor.check_steps(steps)
     name, task = predictor.output(field).name, partial(_answer, opening, wanted)
     samples, blocks = predictor.blocks(data, as_keys(x), wanted, note)
     done = unfamiliar = 0
@@ -58,7 +64,7 @@ def _opened(folder: str, memory_mb: float | None, run: str) -> Model:
 
 
 def _answer(opening: tuple[str, float | None, str], wanted: Wanted, x: Fields) -> Prediction:
-    return _opened(*opening).answer(x, shape=wanted.shape, field=wanted.field)
+    return _opened(*opening).answer(x, shape=wanted.shape, field=wanted.field, steps=wanted.steps)
 
 
 def evaluate(
@@ -73,7 +79,8 @@ def evaluate(
 
     For a model with error bounds, `coverage` is the share of the errors that lie within theirs, and
     `bound_ratio` the median of a finite bound over its error, or None if no bound is finite. An
-    answer that is not finite has an infinite error.
+    answer that is not finite has an infinite error. An output of several channels adds
+    `by_channel`, and trajectories add `by_step`, the errors of roll-outs from their starts.
     """
     wanted, blocks = Wanted(field=field, device=model.device), []
     for errors, answer in model.predicting(field).errors(data, as_keys(x), y, wanted, note):
@@ -89,14 +96,9 @@ def evaluate(
         {"leaf": number} | _summary(error[leaf == number], unfamiliar[leaf == number])
         for number in leaf.unique().tolist()
     ]
-    return overall | {"by_leaf": by_leaf}
+    tables = model.predicting().breakdown(data, as_keys(x), y, model.device)
+    return overall | {"by_leaf": by_leaf} | tables
 
 
 def _summary(errors: Tensor, unfamiliar: Tensor) -> dict[str, Any]:
-    return {
-        "samples": len(errors),
-        "mean_error": float(errors.mean()),
-        "median_error": float(errors.median()),
-        "worst_error": float(errors.max()),
-        "unfamiliar": int(unfamiliar.sum()),
-    }
+    return {"samples": len(errors)} | summarised(errors) | {"unfamiliar": int(unfamiliar.sum())}

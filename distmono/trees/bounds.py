@@ -67,14 +67,23 @@ def calibrate(
         sums = torch.zeros_like(levels).index_add_(0, leaf, rest - rest.mean())
         levels = sums / (counts + _SHRINKAGE)
     x, y, leaf, groups = _gathered(calibration)
-    margin = _quantile(y - x @ weights - levels[leaf], groups)
+    margin = quantile(y - x @ weights - levels[leaf], groups)
     return None if margin is None else (weights.tolist(), (levels + margin).tolist())
 
 
 def level_alone(weights: Sequence[float], calibration: Errors) -> float | None:
     """The conformal level of one refitted leaf, from its own calibration samples."""
     x, y, _, groups = _gathered([calibration])
-    return _quantile(y - x @ x.new_tensor(weights), groups)
+    return quantile(y - x @ x.new_tensor(weights), groups)
+
+
+def excess(
+    weights: Sequence[float], levels: Sequence[float | None], calibration: Sequence[Errors]
+) -> float | None:
+    """How much some leaves' `levels` must all rise to cover new samples; None if those are few."""
+    x, y, leaf, groups = _gathered(calibration)
+    known = x.new_tensor([torch.inf if level is None else level for level in levels])
+    return quantile(y - x @ x.new_tensor(weights) - known[leaf], groups)
 
 
 def _gathered(leaves: Sequence[Errors]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -88,7 +97,7 @@ def _gathered(leaves: Sequence[Errors]) -> tuple[Tensor, Tensor, Tensor, Tensor]
     return x[known], errors[known].clamp(_TINY, 1 / _TINY).log(), leaf[known], groups[known]
 
 
-def _quantile(scores: Tensor, groups: Tensor) -> float | None:
+def quantile(scores: Tensor, groups: Tensor) -> float | None:
     """The order statistic that a new group's score stays under with probability `COVERAGE` or more.
 
     Each group has a weight of one, which its samples share, and so has the new one.

@@ -77,6 +77,21 @@ class Envelopes:
         reach, most = usual_limit(distance, margin), usual_limit(remainder, margin)
         return torch.cat([centre, spread * reach.clamp_min(1), most.clamp_min(_NEGLIGIBLE)[None]])
 
+    @staticmethod
+    def joined(row: Tensor, other: Tensor) -> Tensor:
+        """The row whose ellipsoid reaches as far along each axis as either of two do."""
+        rows = torch.stack([row, other])
+        centres, radii = rows[:, :-1].chunk(2, dim=1)
+        low, high = (centres - radii).amin(0), (centres + radii).amax(0)
+        return torch.cat([(low + high) / 2, (high - low) / 2, rows[:, -1:].amax(0)])
+
+    def draw(self, leaf: int, count: int, generator: torch.Generator) -> Tensor:
+        """Normal POD coordinates, (count, rank), about as spread as those of a leaf's inputs."""
+        centre, radii = self.rows[leaf, :-1].chunk(2)
+        # The radii are standard deviations times the margin and a high quantile of the distance.
+        reach = _MARGIN * (len(centre) ** 0.5 + 2.5)
+        return centre + radii / reach * torch.randn(count, len(centre), generator=generator)
+
     @classmethod
     def unbounded(cls, probe: Probe, most: Tensor) -> "Envelopes":
         """One envelope that limits only the remainder."""

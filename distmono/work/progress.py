@@ -3,12 +3,66 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache
 
 Progress = Callable[[str, int, int], None]
 """A callback that takes a stage's label, the number of pieces done and the total number."""
 
 _SECONDS_BETWEEN_LINES = 10
+_QUIET_SECONDS = 5
+
+_shown: ContextVar[Progress | None] = ContextVar("shown", default=None)
+_listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)
+
+
+def advance(steps: float) -> None:
+    """Tell whoever is `listening` that the work in hand has gone this many steps further."""
+    if listener := _listener.get():
+        listener(steps)
+
+
+@contextmanager
+def listening(listener: Callable[[float], None]) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
+def counting(label: str, total: float) -> Iterator[None]:
+    """Inside `when_slow`, show the steps that this block `advance`s as hundredths of `total`."""
+    show, done, hundredths = _shown.get() or (lambda *_: None), 0.0, -1
+
+    def count(steps: float) -> None:
+        nonlocal done, hundredths
+        done += steps
+        if (now := min(int(100 * done / total), 99)) > hundredths:
+            hundredths = now
+            show(label, now, 100)
+
+    with listening(count):
+        yield
+    show(label, 100, 100)
+
+
+@contextmanager
+def when_slow() -> Iterator[None]:
+    """Show the progress of each `counting` block, once this one has lasted a few seconds."""
+    start, stages = time.monotonic(), set[str]()
+    with ExitStack() as stack:
+        display = cache(lambda: stack.enter_context(progress()))
+
+        def show(label: str, done: int, total: int) -> None:
+            if time.monotonic() - start > _QUIET_SECONDS and (done < total or label in stages):
+                stages.add(label)
+                display()(label, done, total)
+
+        stack.callback(_shown.reset, _shown.set(show))
+        yield
 
 
 @contextmanager
@@ -26,6 +80,7 @@ def progress() -> Iterator[Progress]:
         rich.BarColumn(),
         rich.MofNCompleteColumn(),
         rich.TimeElapsedColumn(),
+        rich.TimeRemainingColumn(),
         console=Console(stderr=True),
         refresh_per_second=4,
         redirect_stdout=sys.stdout.isatty(),
@@ -44,15 +99,18 @@ def progress() -> Iterator[Progress]:
 
 
 def _lines() -> Progress:
-    started: dict[str, float] = {}
+    started: dict[str, tuple[float, int]] = {}  # the time of a stage's first report, and its count
     written = 0.0
 
     def write(label: str, done: int, total: int) -> None:
         nonlocal written
         now = time.monotonic()
         if label not in started or done == total or now - written > _SECONDS_BETWEEN_LINES:
-            spent = now - started.setdefault(label, now)
-            print(f"{label}: {done}/{total} ({spent:.0f} s)", file=sys.stderr, flush=True)
+            then, first = started.setdefault(label, (now, done))
+            line = f"{label}: {done}/{total} ({now - then:.0f} s)"
+            if first < done < total:
+                line += f", about {(now - then) * (total - done) / (done - first):.0f} s left"
+            print(line, file=sys.stderr, flush=True)
             written = now
         if done == total:
             del started[label]

@@ -6,6 +6,7 @@ import distmono as dm
 from distmono.backends import Backend, NumbaBackend
 from distmono.mixture import Symmetries
 from distmono.networks import Space
+from distmono.pipelines.prediction import evaluate
 
 QUICK = {"expert": "coefficient", "options": {"width": 16, "rank": 8}, "steps": 5, "leaves": 1}
 ALL = ["shift", "mirror", "swap"]
@@ -64,3 +65,10 @@ def test_aligning_a_vector_field_is_undone(backend, monkeypatch):
     aligned, frame = symmetries.align(x)
     assert frame.element.unique().tolist() == list(range(8))
     torch.testing.assert_close(symmetries.undo(aligned, frame), x, atol=1e-4, rtol=0)
+
+
+def test_each_channel_has_its_own_error():
+    model, new = dm.fit(gas(100, 0), **QUICK, placement="centres"), gas(30, 1)
+    gaps = np.linalg.norm(model.predict(new["x"]) - new["y"], axis=2)
+    found = [row["mean_error"] for row in evaluate(model, new)["by_channel"]]
+    np.testing.assert_allclose(found, (gaps / np.linalg.norm(new["y"], axis=2)).mean(0), rtol=1e-4)

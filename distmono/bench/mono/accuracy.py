@@ -2,7 +2,6 @@
 
 import bisect
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
@@ -105,8 +104,8 @@ def fitted(
             if seconds:
                 watch = Stopwatch(CPU)
                 (node,) = candidates.fits
-                timed: dict[str, Any] = vars(node.schedule) | {"steps": 10000, "checks": 3}
-                node = replace(node, schedule=_Timed(**timed, seconds=seconds))
+                timed: dict[str, Any] = vars(node.schedule) | {"steps": 10**7, "checks": 3}
+                node = replace(node, schedule=_Timed(**timed | {"seconds": seconds}))
                 candidates = replace(candidates, fits=[node])
             model = Model(candidates.finished(LocalRunner()))
             model.save(files.join(folder, "model"), overwrite=True)
@@ -118,13 +117,7 @@ def fitted(
 class _Timed(Schedule):
     """The usual schedule, stretched over however many steps fit in `seconds` of CPU time."""
 
-    seconds: float = 0.0
-
-    def places(self) -> Iterator[float]:
-        watch = Stopwatch(CPU)
-        while (share := watch.elapsed / self.seconds) < 1:
-            yield 1 + share * (self.steps - 1)
-        yield self.steps
+    clock = CPU
 
 
 def _as_large_as(study: Study, parameters: int) -> dict[str, int]:

@@ -22,7 +22,7 @@ def command(
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
-    """Measure relative L2 errors, overall and by leaf.
+    """Measure relative L2 errors, overall, by leaf, by channel and along trajectories.
 
     \b
     Example:
@@ -46,8 +46,18 @@ def command(
         else:
             display.say(f"{covered}; the median is {ratio:.2g} times its error.")
     display.say("")
-    by_leaf = result.pop("by_leaf")
-    rows = [{"leaf": "all"} | result, *by_leaf]
+    by_leaf, by_channel, by_step = (result.pop(f"by_{k}", []) for k in ("leaf", "channel", "step"))
+    _table([{"leaf": "all"} | result, *by_leaf])
+    if by_channel:
+        display.say("")
+        _table(by_channel)
+    if by_step:
+        display.say("\nRoll-outs from the start of each trajectory:")
+        powers_of_two = [row for row in by_step[:-1] if row["step"].bit_count() == 1]
+        _table([*powers_of_two, by_step[-1]])
+
+
+def _table(rows: list[dict[str, Any]]) -> None:
     display.table([{name.replace("_", " "): cell for name, cell in row.items()} for row in rows])
 
 

@@ -18,6 +18,9 @@ def command(
     grid: Annotated[
         str | None, typer.Option(help="The output's points, as 64x64. Default: like the input's.")
     ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Roll a time stepper out for this many steps.")
+    ] = None,
     no_field: options.NoField = False,
     memory_mb: options.MemoryMb = None,
     samples: excerpt.Samples = None,
@@ -33,6 +36,7 @@ def command(
     \b
     Examples:
       distmono predict model inputs.npz --out predictions.h5
+      distmono predict stepper starts.h5 --steps 40 --out roll-outs.h5
       distmono predict model parameters.csv --no-field --out outputs.csv
     """
     from distmono.pipelines import prediction
@@ -41,10 +45,10 @@ def command(
     options.check_output(out, overwrite)
     source = excerpt.of(data, samples, stride, time, shape)
     points = grids.shape(grid) if grid else None
-    if time is not None:
+    if time is not None and steps is None:
         display.note("--time picks the inputs; the outputs are for the time of the training data.")
     with options.connect(address) if address else nullcontext(LocalRunner()) as runner:
         total, unfamiliar = prediction.predict(
-            model, source, out, runner, display.note, x, points, memory_mb, field=not no_field
+            model, source, out, runner, display.note, x, points, memory_mb, not no_field, steps
         )
     display.say(f"Wrote {total:,} predictions to {out}; {unfamiliar:,} inputs are unfamiliar.")

@@ -18,7 +18,7 @@ def command(
     expert: Annotated[
         str | None,
         typer.Option(
-            help="coefficient, cycle, finite-rank, fno, deeponet or neuraloperator. "
+            help="coefficient, cycle, interpolant, finite-rank, fno, deeponet or neuraloperator. "
             "Default: by trials."
         ),
     ] = None,
@@ -26,6 +26,18 @@ def command(
         list[str] | None, typer.Option(help="The input's name in DATA; repeat it for several.")
     ] = None,
     y: Annotated[str | None, typer.Option(help="The output's name in DATA.")] = None,
+    trajectories: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY", help="Fit a time stepper to this array, (samples, times, ...)."
+        ),
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="Fit the best model that this much time allows.")
+    ] = None,
+    start: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Fit this model's experts further to DATA.")
+    ] = None,
     parameters: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY", help="An array with no grid: parameters, or a mesh's values."),
@@ -86,11 +98,13 @@ def command(
       distmono train pairs.npz --out model
       distmono train darcy_421.mat --stride 5 --samples 0:1000 --out model
       distmono train trajectories.h5 --time -1 --leaves 64 --out model
+      distmono train trajectories.h5 --trajectories u --seconds 60 --out stepper
     """
     from distmono import files, problems
     from distmono.cli.commands.info import show
     from distmono.core.grid import Grid
     from distmono.mixture.domain import remarks
+    from distmono.mixture.training.further import for_model
     from distmono.mixture.training.pairs import open_pairs, workers_can_read
     from distmono.mixture.training.settings import MixtureSettings
     from distmono.mixture.training.stages import prepare
@@ -108,15 +122,20 @@ def command(
         "placement": placement,
         "parameters": parameters,
         "groups": groups,
+        "trajectories": trajectories,
+        "seconds": seconds,
         "symmetries": symmetry,
     }
     values: dict[str, Any] = {"seed": seed} | _parsed(others or [])
-    values |= {name: value for name, value in named.items() if value}
+    values |= {name: value for name, value in named.items() if value not in (None, [])}
     source = excerpt.of(data, samples, stride, time, shape)
+    if start and (retrain is not None or problem):
+        raise InputError("--start cannot be combined with --retrain or --problem")
     if retrain is not None:
         old = load(out)
         mono, keys = old.mixture(), MixtureSettings.of(**values)
-        with open_pairs(source, keys.x, keys.y, (mono.source.keys, mono.target.key)) as pairs:
+        keys, usual = for_model(keys, mono), (mono.source.keys, mono.target.key)
+        with open_pairs(source, keys.x, keys.y, usual, keys.stepping) as pairs:
             for key, part in zip(pairs.x, mono.source.parts, strict=False):
                 for remark in remarks(source, pairs.arrays, key, part):
                     display.note(remark)
@@ -128,6 +147,10 @@ def command(
     if files.exists(files.join(out, model_folder.MANIFEST)):
         options.check_output(out, overwrite)
     model_folder.check_replaceable(out, overwrite)
+    if start:
+        fitting.fit(source, start=load(start), **values).save(out, overwrite=overwrite)
+        show(load(out))
+        return
     work = _beside(files.absolute(out))
     kind = problems.find(problem) if problem else None
     with ExitStack() as stack:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,13 +24,14 @@ from distmono.networks import (
     Interpolant,
     RelativeLoss,
     Schedule,
+    load_weights,
     optimise,
     weights,
 )
 from distmono.networks.losses import label_sizes, relative_errors
 from distmono.networks.stacking import Member, optimise_stack
 from distmono.trees import Envelopes, bounds
-from distmono.work import team
+from distmono.work import progress, team
 from distmono.work.fingerprints import fingerprint
 from distmono.work.runner import Stacking, StagedFit
 from distmono.work.timing import CPU, Stopwatch
@@ -74,6 +75,7 @@ class NodeFit:
     """The task of fitting the expert of one node of the tree.
 
     It holds no samples, so it is small enough to send to a worker, which reads its own shard.
+    `start` is the file of an expert to fit further, and `rolls_out` marks a time stepper's.
     """
 
     folder: str
@@ -84,6 +86,8 @@ class NodeFit:
     slopes: float
     target: Encoding
     symmetries: Symmetries
+    start: str | None = None
+    rolls_out: bool = False
 
     @property
     def expert_file(self) -> str:
@@ -139,7 +143,9 @@ def stage_fits(fits: Sequence[NodeFit]) -> list[StagedFit]:
             partial(fit_nodes, [fit]),
             fit.schedule.steps,
             Stacking(fit_nodes, fit, *most) if most else None,
-            None if dense else (min(fit.schedule.batch_size, fit.shard.count), points),
+            None
+            if dense or fit.schedule.seconds
+            else (min(fit.schedule.batch_size, fit.shard.count), points),
         )
         for fit in fits
     ]
@@ -155,8 +161,8 @@ def fit_nodes(fits: Sequence[NodeFit], device: torch.device) -> None:
         fit = fits[number]
         record = measured(fit, fit.shard, result, device)
         # With few samples each one counts, so once an interpolant is measured it takes in those
-        # that were held out. Not so with symmetries, which its errors on them have yet to confirm.
-        if isinstance(result.expert, Interpolant) and not fit.symmetries.names():
+        # that were held out, unless they have yet to confirm symmetries or to measure roll-outs.
+        if isinstance(result.expert, Interpolant) and not (fit.symmetries.names() or fit.rolls_out):
             data = fit.shard.load()
             result.expert.cpu().pass_through(data["x"], data["y"])
         state = weights(result.expert)
@@ -180,8 +186,14 @@ def fitted(fits: Sequence[NodeFit], device: torch.device) -> Iterator[tuple[int,
     saved = _checkpoint(fits)
     if isinstance(experts[0], Interpolant):
         for number, (fit, expert) in enumerate(zip(fits, experts, strict=True)):
-            yield number, _adapted(fit, expert)[2]
+            result = _adapted(fit, expert)[2]
+            progress.advance(fit.schedule.steps)
+            yield number, result
     elif isinstance(experts[0], CoefficientNetwork) and not fits[0].symmetries.augments:
+        if seconds := sum(fit.schedule.seconds for fit in fits):  # A stack's members pool theirs.
+            fits = [
+                replace(fit, schedule=replace(fits[0].schedule, seconds=seconds)) for fit in fits
+            ]
         members, results = zip(*_members(fits, experts, device), strict=True)
         for number, best in optimise_stack(members, device, saved):
             _check(best)
@@ -217,7 +229,11 @@ def _adapted(fit: NodeFit, expert: Any) -> tuple[list[Tensor], list[Tensor], Fit
     validation = [fields[cut:end] for fields in whole] if 0 < cut < end else training
     own = (role != BORROWED) & (role != CALIBRATION)
     envelope = Envelopes.around(data["readings"][own] if own.any() else data["readings"])
-    if fit.symmetries.augments:
+    if fit.start:
+        load_weights(expert, files.read_tensors(fit.start))
+        if isinstance(expert, Interpolant):
+            expert.pass_through(*training)
+    elif fit.symmetries.augments:
         elements = torch.arange(len(training[0])) % fit.symmetries.order
         expert.adapt(*fit.symmetries.augmented(training[0], training[1], elements))
     else:

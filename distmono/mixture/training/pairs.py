@@ -18,6 +18,7 @@ from distmono.files.datasets import extension
 from distmono.mixture import Encoding, Inputs
 from distmono.mixture.domain import check_extent
 from distmono.mixture.encoding import MOST_PARAMETERS
+from distmono.mixture.training.steps import Stepping, Steps
 from distmono.work.runner import Result, Runner
 
 Data = str | files.Excerpt | Mapping[str, Any]
@@ -46,7 +47,7 @@ class Pairs:
     """An open data set, with the names `x` of its input arrays and `y` of its output array."""
 
     data: Data
-    arrays: files.Arrays | _InMemory
+    arrays: files.Arrays | _InMemory | Steps
     x: tuple[str, ...]
     y: str
 
@@ -90,7 +91,9 @@ class Pairs:
         spans = self.spans(size)
         if runner is None or len(spans) == 1:
             return (function(self, span) for span in spans)
-        return runner.map(label, partial(_reopened, self.data, self.x, self.y, function), spans)
+        stepping = self.arrays.stepping if isinstance(self.arrays, Steps) else None
+        task = partial(_reopened, self.data, self.x, self.y, stepping, function)
+        return runner.map(label, task, spans)
 
     def picked(self, key: str | None, rows: range) -> Tensor:
         """Flags, (len(rows),), for the samples that the array `key` marks as chosen, not random.
@@ -149,19 +152,44 @@ def workers_can_read(data: Data) -> bool:
 
 
 def _reopened(
-    data: Data, x: Sequence[str], y: str, function: Callable[[Pairs, range], Result], span: range
+    data: Data,
+    x: Sequence[str],
+    y: str,
+    stepping: Stepping | None,
+    function: Callable[[Pairs, range], Result],
+    span: range,
 ) -> Result:
-    with open_pairs(data, x, y) as pairs:
+    with open_pairs(data, x, y, stepping=stepping) as pairs:
         return function(pairs, span)
 
 
 @contextmanager
 def open_pairs(
-    data: Data, x: Keys | None, y: str | None, usual: tuple[Keys, str] = ("x", "y")
+    data: Data,
+    x: Keys | None,
+    y: str | None,
+    usual: tuple[Keys, str] = ("x", "y"),
+    stepping: Stepping | None = None,
 ) -> Iterator[Pairs]:
-    """Open `data`, guessing keys that are not given. Errors in the `with` block name the file."""
+    """Open `data`, guessing keys that are not given. Errors in the `with` block name the file.
+
+    With `stepping`, the pairs are the steps of trajectories, and `x` names any other inputs.
+    """
     with opened(data) as arrays:
-        yield Pairs(data, arrays, *_keys(arrays, x, y, usual))
+        if stepping is None:
+            yield Pairs(data, arrays, *_keys(arrays, x, y, usual))
+            return
+        if y not in (None, stepping.next_key):
+            raise InputError("the output of trajectories is their next state, so leave y out")
+        if isinstance(data, files.Excerpt) and (data.time is not None or data.stride > 1):
+            raise InputError(
+                "--time and --stride would drop times, and so change the step; give the "
+                "trajectories whole"
+            )
+        inputs = tuple(dict.fromkeys([stepping.key, *as_keys(x)]))
+        for key in (*inputs, *stepping.labels):
+            _shape_of(arrays, key)
+        yield Pairs(data, Steps(arrays, stepping, inputs), inputs, stepping.next_key)
 
 
 @contextmanager
@@ -191,7 +219,7 @@ def _keys(
             _shape_of(arrays, key)
         raise InputError(
             f"cannot tell the input and output among {_listed(arrays)}; name them with --x and "
-            "--y, or pick the time that ends a trajectory with --time"
+            "--y, pick the time that ends a trajectory with --time, or name --trajectories"
         )
     if len(set(inputs)) < len(inputs):
         raise InputError(f"an input is named twice among {', '.join(inputs)}")
@@ -205,11 +233,11 @@ def _keys(
     return inputs, output
 
 
-def _shape_of(arrays: files.Arrays | _InMemory, key: str) -> tuple[int, ...]:
+def _shape_of(arrays: files.Arrays | _InMemory | Steps, key: str) -> tuple[int, ...]:
     if key not in arrays.shapes:
         raise InputError(f"there is no array {key!r}, only {_listed(arrays)}")
     return arrays.shapes[key]
 
 
-def _listed(arrays: files.Arrays | _InMemory) -> str:
+def _listed(arrays: files.Arrays | _InMemory | Steps) -> str:
     return ", ".join(f"{key} {shape}" for key, shape in arrays.shapes.items())

@@ -87,7 +87,17 @@ class Preparation:
             shard = Shard.of(self.folder, self.counts, under, self.most)
             schedule = recipe.schedule(min(shard.count, self.most), self.settings.seed)
             fits.append(
-                NodeFit(self.folder, node, shard, blueprint, schedule, recipe.slopes, target, own)
+                NodeFit(
+                    self.folder,
+                    node,
+                    shard,
+                    blueprint,
+                    schedule,
+                    recipe.slopes,
+                    target,
+                    own,
+                    rolls_out=self.settings.stepping is not None,
+                )
             )
         return tree, fits
 

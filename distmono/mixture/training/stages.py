@@ -12,6 +12,8 @@ from distmono.core.grid import Grid
 from distmono.mixture import Experts, MoNO, Symmetries
 from distmono.mixture.evidence import beats
 from distmono.mixture.training import invariance
+from distmono.mixture.training.budget import Budget
+from distmono.mixture.training.horizon import as_stepper
 from distmono.mixture.training.node import NodeFit, stage_fits
 from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
 from distmono.mixture.training.plan import Preparation
@@ -21,8 +23,11 @@ from distmono.mixture.training.trials import choose_expert
 from distmono.networks import Blueprint
 from distmono.trees import Envelopes, Probe, Tree, bounds
 from distmono.trees.pruning import helpful_splits
+from distmono.work import progress
 from distmono.work.fingerprints import work_name
 from distmono.work.runner import Runner
+
+_FIRST_SHARE = 0.75  # of a budget, if a second fit without guessed symmetries may follow
 
 
 def train(
@@ -48,6 +53,7 @@ class Candidates:
     """The full tree with a fit for every node, inner ones too, since any may end as a leaf.
 
     If its symmetries were only guessed, `without_them` prepares the same data with none.
+    `completed` adds what a time stepper needs to the pruned mixture.
     """
 
     folder: str
@@ -55,6 +61,7 @@ class Candidates:
     tree: Tree
     probe: Probe
     fits: Sequence[NodeFit]
+    completed: Callable[[MoNO], MoNO]
     without_them: Callable[[], "Candidates"] | None = None
 
     def finished(self, runner: Runner) -> MoNO:
@@ -66,17 +73,18 @@ class Candidates:
         self.train(runner)
         mono = self.pruned()
         if not (self.without_them and invariance.leaves_a_pattern(self.survey, mono)):
-            return mono
+            return self.completed(mono)
         plain = self.without_them().finished(runner)
         ours, theirs = (invariance.validation_errors(self.survey, one) for one in (mono, plain))
         if beats(ours, theirs):
-            return mono
+            return self.completed(mono)
         note = "Symmetries were guessed, but a fit with them did no better, so none is used."
         return replace(plain, assumed=[*plain.assumed, note])
 
     def train(self, runner: Runner) -> None:
         """Fit every node's expert. No fit needs another's result, so one stage runs them all."""
-        runner.train("Fitting experts", stage_fits(self.fits))
+        with progress.counting("Fitting experts", sum(fit.schedule.steps for fit in self.fits)):
+            runner.train("Fitting experts", stage_fits(self.fits))
 
     def pruned(self, height: int | None = None) -> MoNO:
         """The mixture of the splits that help, using no node deeper than `height`."""
@@ -129,30 +137,36 @@ def prepare(
     grids: tuple[Grid, Grid] | None = None,
     readers: Runner | None = None,
     declared: Sequence[str] = (),
+    budget: Budget | None = None,
 ) -> Candidates:
     """Survey the data, grow the tree, write the shards and plan every node's fit.
 
     Bad input is thus refused before any expert is begun. The two passes over the data run in this
-    process, or else as tasks of `readers`.
+    process, or else as tasks of `readers`. `budget` is what is left of the settings' `seconds`.
     """
-    with open_pairs(data, settings.x, settings.y) as pairs:
+    if budget is None and settings.seconds:
+        budget = Budget.of(settings.seconds)
+    with open_pairs(data, settings.x, settings.y, stepping=settings.stepping) as pairs:
         found = survey(pairs, settings, grids, readers)
     first = _first_blueprint(found, settings)
     symmetries, guessed, notes = _chosen_symmetries(found, settings, declared)
     folder = _folder(work, found, settings, first, symmetries)
-    with open_pairs(data, pairs.x, pairs.y) as pairs:
+    with open_pairs(data, pairs.x, pairs.y, stepping=settings.stepping) as pairs:
         plan = Preparation.of(folder, pairs, found, settings, first.kind, symmetries, readers)
     if settings.expert == "auto":
-        tree, fits, reasons = _chosen_by_trials(plan, first.kind)
+        tree, fits, reasons = _chosen_by_trials(plan, first.kind, budget)
         notes += reasons
     else:
         tree, fits = plan.fits(first.kind, first.options)
+    if budget:
+        tree, fits = budget.part(_FIRST_SHARE if guessed else 1).spent_on(tree, fits)
     without_them = None
     if guessed:
         none = settings.model_copy(update={"symmetries": []})
-        without_them = partial(prepare, data, none, work, grids, readers)
+        without_them = partial(prepare, data, none, work, grids, readers, (), budget)
     found = replace(found, assumed=[*found.assumed, *notes])
-    return Candidates(folder, found, tree, plan.probe, fits, without_them)
+    completed = partial(as_stepper, data=data, settings=settings, grouping=found.grouping)
+    return Candidates(folder, found, tree, plan.probe, fits, completed, without_them)
 
 
 def _first_blueprint(found: Survey, settings: MixtureSettings) -> Blueprint:
@@ -195,13 +209,15 @@ def _folder(
     return files.join(files.absolute(work), name)
 
 
-def _chosen_by_trials(plan: Preparation, grown_for: str) -> tuple[Tree, list[NodeFit], list[str]]:
+def _chosen_by_trials(
+    plan: Preparation, grown_for: str, budget: Budget | None
+) -> tuple[Tree, list[NodeFit], list[str]]:
     """The tree and the fits of the expert that wins the trials, and notes for the user."""
     path, settings = files.join(plan.folder, "choice.json"), plan.settings
     if not files.exists(path):
         tree = plan.fits(grown_for, {})[0]
         winner, reason = choose_expert(
-            plan.survey, tree, lambda one: plan.fits(one.kind, one.options)[1]
+            plan.survey, tree, lambda one: plan.fits(one.kind, one.options)[1], budget
         )
         files.write_json(path, [winner.kind, winner.options, reason])
     kind, options, reason = files.read_json(path)

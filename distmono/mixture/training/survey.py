@@ -16,6 +16,7 @@ from distmono.mixture.training.groups import find_runs, sketch
 from distmono.mixture.training.pairs import Pairs
 from distmono.mixture.training.roles import CALIBRATION, Grouping, roles
 from distmono.mixture.training.settings import MixtureSettings
+from distmono.mixture.training.steps import Steps
 from distmono.mixture.units import standardised
 from distmono.networks import Space
 from distmono.work.fingerprints import fingerprint
@@ -52,7 +53,9 @@ def block_bytes(settings: MixtureSettings) -> float:
 def survey(
     pairs: Pairs, settings: MixtureSettings, grids: tuple[Grid, Grid] | None, runner: Runner | None
 ) -> Survey:
-    keys, assumed = [*pairs.x, pairs.y], list[str]()
+    keys, assumed, settings = [*pairs.x, pairs.y], list[str](), settings.for_both_sides()
+    if isinstance(pairs.arrays, Steps):
+        assumed += [f"{key} changes from step to step." for key in pairs.arrays.forcing]
     if strays := [key for key in settings.parameters if key not in keys]:
         raise InputError(f"parameters names {strays[0]}, but the data used is {', '.join(keys)}")
     sides = [*"x" * len(pairs.x), "y"]
@@ -115,6 +118,8 @@ def _grouping(
     """The groups that the settings name, or else the runs that the samples' `sketches` show."""
     if settings.groups is not None:
         group, origin = pairs.groups(settings.groups), f"Groups labelled by {settings.groups}"
+    elif isinstance(pairs.arrays, Steps):
+        group, origin = torch.arange(len(pairs)) // pairs.arrays.length, "Trajectories"
     elif (runs := find_runs(sketches[:-1], sketches[-1])) is not None:
         group, origin = runs, "Runs of samples that follow from each other"
     else:

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from distmono.core.errors import InputError
 from distmono.mixture.evidence import FEWEST
+from distmono.mixture.training.budget import Budget
 from distmono.mixture.training.node import NodeFit, fitted, held_out, measured
 from distmono.mixture.training.roles import TRAINING, VALIDATION
 from distmono.mixture.training.survey import Survey
 from distmono.networks.losses import relative_errors
 from distmono.trees import Tree
+from distmono.work import progress
 
 _TRIAL_SAMPLES = 1000
 _MOST_LEAVES = 8
@@ -22,6 +24,7 @@ _MOST_CYCLE_POINTS = 1 << 16
 _FEW_SAMPLES = 16 * FEWEST  # With fewer, too few are held out to tell two networks apart.
 _USELESS = 0.95  # the share of the training mean's error above which nothing was learned
 _FEWEST_TO_REFUSE = 4  # validation samples
+_TRIAL_SHARE = 0.08  # of a budget
 _ROUND_OFF = 1e-5
 _HOPELESS = (
     0.1  # Against an interpolant with this share of a network's error, none larger is tried.
@@ -59,13 +62,17 @@ INTERPOLANT = Entrant("interpolant", "interpolant", {}, {"steps": 1}, 0.4)
 
 
 def choose_expert(
-    found: Survey, tree: Tree, fits_of: Callable[[Entrant], Sequence[NodeFit]]
+    found: Survey,
+    tree: Tree,
+    fits_of: Callable[[Entrant], Sequence[NodeFit]],
+    budget: Budget | None = None,
 ) -> tuple[Entrant, str]:
     """The entrant that wins the trials, and a sentence that says why.
 
     Every entrant is fitted at the root, and coefficient networks at the fullest leaves too. All are
     scored on the validation samples of those leaves. `fits_of` gives a fit for every node. If none
-    does better than the training mean, the data is refused.
+    does better than the training mean, the data is refused. Each network's trial ends within a
+    small share of the `budget`.
     """
     fits = fits_of(ENTRANTS[0])
     leaves = sorted(tree.leaves, key=lambda node: -fits[node].shard.count)[:_MOST_LEAVES]
@@ -85,7 +92,8 @@ def choose_expert(
             if winner.kind == entrant.kind:
                 winner = entrant
         elif entrant.kind != "cycle" or _suits_a_cycle(found):
-            errors[entrant.name] = _trial(entrant, fits_of(entrant), leaves)
+            seconds = _TRIAL_SHARE * budget.left if budget else 0.0
+            errors[entrant.name] = _trial(entrant, fits_of(entrant), leaves, seconds)
             if errors[entrant.name] < entrant.margin * best:
                 winner, best = entrant, errors[entrant.name]
     # With few samples a network has learned all that it will in its trial.
@@ -128,7 +136,9 @@ def _suits_a_cycle(found: Survey) -> bool:
     return shared and math.prod(points) <= _MOST_CYCLE_POINTS
 
 
-def _trial(entrant: Entrant, fits: Sequence[NodeFit], leaves: Sequence[int]) -> float:
+def _trial(
+    entrant: Entrant, fits: Sequence[NodeFit], leaves: Sequence[int], seconds: float = 0.0
+) -> float:
     """Fit an entrant briefly, and return its mean error on the validation samples of `leaves`.
 
     That is the error of the root's expert or, if they are fitted and better, of the leaves' own.
@@ -137,10 +147,11 @@ def _trial(entrant: Entrant, fits: Sequence[NodeFit], leaves: Sequence[int]) -> 
     if entrant.kind == "coefficient":
         nodes += [node for node in leaves if node != 0]
     steps = min(entrant.schedule["steps"], fits[0].schedule.steps)
-    changes = {**entrant.schedule, "steps": steps, "checks": 1}
+    changes = {**entrant.schedule, "steps": steps, "checks": 1, "seconds": seconds / len(nodes)}
     short = [replace(fits[n], schedule=replace(fits[n].schedule, **changes)) for n in nodes]
     cpu = torch.device("cpu")
-    results = {nodes[number]: result for number, result in fitted(short, cpu)}
+    with progress.counting(f"Trial: {entrant.name}", steps * len(nodes)):
+        results = {nodes[number]: result for number, result in fitted(short, cpu)}
 
     def score(owners: Sequence[int]) -> float:
         records = [

@@ -12,7 +12,9 @@ from torch import Tensor
 from distmono import files, problems
 from distmono.core.arrays import Fields
 from distmono.core.devices import Device
+from distmono.core.errors import InputError
 from distmono.mixture import Encoding, MoNO
+from distmono.mixture.roll_outs import roll_out, stepper_of
 from distmono.model.exporting.mixture import export
 from distmono.model.predictors import mixture_files
 from distmono.model.predictors.mixture_guess import MixtureGuess
@@ -60,7 +62,17 @@ class MixturePredictor(Predictor):
         return self._taking(x).assign(x, device)
 
     def answer(self, x: Any, wanted: Wanted) -> Prediction:
-        return self._taking(x).answer(x, wanted.leaf, wanted.shape, wanted.judged, wanted.device)
+        mono = self._taking(x)
+        if wanted.steps is None:
+            return mono.answer(x, wanted.leaf, wanted.shape, wanted.judged, wanted.device)
+        if wanted.leaf is not None or wanted.shape is not None:
+            raise InputError(
+                "a roll-out chooses its own leaves, and stays on the grid of its start"
+            )
+        return roll_out(mono, x, wanted.steps, wanted.judged, wanted.device)
+
+    def check_steps(self, steps: int) -> None:
+        stepper_of(self.mono, steps)
 
     def _taking(self, x: Any) -> MoNO:
         """The mixture whose messages call a lone input what the caller does."""
@@ -93,12 +105,22 @@ class MixturePredictor(Predictor):
     ) -> tuple[int, Iterator[Fields]]:
         with files.about(str(data)):
             self.check_keys(keys or self.mono.source.keys)
-        return mixture_files.blocks(self.mono, data, keys, wanted.shape, note)
+        return mixture_files.blocks(self.mono, data, keys, wanted, note)
 
     def errors(
         self, data: Any, keys: Sequence[str], y: str | None, wanted: Wanted, note: Note
     ) -> Iterator[tuple[Tensor, Prediction]]:
         return mixture_files.errors(self.mono, data, keys, y, wanted.device, note)
+
+    def breakdown(
+        self, data: Any, keys: Sequence[str], y: str | None, device: Device
+    ) -> dict[str, list[dict[str, Any]]]:
+        tables = {}
+        if self.mono.target.channels > 1:
+            tables["by_channel"] = mixture_files.by_channel(self.mono, data, keys, y, device)
+        if self.mono.stepper and y is None:
+            tables["by_step"] = mixture_files.by_step(self.mono, data, keys, device)
+        return tables
 
     def accelerators(self, problem: Any) -> list[Accelerator]:
         if problems.grid_of(problem) and hasattr(problem, "pair"):

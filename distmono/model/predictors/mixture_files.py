@@ -2,30 +2,34 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from distmono import files
 from distmono.core import devices
-from distmono.core.arrays import Fields, norm
+from distmono.core.arrays import Fields
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
-from distmono.mixture import Encoding, Inputs, MoNO
+from distmono.mixture import Inputs, MoNO
+from distmono.mixture.accuracy import channel_errors, sample_errors
 from distmono.mixture.domain import check_extent, remarks
-from distmono.mixture.training.pairs import USUAL_KEYS, open_pairs
-from distmono.model.predictors.predictor import BLOCK_VALUES, Note
+from distmono.mixture.roll_outs import errors_by_step, inputs_at
+from distmono.mixture.training.pairs import USUAL_KEYS, Pairs, open_pairs
+from distmono.mixture.training.steps import Stepping, Steps
+from distmono.model.predictors.predictor import BLOCK_VALUES, Note, Wanted, summarised
 from distmono.trees import Prediction
 
-_VANISHING = 1e-6
 _REMEDY = "name it with --x, or take the starts of trajectories with --time"
 
 
 def blocks(
-    mono: MoNO, data: files.Excerpt, keys: Sequence[str], shape: Sequence[int] | None, note: Note
+    mono: MoNO, data: files.Excerpt, keys: Sequence[str], wanted: Wanted, note: Note
 ) -> tuple[int, Iterator[Fields]]:
     """See `Predictor.blocks`. The file stays open until its last block has been read."""
+    forcing = mono.stepper.forcing if mono.stepper and wanted.steps else ()
     with ExitStack() as stack:
         arrays, own = stack.enter_context(files.open_arrays(data)), mono.source.keys
         if not keys:
@@ -36,11 +40,15 @@ def blocks(
                     raise InputError(f"there is no array {key!r}, only {arrays.shapes}; {_REMEDY}")
                 if len(arrays.shapes[key]) == 0 or arrays.shapes[key][0] == 0:
                     raise InputError(f"{key} holds no samples")
+                if part.key in forcing:  # Its axis of time would pass for one of the grid.
+                    continue
                 for remark in remarks(data, arrays, key, part):
                     note(remark)
                 check_extent(part, arrays.shapes[key], arrays.shapes, arrays.read)
         given = sum(math.prod(arrays.shapes[key][1:]) for key in keys)
-        largest = max(given, math.prod(shape or ()), mono.target.space.size)
+        largest = max(
+            given, math.prod(wanted.shape or ()), (wanted.steps or 1) * mono.target.space.size
+        )
         samples = max(arrays.shapes[key][0] for key in keys)
         step, still_open = max(1, BLOCK_VALUES // largest), stack.pop_all()
 
@@ -49,7 +57,8 @@ def blocks(
             for start in range(0, samples, step):
                 block = _block(arrays, keys, mono.source, slice(start, start + step))
                 with files.about(str(data), start):
-                    mono.source.encode(mono.source.arrange(block))
+                    first = inputs_at(block, forcing, wanted.steps or 1)(0)
+                    mono.source.encode(mono.source.arrange(first))
                 yield block
 
     return samples, read()
@@ -80,27 +89,66 @@ def errors(
     mono: MoNO, data: Any, keys: Sequence[str], y: str | None, device: Device, note: Note
 ) -> Iterator[tuple[Tensor, Prediction]]:
     """See `Predictor.errors`. They are in the pairs' own units, and on their own grid."""
-    source, target, place = mono.source, mono.target, devices.resolve(device)
-    with open_pairs(data, keys, y, usual=(source.keys, target.key)) as pairs:
+    with _pairs(mono, data, keys, y) as pairs:
         if isinstance(data, files.Excerpt):
-            for key, part in zip(pairs.x, source.parts, strict=False):
+            for key, part in zip(pairs.x, mono.source.parts, strict=False):
                 for remark in remarks(data, pairs.arrays, key, part):
                     note(remark)
-        pairs.check_extent(source)
-        for rows in pairs.spans(4 * BLOCK_VALUES):
-            inputs, labels = pairs.read(rows, source, target)
-            points, inputs = labels.shape[2:], [devices.moved(one, place) for one in inputs]
-            found, *rest = mono.answer_arranged(inputs, points)
-            found = target.physical(found, points).cpu()
-            yield _relative_errors(target, found, labels), Prediction(found, *rest)
+        for answer, labels in _answers(mono, pairs, device):
+            yield sample_errors(mono.target, answer.y, labels), answer
 
 
-def _relative_errors(target: Encoding, found: Tensor, labels: Tensor) -> Tensor:
-    """The relative L2 errors of an arranged batch.
+def by_channel(
+    mono: MoNO, data: Any, keys: Sequence[str], y: str | None, device: Device
+) -> list[dict[str, Any]]:
+    """A row of errors for each channel of the output, relative to that channel's own size."""
+    with _pairs(mono, data, keys, y) as pairs:
+        answers = _answers(mono, pairs, device)
+        found = torch.cat([channel_errors(mono.target, one.y, labels) for one, labels in answers])
+    return [{"channel": number} | summarised(own) for number, own in enumerate(found.T)]
 
-    A label that vanishes is replaced, as the denominator, by the size of the training outputs.
-    """
-    weights = target.grid.with_shape(labels.shape[2:]).weights()
-    root = (weights / weights.sum()).sqrt()
-    usual, sizes = norm((target.scale * root)[None]), norm(labels * root)
-    return norm((found - labels) * root) / sizes.where(sizes > _VANISHING * usual, usual)
+
+def by_step(mono: MoNO, data: Any, keys: Sequence[str], device: Device) -> list[dict[str, Any]]:
+    """A row of errors for each step of the roll-outs from the starts of some trajectories."""
+    with _pairs(mono, data, keys, None) as pairs:
+        steps, found, within = pairs.arrays, list[Tensor](), list[Tensor]()
+        assert isinstance(steps, Steps)
+        at_once = max(1, 4 * BLOCK_VALUES // (steps.length * pairs.sample_bytes))
+        for start in range(0, steps.runs, at_once):
+            names = zip(mono.source.keys, pairs.x, strict=True)
+            runs = {
+                own: steps.arrays.read(key, slice(start, start + at_once)) for own, key in names
+            }
+            own_errors, answer = errors_by_step(mono, runs, device)
+            found.append(own_errors)
+            if answer.error is not None:
+                within.append(own_errors <= answer.error.cpu())
+    rows = [{"step": step} | summarised(own) for step, own in enumerate(torch.cat(found).T, 1)]
+    if not within:
+        return rows
+    shares = torch.cat(within).float().mean(0).tolist()
+    return [row | {"coverage": share} for row, share in zip(rows, shares, strict=True)]
+
+
+def _pairs(
+    mono: MoNO, data: Any, keys: Sequence[str], y: str | None
+) -> AbstractContextManager[Pairs]:
+    """Open pairs or, for a time stepper whose output is not named, trajectories."""
+    own, stepping = mono.source.keys, None
+    if mono.stepper and y is None:
+        keys = keys or own
+        forcing = [
+            key for key, name in zip(keys, own, strict=False) if name in mono.stepper.forcing
+        ]
+        stepping = Stepping(keys[0], forcing=forcing)
+    return open_pairs(data, keys, y, (own, mono.target.key), stepping)
+
+
+def _answers(mono: MoNO, pairs: Pairs, device: Device) -> Iterator[tuple[Prediction, Tensor]]:
+    """Yield the answers and the labels, both arranged, a block at a time."""
+    pairs.check_extent(mono.source)
+    for rows in pairs.spans(4 * BLOCK_VALUES):
+        inputs, labels = pairs.read(rows, mono.source, mono.target)
+        inputs = [devices.moved(one, devices.resolve(device)) for one in inputs]
+        found, *rest = mono.answer_arranged(inputs, labels.shape[2:])
+        yield Prediction(mono.target.physical(found, labels.shape[2:]).cpu(), *rest), labels

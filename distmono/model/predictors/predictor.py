@@ -48,6 +48,7 @@ class Wanted(NamedTuple):
         leaf: Each sample's leaf, as `assign` gave it, in place of the tree's choice.
         shape: The grid of the answer, if it is to differ from the usual one.
         field: If false, the answer is that of `Predictor.outputs_alone`.
+        steps: For a time stepper, the length of a roll-out that is wanted in place of one answer.
     """
 
     judged: bool = True
@@ -55,6 +56,7 @@ class Wanted(NamedTuple):
     shape: Sequence[int] | None = None
     field: bool = True
     device: Device = "auto"
+    steps: int | None = None
 
 
 class Saved(NamedTuple):
@@ -122,6 +124,16 @@ class Predictor(ABC):
         if port is None:
             raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
         return port
+
+    def check_steps(self, steps: int) -> None:
+        """Raise `InputError` unless it can roll out this many steps, as `Wanted.steps` asks."""
+        raise InputError("only a model that was fitted to trajectories can be rolled out")
+
+    def breakdown(
+        self, data: Any, keys: Sequence[str], y: str | None, device: Device
+    ) -> dict[str, list[dict[str, Any]]]:
+        """More tables of the errors that `errors` gives, such as one by channel, by their names."""
+        return {}
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
         """Its files, as pairs of a name inside the model's folder and the bytes."""
@@ -218,6 +230,15 @@ def relative_errors(found: Tensor, labels: Any, name: str) -> Tensor:
         raise InputError(f"{name} must be ({axes}), not {as_numpy(exact).shape}")
     exact, found = exact.cpu().reshape(len(found), -1), found.reshape(len(found), -1)
     return ratio(norm(found - exact), norm(exact)).where(norm(found).isfinite(), math.inf)
+
+
+def summarised(errors: Tensor) -> dict[str, float]:
+    errors = errors.nan_to_num(math.inf, math.inf)
+    return {
+        "mean_error": float(errors.mean()),
+        "median_error": float(errors.median()),
+        "worst_error": float(errors.max()),
+    }
 
 
 def wrong_shape(name: str, shape: tuple[int, ...], port: Port) -> InputError:
