@@ -18,7 +18,7 @@ from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.inputs import Inputs
 from distmono.mixture.ranges import Ranges
-from distmono.mixture.stepper import Stepper
+from distmono.mixture.stepper import TimeStepper
 from distmono.mixture.symmetry import Symmetries
 from distmono.networks import Blueprint
 from distmono.trees import Prediction, bounds
@@ -64,7 +64,7 @@ class MoNO:
     bound: Sequence[float] | None = None
     assumed: Sequence[str] = ()
     ranges: Ranges | None = None
-    stepper: Stepper | None = None
+    stepper: TimeStepper | None = None
 
     def assign(self, x: Any, device: Device = "auto") -> tuple[Tensor, Tensor]:
         """Each input's leaf, and whether it is unfamiliar there. No expert is loaded."""
@@ -300,7 +300,7 @@ class MoNO:
             bound=description["bound"],
             assumed=description["assumed"],
             ranges=None if ranges is None else Ranges.restore(ranges),
-            stepper=None if stepper is None else Stepper(**stepper),
+            stepper=None if stepper is None else TimeStepper(**stepper),
         )
 
 

@@ -14,14 +14,14 @@ from distmono.core.devices import Device
 from distmono.core.errors import InputError
 from distmono.mixture.accuracy import sample_errors
 from distmono.mixture.mixture import MoNO
-from distmono.mixture.stepper import Stepper
+from distmono.mixture.stepper import TimeStepper
 from distmono.trees import Prediction
 from distmono.work import stopping
 
 _DIVERGED = 1e6  # times the usual size of a state
 
 
-def stepper_of(mono: MoNO, steps: int) -> Stepper:
+def stepper_of(mono: MoNO, steps: int) -> TimeStepper:
     """The mixture's stepper, if it has one and `steps` is a number of steps."""
     if mono.stepper is None:
         raise InputError("only a model that was fitted to trajectories can be rolled out")

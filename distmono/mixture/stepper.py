@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Stepper:
+class TimeStepper:
     """Marks a mixture whose output is its first input, the state, one step later.
 
     Attributes:

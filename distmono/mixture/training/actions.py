@@ -36,7 +36,7 @@ def channel_maps(
     """
     x_maps = _possible(found.x, _encodings_by_channel(found), swap)
     y_maps = _possible(found.y, [found.target] * found.target.space.channels, swap)
-    local = _Local.of(found)
+    local = _LocalRegression.of(found)
     if local is None or (len(x_maps), len(y_maps)) == (1, 1):
         # With no evidence on single channels, only all of them together may change sign.
         alike = [(a, b) for a, b in product(x_maps, y_maps) if type(a) is type(b) is int]
@@ -107,7 +107,7 @@ def _exchanges(
 
 
 @dataclass(frozen=True, eq=False)
-class _Local:
+class _LocalRegression:
     """A quadratic regression of `y` at some `points` on a stencil of `x` round each."""
 
     x: Tensor
@@ -116,7 +116,7 @@ class _Local:
     weights: Tensor
 
     @classmethod
-    def of(cls, found: Survey) -> "_Local | None":
+    def of(cls, found: Survey) -> "_LocalRegression | None":
         """Fit it to the survey's samples, if the output is on the input's grid."""
         x, y = found.x[:_MOST_SAMPLES], found.y[:_MOST_SAMPLES]
         shape = x.shape[2:]

@@ -9,7 +9,7 @@ import torch
 
 from distmono.mixture import MoNO
 from distmono.mixture.roll_outs import errors_by_step
-from distmono.mixture.stepper import Stepper
+from distmono.mixture.stepper import TimeStepper
 from distmono.mixture.training.pairs import Data, open_pairs
 from distmono.mixture.training.roles import CALIBRATION, Grouping
 from distmono.mixture.training.settings import MixtureSettings
@@ -22,7 +22,7 @@ _MOST_RUNS = 256
 def as_stepper(
     mono: MoNO, data: Data, settings: MixtureSettings, grouping: Grouping | None
 ) -> MoNO:
-    """The mixture with its `Stepper`, if it was fitted to trajectories.
+    """The mixture with its `TimeStepper`, if it was fitted to trajectories.
 
     The bound after each step is the conformal quantile of the calibration runs' errors there.
     """
@@ -31,7 +31,7 @@ def as_stepper(
     with open_pairs(data, settings.x, settings.y, stepping=settings.stepping) as pairs:
         steps = pairs.arrays
         assert isinstance(steps, Steps)
-        mono = replace(mono, stepper=Stepper(steps.forcing))
+        mono = replace(mono, stepper=TimeStepper(steps.forcing))
         firsts = slice(None, None, steps.length)
         runs = (grouping.role[firsts] == CALIBRATION).nonzero()[:_MOST_RUNS, 0]
         if not len(runs):
@@ -46,4 +46,4 @@ def as_stepper(
     limits = [bounds.quantile(column, grouping.group[firsts][runs]) for column in errors.T]
     # JSON has no infinity, and steps beyond the list have an infinite bound.
     known = list(takewhile(lambda limit: limit is not None and math.isfinite(limit), limits))
-    return replace(mono, stepper=Stepper(steps.forcing, cast(list[float], known)))
+    return replace(mono, stepper=TimeStepper(steps.forcing, cast(list[float], known)))
