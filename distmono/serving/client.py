@@ -80,13 +80,12 @@ class Client:
         return json.loads(self._request("GET", "/v1/model", None, {}))
 
     def _by_name(self, given: Any) -> dict[str, Any] | None:
-        """A mapping's arrays, or a table's columns for the model's parameters, if it has any."""
+        """A mapping's arrays, or a table's columns for the model's named inputs, if it has any."""
         if isinstance(given, Mapping):
             return dict(given)
         fields = getattr(getattr(given, "dtype", None), "names", None)
         headings = list(getattr(given, "columns", fields or ()))
-        problem = self.info()["problem"] if headings else None
-        names = list(problem["options"].get("parameters", ())) if problem else []
+        names = _input_names(self.info()) if headings else []
         places = places_of(names, [str(heading) for heading in headings])
         return {name: given[headings[at]] for name, at in zip(names, places, strict=True)} or None
 
@@ -140,6 +139,15 @@ class Client:
         with self._lock:
             self._idle.append(connection)
         return response, content
+
+
+def _input_names(info: Mapping[str, Any]) -> list[str]:
+    """The names of a model's parameters, or else of its inputs if it has several."""
+    parameters = info["problem"] and info["problem"]["options"].get("parameters")
+    if isinstance(parameters, Mapping):
+        return list(parameters)
+    keys = [one["key"] for one in info.get("inputs", [])]
+    return keys if len(keys) > 1 else []
 
 
 def _with_options(inputs: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
+import scipy.linalg
 import scipy.sparse
 from scipy.sparse.linalg import spsolve
 
@@ -68,6 +69,21 @@ def test_a_table_of_parameters_gives_a_table_of_verified_outputs(run, monkeypatc
     np.testing.assert_allclose(found["outputs"], U @ OUTPUTS.T, rtol=1e-6)
 
 
+def test_outputs_in_time_use_the_familys_own_capacity(run):
+    """In the eigenvectors of the pencil, a constant load has a closed form."""
+    terms = [OUTSIDE, INSIDE, MASS]
+    family = dm.Family(terms, LOAD, outputs=OUTPUTS, capacity=MASS, **NAMED)
+    dm.Model(problem=family).save("heat")
+    run("solve p.csv --samples 0:2 --model heat --times 0.01,0.02 --dt 1e-4 --no-field --out o.npz")
+    found = files.read_arrays("o.npz")
+    assert "u" not in found
+    matrix = (OUTSIDE + E[1] * INSIDE + C[1] ** 2 * MASS).toarray()
+    rates, modes = scipy.linalg.eigh(matrix, MASS.toarray())
+    growth = (1 - np.exp(-np.outer([0.01, 0.02], rates))) / rates
+    exact = (growth * (LOAD @ modes)) @ (OUTPUTS @ modes).T
+    np.testing.assert_allclose(found["outputs"][1], exact, rtol=1e-4)
+
+
 def test_every_layout_of_the_inputs_gives_the_same_predictions(run):
     np.savez("named.npz", c=C, other=np.ones((3, 3)), E=E)
     np.savez("weights.npz", weights=np.c_[E**0, E, C**2])
@@ -82,6 +98,17 @@ def test_every_layout_of_the_inputs_gives_the_same_predictions(run):
         found = files.read_arrays("o.npz")
         assert list(found) == ["outputs", "leaf", "unfamiliar", "error"]
         np.testing.assert_allclose(found["outputs"], U @ OUTPUTS.T, rtol=1e-4)
+
+
+def test_a_mixture_of_named_numbers_reads_its_columns_by_name(run):
+    family = dm.Family([OUTSIDE, INSIDE], LOAD, parameters={"E1": (1, 10), "E2": (1, 10)})
+    x, y = family.pair
+    mixture = dm.fit(family.sample(64, 0), x=x, y=y, leaves=1, steps=5)
+    mixture.save("mixture")
+    Path("two.csv").write_text("id,E2 [GPa],E1\n1,2,3\n2,9,1.5\n")
+    run("predict mixture two.csv --out y.npz")
+    wanted = mixture.predict({"E1": np.array([3, 1.5]), "E2": np.array([2.0, 9])})
+    np.testing.assert_allclose(files.read_arrays("y.npz")["y"], wanted, rtol=1e-5)
 
 
 def test_a_misspelt_column_is_never_taken_by_its_place(run):

@@ -29,6 +29,13 @@ def blocks(
     mono: MoNO, data: files.Excerpt, keys: Sequence[str], wanted: Wanted, note: Note
 ) -> tuple[int, Iterator[Fields]]:
     """See `Predictor.blocks`. The file stays open until its last block has been read."""
+    columns = None if wanted.steps else _columns(mono, data, keys or mono.source.keys)
+    if columns:
+        with files.about(str(data)):
+            samples = len(mono.source.arrange(columns)[0])
+        step = max(1, BLOCK_VALUES // max(len(columns), mono.target.space.size))
+        starts = range(0, samples, step)
+        return samples, ({key: x[at : at + step] for key, x in columns.items()} for at in starts)
     forcing = mono.stepper.forcing if mono.stepper and wanted.steps else ()
     with ExitStack() as stack:
         arrays, own = stack.enter_context(files.open_arrays(data)), mono.source.keys
@@ -62,6 +69,17 @@ def blocks(
                 yield block
 
     return samples, read()
+
+
+def _columns(mono: MoNO, data: files.Excerpt, keys: Sequence[str]) -> Fields | None:
+    """A table's columns by name, if each input is one number and the table has them all."""
+    if any(part.shape() for part in mono.source.parts):
+        return None
+    try:
+        found = files.read_columns(data, keys)
+    except InputError:
+        return None  # It is then read as named arrays, which says what it lacks.
+    return {own: found[key] for own, key in zip(mono.source.keys, keys, strict=True)}
 
 
 def _input_key(arrays: files.Arrays, trained: str) -> str:
