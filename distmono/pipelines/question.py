@@ -14,8 +14,9 @@ from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.problems.darcy import Darcy
 from distmono.problems.family import Family
 from distmono.problems.fields import AXES, SIDES
-from distmono.solvers import Solution, System, solve
+from distmono.solvers import Solution, Solver, System, solve
 from distmono.solvers.evolution import evolve
+from distmono.solvers.learning import Knowledge
 from distmono.solvers.request import Learned
 
 RECORD = ("status", "residual", "steps", "method")
@@ -38,6 +39,7 @@ class Question:
     Attributes:
         field: If false, only a family's outputs are kept, and `error` is theirs.
         effective: Asks for Darcy's effective tensor in place of `u`.
+        knowledge: What earlier solves of the same `Family` have learned. This one adds to it.
         guard: Makes a context manager around the work that may read the model's files.
     """
 
@@ -51,6 +53,7 @@ class Question:
     effective: bool = False
     times: Sequence[float] | None = None
     dt: float | None = None
+    knowledge: Knowledge | None = None
     guard: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def __post_init__(self) -> None:
@@ -106,18 +109,20 @@ class Question:
             else:
                 system.check_steady()
                 with self.guard():
-                    found = solve(
-                        system,
-                        rtol=self.rtol,
-                        model=self.model,
-                        method=self.method,
-                        max_steps=self.max_steps,
-                        field=self.field,
-                    )
+                    found = self._solved(system)
         extra = {f"flux_{side}": found.flux(side) for side in found.sides} if self.flux else {}
         if self.error:
             extra["error"] = found.error
         return _arrays(found, "u") | as_fields(extra)
+
+    def _solved(self, system: System) -> Solution:
+        options: Any = {"rtol": self.rtol, "max_steps": self.max_steps, "field": self.field}
+        if self.knowledge is None or system.loads is None or system.device.type != "cpu":
+            return solve(system, model=self.model, method=self.method, **options)
+        solver = Solver(system, model=self.model, method=self.method)
+        solver.knowledge, solver.keeps_blocks = self.knowledge, False
+        self.knowledge.sequence += len(system)
+        return solver.solve(**options)
 
 
 def whole_names(names: Any) -> set[str]:

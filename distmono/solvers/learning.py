@@ -34,11 +34,13 @@ class Knowledge:
     """What the solves of one family, or of one pattern, share. A copy starts with none of it.
 
     Attributes:
+        most_bytes: The memory within which its basis grows.
         rates: The digits a step that the router has seen each iterative method gain.
         sequence: How many systems have come one call after another, with new weights in each.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int = 2 << 30) -> None:
+        self.most_bytes = most_bytes
         self.rates: dict[str, float] = {}
         self.sequence = 0
         self._methods: dict[str, Method] = {}
@@ -47,7 +49,7 @@ class Knowledge:
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Knowledge, ()
+        return Knowledge, (self.most_bytes,)
 
     @property
     def nbytes(self) -> int:
@@ -132,7 +134,9 @@ class Knowledge:
         assert shares is not None
         with self._lock:
             if self._online is None or self._online.loads.dtype != system.dtype:
-                self._online = OnlineBasis(matrices, loads.to(system.dtype), system.outputs)
+                self._online = OnlineBasis(
+                    matrices, loads.to(system.dtype), system.outputs, self.most_bytes
+                )
             online = self._online
         priced = self.offers(system, 1, min(len(system), 64))
         classical = min(offer.cost(max(1.0, -math.log10(rtol))) for offer in priced)

@@ -10,7 +10,9 @@ from scipy.sparse.linalg import spsolve
 
 import distmono as dm
 from distmono.job.contest import threads
+from distmono.pipelines.question import Question
 from distmono.problems.membrane import Membrane
+from distmono.solvers.learning import Knowledge
 
 RTOL = 1e-6
 OUTSIDE, INSIDE, MASS = Membrane(60).family().matrices
@@ -139,3 +141,13 @@ def test_a_solver_takes_new_values_for_its_matrix():
         solver.solve(LOAD[:3], matrix=np.eye(3))
     with pytest.raises(dm.InputError, match="need a solver of a Family"):
         solver.solve(weights=[1, 2, 3])
+
+
+@pytest.mark.parametrize("vectors", [12, 200])
+def test_requests_share_what_they_learn_within_a_budget_of_memory(vectors):
+    family, knowledge = membrane(), Knowledge(3 * vectors * LOAD.nbytes)
+    question, weights = Question(rtol=RTOL, knowledge=knowledge), weights_of(family, 48)
+    answers = [question.answer(family, {"weights": some}) for some in np.split(weights, 6)]
+    assert residuals(weights, np.hstack([answer["u"] for answer in answers])).max() <= RTOL
+    assert 0 < knowledge.nbytes <= knowledge.most_bytes
+    assert (set(answers[-1]["method"]) == {"online"}) == (vectors == 200)

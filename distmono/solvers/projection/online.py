@@ -89,13 +89,15 @@ class OnlineBasis:
     without it. Those serve the vectors that the basis had then, and are renewed by the same rule.
     """
 
-    def __init__(self, matrices: Affine, loads: Tensor, outputs: Outputs | None) -> None:
+    def __init__(
+        self, matrices: Affine, loads: Tensor, outputs: Outputs | None, most_bytes: int
+    ) -> None:
         self.loads, self.outputs = loads, outputs
         self.dtype = loads.numpy().dtype
         self._reductor = Reductor(matrices, loads)
         self._yardstick = Yardstick.of(self._reductor.typical, loads)
         self._scales = row_scales(self._reductor.typical)
-        self._outlook = Outlook(self._reductor.typical, len(loads))
+        self._outlook = Outlook(self._reductor.typical, len(loads), most_bytes)
         self._meshless: Hierarchy | None = None
         self._checks_on_the_mesh, self._lock = 0, threading.Lock()
 

@@ -13,7 +13,7 @@ from distmono.solvers.projection.residuals import largest_rank
 FEWEST_SYSTEMS = 128
 """Fewer systems than this would not repay finding out whether a basis serves them."""
 
-_MOST_BYTES = 1 << 30  # in the vectors
+_COPIES = 3  # of the vectors: they are kept in two norms, and copied as they grow
 _SNAPSHOT = 1.5  # what a vector costs, in solves on the mesh, with its probes and its projection
 _SLOWING = 1.3  # Residuals fall ever more slowly, so the vectors still needed are this many more.
 _WORTH_IT = 0.7  # The basis must promise to leave less than this share of the classical cost.
@@ -33,13 +33,13 @@ class _Mark(NamedTuple):
 
 
 class Outlook:
-    """The progress of a basis for the family of the matrix `typical`."""
+    """The progress of a basis for the family of the matrix `typical`, within `most_bytes`."""
 
-    def __init__(self, typical: Affine, loads: int) -> None:
+    def __init__(self, typical: Affine, loads: int, most_bytes: int) -> None:
         self._typical, self._marks = typical, list[_Mark]()
         self._solves, self._seen = 0, list[float]()
-        fitting = _MOST_BYTES // (typical.size * typical.dtype.itemsize)
-        self._most = min(typical.size, fitting, largest_rank(len(typical.terms), loads))
+        fitting = most_bytes // (_COPIES * typical.size * typical.dtype.itemsize)
+        self._most = min(typical.size + LANES, fitting, largest_rank(len(typical.terms), loads))
         self._served = 0.0
 
     def count(self, served: int, tried: int) -> None:
@@ -59,7 +59,7 @@ class Outlook:
     def has_room(self, rank: int, classical: float, together: int) -> bool:
         """Whether a basis of this rank may grow, if it answers so many samples `together`."""
         affordable = self._answer(rank + LANES, together) < _DEAREST_ANSWER * classical
-        return rank < self._most and affordable
+        return rank + LANES <= self._most and affordable
 
     def pays(self, rtol: float, classical: float, systems: int, together: int) -> bool:
         """Whether so many `systems` would cost clearly less with the basis, grown as they need."""
