@@ -1,11 +1,12 @@
 import csv
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from distmono import Corrosion, Grid, InputError
 from distmono.bench import mono
-from distmono.bench.mono import page
+from distmono.bench.mono import elsewhere, equations, growth, page
 from distmono.work.runner import silent
 
 
@@ -41,3 +42,53 @@ def test_throughput_is_held_against_the_most_accurate_fno(tmp_path):
     ]
     (target,) = page.write(str(tmp_path), rows)
     assert (target["measured"], target["met"]) == (100, "yes")
+
+
+def test_the_shock_tube_solver_finds_sods_plateau():
+    sod = np.repeat([[1, 0.125], [0, 0], [1, 0.1]], 64, axis=1)[:, None]
+    plateau = equations.ShockTubes()._solved(sod)[:, 0, 89]  # between the contact and the shock
+    np.testing.assert_allclose(plateau, [0.26557, 0.92745, 0.30313], rtol=0.01)
+
+
+def test_the_spectral_solvers_keep_what_their_equations_do():
+    flow = equations.NavierStokes(viscosity=0).sample(2, 0)
+    energies = [np.square(flow[key]).sum((1, 2, 3)) for key in "xy"]
+    np.testing.assert_allclose(*energies, rtol=1e-3)
+    assert np.linalg.norm(flow["y"] - flow["x"]) > 0.1 * np.linalg.norm(flow["x"])
+    u = equations.KuramotoSivashinsky(steps=2).sample(8, 0)["u"]
+    k = 2 * np.pi / 22 * np.arange(33)
+    power = np.abs(np.fft.rfft(u)) ** 2
+    growth_rates = (power * (k**2 - k**4)).sum(2) * 2
+    # Advection keeps the energy, whose change is then the linear growth, by Simpson's rule.
+    change = power[:, 2].sum(1) - power[:, 0].sum(1)
+    np.testing.assert_allclose(change, growth_rates @ [1 / 3, 4 / 3, 1 / 3], atol=change.std() / 10)
+
+
+@pytest.mark.parametrize(
+    ("case", "problem", "samples", "targets"),
+    [
+        ("trajectories", equations.KuramotoSivashinsky(32, 3), 20, 5),
+        ("shock-tubes", equations.ShockTubes(16), 100, 1),
+    ],
+)
+def test_other_kinds_of_data_have_targets(case, problem, samples, targets, tmp_path, monkeypatch):
+    study = replace(elsewhere.STUDIES[case], problem=problem, samples=samples, tested=10)
+    settings = study.settings | {"expert": "interpolant"}
+    monkeypatch.setitem(elsewhere.STUDIES, case, replace(study, settings=settings))
+    monkeypatch.setattr(elsewhere, "find_spec", lambda _: None)
+    rows = mono.run(case, str(tmp_path), None, 1, silent)
+    assert len(rows) == targets
+    assert 0 < rows[0]["measured"] < 10
+
+
+def test_the_curve_of_leaves_keeps_the_active_size(tmp_path, monkeypatch):
+    study = replace(mono.STUDIES["corrosion"], problem=Corrosion(Grid(16, "periodic")))
+    monkeypatch.setitem(mono.STUDIES, "corrosion", study)
+    for name, value in {"LEAVES": (1, 4), "SAMPLES_A_LEAF": 40, "STEPS": 5}.items():
+        monkeypatch.setattr(growth, name, value)
+    mono.run("leaves-corrosion", str(tmp_path), None, 1, silent)
+    with open(tmp_path / "results.csv") as table:
+        one, four = csv.DictReader(table)
+    assert (one["leaves"], four["leaves"], four["samples"]) == ("1", "4", "160")
+    assert one["active parameters"] == four["active parameters"]
+    assert one["mean error"] == one["one expert's mean error"]

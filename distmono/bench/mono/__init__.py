@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from distmono import files
-from distmono.bench.mono import accuracy, page, resources, use
+from distmono.bench.mono import accuracy, elsewhere, growth, page, resources, use
 from distmono.bench.mono.studies import STUDIES
 from distmono.core.errors import InputError
 from distmono.core.threads import threads
@@ -19,6 +19,9 @@ from distmono.work.runner import Progress
 
 WORK = "mono-work"
 CASES = (*STUDIES, "real-darcy", "unfamiliar", "memory", "scaling", "stacking", "throughput")
+_CURVES = {"leaves-burgers": "burgers", "leaves-corrosion": "corrosion"}
+CASES += (*elsewhere.STUDIES, "snapshots", *_CURVES)
+_FILES = {"real-darcy": use.FILES, "snapshots": elsewhere.SNAPSHOTS}
 
 _INPUTS, _CODE = "inputs.json", "distmono's code"
 
@@ -26,8 +29,19 @@ _INPUTS, _CODE = "inputs.json", "distmono's code"
 def check(case: str | None, data: str | None) -> None:
     if case not in (None, *CASES):
         raise InputError(f"unknown case {case!r}; there are {', '.join(CASES)}")
-    if case == "real-darcy" and data is None:
-        raise InputError("real-darcy needs --data, the folder of neuraloperator's darcy_*.pt files")
+    if case in _FILES and case not in _with_files(data):
+        raise InputError(f"{case} needs --data, a folder that holds {', '.join(_FILES[case])}")
+    if case is None and data and not _with_files(data):
+        raise InputError(f"--data holds the files of neither {' nor '.join(_FILES)}")
+
+
+def _with_files(data: str | None) -> list[str]:
+    """The cases whose files are in the folder `data`."""
+    return [
+        case
+        for case, names in _FILES.items()
+        if data and all(files.exists(files.join(data, name)) for name in names)
+    ]
 
 
 def clear(out: str) -> None:
@@ -46,14 +60,17 @@ def run(case: str | None, out: str, data: str | None, seeds: int, progress: Prog
         for seed in range(seeds)
         for name, study in STUDIES.items()
     ]
+    on_files = {"real-darcy": use.real_darcy, "snapshots": elsewhere.snapshots}
     # The first seed of everything comes before any second one, so a short run shows the most.
     pieces[len(STUDIES) : len(STUDIES)] = [
-        *([("real-darcy", 0, partial(use.real_darcy, data))] if data else []),
+        *((name, 0, partial(on_files[name], data or "")) for name in _with_files(data)),
         ("unfamiliar", 0, partial(use.unfamiliar, work)),
         ("memory", 0, resources.memory),
         ("scaling", 0, resources.scaling),
         ("stacking", 0, resources.stacking),
         ("throughput", 0, partial(use.throughput, work)),
+        *((name, 0, partial(elsewhere.compare, name, work)) for name in elsewhere.STUDIES),
+        *((name, 0, partial(growth.curve, STUDIES[study])) for name, study in _CURVES.items()),
     ]
     # The long preset takes over half an hour a seed, so it runs only when it is named.
     pieces = [p for p in pieces if case == p[0] or (case is None and p[0] != "darcy-long")]
@@ -79,7 +96,8 @@ def _record_inputs(work: str, data: str | None) -> None:
     """Record the code and the files that are measured, or refuse if `work` has others' results."""
     path, now = files.join(work, _INPUTS), {_CODE: own_code()}
     if data:
-        now |= {name: fingerprint(files.read_bytes(files.join(data, name))) for name in use.FILES}
+        names = (name for case in _with_files(data) for name in _FILES[case])
+        now |= {name: fingerprint(files.read_bytes(files.join(data, name))) for name in names}
     before = files.read_json(path) if files.exists(path) else {_CODE: None}
     changed = [name for name in now if name in before and before[name] != now[name]]
     if changed and _measured(work):

@@ -121,7 +121,7 @@ class _Timed(Schedule):
 
 
 def _as_large_as(study: Study, parameters: int) -> dict[str, int]:
-    source, target = map(Space, study.grids)
+    source = target = Space(study.problem.grid)
     fixed = study.large or {}
 
     def size(width: int) -> int:

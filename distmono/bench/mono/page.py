@@ -1,15 +1,25 @@
 """The suite's report, and its figures held against their targets."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from statistics import mean
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from distmono.bench.mono import elsewhere, growth
 from distmono.bench.mono.accuracy import EQUAL_ACTIVE, EQUAL_TOTAL, FNO, MIXTURE, PLAIN
 from distmono.bench.mono.studies import STUDIES
 from distmono.job.report import Report, Table
 
+_RIVAL = (
+    "The FNO has the mixture's CPU time, after a search among four settings, but not the "
+    "symmetries that the mixture finds."
+)
+_GROWTH = (
+    f"Small experts, with {growth.SAMPLES_A_LEAF} samples for each leaf and no pruning, beside one "
+    "such expert that has all the samples."
+)
 _ABOUT = {
     "real-darcy": "Default options, fitted at 16 x 16, on the Darcy files of neuraloperator.",
     "unfamiliar": "The share of inputs that are flagged. Rougher ones have one derivative fewer.",
@@ -17,6 +27,13 @@ _ABOUT = {
     "scaling": "Training 16 leaves from an HDF5 file, with memory_mb 16.",
     "stacking": "Burgers, 256 leaves of 6,136 parameters in batches of 32, on one core.",
     "throughput": "Burgers, batch 256, one thread, by the wall clock. All had the same CPU time.",
+    "trajectories": "A time stepper from 200 runs of the Kuramoto-Sivashinsky equation.",
+    "navier-stokes": f"The velocity at 32 x 32 points, from 600 samples. {_RIVAL}",
+    "shock-tubes": f"Density, velocity and pressure in 128 cells, from 16,000 samples. {_RIVAL}",
+    "viscosity": "Burgers at half the usual viscosity, with shifts as its only symmetry.",
+    "snapshots": "Default options, against whichever of SciPy's interpolants did best in the test.",
+    "leaves-burgers": _GROWTH,
+    "leaves-corrosion": _GROWTH,
 }
 
 
@@ -29,7 +46,7 @@ def write(out: str, rows: Table) -> Table:
     targets = [
         {"figure": what, "measured": value, "target": f"{side} {bound:g}"}
         | {"met": "yes" if (value <= bound if side == "at most" else value >= bound) else "no"}
-        for what, value, side, bound in _targets(cases, curves)
+        for what, value, side, bound in (*_targets(cases, curves), *elsewhere.targets(cases))
     ]
     report = Report("Mixtures of neural operators")
     report.table(targets)
@@ -50,6 +67,8 @@ def write(out: str, rows: Table) -> Table:
             report.heading(name)
             report.text(about)
             report.table(cases[name])
+            if about is _GROWTH:
+                report.figure(growth.plot(cases[name]), "Error against the number of leaves")
     report.write(out, rows)
     return targets
 
@@ -105,6 +124,9 @@ def _targets(
     if "scaling" in cases:
         less, more = cases["scaling"]
         yield "10 times the data: time", more["CPU s"] / less["CPU s"], "at most", 12
+    for name in (name for name, about in _ABOUT.items() if about is _GROWTH and name in cases):
+        most = max(b["mean error"] / a["mean error"] for a, b in pairwise(cases[name]))
+        yield f"{name}: error with four times the leaves / error", most, "at most", 1
     if "stacking" in cases:
         stacked, alone = cases["stacking"]
         yield "256 leaves: speed stacked / alone", alone["CPU s"] / stacked["CPU s"], "at least", 4
@@ -112,7 +134,7 @@ def _targets(
         ours, *others = cases["throughput"]
         best = min(others, key=lambda row: row["mean error"])
         ratio = ours["samples/s"] / best["samples/s"]
-        yield f"burgers: samples/s / {best['contender']}", ratio, "at least", 50
+        yield f"burgers: samples/s / {best['contender']}", ratio, "at least", 60
 
 
 def _plot(curves: dict[str, dict[str, Any]]) -> Figure:

@@ -30,7 +30,7 @@ class Study:
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def grids(self) -> tuple[Grid, Grid]:
+    def grids(self) -> tuple[Grid, Grid] | None:
         return self.problem.grid, self.problem.grid
 
     def training(self) -> dict[str, Tensor]:

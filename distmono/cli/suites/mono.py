@@ -11,11 +11,16 @@ def command(
         str | None,
         typer.Option(
             help="One of burgers, corrosion, darcy, darcy-long, real-darcy, unfamiliar, memory, "
-            "scaling, stacking and throughput."
+            "scaling, stacking, throughput, trajectories, navier-stokes, shock-tubes, viscosity, "
+            "snapshots, leaves-burgers and leaves-corrosion."
         ),
     ] = None,
     data: Annotated[
-        str | None, typer.Option(help="The folder of neuraloperator's darcy_*.pt, for real-darcy.")
+        str | None,
+        typer.Option(
+            help="The folder of neuraloperator's darcy_*.pt for real-darcy, or of graetz.npz and "
+            "airfoil.npz for snapshots."
+        ),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="How many seeds for each problem.")] = 3,
     overwrite: options.Overwrite = False,
