@@ -1,4 +1,4 @@
-"""Sweep a finite-element membrane through its resonances, for twenty designs, with a model.
+"""Sweep a finite-element membrane through its resonances, for a hundred designs, with a model.
 
 The matrix is K_left + stiffness K_right + (i damping w - w^2) M: fixed terms with changing weights,
 which is a `Family`. It needs `pip install scikit-fem`, but any code's SciPy matrices would do.
@@ -19,21 +19,20 @@ matrices = [part[free][:, free] for part in parts]
 push = skfem.LinearForm(lambda v, w: v * np.exp(-50 * ((w.x[0] - 0.3) ** 2 + w.x[1] ** 2)))
 f = push.assemble(basis)[free]
 
+family = dm.Family(
+    matrices,
+    f,
+    parameters={"frequency": (1, 8), "stiffness": (1, 2)},
+    formulas=[1, "stiffness", "0.2j * frequency - frequency**2"],
+    outputs=f[None],  # the displacement under the load
+)
+model = dm.fit_coarse(family, rtol=1e-6, leaves=16, samples=4096)
 
-def weights(frequency, stiffness):
-    inertia = 0.2j * frequency - frequency**2
-    return np.stack(np.broadcast_arrays(1, stiffness, inertia), axis=-1).reshape(-1, 3)
-
-
-# Fit once, on weights like those to come.
-typical = np.random.default_rng(0).uniform([1, 1], [8, 2], (512, 2))
-family = dm.Family(matrices, f, weights=weights(*typical.T))
-model = dm.fit_coarse(family, rtol=1e-6, leaves=4, samples=512)
-
-# The model only helps: each answer's residual is still checked against the whole matrix.
-frequency, stiffness = np.meshgrid(np.linspace(1, 8, 150), np.linspace(1, 2, 20))
-solution = dm.solve(family.system(weights=weights(frequency, stiffness)), model=model, rtol=1e-6)
-response = abs(f @ solution.u).reshape(frequency.shape)
+# Only the output is formed, but each sample's residual is still checked.
+frequency, stiffness = np.meshgrid(np.linspace(1, 8, 400), np.linspace(1, 2, 100))
+system = family.system(frequency=frequency, stiffness=stiffness)
+solution = dm.solve(system, model=model, rtol=1e-6, field=False)
+response = abs(solution.outputs).reshape(frequency.shape)
 print(solution)
 
 figure, (curves, chart) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")

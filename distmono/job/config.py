@@ -21,6 +21,7 @@ from distmono.core.errors import InputError
 from distmono.core.settings import Strict
 from distmono.hybrid.fit_corrector import blueprint_for
 from distmono.hybrid.settings import HybridSettings
+from distmono.job.sweep import SweepSection
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.model.verdict import TOLERANCES
 from distmono.networks import Blueprint, Space
@@ -100,9 +101,10 @@ class Config(Strict):
     mixture: MixtureSettings | None = None
     hybrid: HybridSettings | None = None
     coarse: CoarseSettings | None = None
+    sweep: SweepSection | None = None
     benchmark: BenchmarkSection = BenchmarkSection()
 
-    @field_validator("mixture", "hybrid", "coarse", mode="before")
+    @field_validator("mixture", "hybrid", "coarse", "sweep", mode="before")
     @classmethod
     def _refuse_a_bare_heading(cls, section: Any) -> Any:
         if section is None:
@@ -115,6 +117,8 @@ class Config(Strict):
             raise InputError("there is nothing to train; add a mixture, hybrid or coarse section")
         if self.data.is_own and not self.mixture:
             raise InputError("only a mixture is trained on files or a simulator; add mixture: {}")
+        if self.sweep and not self.coarse:
+            raise InputError("a sweep needs a coarse section, whose model and rtol it uses")
         if self.problem is None:
             if not self.data.is_own or self.hybrid or self.coarse:
                 raise InputError(
@@ -128,6 +132,8 @@ class Config(Strict):
             raise InputError(f"hard needs a problem with propose and label, unlike {problem.name}")
         if isinstance(problem, problems.Family):
             problem.parts()[0].draw(1, 0)  # It needs ranges, or enough typical weights.
+        if self.sweep:
+            self.sweep.check(problem)
         keyed = self.data.is_own or hasattr(problem, "pair")
         if self.mixture and not (keyed or (self.mixture.x and self.mixture.y)):
             raise InputError(f"{problem.name} has no pair, so the mixture must name its x and y")

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -35,6 +37,18 @@ def samples(mono: MoNO, data: Mapping[str, Any]) -> Figure:
         for axes, grid, (title, field) in zip(row, grids, panels.items(), strict=True):
             draw(axes, field, grid, title, signed="error" in title)
     return figure
+
+
+def draw_at(axes: Axes, points: np.ndarray, field: torch.Tensor, title: str) -> None:
+    """Draw a field over its `points` in the plane: if complex, at the phase of its peak."""
+    values = as_numpy(field)
+    if np.iscomplexobj(values):
+        values = (values * np.exp(-1j * np.angle(values[abs(values).argmax()]))).real
+    limit = abs(values).max()
+    axes.tripcolor(*points.T, values, shading="gouraud", cmap="RdBu_r", vmin=-limit, vmax=limit)
+    axes.set(aspect="equal", xticks=[], yticks=[])
+    axes.margins(0)
+    axes.set_title(title, size=10)
 
 
 def curves(methods: Mapping[str, Curves]) -> Figure:
@@ -82,12 +96,14 @@ def break_even(verdicts: Sequence[Mapping[str, Any]]) -> Figure:
         even, training = row["breaks even after"], row["training seconds"]
         solves = torch.logspace(-1.5, 2, 100, dtype=torch.float64) * even
         axes.loglog(
-            solves, training + solves * row["ms with model"] / 1e3, label="training and solves"
+            solves,
+            training + solves * row["ms with model"] / 1e3,
+            label="with the model and its training",
         )
-        axes.loglog(solves, solves * row["ms without"] / 1e3, label="distmono without a model")
+        axes.loglog(solves, solves * row["ms without"] / 1e3, label="without a model")
         axes.loglog(solves, solves * row["ms peer"] / 1e3, label=row["best peer"])
         axes.axvline(even, color="grey", linestyle=":")
-        axes.set(title=f"to {row['rtol']:.0e}: even after {even:,}", xlabel="solves")
+        axes.set(title=f"to a relative residual of {row['rtol']:.0e}", xlabel="solves")
     panels[0].set_ylabel("seconds")
     panels[0].legend()
     return figure

@@ -12,7 +12,7 @@ from distmono import files
 from distmono.core.errors import InputError
 from distmono.files import storage
 from distmono.files.storage import shown
-from distmono.job import data, hard, inputs, report, simulation
+from distmono.job import data, hard, inputs, report, simulation, sweep
 from distmono.job.config import Config
 from distmono.model import folder as model_folder
 from distmono.work.folders import clear_work
@@ -82,6 +82,11 @@ def _names(settings: Settings) -> list[str]:
 
 
 def _data_files(settings: Settings) -> list[str]:
+    swept = [sweep.FILE] if settings.get("sweep") else []
+    return [*_pairs_files(settings), *swept]
+
+
+def _pairs_files(settings: Settings) -> list[str]:
     source = settings["data"]
     if source.get("simulator"):
         return [data.PAIRS, data.FAILURES]

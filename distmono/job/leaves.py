@@ -1,7 +1,8 @@
-"""The part of a job's report on coarse spaces: the leaves, and the router's choices."""
+"""The part of a job's report on reduced bases: the leaves, and what finishes each solve."""
 
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,31 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from distmono.core.arrays import as_numpy
-from distmono.core.errors import ConvergenceWarning
+from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.plots import draw
+from distmono.job import figures
 from distmono.job.report import Report, Table
 from distmono.job.verdict import TEST_SEED
 from distmono.model.model import Model
 from distmono.model.paths import Forced, Path
 from distmono.pipelines.prediction import evaluate
+from distmono.problems import Family
+from distmono.reduced import prediction
 from distmono.reduced.bases import ReducedBases
 from distmono.solvers import Solution, System, solve
 
-_GUESS = "the guess alone"
-# Cool for what was learned, and warm for what is classical.
-_COLOURS = {_GUESS: "#9ecae1", "centre": "#08519c", "basis": "#31a354", "factors": "#e6550d"}
+# Each method's description and colour: cool for what was learned, and warm for what is classical.
+_METHODS = {
+    "coarse": ("a reduced basis alone", "#9ecae1"),
+    "ancestor": ("the whole basis", "#6baed6"),
+    "basis": ("a second projection on the basis", "#31a354"),
+    "centre": ("Krylov steps with the leaf's factors", "#08519c"),
+    "mean": ("Krylov steps with the mean's factors", "#fdae6b"),
+    "factors": ("its own sparse factors", "#e6550d"),
+    "direct": ("SuperLU", "#fd8d3c"),
+}
 _OTHER = "#a50f15"
+_TRACED = 128  # systems whose residuals are drawn
 
 
 def section(
@@ -36,148 +48,188 @@ def section(
     problem: Any,
     count: int,
     rtol: float,
+    pictures: bool = True,
 ) -> list[str]:
-    fields = problem.draw(count, TEST_SEED)
-    system, routed = problem.system(**fields), Forced([spaces], Path(spaces.name, spaces.name))
+    """Describe the bases. `pictures` of the leaves and fields are left out if a sweep has them."""
+    inputs = problem.draw(count, TEST_SEED)
+    system, routed = problem.system(**inputs), Forced([spaces], Path(spaces.name, spaces.name))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         solution = solve(system, rtol=rtol, model=routed)
-        traced = solve(system.select(slice(128)), rtol=rtol, model=routed, history=True)
-    # The method that finished each system.
-    last = np.array([m.rpartition("+")[2].replace(spaces.name, _GUESS) for m in solution.method])
-    evidence, ranks = spaces.evidence or {}, spaces.leaf_ranks
-    gain = evidence["one leaf"]["cost"] / evidence["tree"]["cost"]
-    summary = [
-        f"tree: {len(ranks)} leaves of rank {min(ranks)} to {max(ranks)}; by modelled cost, "
-        f"{gain:.1f} times as fast as one leaf at its best rank"
-        if len(ranks) > 1
-        else f"tree: one leaf of rank {ranks[0]}, since no split made solves cheaper"
-    ]
-    report.heading("The tree")
-    report.text(
-        f"{summary[0]}. Each point is one of {count} unseen systems, placed by the two weights "
-        f"that change the solution most. On the right is what brought it to {rtol:.0e}."
-    )
-    report.figure(_over_the_weights(spaces, system, last), "Leaves and methods over the weights")
-    report.figure(_fields(problem, system, solution, last), "Solutions of unseen systems")
+        steps = as_numpy(torch.as_tensor(solution.steps))
+        unfinished = torch.from_numpy(np.flatnonzero(steps)[:_TRACED])
+        traced = None
+        if len(unfinished):
+            traced = solve(system.select(unfinished), rtol=rtol, model=routed, history=True)
+    last = np.array([method.rpartition("+")[2] for method in solution.method])
 
-    shares = Counter(last.tolist()).most_common()
-    summary.append(
-        f"router ({'trained' if spaces.router else 'untrained'}), to {rtol:.0e}: "
-        + ", ".join(f"{number / count:.0%} by {name}" for name, number in shares)
+    summary = [f"model: {_sizes(spaces)}"]
+    report.heading("The reduced model")
+    report.sentence(
+        summary[0], "A tree sends each system to a leaf, where it is solved in a few vectors."
     )
-    report.heading("The router's choices")
+    if pictures:
+        report.figure(
+            _over_the_inputs(spaces, problem, inputs, system, last),
+            "The leaf of each unseen system, and what finished it",
+        )
+        report.figure(_fields(problem, system, solution), "Solutions of unseen systems")
+
+    report.heading("Whole fields, verified on the mesh")
     report.text(
-        f'{summary[-1]}. "centre" takes Krylov steps around the factors of the matrix at the '
-        f'centre of the leaf, and "basis" projects on its basis again. The others are classical. '
-        + _training(evidence.get("router"), spaces.router is not None)
+        f"What brought {count} unseen systems to a relative residual of {rtol:.0e}. Where a "
+        f"reduced basis falls short, the {'trained' if spaces.router else 'untrained'} router "
+        "chooses how to go on."
     )
-    report.figure(_histories(traced), "Residuals against steps, by the corrector chosen")
-    steps = as_numpy(torch.as_tensor(solution.steps))
     table: Table = [
         {
-            "methods": name,
+            "finished by": _description(name),
             "systems": number,
-            "mean steps": float(steps[solution.method == name].mean()),
+            "mean further steps": float(steps[last == name].mean()),
         }
-        for name, number in Counter(solution.method.tolist()).most_common()
+        for name, number in Counter(last.tolist()).most_common()
     ]
     report.table(table)
     rows += [{"section": "router", **row} for row in table]
+    shares = (f"{row['systems'] / count:.0%} by {row['finished by']}" for row in table)
+    summary.append(f"whole fields to {rtol:.0e}: {', '.join(shares)}")
+    if traced is not None:
+        report.figure(_histories(traced), "Residuals of the systems that took further steps")
     if model.reduced:
         summary += _predictions(report, rows, model, problem.sample(count, TEST_SEED))
     return summary
 
 
-def _training(met: dict[str, float] | None, kept: bool) -> str:
-    if met is None:
-        return "The guesses left nothing to train a router on."
-    return (
-        f"On validation systems the trained router's modelled cost is "
-        f"{met['trained'] / met['untrained']:.0%} of the untrained one's, and that of the best "
-        f"choices in hindsight is {met['in hindsight'] / met['untrained']:.0%}. "
-        f"It is {'kept' if kept else 'left out'}."
-    )
+def _sizes(spaces: ReducedBases) -> str:
+    ranks = [facts.rank for facts in spaces.facts]
+    bases = "one reduced basis" if len(ranks) == 1 else f"{len(ranks)} reduced bases"
+    sentence = f"{bases} of {_span(ranks)} vectors"
+    inside = [facts.inner_ranks for facts in spaces.facts if len(facts.inner_ranks) > 1]
+    if not inside:
+        return sentence if len(ranks) == 1 else f"{sentence}, one for each leaf"
+    leaves = [rank for own in inside for rank in own]
+    hosts = "it" if len(ranks) == 1 else f"{len(inside)} of them"
+    return f"{sentence}, with {len(leaves)} leaves of {_span(leaves)} vectors inside {hosts}"
+
+
+def _span(numbers: list[int]) -> str:
+    low, high = min(numbers), max(numbers)
+    return str(low) if low == high else f"{low} to {high}"
+
+
+def _description(method: str) -> str:
+    return _METHODS.get(method, (method, _OTHER))[0]
+
+
+def _colour(method: str) -> str:
+    return _METHODS.get(method, (method, _OTHER))[1]
 
 
 def _predictions(report: Report, rows: Table, model: Model, unseen: Any) -> list[str]:
     errors = evaluate(model, unseen)
-    report.heading("Instant answers: the bases alone")
+    del errors["by_leaf"]
     summary = (
-        f"predict: median error {errors['median_error']:.1e} and worst {errors['worst_error']:.1e} "
-        f"on {errors['samples']} unseen inputs"
+        f"predict: median relative error {errors['median_error']:.1e} and worst "
+        f"{errors['worst_error']:.1e}, on {errors['samples']} unseen inputs"
     )
     if "coverage" in errors:
         summary += f"; {errors['coverage']:.0%} lie within their error bound"
-    report.text(f"{summary}.")
-    report.table(
-        [{k.replace("_", " "): v for k, v in row.items()} for row in errors.pop("by_leaf")]
-    )
+    report.heading("Whole fields, predicted at once")
+    report.sentence(summary)
     rows.append({"section": "predict", **errors})
     return [summary]
 
 
-def _over_the_weights(spaces: ReducedBases, system: System, last: np.ndarray) -> Figure:
-    chart, weights = spaces.chart, spaces.weights_of(system)[0].cpu()
-    effects = ((chart.high - chart.low) * chart.metric.norm(dim=1)).view(-1, 2)
-    terms = effects.amax(1).argsort(descending=True)[[0, min(1, len(effects) - 1)]].tolist()
-    parts = [int(effects[term].argmax()) for term in terms]
-    (x, x_label, x_scale), (y, y_label, y_scale) = (
-        _axis(weights[:, t].imag, f"the imaginary part of weight {t}")
-        if p
-        else _axis(weights[:, t].real, f"weight {t}")
-        for t, p in zip(terms, parts, strict=True)
-    )
-    figure = Figure((11, 4.4), layout="constrained")
+def _over_the_inputs(
+    spaces: ReducedBases, problem: Any, inputs: dict[str, Any], system: System, last: np.ndarray
+) -> Figure:
+    """Place each system by the two inputs that change its solution most."""
+    weights = spaces.weights_of(system)[0].cpu()
+    if isinstance(problem, Family):
+        leaves = prediction.assign(spaces, problem, weights)[0].numpy()
+    else:
+        leaves = spaces.tree.assign(spaces.chart.points(weights)).numpy()
+    columns = _leading_inputs(spaces, problem, inputs, weights)
+    # A family of one input is spread upwards by its leaves.
+    (x_label, x), (y_label, y), *_ = [*columns.items(), *[("leaf", leaves)] * 2]
+    figure = Figure((11, 4.6), layout="constrained")
     by_leaf, by_method = figure.subplots(1, 2, sharex=True, sharey=True)
-    leaves = spaces.tree.assign(chart.points(weights)).numpy()
     by_leaf.scatter(x, y, 10, colormaps["tab20"](leaves % 20))
     for name in dict.fromkeys(last.tolist()):
-        by_method.scatter(
-            x[last == name], y[last == name], 10, _COLOURS.get(name, _OTHER), label=name
-        )
-    by_leaf.set(title="leaf", xlabel=x_label, ylabel=y_label, xscale=x_scale, yscale=y_scale)
-    by_method.set(title="finished by", xlabel=x_label)
-    figure.legend(loc="outside right center", markerscale=2)
+        own = last == name
+        by_method.scatter(x[own], y[own], 10, _colour(name), label=_description(name))
+    by_leaf.set(title="unseen systems, coloured by leaf", xlabel=x_label, ylabel=y_label)
+    by_leaf.set(xscale=_scale(x), yscale=_scale(y))
+    by_method.set(title="what finished each", xlabel=x_label)
+    figure.legend(loc="outside lower center", markerscale=2, ncols=3, frameon=False)
     return figure
 
 
-def _axis(values: Tensor, name: str) -> tuple[Tensor, str, str]:
-    """The values, label and scale of an axis. It is logarithmic where points would crowd."""
-    if (values < 0).all():
-        values, name = -values, f"minus {name}"
-    crowded = values.min() > 0 and values.max() > 4 * values.median()
-    return values, name, "log" if crowded else "linear"
+def _leading_inputs(
+    spaces: ReducedBases, problem: Any, inputs: dict[str, Any], weights: Tensor
+) -> dict[str, np.ndarray]:
+    """The named parameters, or else the weights' parts, that move the solution, the most first.
+
+    An input's effect is how far the systems move in the tree's coordinates when it is shuffled.
+    """
+    weights_for: Callable[[Tensor], Tensor]
+    terms = weights.shape[1]
+    if isinstance(problem, Family) and problem.parameters is not None:
+        labels, table = list(problem.weighting.labels), problem.weighting.table(inputs)
+        weights_for = problem.weighting.weights
+    else:
+        parts = ["real part of ", "imaginary part of "] if weights.is_complex() else ["", ""]
+        labels = [f"{part}weight {term}" for part in parts for term in range(terms)]
+        numbers = weights.to(torch.complex128)
+        table = torch.cat([numbers.real, numbers.imag], 1)
+
+        def weights_for(own: Tensor) -> Tensor:
+            return torch.complex(own[:, :terms], own[:, terms:])
+
+    points, effects = spaces.chart.points(weights), {}
+    for place in range(len(labels)):
+        shuffled = table.clone()
+        shuffled[:, place] = table[:, place].roll(1)
+        try:
+            moved = spaces.chart.points(weights_for(shuffled)[:, :terms])
+        except InputError:  # A formula has no value for some new combination.
+            moved = points
+        effects[place] = float((moved - points).flatten(1).norm(dim=1).median())
+    varied = [place for place in effects if table[:, place].min() < table[:, place].max()]
+    order = sorted(varied, key=lambda place: -effects[place])
+    return {labels[place]: table[:, place].numpy() for place in order}
 
 
-def _fields(problem: Any, system: System, solution: Solution, last: np.ndarray) -> Figure:
-    """Plot the real parts of up to four solutions, starting with one for each finishing method."""
-    shown = list(dict.fromkeys([*np.unique(last, return_index=True)[1], *range(len(last))]))[:4]
+def _scale(values: np.ndarray) -> str:
+    """An axis is logarithmic where the points would otherwise crowd at its low end."""
+    return "log" if values.min() > 0 and values.max() > 4 * np.median(values) else "linear"
+
+
+def _fields(problem: Any, system: System, solution: Solution) -> Figure:
     figure, u = Figure((11, 2.9), layout="constrained"), torch.as_tensor(solution.u).cpu()
-    for axes, sample in zip(figure.subplots(1, 4), shown, strict=False):
-        field, title = u[sample] if system.grid else u[:, sample], f"by {last[sample]}"
-        if (points := getattr(problem, "points", None)) is None:
+    shown, points = min(4, len(system)), getattr(problem, "points", None)
+    for sample, axes in enumerate(figure.subplots(1, shown, squeeze=False)[0]):
+        field, title = u[sample] if system.grid else u[:, sample], f"solution {sample}"
+        if points is None:
             draw(axes, field, system.grid, title)
-            continue
-        limit = float(field.real.abs().max())
-        axes.tripcolor(*points.T, field.real, cmap="RdBu_r", vmin=-limit, vmax=limit)
-        axes.set(title=title, aspect="equal", xticks=[], yticks=[])
+        else:
+            figures.draw_at(axes, points, field, title)
     return figure
 
 
 def _histories(solution: Solution) -> Figure:
     figure = Figure((11, 4), layout="constrained")
     axes = figure.subplots()
-    used: set[str] = set()
+    used = {"coarse"}
     history, choices = (as_numpy(torch.as_tensor(x)) for x in (solution.history, solution.choices))
     for residuals, chosen, method in zip(history, choices, solution.method, strict=True):
-        axes.plot(0, residuals[0], ".", color=_COLOURS[_GUESS])
+        axes.plot(0, residuals[0], ".", color=_colour("coarse"))
         for number, name in enumerate(method.removeprefix("coarse+").split("+")):
             if (steps := np.flatnonzero(chosen == number)).size:
                 span = np.arange(steps[0], steps[-1] + 2)
-                axes.plot(span, residuals[span], color=_COLOURS.get(name, _OTHER), linewidth=0.8)
+                axes.plot(span, residuals[span], color=_colour(name), linewidth=0.8)
                 used.add(name)
-    axes.set(yscale="log", xlabel="step after the guess", ylabel="relative residual")
-    keys = [Line2D([], [], color=_COLOURS.get(name, _OTHER), label=name) for name in sorted(used)]
-    guess = Line2D([], [], color=_COLOURS[_GUESS], marker=".", linestyle="", label="guess")
-    figure.legend(handles=[guess, *keys], loc="outside right center")
+    axes.set(yscale="log", xlabel="steps after the reduced basis", ylabel="relative residual")
+    axes.locator_params("x", integer=True)
+    keys = [Line2D([], [], color=_colour(name), label=_description(name)) for name in sorted(used)]
+    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False)
     return figure

@@ -52,6 +52,11 @@ class Report:
     def text(self, text: str) -> None:
         self._parts.append(f"<p>{html.escape(text)}</p>")
 
+    def sentence(self, summary: str, *more: str) -> None:
+        """Add a line of a job's summary, "topic: finding", as a paragraph without its topic."""
+        finding = summary.partition(": ")[2]
+        self.text(" ".join([f"{finding[:1].upper()}{finding[1:]}.", *more]))
+
     def table(self, rows: Sequence[Row]) -> None:
         numeric = {
             name: any(isinstance(row.get(name), int | float) for row in rows)
@@ -68,9 +73,9 @@ class Report:
         lines = [line("th", {name: name for name in numeric}), *(line("td", row) for row in rows)]
         self._parts.append(f"<div><table>{''.join(lines)}</table></div>")
 
-    def figure(self, figure: Figure, description: str) -> None:
+    def figure(self, figure: Figure, description: str, dpi: int = 110) -> None:
         image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=110, bbox_inches="tight")
+        figure.savefig(image, format="png", dpi=dpi, bbox_inches="tight")
         source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
         self._parts.append(f'<img alt="{html.escape(description)}" src="{source}">')
 

@@ -27,7 +27,7 @@ def failures(report: Report, rows: Table, failed: Table) -> list[str]:
         return []
     summary = f"data: the simulator failed on {len(failed)} of its samples, which are left out"
     report.heading("Samples that failed")
-    report.text(f"{summary}. The model has not seen such inputs. failures.json lists them all.")
+    report.sentence(summary, "The model has not seen such inputs. failures.json lists them all.")
     report.table(failed[:20])
     rows.append({"section": "data", "failed samples": len(failed)})
     return [f"{summary}; see failures.json"]
@@ -42,7 +42,7 @@ def predictions(report: Report, rows: Table, model: Model, unseen: Mapping[str, 
         f"from {leaves} and {info['active_parameters']:,} active parameters"
     )
     report.heading("Instant answers: the mixture")
-    report.text(f"{summary}. The tree keeps a split only where held-out data says that it helps.")
+    report.sentence(summary, "The tree keeps a split only where held-out data says that it helps.")
     report.text(" ".join(info["assumed"]))
     report.figure(
         figures.samples(model.mixture(), unseen),

@@ -6,7 +6,7 @@ from typing import Any
 
 from distmono import files
 from distmono.hybrid.training import train_hybrid
-from distmono.job import data, figures, folder, inputs, leaves, sections
+from distmono.job import data, figures, folder, inputs, leaves, response, sections, sweep
 from distmono.job.config import Config
 from distmono.job.report import Report, Table
 from distmono.job.verdict import VALIDATION_SEED, show_verdict, time_verdict
@@ -19,6 +19,14 @@ from distmono.problems.problem import grid_of, grids_of, title
 from distmono.reduced.training import train_coarse
 from distmono.work.runner import Runner
 from distmono.work.timing import Stopwatch
+
+_STAGES = {
+    "data": "gathering the data",
+    "mixture": "training the mixture",
+    "hybrid": "training the neural corrector and its router",
+    "coarse": "training the reduced bases",
+    "benchmark": "testing for this report",
+}
 
 
 def run(config: Config, out: str, runner: Runner) -> list[str]:
@@ -66,11 +74,16 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     if isinstance(problem, LinearProblem):
         validation = problem.system(**validated.draw(systems, VALIDATION_SEED))
         model = model.judged(validation, sorted(tolerances, reverse=True))
-    model.save(files.join(out, folder.MODEL), overwrite=True)
+    saved = files.join(out, folder.MODEL)
+    model.save(saved, overwrite=True)
 
     report = Report(title(config.problem.name, grid_of(problem)) if config.problem else source.name)
     summary: list[str] = []
     rows: Table = []
+    if config.sweep and config.coarse:
+        rtol, file = config.coarse.rtol, files.join(out, sweep.FILE)
+        swept = sweep.run(config.sweep, problem, rtol, saved, file, runner)
+        summary += response.section(report, rows, model, config.sweep, swept, rtol)
     with stage("benchmark"):
         if mono:
             summary += sections.failures(report, rows, source.failures)
@@ -78,15 +91,16 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
         if hybrid:
             summary += sections.convergence(report, rows, hybrid, tested, test, runner)
         if coarse and config.coarse:
+            is_drawn = config.sweep is not None and config.sweep.points is not None
             summary += leaves.section(
-                report, rows, model, coarse, tested, systems, config.coarse.rtol
+                report, rows, model, coarse, tested, systems, config.coarse.rtol, not is_drawn
             )
     report.heading("Wall time of each stage")
-    report.table([{"stage": name, "seconds": spent} for name, spent in seconds.items()])
+    report.table([{"stage": _STAGES[name], "seconds": spent} for name, spent in seconds.items()])
     if isinstance(problem, LinearProblem):
         verdict = time_verdict(model, tested, systems, seconds)
         rows += [{"section": "verdict", **row} for row in verdict]
-        summary += show_verdict(report, "Verdict: does learning pay?", verdict)
+        summary += show_verdict(report, "Verdict: does learning pay?", verdict, systems)
         if paying := [row for row in verdict if row["breaks even after"] != "never"]:
             report.figure(figures.break_even(paying), "Total time against the number of solves")
     report.write(out, rows)

@@ -18,6 +18,13 @@ from distmono.work.timing import take_turns
 VALIDATION_SEED, TEST_SEED = 1001, 1002
 
 _SECONDS_FOR_A_PEER = 2.0
+_HELPERS = {
+    "classical": "nothing",
+    "coarse": "reduced bases",
+    "routed": "reduced bases and their correctors",
+    "mixture": "the mixture",
+    "hybrid": "the neural corrector",
+}
 
 
 def time_verdict(
@@ -85,19 +92,30 @@ def _peer(problem: Any, name: str, fields: dict[str, Any], rtol: float) -> float
     return statistics.mean(seconds for seconds, _ in runs)
 
 
-def show_verdict(report: Report, heading: str, rows: Table) -> list[str]:
+def show_verdict(report: Report, heading: str, rows: Table, systems: int) -> list[str]:
     """Add a verdict to a page, and return it as a sentence for each tolerance."""
     report.heading(heading)
     report.text(
-        "Milliseconds a system on unseen systems, on one thread, with set-up. The model takes a "
-        "learned path only at tolerances where that was faster on validation systems. The speed-up "
-        "is over the faster of distmono without a model and the peer."
+        f"Milliseconds for the whole field of a system, in a batch of {systems} unseen ones, on "
+        "one thread and with set-up. The model is used only at the tolerances where it saved time "
+        "after training. The speed-up is over the faster of the two solvers without it."
     )
-    report.table(rows)
-    sentences = [_sentence(row) for row in rows]
-    for sentence in sentences:
-        report.text(sentence)
-    return sentences
+    report.table(
+        [
+            {
+                "tolerance": row["rtol"],
+                "helped by": _HELPERS.get(row["path"], row["path"]),
+                "converged": row["converged"],
+                "ms with the model": row["ms with model"],
+                "ms without": row["ms without"],
+                f"ms by {row['best peer']}": row["ms peer"],
+                "speed-up": row["speed-up"],
+                "solves to repay training": row["breaks even after"],
+            }
+            for row in rows
+        ]
+    )
+    return [_sentence(row) for row in rows]
 
 
 def _sentence(row: Mapping[str, Any]) -> str:

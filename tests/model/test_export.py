@@ -40,7 +40,8 @@ def resonant():
 
 def by_complex_weights():
     """Its rank is capped, so that it needs several bases."""
-    return Membrane(16, frequencies=(3, 12)).family()
+    named = Membrane(16, frequencies=(3, 12)).family()
+    return dm.Family(named.matrices, named.f, weights=named.weights_for(named.draw(16384, 0)))
 
 
 def as_pairs(array):

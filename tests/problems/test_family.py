@@ -72,7 +72,7 @@ def test_the_kernels_match_the_reference(kind, monkeypatch):
 
 @pytest.mark.parametrize("family", [STEADY, MEMBRANE], ids=["real", "complex"])
 def test_steps_around_the_mean_are_one_kernel_and_no_sample_moves_another(family):
-    w = family.draw(20, 0)["weights"].numpy()
+    w = family.weights_for(family.draw(20, 0)).numpy()
     fused = dm.solve(family.system(w), method="mean")
     stepwise = dm.solve(family.system(w), method="mean", history=True)
     assert 2 < stepwise.steps.mean() <= fused.steps.mean() < 1.5 * stepwise.steps.mean()

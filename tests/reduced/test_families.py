@@ -18,7 +18,9 @@ from distmono.reduced.chart import Chart
 from distmono.reduced.router import RollOuts, fit_cost_aware, untrained_cost
 from distmono.work.local_runner import LocalRunner
 
-MEMBRANE = Membrane(40, frequencies=(1, 16), stiffness=(1, 2)).family()
+NAMED = Membrane(40, frequencies=(1, 16), stiffness=(1, 2)).family()
+TYPICAL = NAMED.weights_for(NAMED.draw(16384, 0))
+MEMBRANE = dm.Family(NAMED.matrices, NAMED.f, weights=TYPICAL, points=NAMED.points)
 TERMS = Membrane(10).family().matrices
 JOB = """
 problem:
@@ -77,7 +79,7 @@ def test_the_job_reports_a_tree_that_beats_one_leaf(run, model, unseen):
         return float((residual.norm(dim=1) <= 1e-4 * system.f.norm(dim=1)).double().mean())
 
     assert verified(model) > verified(alone) + 0.2
-    assert f"tree: {len(ranks)} leaves" in run[1]
+    assert f"with {len(ranks)} leaves" in run[1]
     assert (run[0] / "report.html").read_text().count("<img") >= 3
 
 
