@@ -34,16 +34,17 @@ from distmono.runtime import session
 from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.serving.application import ONE_LOOP
 from distmono.serving.client import Client
-from distmono.serving.lifetime import deploy, listening
+from distmono.serving.lifetime import deploy, listening, running
 from distmono.solvers import solve
 from distmono.trees import Envelopes, grow
 from distmono.work.runner import Progress
-from distmono.work.timing import timed
+from distmono.work.timing import Stopwatch, timed
 
-CASES = ("leaves-16", "leaves-256", "solves", "crowded")
+CASES = ("leaves-16", "leaves-256", "solves", "crowded", "proxy", "start")
 
 _GRID, _SMALL, _LARGE = Grid((64, 64)), Darcy(Grid((65, 65))), Darcy(Grid((513, 513)))
 _CLIENTS, _BATCH, _BATCH_CLIENTS = 16, 1024, 2
+_PROXY_TARGET = 0.85
 _PREDICT, _SOLVE = ("/v1/predict", bodies.ARROW), ("/v1/solve", bodies.NPZ)
 
 
@@ -59,7 +60,9 @@ def run(out: str, seconds: float, progress: Progress, cases: Sequence[str] = CAS
         rows.append(_row("Serve doing nothing, 16 clients", None, "requests/s", idle))
     # The first model also has a problem to solve, which saves starting another service.
     solves = {"solves", "crowded"} & set(cases)
-    for done, leaves in enumerate(sizes or [0], 1):
+    if solves and not sizes:
+        sizes = [0]
+    for done, leaves in enumerate(sizes, 1):
         progress(label, done, steps)
         with tempfile.TemporaryDirectory() as folder:
             path = files.join(folder, "model")
@@ -72,12 +75,17 @@ def run(out: str, seconds: float, progress: Progress, cases: Sequence[str] = CAS
                 if "crowded" in solves:
                     rows += _crowded(port, seconds)
         solves = set()
+    if "proxy" in cases:
+        rows += _behind_the_proxy(seconds)
+    if "start" in cases:
+        rows += _start()
     progress(label, steps, steps)
 
     report = Report("Serving")
     report.text(
         "The clients share the machine with the service, and replicas do not autoscale here. "
-        "The application that does nothing is behind Serve's proxy, which the service bypasses. "
+        "The application that does nothing is behind Serve's proxy, which the service bypasses "
+        "on its own Ray. The case behind the proxy takes the path that a cluster uses. "
         "Predictions are 64 x 64 in single precision, sent as Arrow, and the library uses all the "
         "cores. Each leaf has its own perturbation of one briefly fitted coefficient expert. "
         "Memory is summed over all the processes of the service after the load; PSS counts a "
@@ -108,6 +116,68 @@ def _solves(port: int, idle: Load, seconds: float) -> list[Row]:
         raise RuntimeError("the service's solutions differ from the library's")
     found = _warm_load(port, _solve_bodies(_SMALL, 256), _CLIENTS, seconds, _SOLVE)
     return [_row("one small solve, 16 clients", None, "requests/s", found, idle.per_second)]
+
+
+def _behind_the_proxy(seconds: float) -> list[Row]:
+    """Load an empty application and then the service, both behind the proxy of one Ray."""
+    port, small, rows = _free_port(), _solve_bodies(_SMALL, 256), list[Row]()
+
+    def measure(case: str, requests: Sequence[bytes], peer: float | None) -> Row:
+        load(port, _SOLVE[0], requests, _SOLVE[1], _CLIENTS, max(1, seconds / 5))
+        before, watch = _cpu_seconds(psutil.Process()), Stopwatch()
+        found = load(port, _SOLVE[0], requests, _SOLVE[1], _CLIENTS, seconds)
+        answered = found.per_second * watch.elapsed
+        spent = _cpu_seconds(psutil.Process()) - before
+        return _row(case, None, "requests/s", found, peer) | {"CPU ms": 1e3 * spent / answered}
+
+    with tempfile.TemporaryDirectory() as folder, session.embedded(), _without_a_token():
+        with listening("127.0.0.1", port):
+            deploy(_idle())
+            rows.append(measure("Serve doing nothing, behind the proxy", [b""], None))
+        path = files.join(folder, "model")
+        Model(None, _SMALL).save(path)
+        with running({"model": path, "max_replicas": 1}, "127.0.0.1", port, "auto"):
+            ours = measure("one small solve, behind the proxy", small, rows[0]["value"])
+    met = ours["ratio"] >= _PROXY_TARGET and not ours["failed"]
+    return [*rows, {**ours, "target": _PROXY_TARGET, "met": "yes" if met else "no"}]
+
+
+@contextlib.contextmanager
+def _without_a_token() -> Iterator[None]:
+    token = os.environ.pop("DISTMONO_TOKEN", None)
+    try:
+        yield
+    finally:
+        if token is not None:
+            os.environ["DISTMONO_TOKEN"] = token
+
+
+def _start() -> list[Row]:
+    """Start the command, and ask it for one solve on a finer grid than its model's."""
+    problem = Darcy(Grid((257, 257)))
+    a, watch = problem.draw(1, 0)["a"].numpy()[0], Stopwatch()
+    with tempfile.TemporaryDirectory() as folder:
+        path = files.join(folder, "model")
+        Model(None, _SMALL).save(path)
+        with _service(path) as (port, service):
+            starting, spent = watch.elapsed, _cpu_seconds(service)
+            with watch:
+                u = Client(f"http://127.0.0.1:{port}").solve(a=a, f=1.0)["u"]
+    if np.abs(u - solve(problem.system(a, 1.0), device="cpu").u).max() > 1e-6 * np.abs(u).max():
+        raise RuntimeError("the service's solution differs from the library's")
+    return [
+        {"case": "starting the service", "value": starting, "unit": "s", "CPU ms": 1e3 * spent},
+        {"case": "its first solve, of 257 x 257", "value": watch.seconds, "unit": "s"},
+    ]
+
+
+def _cpu_seconds(parent: psutil.Process) -> float:
+    """The CPU time so far of a process and of all under it, including those that have ended."""
+    total = 0.0
+    for process in [parent, *parent.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def _crowded(port: int, seconds: float) -> list[Row]:
@@ -266,7 +336,14 @@ def _memory(service: psutil.Process) -> dict[str, float]:
 
 
 def _idle_application(seconds: float) -> Load:
-    """Measure the load on a Serve application of two chained deployments that do nothing.
+    port = _free_port()
+    with session.embedded(), listening("127.0.0.1", port):
+        deploy(_idle())
+        return _warm_load(port, [b""], _CLIENTS, seconds)
+
+
+def _idle() -> serve.Application:
+    """A Serve application of two chained deployments that do nothing.
 
     It has empty bodies, no access log and no limit that the clients reach.
     """
@@ -280,10 +357,7 @@ def _idle_application(seconds: float) -> Load:
         async def __call__(self, request: Any = None) -> str:
             return await self._behind.remote() if self._behind else ""
 
-    port = _free_port()
     options = {"num_cpus": 0, "runtime_env": {"env_vars": ONE_LOOP}}
     idle = serve.deployment(Idle, max_ongoing_requests=100, ray_actor_options=options)
     front, back = idle.options(name="front"), idle.options(name="back")
-    with session.embedded(), listening("127.0.0.1", port):
-        deploy(front.bind(back.bind()))
-        return _warm_load(port, [b""], _CLIENTS, seconds)
+    return front.bind(back.bind())

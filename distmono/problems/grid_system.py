@@ -69,7 +69,7 @@ class GridSystem(System):
         self._fixed: Fixed | None = None
         self._forms: dict[str, tuple[bool, bool]] = {}
         self._read(given)
-        if self._tensors or not torch.cuda.is_available():
+        if self._tensors or not devices.has_gpus():
             self._assemble()
 
     def __getattr__(self, name: str) -> Any:

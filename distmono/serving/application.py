@@ -69,12 +69,14 @@ def assemble(
             options["autoscaling_config"] = scaling
         else:
             options["num_replicas"] = settings.replicas
+        # Ray leaves every GPU visible to a replica that has asked for none.
+        hidden = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
         return serve.deployment(
             name=name,
             ray_actor_options={
                 "num_cpus": settings.cpus,
                 "num_gpus": gpus,
-                "runtime_env": {"env_vars": _KEEP_FREED_MEMORY | ONE_LOOP},
+                "runtime_env": {"env_vars": _KEEP_FREED_MEMORY | ONE_LOOP | hidden},
             },
             graceful_shutdown_wait_loop_s=0.2,
             graceful_shutdown_timeout_s=settings.limits.seconds,

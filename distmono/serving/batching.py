@@ -2,7 +2,11 @@
 
 import asyncio
 import contextvars
+import math
+import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +17,8 @@ Request = TypeVar("Request")
 Answer = tuple[dict[str, np.ndarray], str]
 """Arrays with a row for each sample, and the version of the model that gave them."""
 
-_PATIENCE = 0.025
+_PATIENCE, _PATIENCE_IN_A_CROWD = 0.025, 0.05
+_MEMORY = 1.0  # seconds for which a crowd of clients is expected to stay
 # Up to this many bytes, a hand-over to a thread costs more than the work that it moves.
 INLINE_BYTES = 1 << 17
 
@@ -27,6 +32,30 @@ def detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 class _Batch:
     members: list[tuple[Any, asyncio.Future[Answer]]] = field(default_factory=list)
     values: int = 0
+    large_enough: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _Crowd:
+    """How many requests of the busiest kind have lately been under way at once."""
+
+    def __init__(self) -> None:
+        self._present = Counter[Hashable]()
+        self._kind, self._peak, self._seen = None, 0, -math.inf
+
+    def enter(self, kind: Any) -> None:
+        self._present[kind] += 1
+        now = time.monotonic()
+        if self._present[kind] >= self._peak or now - self._seen > _MEMORY:
+            self._kind, self._peak, self._seen = kind, self._present[kind], now
+
+    def leave(self, kind: Hashable) -> None:
+        self._present[kind] -= 1
+        if not self._present[kind]:
+            del self._present[kind]
+
+    def half(self, kind: Hashable) -> int:
+        """The size of batch to wait for. The other half can arrive while it runs."""
+        return math.ceil(self._peak / 2) if kind == self._kind else 1
 
 
 class Batcher(Generic[Request]):
@@ -35,12 +64,16 @@ class Batcher(Generic[Request]):
     A request is sent at once if no batch is running. Otherwise requests gather until a running
     batch ends, or for `_PATIENCE` seconds at most. `run` takes a batch's requests and returns an
     answer for each. Requests are joined only up to a total of `most_values` values.
+
+    A call costs several times as much as a small request's share of it. So while many clients are
+    active, a batch also waits a little for half of them.
     """
 
     def __init__(
         self, run: Callable[[Sequence[Request]], Awaitable[Sequence[Answer]]], most_values: int
     ) -> None:
         self._run, self._most_values = run, most_values
+        self._crowd = _Crowd()
         self._gathering: dict[Hashable, _Batch] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._running: set[asyncio.Task[Any]] = set()
@@ -48,6 +81,8 @@ class Batcher(Generic[Request]):
     async def submit(self, kind: Hashable, request: Request, values: int) -> Answer:
         batch = self._gathering.get(kind)
         if batch is None or batch.values + values > self._most_values:
+            if batch is not None:
+                batch.large_enough.set()
             batch = self._gathering[kind] = _Batch()
             task = detached(self._send(kind, batch))
             self._tasks.add(task)
@@ -55,9 +90,18 @@ class Batcher(Generic[Request]):
         answer = asyncio.get_running_loop().create_future()
         batch.members.append((request, answer))
         batch.values += values
-        return await answer
+        self._crowd.enter(kind)
+        if len(batch.members) >= self._crowd.half(kind) or batch.values >= self._most_values:
+            batch.large_enough.set()
+        try:
+            return await answer
+        finally:
+            self._crowd.leave(kind)
 
     async def _send(self, kind: Hashable, batch: _Batch) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE_IN_A_CROWD):
+                await batch.large_enough.wait()
         if self._running and batch.values < self._most_values:
             await asyncio.wait(self._running, timeout=_PATIENCE, return_when="FIRST_COMPLETED")
         if self._gathering.get(kind) is batch:

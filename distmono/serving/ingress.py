@@ -24,7 +24,8 @@ from distmono.serving.requests import Derivative, Predict
 from distmono.serving.routes import routes
 from distmono.serving.settings import ServiceSettings
 from distmono.serving.solves import Solves
-from distmono.serving.versions import ModelChanged, Version, open_version, warm_up
+from distmono.serving.versions import ModelChanged, Version, open_version
+from distmono.serving.warming import warm_predictions
 
 _POLL_SECONDS = 2
 _BATCH_VALUES = 1 << 20
@@ -56,7 +57,7 @@ class Ingress:
         self._waking: dict[str, asyncio.Task[None]] = {}
         self._open = partial(open_version, settings.model, settings.memory_mb)
         self.version = self._open()
-        warm_up(self.version.model, Model.assign)
+        warm_predictions(self.version.model, Model.assign)
         self._batcher, self._tally = Batcher(self._predict_batch, _BATCH_VALUES), Tally()
         self._reloading = asyncio.Lock()
         self._upkeep = detached(self._poll())

@@ -1,10 +1,10 @@
-"""Starting and stopping the service. A task builds it, so the calling process loads no torch."""
+"""Starting and stopping the service. An actor builds it, so the caller loads no torch."""
 
 import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import ray
@@ -38,10 +38,17 @@ def running(args: Mapping[str, Any], host: str, port: int, address: str | None) 
     with (
         _claim(host, port) if local else nullcontext(),  # Before Ray starts, which takes seconds.
         session.attach(address),
-        listening(host, port, proxy=not direct) as url,
+        ExitStack() as stack,
     ):
+        # It imports torch and reads the model while Serve starts.
+        builder = ray.remote(_Builder).options(num_cpus=0).remote()
+        stack.callback(ray.kill, builder)
+        built = builder.build.remote(settings, token_digest, (host, port) if direct else None)
+        url = stack.enter_context(listening(host, port, proxy=not direct))
         with plain_input_errors():
-            ray.get(_start.remote(settings, token_digest, (host, port) if direct else None))
+            ray.get(built)
+            ray.get(builder.deploy.remote())
+        ray.kill(builder)
         yield url
 
 
@@ -100,10 +107,16 @@ def deploy(application: serve.Application) -> None:
     serve.run(application, name=_NAME, logging_config=_QUIET)
 
 
-@ray.remote(num_cpus=0, max_calls=1, max_retries=0)
-def _start(
-    settings: ServiceSettings, token_digest: bytes | None, endpoint: listener.Endpoint | None
-) -> None:
-    from distmono.serving.application import assemble
+class _Builder:
+    def build(
+        self,
+        settings: ServiceSettings,
+        token_digest: bytes | None,
+        endpoint: listener.Endpoint | None,
+    ) -> None:
+        from distmono.serving.application import assemble
 
-    deploy(assemble(settings, token_digest, endpoint))
+        self._application = assemble(settings, token_digest, endpoint)
+
+    def deploy(self) -> None:
+        deploy(self._application)

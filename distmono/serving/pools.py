@@ -4,10 +4,8 @@ import asyncio
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +13,9 @@ import numpy as np
 import torch
 
 from distmono.core.arrays import Fields, as_fields, as_tensor
-from distmono.core.errors import InputError
 from distmono.model.model import Model, load
 from distmono.model.predictors.predictor import Wanted
 from distmono.pipelines.question import samples_first
-from distmono.problems import LinearProblem
 from distmono.runtime import worker
 from distmono.runtime.ray_internals import keep_on_loopback
 from distmono.serving import derivatives
@@ -27,14 +23,8 @@ from distmono.serving.replica import TooSlow
 from distmono.serving.requests import Derivative, Solve, unknowns_of
 from distmono.serving.settings import ServiceSettings
 from distmono.serving.solves import SMALL_VALUES
-from distmono.serving.versions import (
-    ModelChanged,
-    Reference,
-    open_version,
-    reading_model,
-    warm_up,
-)
-from distmono.solvers import solve
+from distmono.serving.versions import ModelChanged, Reference, open_version, reading_model
+from distmono.serving.warming import warm_predictions, warm_solves
 from distmono.trees import Prediction
 from distmono.work import stopping
 from distmono.work.runner import Result
@@ -78,7 +68,7 @@ class ExpertPool(_Backend):
 
     def __init__(self, settings: ServiceSettings) -> None:
         super().__init__(settings)
-        warm_up(load(settings.model), Model.answer)
+        warm_predictions(load(settings.model, device=self._device), Model.answer)
 
     async def __call__(
         self,
@@ -115,12 +105,7 @@ class SolverPool(_Backend):
 
     def __init__(self, settings: ServiceSettings, yields: bool) -> None:
         super().__init__(settings)
-        model = load(settings.model)
-        problem = model.problem
-        if isinstance(problem, LinearProblem):
-            # The kernels compile now, and not within the first request's time limit.
-            with warnings.catch_warnings(action="ignore"), suppress(InputError):
-                solve(problem.system(**problem.draw(1, 0)), max_steps=2)
+        warm_solves(load(settings.model), self._device)
         if yields and sys.platform == "linux":  # where a priority belongs to one thread
             self._thread.submit(os.nice, 10)
 

@@ -1,10 +1,8 @@
 """The versions of a served model, each named by its folder's digest."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from distmono.core.errors import InputError
 from distmono.model.folder import digest
@@ -42,13 +40,6 @@ def open_version(folder: str, memory_mb: float) -> Version:
     if digest(folder) != name:
         raise InputError("the model was replaced while it was being read")
     return Version(Reference(folder, name), model, model.info())
-
-
-def warm_up(model: Model, ask: Callable[[Model, Any], object]) -> None:
-    """Call `ask` on a dummy input, so that kernels compile now and not within a request's limit."""
-    if model.predictor:
-        with suppress(InputError):
-            ask(model, {port.name: np.ones((1, *port.shape)) for port in model.predictor.inputs})
 
 
 @contextmanager

@@ -110,7 +110,7 @@ class System:
 
         Its results go back to the caller on `home`, by default the device that it first came from.
         """
-        if device == self.device and home is None and (self.placed or not devices.gpus()):
+        if device == self.device and home is None and (self.placed or not devices.has_gpus()):
             return self
         other = copy.copy(self)
         other.placed, other._home = True, home or self._home or self.device

@@ -89,6 +89,20 @@ def test_a_solver_follows_an_f_that_is_on_the_gpu(gpu):
     assert not gpu.uploads
 
 
+def test_work_on_the_cpu_does_not_initialise_cuda(gpu, pairs, monkeypatch):
+    """A process that has initialised it cannot fork a child that uses a GPU."""
+    if gpu.real:
+        pytest.skip("other tests have initialised it")
+    dm.solve(DARCY.system(a=A[:2], f=1.0))
+    monkeypatch.setattr(devices, "WORTH_A_GPU", 1)
+    dm.solve(DARCY.system(a=A, f=1.0), device="cpu").flux("x0")
+    dm.Solver(DARCY.system(a=A[0], f=1.0), device="cpu").solve(A)
+    dm.fit(pairs, expert="coefficient", leaves=1, steps=2, device="cpu").predict(pairs["x"])
+    assert not gpu.initialised
+    dm.solve(DARCY.system(a=A, f=1.0))
+    assert gpu.initialised
+
+
 def test_without_python_s_headers_triton_is_passed_over(monkeypatch, tmp_path):
     pytest.importorskip("triton", "3.6")
     monkeypatch.setenv("CC", "cc")
@@ -466,6 +480,33 @@ def test_a_worker_that_cannot_use_its_gpu_stops(monkeypatch):
     monkeypatch.setattr("ray.get_gpu_ids", lambda: [0])
     with pytest.raises(dm.InputError, match="was given a GPU, but cannot use it: torch"):
         worker.call(abs, 1)
+
+
+def test_a_replica_compiles_the_kernels_of_its_gpu_before_any_request(gpu):
+    from distmono.serving.warming import warm_solves
+
+    tiled, fused = [], BACKENDS["cuda"].multigrid_cg
+    BACKENDS["cuda"].multigrid_cg = lambda like: tiled.append(like.size > 2**14) or fused(like)
+    warm_solves(dm.Model(None, DARCY), devices.resolve("cuda"))
+    assert gpu.launches["multigrid"] == 2
+    assert set(tiled) == {False, True}
+
+
+@pytest.mark.parametrize("gpus", [0, 0.25])
+def test_replicas_that_have_no_gpu_see_none(tmp_path, gpus):
+    from ray.serve import Application
+
+    from distmono.serving.application import build
+
+    def hides(application):
+        options = application._bound_deployment.ray_actor_options
+        return options["runtime_env"]["env_vars"].get("CUDA_VISIBLE_DEVICES") == ""
+
+    dm.Model(None, DARCY).save(tmp_path / "model")
+    ingress = build({"model": str(tmp_path / "model"), "gpus": gpus})
+    behind = [one for one in ingress._bound_deployment.init_args if isinstance(one, Application)]
+    assert hides(ingress)
+    assert [hides(solver) for solver in behind[:2]] == [gpus == 0] * 2
 
 
 def test_the_embedded_ray_is_told_of_no_gpu_that_torch_cannot_use(monkeypatch):

@@ -1,6 +1,8 @@
 """The service's queues of solves, with its own solver deployments called in this process."""
 
 import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -12,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distmono as dm
-from distmono.serving import ingress, pools, solves
+from distmono.core import devices
+from distmono.serving import batching, ingress, pools, solves, warming
 from distmono.serving.batching import Batcher
 from distmono.serving.settings import ServiceSettings
 
@@ -132,6 +135,44 @@ def test_one_requests_failure_of_any_kind_is_not_anothers():
     first, failed, last = asyncio.run(together())
     assert (first[0]["y"], last[0]["y"]) == (2, 1)
     assert isinstance(failed, ZeroDivisionError)
+
+
+def test_a_batch_waits_for_a_crowd_but_not_for_one_or_two_clients(monkeypatch):
+    """Requests trickle in, as through a proxy, more slowly than a batch runs."""
+    monkeypatch.setattr(batching, "_PATIENCE_IN_A_CROWD", 60)
+    monkeypatch.setattr(batching, "_MEMORY", 60)
+
+    async def sizes_after_a_burst_of(clients):
+        async def run(requests):
+            sizes.append(len(requests))
+            return [({}, "")] * len(requests)
+
+        sizes, batcher, asked = [], Batcher(run, 100), []
+        await asyncio.gather(*(batcher.submit("", None, 1) for _ in range(clients)))
+        for _ in range(8):
+            asked.append(asyncio.ensure_future(batcher.submit("", None, 1)))
+            for _ in range(20):
+                await asyncio.sleep(0)
+        await asyncio.gather(*asked)
+        return sizes[1:]
+
+    assert asyncio.run(sizes_after_a_burst_of(8)) == [4, 4]
+    assert asyncio.run(sizes_after_a_burst_of(2)) == [1] * 8
+
+
+def test_replicas_compile_one_at_a_time(monkeypatch):
+    busy, overlaps = [], []
+
+    def compile_slowly(*arguments, **options):
+        overlaps.append(len(busy))
+        busy.append(None)
+        time.sleep(0.1)
+        busy.pop()
+
+    monkeypatch.setattr(warming, "solve", compile_slowly)
+    with ThreadPoolExecutor(2) as replicas:
+        list(replicas.map(warming.warm_solves, [dm.Model(None, DARCY)] * 2, [devices.CPU] * 2))
+    assert overlaps == [0, 0]
 
 
 def test_only_solves_that_can_share_a_method_are_joined(ask):

@@ -9,7 +9,9 @@ def command(
     out: options.ReportFolder,
     case: Annotated[
         list[str] | None,
-        typer.Option(help="leaves-16, leaves-256, solves or crowded; repeat it for several."),
+        typer.Option(
+            help="leaves-16, leaves-256, solves, crowded, proxy or start; repeat it for several."
+        ),
     ] = None,
     seconds: Annotated[float, typer.Option(min=0.1, help="How long each load lasts.")] = 15,
     overwrite: options.Overwrite = False,
