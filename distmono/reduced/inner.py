@@ -12,7 +12,7 @@ from distmono.core.arrays import as_numpy
 from distmono.files import tensors
 from distmono.reduced.chart import Chart
 from distmono.solvers.projection.estimator import Estimator
-from distmono.solvers.projection.hierarchy import Answers, Hierarchy, is_compiled
+from distmono.solvers.projection.hierarchy import Answers, Hierarchy
 from distmono.solvers.projection.projected import Projected
 from distmono.solvers.projection.reduced_model import ReducedModel
 from distmono.solvers.projection.residuals import Yardstick
@@ -45,13 +45,11 @@ class InnerTree:
         self, weights: Tensor, shares: Tensor, rtol: float, field: bool, leaf: Tensor | None = None
     ) -> Answers:
         """Answer as a `Hierarchy` does. A given `leaf` takes the place of the tree's choice."""
-        if leaf is None and not is_compiled(weights.device):
-            leaf = self.assign(weights)
         nodes = None if leaf is None else torch.tensor(self.tree.leaves)[leaf.cpu()]
         return self._hierarchy.answer(weights, shares, rtol, field, nodes)
 
     def leaves_of(self, answers: Answers) -> Tensor:
-        return torch.from_numpy(self.tree.numbers)[answers.node]
+        return torch.from_numpy(self.tree.numbers)[answers.node.cpu()]
 
     @cached_property
     def _hierarchy(self) -> Hierarchy:

@@ -22,7 +22,9 @@ from distmono.networks import CoefficientNetwork, RelativeLoss, Schedule, Space,
 from distmono.networks.precision import tf32
 from distmono.networks.stacking import Member, optimise_stack
 from distmono.problems.membrane import Membrane
+from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.solvers import offers, placement
+from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import silent
 
 pytestmark = pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
@@ -307,6 +309,35 @@ def test_a_family_is_fitted_solved_and_predicted_there(gpu, monkeypatch):
     answer = model.answer(there)
     assert answer.y.is_cuda
     close(answer.y, replace(model, device="cpu").predict(weights))
+
+
+def test_outputs_take_few_operations_however_many_leaves_there_are(gpu, tmp_path):
+    membrane = Membrane(12, frequencies=(2, 6)).family()
+    weights = membrane.weights_for(membrane.draw(3000, 0))
+    family = dm.Family(membrane.matrices, membrane.f, weights=weights, outputs=membrane.f[None])
+    with devices.using("cpu"):
+        settings = CoarseSettings(rtol=1e-4, samples=8192)
+        model = dm.Model(
+            None, family, [train_coarse(family, settings, LocalRunner(), str(tmp_path))]
+        )
+    leaves, there = len(model.accelerators[0].leaf_ranks), cuda(weights)
+    assert leaves >= 16
+
+    def solved(weights):
+        return dm.solve(family.system(weights), rtol=1e-4, model=model, field=False)
+
+    wanted = solved(weights)
+    solved(there)
+    gpu.reset()
+    found = solved(there)
+    assert gpu.operations < 500
+    assert gpu.waits.total() <= 8, gpu.waits
+    assert gpu.fetched.total() + gpu.sent.total() < 1.25 * weights.nbytes, gpu.fetched + gpu.sent
+    assert found.outputs.is_cuda
+    assert list(found.method) == list(wanted.method)
+    close(found.outputs, wanted.outputs, 1e-9)
+    close(found.residual, wanted.residual, 1e-4)
+    close(found.error, wanted.error, 1e-3)
 
 
 # Training and prediction

@@ -53,7 +53,12 @@ def dense_solve(terms: Tensor, weights: Tensor, vectors: Tensor, symmetric: bool
         parts = (x.expand(count, -1).split(most) for x in (weights, vectors))
         return torch.cat([dense_solve(terms, w, b, symmetric) for w, b in zip(*parts, strict=True)])
     matrices = torch.tensordot(weights, terms, 1).expand(count, -1, -1)
-    columns = vectors.expand(count, -1)[..., None]
+    return solve_each(matrices, vectors.expand(count, -1))
+
+
+def solve_each(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Solve `matrices`, (samples, n, n), for `vectors`, (samples, n), with no check or wait."""
+    columns = vectors[..., None]
     if matrices.is_cpu:  # There torch's batched LU can hang once threads have been limited.
         pairs = zip(matrices, columns, strict=True)
         return torch.stack([torch.linalg.solve_ex(*pair).result[:, 0] for pair in pairs])

@@ -13,10 +13,11 @@ from torch import Tensor
 from distmono import backends
 from distmono.backends import packed
 from distmono.core.arrays import as_numpy
-from distmono.core.devices import CPU
+from distmono.core.devices import CPU, moved
 from distmono.linalg import ALL, Affine
 from distmono.linalg.outputs import Outputs
 from distmono.solvers import blocks
+from distmono.solvers.projection import shelves
 from distmono.solvers.projection.basis import Basis
 from distmono.solvers.projection.projected import promoted
 from distmono.solvers.projection.reduced_model import ReducedModel
@@ -49,7 +50,7 @@ class Hierarchy:
 
     Attributes:
         models: By the number of the node.
-        descent: The tree, for the compiled kernel.
+        descent: The tree.
     """
 
     models: Mapping[int, ReducedModel]
@@ -83,12 +84,12 @@ class Hierarchy:
         """Answer each sample at its leaf, and again at the root if it misses `rtol` there.
 
         `weights` are those of the matrix's terms and `shares` those of the loads. `nodes` take the
-        place of the tree's choice of leaves, which only the compiled kernel can make by itself.
+        place of the tree's choice of leaves.
         """
         weights, shares, _ = promoted(weights, shares, self.root.view(field)[:0])
         shares = shares.expand(len(weights), -1)
         if nodes is None:
-            nodes = torch.zeros(len(weights), dtype=torch.long)
+            nodes = torch.zeros(len(weights), dtype=torch.long, device=weights.device)
         if not is_compiled(weights.device):
             return self._by_products(weights, shares, rtol, field, nodes)
 
@@ -120,24 +121,34 @@ class Hierarchy:
         self, weights: Tensor, shares: Tensor, rtol: float, field: bool, nodes: Tensor
     ) -> Answers:
         """The reference for `answer`, which is what a GPU runs."""
-        y = weights.new_empty(len(weights), len(self.root.view(field)))
-        relative = y.real.new_empty(len(weights), 2)
-
-        def answer_at(model: ReducedModel, rows: Tensor) -> None:
-            for some in rows.split(max(1, _PRODUCT_VALUES // model.rank**2)) if len(rows) else ():
-                own = weights[some], shares[some]
-                x = model.equations.coefficients(*own)
-                y[some] = x @ model.view(field).to(x.dtype).T
-                norms = residual_norms(model.triangles, *own, x)
-                relative[some] = self.yardstick.relative(norms, *own)
-
-        groups = nodes.argsort(stable=True).to(y.device).split(nodes.bincount().tolist())
-        for node, rows in enumerate(groups):
+        nodes = moved(nodes, weights.device)
+        by_root = torch.zeros_like(nodes, dtype=torch.bool)
+        if len(self.models) == 1:
+            y, relative = self._at_the_root(weights, shares, field)
+            return Answers(y, relative[:, 0], relative[:, 1], nodes, by_root)
+        nodes = shelves.descended(self.descent, weights, nodes)
+        y, norms = shelves.answers(self._shelves, nodes, weights, shares, field)
+        relative = self.yardstick.relative(norms, weights, shares)
+        if rtol < math.inf:
+            by_root = ~(relative[:, 1] <= rtol)
+            rows = by_root.nonzero()[:, 0]
             if len(rows):
-                answer_at(self.models[node], rows)
-        by_root = ~(relative[:, 1] <= rtol) & (len(self.models) > 1 and rtol < math.inf)
-        answer_at(self.root, by_root.nonzero()[:, 0])
+                y[rows], relative[rows] = self._at_the_root(weights[rows], shares[rows], field)
         return Answers(y, relative[:, 0], relative[:, 1], nodes, by_root)
+
+    def _at_the_root(self, weights: Tensor, shares: Tensor, field: bool) -> tuple[Tensor, Tensor]:
+        """The root's answers, and their two relative residuals."""
+        root, answers, norms = self.root, [], []
+        count = max(1, _PRODUCT_VALUES // root.rank**2)
+        for own in zip(weights.split(count), shares.split(count), strict=True):
+            x = root.equations.coefficients(*own)
+            answers.append(x @ root.view(field).to(x.dtype).T)
+            norms.append(residual_norms(root.triangles, *own, x))
+        return torch.cat(answers), self.yardstick.relative(torch.cat(norms), weights, shares)
+
+    @cached_property
+    def _shelves(self) -> list[shelves.Shelf]:
+        return shelves.shelved({node: model for node, model in self.models.items() if node != 0})
 
     def _is_symmetric(self, dtype: torch.dtype) -> bool:
         # A complex change of basis would not keep the root's symmetry in the leaves.

@@ -57,7 +57,7 @@ class Projected:
         `weights` are those of the matrix's terms, and `shares` those of the terms of `f`.
         """
         weights, shares, loads = promoted(weights, shares, self.loads)
-        return self.solve(weights, self._tested(weights, shares) @ loads)
+        return self.solve(weights, self.tested(weights, shares) @ loads)
 
     def solve(self, weights: Tensor, loads: Tensor) -> Tensor:
         """Solve for right-hand sides that are already projected, (samples, rank).
@@ -65,14 +65,14 @@ class Projected:
         Either `weights` or `loads` may be one row for all the samples.
         """
         matrices, weights, loads = promoted(self.matrices, weights, loads)
-        factors, symmetric = self._tested(weights, weights), self.is_symmetric(loads.dtype)
+        factors, symmetric = self.tested(weights, weights), self.is_symmetric(loads.dtype)
         return _solve(matrices, factors, loads, symmetric)
 
-    def _tested(self, weights: Tensor, factors: Tensor) -> Tensor:
+    def tested(self, weights: Tensor, factors: Tensor) -> Tensor:
         """The weights of the projected terms, given the `factors` of the terms on the mesh."""
         if not self.least_squares:
             return factors
-        return (weights.conj()[:, :, None] * factors[:, None, :]).flatten(1)
+        return (weights.conj()[..., :, None] * factors[..., None, :]).flatten(-2)
 
 
 def _solve(matrices: Tensor, weights: Tensor, loads: Tensor, symmetric: bool) -> Tensor:
