@@ -53,7 +53,7 @@ class CrewTasks:
         self._tickets: dict[ray.ObjectRef, int] = {}
         self._stale: set[ray.ObjectRef] = set()  # sent to workers whose loss is known
         crew.muster(demand, count)
-        self.limit = 2 * crew.size
+        self.limit = demand.workers or 2 * crew.size
 
     def send(self, item: Any) -> ray.ObjectRef:
         if not self._crew.size:

@@ -9,7 +9,7 @@ from torch import nn
 
 import distmono as dm
 from distmono import files
-from distmono.mixture.training import trials
+from distmono.mixture.training import trials, yardsticks
 from distmono.mixture.training.roles import BORROWED, TRAINING, roles
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare, train
@@ -154,6 +154,24 @@ class Counting(LocalRunner):
                 raise KeyboardInterrupt
             self.ran.extend([fit.output] * (not files.exists(fit.output)))
             super().train(label, [fit])
+
+
+@pytest.mark.parametrize("splits_help", [True, False])
+def test_a_high_node_is_fitted_in_full_only_if_it_could_win(tmp_path, monkeypatch, splits_help):
+    monkeypatch.setattr(yardsticks, "_MOST_LEAVES", 1)
+    x = waves(800)
+    y = x
+    if splits_help:  # Four groups with unrelated outputs, which one expert of rank 1 cannot give.
+        centres, outputs = np.random.default_rng(1).normal(size=(2, 4, 16))[:, np.arange(800) % 4]
+        x, y = x + 100 * centres, outputs + 0.01 * x
+    options = {"width": 16, "rank": 6, "output_rank": 1 if splits_help else 3}
+    chosen = QUICK | {"options": options, "steps": 100, "symmetries": [], "min_samples": 20}
+    runner, data = Counting(ran=[]), {"x": x, "y": y}
+    mono = train(data, MixtureSettings(**chosen | {"leaves": 4}), runner, str(tmp_path))
+    roots = ["yardsticks" in path for path in runner.ran if path.endswith("/0.safetensors")]
+    assert (roots, len(mono.leaves)) == (([True], 4) if splits_help else ([True, False], 1))
+    if not splits_help:
+        assert mono.experts.read(0) == dm.fit(data, **chosen).mixture().experts.read(0)
 
 
 def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path):

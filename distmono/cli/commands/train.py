@@ -158,7 +158,9 @@ def command(
         connect = cache(lambda: stack.enter_context(options.connect(address, work, gpus, workers)))
         readers = connect() if workers_can_read(source) else None
         declared = getattr(kind, "symmetries", ())
-        candidates = prepare(source, settings, work, readers=readers, declared=declared)
+        candidates = prepare(
+            source, settings, work, readers=readers, declared=declared, helpers=connect
+        )
         own = None
         if kind and problems.has_grid(kind):
             inputs = candidates.survey.source

@@ -1,5 +1,6 @@
 """The stages that train a mixture, with a work folder from which a stopped run resumes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,17 +15,18 @@ from distmono.mixture.evidence import beats
 from distmono.mixture.training import invariance
 from distmono.mixture.training.budget import Budget
 from distmono.mixture.training.horizon import as_stepper
-from distmono.mixture.training.node import NodeFit, stage_fits
+from distmono.mixture.training.node import NodeFit
 from distmono.mixture.training.pairs import Data, open_pairs, workers_can_read
 from distmono.mixture.training.plan import Preparation
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.survey import Survey, survey
 from distmono.mixture.training.trials import choose_expert
+from distmono.mixture.training.yardsticks import fit_all, fitted_for_pruning
 from distmono.networks import Blueprint
 from distmono.trees import Envelopes, Probe, Tree, bounds
 from distmono.trees.pruning import helpful_splits
-from distmono.work import progress
 from distmono.work.fingerprints import work_name
+from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import Runner
 
 _FIRST_SHARE = 0.75  # of a budget, if a second fit without guessed symmetries may follow
@@ -45,7 +47,8 @@ def train(
     the caller knows them, and `declared` the problem's symmetries.
     """
     readers = runner if workers_can_read(data) else None
-    return prepare(data, settings, work, grids, readers, declared).finished(runner)
+    candidates = prepare(data, settings, work, grids, readers, declared, helpers=lambda: runner)
+    return candidates.finished(runner)
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,7 @@ class Candidates:
         If guessed symmetries leave a pattern in the errors, a second mixture is fitted without
         them, and is returned unless the first beats it.
         """
-        self.train(runner)
-        mono = self.pruned()
+        mono = replace(self, fits=fitted_for_pruning(self.tree, self.fits, runner)).pruned()
         if not (self.without_them and invariance.leaves_a_pattern(self.survey, mono)):
             return self.completed(mono)
         plain = self.without_them().finished(runner)
@@ -82,9 +84,8 @@ class Candidates:
         return replace(plain, assumed=[*plain.assumed, note])
 
     def train(self, runner: Runner) -> None:
-        """Fit every node's expert. No fit needs another's result, so one stage runs them all."""
-        with progress.counting("Fitting experts", sum(fit.schedule.steps for fit in self.fits)):
-            runner.train("Fitting experts", stage_fits(self.fits))
+        """Fit every node's expert in full, so that the tree can be pruned to any height."""
+        fit_all("Fitting experts", self.fits, runner)
 
     def pruned(self, height: int | None = None) -> MoNO:
         """The mixture of the splits that help, using no node deeper than `height`."""
@@ -138,23 +139,29 @@ def prepare(
     readers: Runner | None = None,
     declared: Sequence[str] = (),
     budget: Budget | None = None,
+    helpers: Callable[[], Runner] = LocalRunner,
 ) -> Candidates:
     """Survey the data, grow the tree, write the shards and plan every node's fit.
 
     Bad input is thus refused before any expert is begun. The two passes over the data run in this
     process, or else as tasks of `readers`. `budget` is what is left of the settings' `seconds`.
+    `helpers` gives the runner once the data has passed its checks. Its workers then start while
+    this process tests symmetries and writes the shards, and they take the longer trials.
     """
     if budget is None and settings.seconds:
         budget = Budget.of(settings.seconds)
     with open_pairs(data, settings.x, settings.y, stepping=settings.stepping) as pairs:
-        found = survey(pairs, settings, grids, readers)
+        found, count = survey(pairs, settings, grids, readers), len(pairs)
     first = _first_blueprint(found, settings)
+    runner, fewest = helpers(), settings.recipe(first.kind, first.source).min_samples
+    leaves = max(1, min(settings.leaves, count // fewest))
+    runner.expect(leaves + math.ceil((leaves - 1) / (settings.valency - 1)))
     symmetries, guessed, notes = _chosen_symmetries(found, settings, declared)
     folder = _folder(work, found, settings, first, symmetries)
     with open_pairs(data, pairs.x, pairs.y, stepping=settings.stepping) as pairs:
         plan = Preparation.of(folder, pairs, found, settings, first.kind, symmetries, readers)
     if settings.expert == "auto":
-        tree, fits, reasons = _chosen_by_trials(plan, first.kind, budget)
+        tree, fits, reasons = _chosen_by_trials(plan, first.kind, budget, runner)
         notes += reasons
     else:
         tree, fits = plan.fits(first.kind, first.options)
@@ -163,7 +170,7 @@ def prepare(
     without_them = None
     if guessed:
         none = settings.model_copy(update={"symmetries": []})
-        without_them = partial(prepare, data, none, work, grids, readers, (), budget)
+        without_them = partial(prepare, data, none, work, grids, readers, (), budget, helpers)
     found = replace(found, assumed=[*found.assumed, *notes])
     completed = partial(as_stepper, data=data, settings=settings, grouping=found.grouping)
     return Candidates(folder, found, tree, plan.probe, fits, completed, without_them)
@@ -210,14 +217,14 @@ def _folder(
 
 
 def _chosen_by_trials(
-    plan: Preparation, grown_for: str, budget: Budget | None
+    plan: Preparation, grown_for: str, budget: Budget | None, runner: Runner
 ) -> tuple[Tree, list[NodeFit], list[str]]:
     """The tree and the fits of the expert that wins the trials, and notes for the user."""
     path, settings = files.join(plan.folder, "choice.json"), plan.settings
     if not files.exists(path):
         tree = plan.fits(grown_for, {})[0]
         winner, reason = choose_expert(
-            plan.survey, tree, lambda one: plan.fits(one.kind, one.options)[1], budget
+            plan.survey, tree, lambda one: plan.fits(one.kind, one.options)[1], runner, budget
         )
         files.write_json(path, [winner.kind, winner.options, reason])
     kind, options, reason = files.read_json(path)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from distmono.mixture.training.survey import Survey
 from distmono.networks.losses import relative_errors
 from distmono.trees import Tree
 from distmono.work import progress
+from distmono.work.runner import Runner
 
 _TRIAL_SAMPLES = 1000
 _MOST_LEAVES = 8
@@ -26,9 +29,8 @@ _USELESS = 0.95  # the share of the training mean's error above which nothing wa
 _FEWEST_TO_REFUSE = 4  # validation samples
 _TRIAL_SHARE = 0.08  # of a budget
 _ROUND_OFF = 1e-5
-_HOPELESS = (
-    0.1  # Against an interpolant with this share of a network's error, none larger is tried.
-)
+# Against an interpolant with this share of a network's error, none larger is tried.
+_HOPELESS = 0.1
 
 
 class Entrant(NamedTuple):
@@ -65,6 +67,7 @@ def choose_expert(
     found: Survey,
     tree: Tree,
     fits_of: Callable[[Entrant], Sequence[NodeFit]],
+    runner: Runner,
     budget: Budget | None = None,
 ) -> tuple[Entrant, str]:
     """The entrant that wins the trials, and a sentence that says why.
@@ -72,7 +75,8 @@ def choose_expert(
     Every entrant is fitted at the root, and coefficient networks at the fullest leaves too. All are
     scored on the validation samples of those leaves. `fits_of` gives a fit for every node. If none
     does better than the training mean, the data is refused. Each network's trial ends within a
-    small share of the `budget`.
+    small share of the `budget`. The first runs here, while the runner's workers start. Any others
+    that may be needed run side by side, as its tasks.
     """
     fits = fits_of(ENTRANTS[0])
     leaves = sorted(tree.leaves, key=lambda node: -fits[node].shard.count)[:_MOST_LEAVES]
@@ -82,20 +86,28 @@ def choose_expert(
     errors = {INTERPOLANT.name: _trial(INTERPOLANT, fits_of(INTERPOLANT), leaves)}
     if errors[INTERPOLANT.name] == math.inf and few:
         return INTERPOLANT, "The expert is an interpolant: there are too few samples for trials."
-    winner, best = ENTRANTS[0], math.inf
-    for entrant in ENTRANTS[:1] if few else ENTRANTS:
-        if best <= entrant.needless:
-            continue
-        if math.isfinite(best) and errors[INTERPOLANT.name] < _HOPELESS * best:
-            break
-        if not entrant.schedule:
-            if winner.kind == entrant.kind:
-                winner = entrant
-        elif entrant.kind != "cycle" or _suits_a_cycle(found):
-            seconds = _TRIAL_SHARE * budget.left if budget else 0.0
-            errors[entrant.name] = _trial(entrant, fits_of(entrant), leaves, seconds)
+
+    def trial_of(entrant: Entrant) -> Callable[[], float]:
+        seconds = _TRIAL_SHARE * budget.left if budget else 0.0
+        return partial(_trial, entrant, fits_of(entrant), leaves, seconds)
+
+    def is_worth_trying(entrant: Entrant) -> bool:
+        hopeless = math.isfinite(best) and errors[INTERPOLANT.name] < _HOPELESS * best
+        suits = entrant.kind != "cycle" or _suits_a_cycle(found)
+        return suits and not (few or hopeless or best <= entrant.needless)
+
+    winner = ENTRANTS[0]
+    best = errors[winner.name] = trial_of(winner)()
+    others = [one for one in ENTRANTS[1:] if one.schedule and is_worth_trying(one)]
+    # A runner in this process runs a trial only when its result is asked for.
+    results = zip(others, runner.map("Trials", call, [*map(trial_of, others)]), strict=True)
+    for entrant in filter(is_worth_trying, ENTRANTS[1:]):
+        if entrant.schedule:
+            errors[entrant.name] = next(error for one, error in results if one is entrant)
             if errors[entrant.name] < entrant.margin * best:
                 winner, best = entrant, errors[entrant.name]
+        elif winner.kind == entrant.kind:
+            winner = entrant
     # With few samples a network has learned all that it will in its trial.
     if errors[INTERPOLANT.name] < (1 if few else INTERPOLANT.margin) * best:
         winner = INTERPOLANT
