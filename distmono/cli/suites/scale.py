@@ -9,7 +9,9 @@ def command(
     out: options.ReportFolder,
     case: Annotated[
         list[str] | None,
-        typer.Option(help="tree, expert, family or overheads; repeat it for several."),
+        typer.Option(
+            help="tree, nonlinear, family, expert, path, ceiling or overheads; repeat for several."
+        ),
     ] = None,
     steps: Annotated[
         int, typer.Option(min=1, help="Steps for a small expert. The large one takes a tenth.")
