@@ -2,13 +2,15 @@
 # For your own matrices, use `name: family`, as docs/payoff.md shows.
 problem:
   name: membrane
+  options: {frequencies: [4, 13], stiffness: [1, 3]}
 
-# `leaves` and `rank` are upper limits: more stays only where it makes solves to `rtol` cheaper.
 coarse:
-  leaves: 16
-  rank: 85
   rtol: 1.0e-6
 
+# The response at a million pairs of parameters, each verified to `rtol`.
+sweep:
+  points: {frequency: 2000, stiffness: 500}
+
 benchmark:
-  systems: 512
-  tolerances: [1.0e-3, 1.0e-6]
+  systems: 128
+  tolerances: [1.0e-6]

@@ -54,7 +54,8 @@ def test_the_example_jobs_are_valid(tmp_path):
     found = blocks(ROOT / "docs/jobs.md")
     for text in (text for language, text in found if language == "yaml"):
         (tmp_path / "job.yaml").write_text(text)
-        assert read_config(str(tmp_path / "job.yaml")).mixture
+        config = read_config(str(tmp_path / "job.yaml"))
+        assert config.mixture or config == read_config("family")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

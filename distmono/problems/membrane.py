@@ -11,15 +11,15 @@ from distmono.core.errors import InputError
 from distmono.problems.family import Family
 
 _INCLUSIONS = [(0.3, 0.35, 0.18), (0.7, 0.65, 0.2)]  # x, y and radius
-_TYPICAL = 16384
 
 
 @dataclass(frozen=True)
 class Membrane:
     """-div(a grad u) - (1 - i damping) w^2 u = f on the clamped unit square, by bilinear elements.
 
-    `a` is 1 outside the inclusions, and inside it lies in the range `stiffness`. The weights are
-    those two values and then the factor of the mass. Each range is sampled in its logarithm.
+    Its parameters are `frequency`, which is w, and `stiffness`, which is `a` in the inclusions.
+    Elsewhere `a` is 1. The weights are those two values of `a` and then the factor of the mass.
+    The output is the mean of u under the load.
     """
 
     cells: int = 80
@@ -34,6 +34,8 @@ class Membrane:
             raise InputError(f"the membrane takes 4 to 1,024 cells a side, not {self.cells}")
         if not all(0 < low <= high < np.inf for low, high in (self.frequencies, self.stiffness)):
             raise InputError("frequencies and stiffness each need a positive lowest and highest")
+        if not np.isfinite(self.damping):
+            raise InputError(f"damping must be finite, not {self.damping}")
 
     def sample(self, count: int, seed: int) -> dict[str, Tensor]:
         return self.family().sample(count, seed)
@@ -59,8 +61,14 @@ class Membrane:
         springs = [assembled(np.kron(slope, line) + np.kron(line, slope), one) for one in regions]
         mass = assembled(np.kron(line, line), np.ones(len(corners), bool))
         load = mass @ np.exp(-200 * ((points[free] - (0.72, 0.25)) ** 2).sum(1))
-        low, high = np.log([self.stiffness, self.frequencies]).T
-        modulus, frequency = np.exp(np.random.default_rng(0).uniform(low, high, (_TYPICAL, 2))).T
-        inertia = (1j * self.damping - 1 if self.damping else -1) * frequency**2
-        weights = np.c_[np.ones(_TYPICAL), modulus, inertia]
-        return Family([*springs, mass], load, weights=weights, points=points[free])
+        inertia = (
+            f"({float(self.damping)}j - 1) * frequency**2" if self.damping else "-frequency**2"
+        )
+        return Family(
+            [*springs, mass],
+            load,
+            parameters={"stiffness": self.stiffness, "frequency": self.frequencies},
+            formulas=[1, "stiffness", inertia],
+            outputs=load[None] / load.sum(),
+            points=points[free],
+        )

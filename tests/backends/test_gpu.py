@@ -292,7 +292,7 @@ def test_a_family_is_fitted_solved_and_predicted_there(gpu, monkeypatch):
     family = Membrane(16, frequencies=(1, 6)).family()
     model = dm.fit_coarse(family, leaves=2, samples=100, rank=8, device="cuda")
     assert gpu.uploads
-    weights = family.draw(600, 1)["weights"]
+    weights = family.weights_for(family.draw(600, 1))
     there, wanted = cuda(weights), dm.solve(family.system(weights), rtol=1e-10).u
 
     def solved(**options):
