@@ -26,6 +26,7 @@ from distmono.mixture.training.settings import MixtureSettings
 from distmono.model.verdict import TOLERANCES
 from distmono.networks import Blueprint, Space
 from distmono.reduced.training import CoarseSettings
+from distmono.reduced.transient.training import check_in_time
 
 _EXAMPLES = Path(__file__).parent / "examples"
 _NEEDS = {"stride": "files", "time": "files", "options": "simulator", "timeout": "simulator"}
@@ -128,6 +129,8 @@ class Config(Strict):
         problem = self.problem.build()
         if (self.hybrid or self.coarse) and not isinstance(problem, problems.LinearProblem):
             raise InputError(f"{problem.name} has no linear system for hybrid or coarse")
+        if self.coarse:
+            check_in_time(problem, self.coarse)
         if self.data.hard and not (hasattr(problem, "propose") and hasattr(problem, "label")):
             raise InputError(f"hard needs a problem with propose and label, unlike {problem.name}")
         if isinstance(problem, problems.Family):

@@ -17,6 +17,7 @@ from distmono.networks.curves import Recording
 from distmono.problems import Family, LinearProblem
 from distmono.problems.problem import grid_of, grids_of, title
 from distmono.reduced.training import train_coarse
+from distmono.reduced.transient.training import train_transient
 from distmono.work.runner import Runner
 from distmono.work.timing import Stopwatch
 
@@ -25,6 +26,7 @@ _STAGES = {
     "mixture": "training the mixture",
     "hybrid": "training the neural corrector and its router",
     "coarse": "training the reduced bases",
+    "transient": "training the model in time",
     "benchmark": "testing for this report",
 }
 
@@ -55,7 +57,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
         seconds.setdefault(name, watch.seconds)
         files.write_json(times, seconds)
 
-    mono = hybrid = coarse = None
+    mono = hybrid = coarse = transient = None
     if config.mixture:
         with stage("data"):
             source = data.gather(config, trained, tested, out, work, runner)
@@ -70,7 +72,10 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     if config.coarse:
         with stage("coarse"):
             coarse = train_coarse(trained, config.coarse, runner, work)
-    model = Model(mono, problem, [one for one in (hybrid, coarse) if one])
+    if config.coarse and config.coarse.dt:
+        with stage("transient"):
+            transient = train_transient(trained, config.coarse, runner, work)
+    model = Model(mono, problem, [one for one in (hybrid, coarse, transient) if one])
     if isinstance(problem, LinearProblem):
         validation = problem.system(**validated.draw(systems, VALIDATION_SEED))
         model = model.judged(validation, sorted(tolerances, reverse=True))

@@ -23,6 +23,7 @@ from distmono.model.predictors.mixture import MixturePredictor
 from distmono.model.verdict import TOLERANCES, batch_size
 from distmono.problems import Family, sources
 from distmono.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
+from distmono.reduced.transient.training import check_in_time, train_transient
 from distmono.solvers import System
 from distmono.work import progress, remote
 from distmono.work.local_runner import LocalRunner
@@ -100,10 +101,13 @@ def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: A
     Args:
         source: A `Family` or another problem, whose random inputs give the training systems; or a
             batch of one's own, on a grid or of one pattern. Its last eighth is kept for the timing.
-        settings: `rtol`, `leaves`, `rank`, `samples` and `seed`.
+        settings: `rtol`, `leaves`, `rank`, `samples` and `seed`. With `dt` and `duration`, the
+            model of a `Family` that has a capacity also serves `evolve`, from zero, a steady state
+            or, with `uniform_start`, any one value.
     """
     chosen = CoarseSettings.of(**settings)
     sources.check(source)
+    check_in_time(source, chosen)
     problem = sources.problem_of(source)
     if isinstance(source, Family):
         source, judged, _ = source.parts()
@@ -117,9 +121,10 @@ def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: A
         source, validation = source.select(slice(cut)), source.select(slice(cut, None))
     with _workplace(device) as (runner, work):
         spaces = train_coarse(source, chosen, runner, work)
+        in_time = [train_transient(source, chosen, runner, work)] if chosen.dt else []
     if isinstance(source, Family):
         validation = validation.select(slice(batch_size(source, len(spaces.facts))))
-    return Model(None, problem, [spaces], device=device).judged(
+    return Model(None, problem, [spaces, *in_time], device=device).judged(
         validation.to(devices.resolve(device)), sorted({*TOLERANCES, chosen.rtol}, reverse=True)
     )
 

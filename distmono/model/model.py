@@ -32,6 +32,7 @@ from distmono.solvers.accelerator import Accelerator, Signature, Stored
 from distmono.solvers.batch import Assistance
 from distmono.solvers.outputs import Verified
 from distmono.solvers.placement import placed
+from distmono.solvers.stepping.runs import Estimated, Runs
 from distmono.trees import Prediction
 from distmono.work import remote
 
@@ -204,6 +205,11 @@ class Model:
         No verdict is asked, since this costs less than any step on the mesh.
         """
         return verified_outputs(self.accelerators, system, rtol)
+
+    def evolved(self, runs: Runs, rtol: float, field: bool) -> Estimated | None:
+        """The model's answers for `evolve`, with their estimated errors, or None if it has none."""
+        suited = (one for one in self.accelerators if one.suits(runs.system))
+        return next(filter(None, (one.evolved(runs, rtol, field) for one in suited)), None)
 
     def judged(self, validation: System, tolerances: Iterable[float] = TOLERANCES) -> "Model":
         """Time the accelerators on `validation`; return a copy with a verdict for that device.

@@ -6,13 +6,16 @@ from typing import NamedTuple
 from distmono.core.registry import Registry
 from distmono.hybrid.hybrid import Hybrid
 from distmono.reduced.bases import ReducedBases
+from distmono.reduced.transient.accelerator import Transient
 from distmono.solvers import System
 from distmono.solvers.accelerator import Accelerator
 from distmono.solvers.batch import Assistance
 from distmono.solvers.outputs import Verified
 
 ACCELERATORS = Registry[type[Accelerator]](
-    "accelerator", "distmono.accelerators", {kind.name: kind for kind in (Hybrid, ReducedBases)}
+    "accelerator",
+    "distmono.accelerators",
+    {kind.name: kind for kind in (Hybrid, ReducedBases, Transient)},
 )
 
 

@@ -97,15 +97,7 @@ class Question:
         """Solve or evolve `system`, and return `u`, any outputs and the `RECORD` arrays."""
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             if self.dt is not None:
-                found = evolve(
-                    system,
-                    u0,
-                    self.times,
-                    dt=self.dt,
-                    capacity=capacity,
-                    rtol=self.rtol,
-                    field=self.field,
-                )
+                found = self._evolved(system, u0, capacity)
             else:
                 system.check_steady()
                 with self.guard():
@@ -114,6 +106,15 @@ class Question:
         if self.error:
             extra["error"] = found.error
         return _arrays(found, "u") | as_fields(extra)
+
+    def _evolved(self, system: System, u0: Any, capacity: Any) -> Solution:
+        # Any other model would only make `rtol` mean something else.
+        is_in_time = system.capacity is not None and hasattr(self.model, "evolved")
+        options: Any = {"dt": self.dt, "capacity": capacity, "rtol": self.rtol, "field": self.field}
+        if not is_in_time:
+            return evolve(system, u0, self.times, **options)
+        with self.guard():
+            return evolve(system, u0, self.times, model=self.model, **options)  # type: ignore[arg-type]
 
     def _solved(self, system: System) -> Solution:
         options: Any = {"rtol": self.rtol, "max_steps": self.max_steps, "field": self.field}

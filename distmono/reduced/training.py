@@ -4,15 +4,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from distmono import files
 from distmono.core import devices
 from distmono.core.arrays import norm, ratio
-from distmono.core.errors import ConvergenceWarning
+from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.settings import Strict
 from distmono.linalg import ALL
 from distmono.problems import sources
@@ -27,6 +27,7 @@ from distmono.reduced.samples import Samples
 from distmono.solvers.accelerator import Signature
 from distmono.solvers.projection.basis import Basis
 from distmono.solvers.solver import Solver
+from distmono.solvers.stepping.schedule import MOST_STEPS
 from distmono.trees import Tree, grow
 from distmono.trees.cache import LeafCache
 from distmono.trees.pruning import helpful_splits
@@ -50,6 +51,9 @@ class CoarseSettings(Strict):
 
     `leaves` and `rank` are upper limits. Within them, training chooses what minimises the modelled
     cost of solving validation systems to `rtol`.
+
+    `dt` and `duration` add a model in time, for such steps up to that time. It serves runs that
+    start from zero or from a steady state and, with `uniform_start`, from any one value too.
     """
 
     leaves: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -57,6 +61,18 @@ class CoarseSettings(Strict):
     samples: Annotated[PositiveInt, Field(le=2**22)] | None = None
     rtol: Annotated[float, Field(gt=0, lt=1)] = 1e-8
     seed: NonNegativeInt = 0
+    dt: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    duration: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    uniform_start: bool = False
+
+    @model_validator(mode="after")
+    def _check_time(self) -> Self:
+        if self.dt is None or self.duration is None:
+            if self.dt or self.duration or self.uniform_start:
+                raise InputError("a model in time needs both dt and duration")
+        elif not 1 <= self.duration / self.dt <= MOST_STEPS:
+            raise InputError(f"duration must be 1 to {MOST_STEPS:,} times dt")
+        return self
 
 
 def train_coarse(

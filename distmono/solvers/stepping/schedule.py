@@ -88,12 +88,11 @@ class Timetable(NamedTuple):
 
     def stage_times(self) -> np.ndarray:
         """The times of the two stages of each step, (steps, 2)."""
-        starts, each = np.append(0, self.times[:-1]), []
-        for start, end, count in zip(starts, self.times, self.counts, strict=True):
-            edges = start + (end - start) * np.arange(count + 1) / max(count, 1)
-            edges[-1] = end
-            each.append(np.stack([edges[:-1] + GAMMA * np.diff(edges), edges[1:]], 1))
-        return np.concatenate(each)
+        # Counting back from each of the times hits it exactly, in case a signal jumps there.
+        later = np.repeat(self.counts.cumsum(), self.counts) - 1 - np.arange(self.steps)
+        lengths = np.repeat(np.diff(self.times, prepend=0) / self.counts.clip(1), self.counts)
+        ends = np.repeat(self.times, self.counts) - later * lengths
+        return np.stack([ends - (1 - GAMMA) * lengths, ends], 1)
 
 
 def _equalised(lengths: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Reduced models of a family in time: a root basis, leaves inside it, and their estimates."""
