@@ -20,8 +20,10 @@ from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import train
 from distmono.model.model import Model
 from distmono.model.predictors.mixture import MixturePredictor
+from distmono.model.predictors.nonlinear import NonlinearPredictor
 from distmono.model.verdict import TOLERANCES, batch_size
-from distmono.problems import Family, sources
+from distmono.nonlinear.training import train_nonlinear
+from distmono.problems import Family, Nonlinear, sources
 from distmono.reduced.training import SEED_STREAM, CoarseSettings, train_coarse
 from distmono.reduced.transient.training import check_in_time, train_transient
 from distmono.solvers import System
@@ -95,17 +97,23 @@ def fit_solver(source: sources.Source, *, device: Device = "auto", **settings: A
     )
 
 
-def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: Any) -> Model:
+def fit_coarse(
+    source: sources.Source | Nonlinear, *, device: Device = "auto", **settings: Any
+) -> Model:
     """Fit coarse spaces and time them, for `solve(system, model=...)`.
 
     Args:
         source: A `Family` or another problem, whose random inputs give the training systems; or a
             batch of one's own, on a grid or of one pattern. Its last eighth is kept for the timing.
+            A `Nonlinear` problem gets solved snapshots and a router in place of coarse spaces.
         settings: `rtol`, `leaves`, `rank`, `samples` and `seed`. With `dt` and `duration`, the
             model of a `Family` that has a capacity also serves `evolve`, from zero, a steady state
             or, with `uniform_start`, any one value.
     """
     chosen = CoarseSettings.of(**settings)
+    if isinstance(source, Nonlinear):
+        with _workplace(device) as (runner, work):
+            return replace(nonlinear_model(source, chosen, runner, work), device=device)
     sources.check(source)
     check_in_time(source, chosen)
     problem = sources.problem_of(source)
@@ -127,6 +135,15 @@ def fit_coarse(source: sources.Source, *, device: Device = "auto", **settings: A
     return Model(None, problem, [spaces, *in_time], device=device).judged(
         validation.to(devices.resolve(device)), sorted({*TOLERANCES, chosen.rtol}, reverse=True)
     )
+
+
+def nonlinear_model(
+    problem: Nonlinear, settings: CoarseSettings, runner: Runner, work: str
+) -> Model:
+    """Train a nonlinear problem's model. It keeps no `problem`, since that is the user's code."""
+    snapshots, mixtures = train_nonlinear(problem, settings, runner, work)
+    predictors = (MixturePredictor(_in_memory(mono)) for mono in mixtures)
+    return Model(NonlinearPredictor(problem.inputs, *predictors), None, [snapshots])
 
 
 @contextmanager

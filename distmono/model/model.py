@@ -30,6 +30,8 @@ from distmono.reduced.bases import ReducedBases
 from distmono.solvers import System
 from distmono.solvers.accelerator import Accelerator, Signature, Stored
 from distmono.solvers.batch import Assistance
+from distmono.solvers.newton.equations import Equations
+from distmono.solvers.newton.system import Primer
 from distmono.solvers.outputs import Verified
 from distmono.solvers.placement import placed
 from distmono.solvers.stepping.runs import Estimated, Runs
@@ -210,6 +212,10 @@ class Model:
         """The model's answers for `evolve`, with their estimated errors, or None if it has none."""
         suited = (one for one in self.accelerators if one.suits(runs.system))
         return next(filter(None, (one.evolved(runs, rtol, field) for one in suited)), None)
+
+    def primer(self, equations: Equations) -> Primer | None:
+        """The solved systems and the router by which the model helps a nonlinear solve, or None."""
+        return next(filter(None, (one.primer(equations) for one in self.accelerators)), None)
 
     def judged(self, validation: System, tolerances: Iterable[float] = TOLERANCES) -> "Model":
         """Time the accelerators on `validation`; return a copy with a verdict for that device.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from distmono.core.registry import Registry
 from distmono.hybrid.hybrid import Hybrid
+from distmono.nonlinear.snapshots import Snapshots
 from distmono.reduced.bases import ReducedBases
 from distmono.reduced.transient.accelerator import Transient
 from distmono.solvers import System
@@ -15,7 +16,7 @@ from distmono.solvers.outputs import Verified
 ACCELERATORS = Registry[type[Accelerator]](
     "accelerator",
     "distmono.accelerators",
-    {kind.name: kind for kind in (Hybrid, ReducedBases, Transient)},
+    {kind.name: kind for kind in (Hybrid, ReducedBases, Transient, Snapshots)},
 )
 
 

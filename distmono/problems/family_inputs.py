@@ -1,7 +1,8 @@
 """A `Family`'s parameters or weights, as tables in files and requests hold them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,14 +74,24 @@ def as_table(family: Family, fields: Fields) -> Fields:
 
 
 def read_weights(family: Family, source: str | files.Excerpt, keys: Sequence[str] = ()) -> Tensor:
-    """Read the weights, (samples, terms), from a file of parameters or of the weights themselves.
+    """Read the weights, (samples, terms), from a file of parameters or of the weights."""
+    return read_table(parameter_names(family), source, keys, partial(weights_from, family))
+
+
+def read_table(
+    names: Sequence[str],
+    source: str | files.Excerpt,
+    keys: Sequence[str],
+    checked: Callable[[Any], Tensor],
+) -> Tensor:
+    """Read the parameters `names`, or else one array, and return what `checked` makes of them.
 
     `keys` name one array, or else the column of each parameter. Without them, a parameter's column
     is the one of its own name.
     """
     excerpt = source if isinstance(source, files.Excerpt) else files.Excerpt(source)
     path, picked = split_name(excerpt.path)
-    excerpt, names = replace(excerpt, path=path), parameter_names(family)
+    excerpt = replace(excerpt, path=path)
     if picked and not keys:
         keys = [picked]
     given: Any
@@ -98,7 +109,7 @@ def read_weights(family: Family, source: str | files.Excerpt, keys: Sequence[str
     else:
         given = files.read_array(excerpt, "weights")
     with files.about(path):
-        return weights_from(family, given)
+        return checked(given)
 
 
 def _parameters_in(excerpt: files.Excerpt, names: Sequence[str]) -> Any:

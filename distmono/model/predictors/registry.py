@@ -7,13 +7,14 @@ from distmono.core.registry import Registry
 from distmono.mixture import MoNO
 from distmono.model.predictors.bases import BasesPredictor
 from distmono.model.predictors.mixture import MixturePredictor
+from distmono.model.predictors.nonlinear import NonlinearPredictor
 from distmono.model.predictors.predictor import Predictor
 from distmono.solvers.accelerator import Accelerator
 
 PREDICTORS = Registry[type[Predictor]](
     "predictor",
     "distmono.predictors",
-    {kind.name: kind for kind in (MixturePredictor, BasesPredictor)},
+    {kind.name: kind for kind in (MixturePredictor, BasesPredictor, NonlinearPredictor)},
 )
 
 
