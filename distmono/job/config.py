@@ -25,21 +25,48 @@ from distmono.job.sweep import SweepSection
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.model.verdict import TOLERANCES
 from distmono.networks import Blueprint, Space
+from distmono.nonlinear.training import sample_count
+from distmono.problems.importing import imported
 from distmono.reduced.training import CoarseSettings
 from distmono.reduced.transient.training import check_in_time
 
 _EXAMPLES = Path(__file__).parent / "examples"
+_IMPORTABLE = r"[\w.]+(?<!\.py):[\w.]+"
 _NEEDS = {"stride": "files", "time": "files", "options": "simulator", "timeout": "simulator"}
 
 
 class ProblemSection(Strict):
+    """A problem by its registered name, or a nonlinear one as `module:name`.
+
+    That module is installed or lies in `folder`.
+    """
+
     name: str
     grid: int | list[int] | None = None
     boundary: str | list[str | list[str]] | None = None
     extent: float | list[float] = 1.0
     options: dict[str, Any] = {}
+    folder: str = "."
+
+    @property
+    def is_imported(self) -> bool:
+        return ":" in self.name
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        given = self.model_dump(exclude_defaults=True).keys()
+        if not self.is_imported:
+            if "folder" in given:
+                raise InputError("folder goes only with a problem that is named as module:name")
+        elif not re.fullmatch(_IMPORTABLE, self.name):
+            raise InputError(f"write the problem as module:name, not {self.name!r}")
+        elif strays := given & {"grid", "boundary", "extent"}:
+            raise InputError(f"{self.name} has no {min(strays)}; pass its function options instead")
+        return self
 
     def build(self) -> Any:
+        if self.is_imported:
+            return imported(self.name, self.folder, self.options)
         grid = problems.grid_for(self.name, self.grid, self.boundary, self.extent)
         return problems.create(self.name, grid, self.options)
 
@@ -73,7 +100,7 @@ class DataSection(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.simulator and not re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", self.simulator):
+        if self.simulator and not re.fullmatch(_IMPORTABLE, self.simulator):
             raise InputError(f"write the simulator as module:function, not {self.simulator!r}")
         given = self.model_dump(exclude_defaults=True)
         if self.files and (strays := given.keys() & {"simulator", "samples", "seed"}):
@@ -125,6 +152,11 @@ class Config(Strict):
                 raise InputError(
                     "add a problem section; only a mixture of files or a simulator needs none"
                 )
+            return self
+        if self.problem.is_imported:  # Reading a job imports none of the user's code.
+            if self.mixture or self.hybrid or self.sweep or not self.coarse:
+                raise InputError("a nonlinear problem takes only coarse and benchmark sections")
+            sample_count(self.coarse)
             return self
         problem = self.problem.build()
         if (self.hybrid or self.coarse) and not isinstance(problem, problems.LinearProblem):
@@ -189,9 +221,15 @@ def _with_family_beside(path: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _beside(config: Config, path: str) -> Config:
-    """Return `config` with `data.folder` resolved relative to the job's file, `path`."""
-    if not config.data.is_own:
-        return config
+    """Return `config` with the folder of its own data or code resolved relative to `path`."""
     home = os.path.dirname(files.absolute(path)) if files.is_local(path) else "."
-    folder = os.path.abspath(os.path.join(home, os.path.expanduser(config.data.folder)))
-    return config.model_copy(update={"data": config.data.model_copy(update={"folder": folder})})
+
+    def resolved(section: DataSection | ProblemSection) -> DataSection | ProblemSection:
+        folder = os.path.abspath(os.path.join(home, os.path.expanduser(section.folder)))
+        return section.model_copy(update={"folder": folder})
+
+    if config.data.is_own:
+        return config.model_copy(update={"data": resolved(config.data)})
+    if config.problem and config.problem.is_imported:
+        return config.model_copy(update={"problem": resolved(config.problem)})
+    return config

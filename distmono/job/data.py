@@ -35,7 +35,9 @@ class Gathered(NamedTuple):
 
 
 def check(config: Config, out: str) -> None:
-    """Refuse a simulator that cannot be imported, or files that hold no pairs, before any work."""
+    """Refuse code that cannot be imported, or files that hold no pairs, before any work."""
+    if config.problem and config.problem.is_imported:
+        config.problem.build()
     if config.data.simulator:
         simulation.check(config.data)
     mixture = config.mixture or MixtureSettings.of()

@@ -16,6 +16,7 @@ from distmono.job import data, hard, simulation
 from distmono.job.comparison import differing_array
 from distmono.job.config import Config
 from distmono.mixture.training.pairs import open_pairs
+from distmono.nonlinear import solving
 from distmono.pipelines import generation
 from distmono.work.fingerprints import fingerprint
 
@@ -81,6 +82,8 @@ def _fingerprints(config: Config, problem: Any) -> dict[str, str]:
 
 def _probe(config: Config, problem: Any) -> Fields:
     """A few of the problem's systems and hard samples, for a job that will ask for such."""
+    if isinstance(problem, problems.Nonlinear):
+        return solving.probe(problem.equations, problem.inputs.draw(_PROBES, 0))
     probe: dict[str, Any] = {}
     if config.hybrid or config.coarse:
         system = problem.system(**problem.draw(_PROBES, 0))

@@ -6,7 +6,7 @@ from typing import Any
 
 from distmono import files
 from distmono.hybrid.training import train_hybrid
-from distmono.job import data, figures, folder, inputs, leaves, response, sections, sweep
+from distmono.job import data, figures, folder, inputs, leaves, nonlinear, response, sections, sweep
 from distmono.job.config import Config
 from distmono.job.report import Report, Table
 from distmono.job.verdict import VALIDATION_SEED, show_verdict, time_verdict
@@ -34,6 +34,8 @@ _STAGES = {
 def run(config: Config, out: str, runner: Runner) -> list[str]:
     """Run the job in the claimed folder `out`, and return its summary as sentences."""
     out, test = files.absolute(out), config.benchmark
+    if config.problem and config.problem.is_imported:
+        return nonlinear.run(config, out, runner)
     problem: Any = config.problem and config.problem.build()
     trained = validated = tested = problem
     systems, tolerances = test.systems, {*test.tolerances}
