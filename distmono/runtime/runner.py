@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -36,19 +37,27 @@ class RayRunner:
         gpu: bool = False,
     ) -> Iterator[Result]:
         demand = self._demand.for_device() if gpu else replace(self._demand, gpus=0)
-        if len(items) and (demand.gpus or self._crew.suffices(demand, len(items))):
-            with self._crew.engaged(fits=False):
-                tasks = CrewTasks(function, demand, self._crew, len(items))
-                yield from self._in_order(label, tasks, items)
-        else:
-            if len(items):
-                self._crew.make_room()
-            yield from self._in_order(label, PlainTasks(function, demand), items)
+        stage = timeline.begin(label)
+        with ExitStack() as stack:
+            with stage.waiting():
+                tasks = self._place(function, len(items), demand, stack)
+            yield from self._in_order(stage, tasks, items)
+
+    def _place(
+        self, function: Callable[[Any], Any], count: int, demand: resources.Demand, stack: ExitStack
+    ) -> PlainTasks | CrewTasks:
+        """Choose the crew if the tasks need GPUs, or if it is there and is large enough."""
+        if count and (demand.gpus or self._crew.suffices(demand, count)):
+            stack.enter_context(self._crew.engaged(fits=False))
+            return CrewTasks(function, demand, self._crew, count)
+        if count:
+            self._crew.make_room()
+        return PlainTasks(function, demand)
 
     def _in_order(
-        self, label: str, tasks: PlainTasks | CrewTasks, items: Sequence[Any]
+        self, stage: timeline.StageRecord, tasks: PlainTasks | CrewTasks, items: Sequence[Any]
     ) -> Iterator[Any]:
-        stage, sent = timeline.begin(label), 0
+        label, sent = stage.label, 0
         unread: dict[int, ray.ObjectRef] = {}
         running: list[ray.ObjectRef] = []
 
@@ -65,8 +74,7 @@ class RayRunner:
                     send(sent)
                     sent += 1
                 if unread[number] in running:
-                    with stage.waiting():
-                        running[:] = ray.wait(running, fetch_local=False)[1]
+                    running[:] = ray.wait(running, fetch_local=False)[1]
                 elif done := tasks.result(unread.pop(number)):
                     return done
                 else:
@@ -76,7 +84,8 @@ class RayRunner:
         self._progress(label, 0, len(items))
         try:
             for number in range(len(items)):
-                done = wait_for(number)
+                with stage.waiting():
+                    done = wait_for(number)
                 stage.spans.append(timeline.Span(*_whereabouts(done, began), [str(number)]))
                 self._progress(label, number + 1, len(items))
                 yield done.value
@@ -88,7 +97,9 @@ class RayRunner:
         """Run the fits as one stage. If a worker dies, new workers take the unfinished ones."""
         agenda = Agenda(label, fits, self._progress)
         if agenda.ready:
-            with self._crew.engaged(fits=True):
+            with ExitStack() as stack:
+                with agenda.stage.waiting():
+                    stack.enter_context(self._crew.engaged(fits=True))
                 _Shift(agenda, self._crew, self._demand.for_device(), self._say(label)).work()
 
     def _say(self, label: str) -> Callable[[str, int], None]:
@@ -120,9 +131,9 @@ class _Shift:
     def work(self) -> None:
         try:
             while self._agenda.ready or self._running:
-                if self._agenda.ready:
-                    self._begin()
                 with self._agenda.stage.waiting():
+                    if self._agenda.ready:
+                        self._begin()
                     (ended,), _ = ray.wait(list(self._running))
                 result = ray.get(ended)
                 if isinstance(result, Lost):

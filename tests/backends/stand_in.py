@@ -260,7 +260,9 @@ class Gpu(TorchFunctionMode):
             self.capturing = False
 
         def own_backward(context, *gradients):
-            return watched(backward)(context, *marked([one.clone() for one in gradients], 0))
+            """Gradients lose their marks in torch, so all are the GPU's once it has had work."""
+            place = 0 if self.operations else None
+            return watched(backward)(context, *marked([one.clone() for one in gradients], place))
 
         with (
             mock.patch.multiple(

@@ -1,0 +1,106 @@
+"""Families, time, nonlinear problems and time steppers, on a GPU or on its stand-in."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+import distmono as dm
+from distmono.core import devices
+from distmono.problems.membrane import Membrane
+
+OUTSIDE, INSIDE, MASS = Membrane(8).family().matrices
+N = MASS.shape[0]
+LOAD = MASS @ np.ones(N)
+MODULI = {"a": (1, 10), "b": (1, 10)}
+FAMILY = dm.Family([OUTSIDE, INSIDE], LOAD, parameters=MODULI, outputs=LOAD[None], capacity=MASS)
+WEIGHTS = FAMILY.weights_for(FAMILY.draw(12, 0))
+
+
+def close(found, wanted, share=1e-6):
+    found, wanted = (torch.as_tensor(one).detach().cpu() for one in (found, wanted))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=share * float(wanted.abs().max()))
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr(dm.Model, "judged", lambda model, *given, **named: model)
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+def test_outputs_and_their_gradients(gpu, fitted):
+    model = dm.fit_coarse(FAMILY, samples=256, rtol=1e-6, device="cuda") if fitted else None
+
+    def results(weights):
+        system = FAMILY.system(weights.requires_grad_())
+        solution = dm.solve(system, rtol=1e-6, model=model, field=False)
+        assert all(name.startswith("coarse") == fitted for name in solution.method)
+        return solution.outputs, torch.autograd.grad(solution.outputs.sum(), weights)[0]
+
+    gpu.reset()
+    here = results(WEIGHTS.clone())
+    for found, wanted in zip(results(WEIGHTS.to("cuda")), here, strict=True):
+        assert found.is_cuda
+        close(found, wanted, 1e-4)
+    if model:
+        close(model.predict(WEIGHTS.to("cuda"), field=False), here[0], 1e-4)
+
+
+def test_a_solver_takes_new_weights(gpu):
+    solver = dm.Solver(FAMILY.system(WEIGHTS[:1].numpy()), device="cuda")
+    for weights in WEIGHTS[1:4, None].numpy():
+        close(solver.solve(weights=weights).u, dm.solve(FAMILY.system(weights), device="cpu").u)
+    assert gpu.uploads
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+def test_runs_in_time(gpu, fitted):
+    model = None
+    if fitted:
+        model = dm.fit_coarse(FAMILY, dt=0.01, duration=0.04, samples=64, rtol=1e-3, device="cuda")
+
+    def outputs(weights):
+        given = {"dt": 0.01, "signal": np.cos, "model": model, "field": False, "rtol": 1e-3}
+        return dm.evolve(FAMILY.system(weights), 0.0, [0.02, 0.04], **given).outputs
+
+    gpu.reset()
+    found = outputs(WEIGHTS.to("cuda"))
+    assert found.is_cuda
+    close(found, outputs(WEIGHTS), 1e-2)
+
+
+def test_a_nonlinear_problem_is_solved_on_the_host_and_answers_on_the_device(gpu):
+    problem = dm.Nonlinear(
+        lambda u, p: OUTSIDE @ u + INSIDE @ u + p["c"] * u**3 - 100 * LOAD,
+        lambda u, p: OUTSIDE + INSIDE + scipy.sparse.diags_array(3 * p["c"] * u**2),
+        np.zeros(N),
+        {"c": (0.1, 1)},
+    )
+
+    def results(c):
+        u = dm.solve(problem.system({"c": c.requires_grad_()})).u
+        return u, torch.autograd.grad(u.sum(), c)[0]
+
+    c = torch.linspace(0.1, 1, 5, dtype=torch.float64)
+    with devices.using("cuda"):
+        there = results(c.to("cuda"))
+    for found, wanted in zip(there, results(c), strict=True):
+        assert found.is_cuda
+        close(found, wanted)
+
+
+@pytest.mark.parametrize("expert", ["interpolant", "coefficient"])
+def test_a_time_stepper_is_fitted_rolled_out_and_fitted_further(gpu, expert):
+    start = np.random.default_rng(0).normal(size=(60, 1, 3)) @ np.random.default_rng(1).random(
+        (3, 16)
+    )
+    runs = {"u": start * 0.9 ** np.arange(4)[:, None]}
+    model = dm.fit(runs, trajectories="u", expert=expert, leaves=1, steps=5, device="cuda")
+    x = torch.tensor(start[:4, 0])
+    gpu.reset()
+    found = model.roll_out(x.to("cuda"), 3)
+    assert found.is_cuda
+    close(found, replace(model, device="cpu").roll_out(x, 3), 1e-3)
+    assert dm.fit(runs, start=model, steps=5, device="cuda").roll_out(x, 1).isfinite().all()
