@@ -27,6 +27,7 @@ from distmono.hybrid.settings import HybridSettings
 from distmono.hybrid.training import train_hybrid
 from distmono.job.config import DataSection
 from distmono.job.simulation import simulate
+from distmono.problems.importing import imported
 from distmono.runtime import crew, tasks
 from distmono.runtime import runner as ray_runner
 from distmono.solvers import spreading
@@ -340,6 +341,28 @@ def test_a_program_gets_its_local_results_from_the_cluster(cluster, bucket, monk
     store, inner = fs.FileSystem.from_uri(f"{bucket}/work")
     left = store.get_file_info(fs.FileSelector(inner, allow_not_found=True, recursive=True))
     assert not [one.path for one in left if one.is_file]
+
+
+def test_a_nonlinear_problem_is_solved_and_trained_by_the_workers(cluster, tmp_path, capsys):
+    (tmp_path / "cube_roots.py").write_text(
+        "import os, numpy as np, distmono as dm\n"
+        "def residual(u, p):\n"
+        "    open(f'{os.path.dirname(__file__)}/pid-{os.getpid()}', 'w').close()\n"
+        "    return u**3 - p['a'] * np.array([1, 8])\n"
+        "problem = dm.Nonlinear(residual, lambda u, p: np.diag(3 * u**2), [1, 1], {'a': (2, 9)})"
+    )
+    problem, a = imported("cube_roots:problem", str(tmp_path), {}), np.arange(20) * 7 % 20 + 2
+    with runtime.connect(cluster.address), dm.cluster(workers=2, storage=tmp_path):
+        solution = dm.solve(problem.system(a=a))
+        callers = {path.name for path in tmp_path.glob("pid-*")}
+        model = dm.fit_coarse(problem, samples=32)
+    assert callers
+    assert f"pid-{os.getpid()}" not in callers
+    np.testing.assert_allclose(solution.u, np.outer([1, 2], np.cbrt(a)), rtol=1e-7)
+    shown = capsys.readouterr().err
+    assert all(s in shown for s in ("Solving: 2/2", "snapshots: 1/1", "Fitting the router: 1/1"))
+    assert model.predict({"a": 8})[0] == pytest.approx([2, 4], rel=1e-3)
+    assert dm.solve(problem.system(a=8), model=model, method="learned").steps <= 2
 
 
 def test_a_task_is_sent_its_slice_and_not_the_whole_batch():

@@ -1,6 +1,7 @@
 """The service's predict path for several inputs, from body to body, in one process."""
 
 import asyncio
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,19 +16,15 @@ from distmono.serving.client import Client
 from distmono.serving.settings import ServiceSettings
 
 
-@pytest.mark.parametrize("kind", bodies.TYPES)
-def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, monkeypatch):
-    rng = np.random.default_rng(0)
-    x = {"f": rng.normal(size=(300, 8)) * (1 + 1j), "s": 1e9 + rng.random(300)}
-    model = dm.fit(x | {"u": x["f"] * 2j}, x=["f", "s"], y="u", expert="coefficient", steps=2)
-    model.save(tmp_path / "model")
-    settings = ServiceSettings(model=str(tmp_path / "model"))
+def served(folder, monkeypatch, *requests, kind=bodies.JSON):
+    """The answers of a service with no Ray to concurrent requests, which it must join."""
+    settings = ServiceSettings(model=str(folder))
     for module in (ingress, pools):
         monkeypatch.setattr(module, "keep_on_loopback", lambda: None)
     monkeypatch.setattr(ingress, "has_replica", lambda handle: True)
     monkeypatch.setattr(pools.worker, "device", lambda: torch.device("cpu"))
 
-    async def serve(*requests):
+    async def serve():
         service = object.__new__(ingress.Ingress)
         await service.__init__(
             settings, None, [SimpleNamespace(remote=pools.ExpertPool(settings))], None, None, None
@@ -38,12 +35,22 @@ def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, mo
         sent = [with_finite_bounds(one) if kind == bodies.JSON else one for one, _ in answers]
         return [bodies.decode(bodies.encode(arrays, kind), kind) for arrays in sent]
 
+    return asyncio.run(serve())
+
+
+@pytest.mark.parametrize("kind", bodies.TYPES)
+def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = {"f": rng.normal(size=(300, 8)) * (1 + 1j), "s": 1e9 + rng.random(300)}
+    model = dm.fit(x | {"u": x["f"] * 2j}, x=["f", "s"], y="u", expert="coefficient", steps=2)
+    model.save(tmp_path / "model")
+    serve = partial(served, tmp_path / "model", monkeypatch, kind=kind)
     requests = [
         {key: values[rows] for key, values in x.items()} for rows in (slice(3), slice(3, 8))
     ]
     requests.append({"f": 1e6 * x["f"][:1], "s": x["s"][:1]})
     assert np.isinf(model.answer(requests[-1]).error).all()
-    for request, answer in zip(requests, asyncio.run(serve(*requests)), strict=True):
+    for request, answer in zip(requests, serve(*requests), strict=True):
         assert list(answer) == ["y", "leaf", "unfamiliar", "error"]
         for name, values in model.answer(request).arrays().items():
             if name == "error" and kind == bodies.JSON:
@@ -54,7 +61,24 @@ def test_concurrent_requests_get_their_own_answers_and_bounds(kind, tmp_path, mo
         (x | {"s": x["s"][:2]}, r"s has 2 samples|s \(2,\)"),
     ]:
         with pytest.raises(dm.InputError, match=message):
-            asyncio.run(serve(bad))
+            serve(bad)
+
+
+def test_a_nonlinear_problems_model_is_served_without_its_code(tmp_path, monkeypatch):
+    cubes = dm.Nonlinear(
+        lambda u, p: u**3 - [p["a"], p["b"]],
+        lambda u, p: np.diag(3 * u**2),
+        np.ones(2),
+        {"a": (2, 9), "b": (2, 9)},
+        outputs=[1, 1],
+    )
+    dm.fit_coarse(cubes, samples=64).save(tmp_path / "model")
+    requests = {"b": np.array([3.0, 8]), "a": np.array(8.0)}, {"parameters": np.array([[4.0, 5]])}
+    first, second = served(tmp_path / "model", monkeypatch, *requests)
+    assert first["y"] == pytest.approx(np.cbrt([[8, 3], [8, 8]]), rel=1e-2)
+    assert second["y"] == pytest.approx(np.cbrt([[4, 5]]), rel=1e-2)
+    with pytest.raises(dm.InputError, match="b is missing"):
+        served(tmp_path / "model", monkeypatch, {"a": np.ones(1)})
 
 
 def test_the_client_sends_a_mapping_by_name(monkeypatch):

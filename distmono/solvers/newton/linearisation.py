@@ -52,6 +52,12 @@ class Linearisation:
         sums = abs(self.matrix) @ self.columns
         return 1 / np.where(sums > 0, sums, sums.max() or 1)
 
+    @cached_property
+    def image_of_a_constant(self) -> np.ndarray:
+        """The unit vector along the equilibrated rows' sums, or zero if they vanish."""
+        sums = self.rows * (self.matrix @ np.ones(len(self.columns)))
+        return sums / (norm(sums) or 1)
+
     def size(self, u: np.ndarray) -> float:
         """The norm of unknowns, free of their units."""
         return norm(u / self.columns)

@@ -39,11 +39,8 @@ class Tolerance:
         plain, size = self.relative(now.r) / self.rtol, linear.size(now.u)
         if size <= EPSILON * linear.size(self.start.u):  # Zero has no scale but the start's.
             return plain
-        f = linear.rows * (linear.matrix @ now.u)
-        constant = linear.rows * linear.matrix.sum(1)
-        if constant.any():
-            constant /= norm(constant)
-            f -= np.vdot(constant, f) * constant
+        f, constant = linear.rows * (linear.matrix @ now.u), linear.image_of_a_constant
+        f -= np.vdot(constant, f) * constant
         return max(plain, norm(linear.rows * now.r) / max(self.rtol * norm(f), _NOISE * size))
 
     def is_accurate(self, now: Iterate, error: float) -> bool:
