@@ -67,6 +67,8 @@ def section(
     report.sentence(
         summary[0], "A tree sends each system to a leaf, where it is solved in a few vectors."
     )
+    if not isinstance(problem, Family):
+        report.text("Its weights are those of the terms that training found in the systems.")
     if pictures:
         report.figure(
             _over_the_inputs(spaces, problem, inputs, system, last),
@@ -76,9 +78,9 @@ def section(
 
     report.heading("Whole fields, verified on the mesh")
     report.text(
-        f"What brought {count} unseen systems to a relative residual of {rtol:.0e}. Where a "
-        f"reduced basis falls short, the {'trained' if spaces.router else 'untrained'} router "
-        "chooses how to go on."
+        f"What brought {count} unseen systems to a relative residual of {rtol:.0e}, with the model "
+        "in use whether or not that saves time. Where a reduced basis falls short, the "
+        f"{'trained' if spaces.router else 'untrained'} router chooses how to go on."
     )
     table: Table = [
         {

@@ -107,7 +107,8 @@ def _picture(predictor: BasesPredictor, plane: _Plane, label: str) -> Figure:
     points, row = predictor.family.points, len(plane.values) // 2
     peaks = _peaks(plane.values[row]) if points is not None else []
     figure = Figure((11, 6.9 if peaks else 5), layout="constrained")
-    top, *below = figure.subfigures(2, 1, height_ratios=[5, 1.9]) if peaks else [figure]
+    heights = [5, 1.9] if peaks else [5]
+    top, *below = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     axes = top.subplots()
     if len(plane.names) == 2:
         _draw_map(top, axes, plane, label)
@@ -128,7 +129,7 @@ def _picture(predictor: BasesPredictor, plane: _Plane, label: str) -> Figure:
     return figure
 
 
-def _draw_map(figure: Figure | SubFigure, axes: Axes, plane: _Plane, label: str) -> None:
+def _draw_map(figure: SubFigure, axes: Axes, plane: _Plane, label: str) -> None:
     x, y = plane.parameters[plane.names[0]][0], plane.parameters[plane.names[1]][:, 0]
     across, up = _edges(x), _edges(y)
     image = axes.pcolormesh(across, up, plane.values, cmap="magma", norm=_scale(plane.values))

@@ -69,7 +69,10 @@ class SweepSection(Strict):
         """Each parameter's values on the grid, in the family's order; empty for random samples."""
         if self.points is None:
             return {}
-        return {name: _spaced(*ends, self.points[name]) for name, ends in family.parameters.items()}
+        return {
+            name: _spaced(low, high, self.points[name])
+            for name, (low, high) in family.parameters.items()
+        }
 
     def table(self, family: Family) -> np.ndarray:
         """The inputs, (samples, columns). On a grid, the last parameter changes fastest."""

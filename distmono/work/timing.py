@@ -45,6 +45,7 @@ def take_turns(
     turns: int = 25,
     seconds: float = 1.5,
     hopeless: float = math.inf,
+    clock: Callable[[], float] = WALL,
 ) -> dict[str, Timing]:
     """Time `works` in interleaved rounds, so that a busy moment slows them all alike.
 
@@ -53,7 +54,7 @@ def take_turns(
     than the first of `works` drops out.
     """
     results = {name: work() for name, work in works.items()}
-    watches, running, whole = {name: Stopwatch() for name in works}, list(works), Stopwatch()
+    watches, running, whole = {name: Stopwatch(clock) for name in works}, list(works), Stopwatch()
     for turn in range(1, turns + 1):
         for name in running:
             with watches[name]:

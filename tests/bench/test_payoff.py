@@ -1,29 +1,35 @@
 import csv
 import importlib.util
 import os
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import distmono as dm
 from distmono.bench.payoff import families, hindsight, one_leaf, outputs, studies, subject, suite
 from distmono.bench.payoff.case import Workbench, cpu_time, target
 from distmono.cli import main
+from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.work.local_runner import LocalRunner
+from distmono.work.timing import take_turns
 
 pytest.importorskip("skfem")
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """A workbench on which the three materials are two on a coarse mesh, and samples are few."""
+    """A workbench on which the three materials are on a coarse mesh, and samples are few."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(subject.ASSEMBLED, "three-materials", partial(families.sectors, 2, 2))
+        patch.setitem(subject.ASSEMBLED, "three-materials", partial(families.sectors, 3, 2))
         patch.setattr(subject, "_load_kernels", lambda family: None)
         patch.setattr(outputs, "SAMPLES", 2000)
         patch.setattr(outputs, "MANY", 2000)
         patch.setattr(studies, "batch_size", lambda family: 32)
+        patch.setattr(one_leaf, "_RANKS", 4)
         patch.setattr(hindsight, "_SECONDS", 0.1)
         patch.setattr(cpu_time, "__defaults__", (0.01,))
         yield Workbench(str(tmp_path_factory.mktemp("work")), LocalRunner())
@@ -102,3 +108,23 @@ def test_the_beam_bends_as_beam_theory_says():
     """Timoshenko's tip deflection under its own weight is q L^4 / 8 E I + q L^2 / 2 k G A."""
     u = dm.solve(families.elasticity((18, 4, 4)).system([1, 1, 1])).u
     assert -u.min() == pytest.approx(81 * 12 / 8 + 9 * 2.6 / 2 * 1.2, rel=0.06)
+
+
+def test_a_router_is_timed_on_small_bases_if_the_model_has_none(small, monkeypatch):
+    """The router that is put in always projects again first, which the untrained one never does."""
+    disc = subject.Subject.named("three-materials", small)
+
+    def scores(seen, names, promised):
+        return torch.tensor([float(name == "basis") for name in names]).expand_as(promised)
+
+    def with_a_router(family, settings, *place):
+        bases = train_coarse(family, CoarseSettings(leaves=1, rank=3, samples=64), *place)
+        return replace(bases, router=SimpleNamespace(scores=scores))
+
+    monkeypatch.setattr(studies, "train_coarse", with_a_router)
+    monkeypatch.setattr(studies, "take_turns", partial(take_turns, turns=1))
+    for row in studies.router(disc, None, small):
+        trained, untrained = row["note"].split(" against ")
+        assert row["figure"] > 0
+        assert "coarse+basis" in trained
+        assert "coarse+basis" not in untrained

@@ -32,7 +32,7 @@ def over_superlu(subject: Subject, goal: float | None, bench: Workbench) -> Tabl
     seconds, solution = _timed(subject, bench)
     direct = subject.superlu
     exact = direct.u @ subject.family.outputs.T
-    gaps = np.linalg.norm(solution.outputs[: len(exact)] - exact, axis=1)
+    gaps = np.linalg.norm(np.asarray(solution.outputs)[: len(exact)] - exact, axis=1)
     gap = gaps.max() / np.linalg.norm(exact, axis=1).max()
     is_right = solution.converged.all() and gap <= _AGREEMENT
     note = (

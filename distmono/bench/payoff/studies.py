@@ -18,6 +18,7 @@ from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.solvers import Solution, System
 from distmono.solvers.batch import Assistance
 from distmono.work.local_runner import LocalRunner
+from distmono.work.timing import CPU, take_turns
 
 _WARMING = 64  # samples, which load the kernels and factorise the centres
 _FEW = 256  # samples of a solve that takes milliseconds for each
@@ -58,15 +59,18 @@ def router(subject: Subject, goal: float | None, bench: Workbench) -> Table:
     measure = "time with the trained router, over the untrained one's"
     if bases.router is None:
         return [target(measure, None, goal, f"{which}, whose training kept none either")]
-    rows = []
+    rows, weights = [], subject.weights(_FEW)
+    rivals = {"trained": bases, "untrained": replace(bases, router=None)}
     for rtol in (RTOL, RTOL / 100):
-        (trained, first), (untrained, second) = (
-            _seconds(subject, Forced([one], _ROUTED), _FEW, rtol=rtol)
-            for one in (bases, replace(bases, router=None))
-        )
+        # The two times are close, so they are taken in turns.
+        works = {
+            name: partial(subject.solve, weights, Forced([one], _ROUTED), True, rtol)
+            for name, one in rivals.items()
+        }
+        (trained, first), (untrained, second) = take_turns(works, clock=CPU).values()
         note = (
-            f"{which}: {1e3 * trained:.3g} ms ({methods(first)}) against "
-            f"{1e3 * untrained:.3g} ms ({methods(second)})"
+            f"{which}: {1e3 * trained / _FEW:.3g} ms ({methods(first)}) against "
+            f"{1e3 * untrained / _FEW:.3g} ms ({methods(second)})"
         )
         ratio = trained / untrained if first.converged.all() else None
         rows.append(target(f"{measure}, to {rtol:.0e}", ratio, goal, note, at_most=True))
@@ -119,10 +123,10 @@ def against_untrained(subject: Subject, goal: float) -> Tables:
 
 
 def _seconds(
-    subject: Subject, model: Any, count: int, field: bool = True, rtol: float = RTOL
+    subject: Subject, model: Any, count: int, field: bool = True
 ) -> tuple[float, Solution]:
     """The seconds a sample of a solve of `count` samples, and its solution."""
-    solve = partial(subject.solve, model=model, field=field, rtol=rtol)
+    solve = partial(subject.solve, model=model, field=field)
     solve(subject.weights(_WARMING, VALIDATION_SEED))
     seconds, solution = cpu_time(partial(solve, subject.weights(count)))
     return seconds / count, solution

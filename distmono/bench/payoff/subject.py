@@ -59,7 +59,7 @@ class Subject:
             require("skfem", "scikit-fem")
             return cls(ASSEMBLED[name]())
 
-        return bench.once((cls, name), make)
+        return bench.once(("subject", name), make)
 
     def weights(self, count: int, seed: int = TEST_SEED) -> np.ndarray:
         """Weights that training has not seen. A smaller `count` gives the first of a larger one."""
@@ -101,7 +101,8 @@ class Subject:
         tried = "symmetric" if name == "SuperLU" and is_wide else ""
         if (tuned := Contest(self.family, {}, rtol=RTOL, tried=tried).tune(name)) is None:
             return None
-        watch, fields = Stopwatch(CPU), []
+        watch = Stopwatch(CPU)
+        fields: list[np.ndarray] = []
         while len(fields) < len(system) and watch.seconds < _PEER_SECONDS:
             matrix, f = system.matrix.to_scipy(len(fields)), as_numpy(system.f[len(fields)])
             with watch:
