@@ -9,7 +9,7 @@ import numpy as np
 
 from distmono.backends.numba.affine import blank, group
 from distmono.backends.numba.compiler import kernel
-from distmono.backends.numba.dense import solve_in_lanes
+from distmono.backends.numba.dense import room_for, solve_in_lanes
 from distmono.backends.numba.lanes import (
     LANES,
     conjugate,
@@ -213,7 +213,7 @@ def _answer_at(
 
     w, x = blank(terms + loads, weights), blank(rank, weights)
     of_matrices, of_loads = blank(tests * terms, weights), blank(tests * loads, weights)
-    room = blank(rank * (rank + 3), weights)
+    room = room_for(rank, weights)
     columns = -(-(loads + rank * terms) // ROWS) * ROWS
     together = min(-(-len(rows) // LANES), 1 if columns <= _FEW_COLUMNS else _GROUPS)
     mixes, squares = blank(together * columns, weights), blank(2 * together, relative)
