@@ -1,5 +1,6 @@
 """Training on one worker and on two, its critical path, and the overheads of larger runs."""
 
+import importlib.util
 import math
 import multiprocessing
 import statistics
@@ -34,6 +35,7 @@ CASES = ("tree", "nonlinear", "family", "expert", "path", "ceiling", "overheads"
 
 _SAMPLES, _EMPTY_FITS = 4096, 512
 _MANY_LEAVES, _MANY_SAMPLES = 256, 64_000
+_HEAT = "distmono.bench.payoff.nonlinear_problems:heat"
 
 Work = Callable[[Runner, str], Any]
 """The work to time: a function of a runner and an empty folder."""
@@ -47,8 +49,8 @@ def run(out: str, steps: int, progress: Progress, cases: Sequence[str] = CASES) 
     """
     measures: dict[str, Callable[[], list[Row]]] = {
         "tree": partial(_tree, steps, progress),
-        "nonlinear": partial(_job, "nonlinear", "a nonlinear family's job", 1.7, progress),
-        "family": partial(_job, "family", "a linear family's job", None, progress),
+        "nonlinear": partial(_nonlinear, progress),
+        "family": partial(_family, progress),
         "expert": partial(_expert, math.ceil(steps / 10), progress),
         "path": partial(_path, min(steps, 4000), progress),
         "ceiling": partial(_ceiling, math.ceil(steps / 60)),
@@ -65,11 +67,11 @@ def _write(out: str, rows: list[Row]) -> None:
     report = Report("Scaling")
     report.text(
         f"The tree has 16 leaves and a coefficient expert at every node, on {_SAMPLES} samples of "
-        "32 x 32. The jobs are the examples `nonlinear` and `family`, whole, with their verdicts "
-        "and reports. The large expert is one cycle network on 1,000 Darcy solutions of 65 x 65, "
-        "and its error is the mean on 128 others; only GPUs share one fit. Each time includes "
-        "starting and stopping Ray, and what the driver does alone. A ratio is the time of one "
-        "worker over that of two."
+        "32 x 32. The jobs are whole, with their verdicts and reports: nonlinear heat conduction "
+        "in 8,065 unknowns with the default settings, and the example `family`. The large expert "
+        "is one cycle network on 1,000 Darcy solutions of 65 x 65, and its error is the mean on "
+        "128 others; only GPUs share one fit. Each time includes starting and stopping Ray, and "
+        "what the driver does alone. A ratio is the time of one worker over that of two."
     )
     report.text(
         f"The large tree has {_MANY_LEAVES} leaves, for {_MANY_SAMPLES:,} solutions of Burgers' "
@@ -225,10 +227,21 @@ def _expert(steps: int, progress: Progress) -> list[Row]:
     ]
 
 
-def _job(example: str, case: str, target: float | None, progress: Progress) -> list[Row]:
-    config = job.read_config(example)
-    found = _compared(case, lambda runner, out: job.run(config, out, runner), target, progress)
-    return [row for row, _ in found]
+def _nonlinear(progress: Progress) -> list[Row]:
+    case = "a nonlinear family's job"
+    if importlib.util.find_spec("skfem") is None:
+        return [{"case": f"{case}, which needs scikit-fem"}]
+    config = job.Config.of(problem={"name": _HEAT}, coarse={})
+    return [row for row, _ in _compared(case, partial(_run_job, config), 1.7, progress)]
+
+
+def _family(progress: Progress) -> list[Row]:
+    work = partial(_run_job, job.read_config("family"))
+    return [row for row, _ in _compared("a linear family's job", work, None, progress)]
+
+
+def _run_job(config: job.Config, runner: Runner, out: str) -> None:
+    job.run(config, out, runner)
 
 
 def _overheads() -> list[Row]:

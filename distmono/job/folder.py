@@ -12,7 +12,7 @@ from distmono import files
 from distmono.core.errors import InputError
 from distmono.files import storage
 from distmono.files.storage import shown
-from distmono.job import data, hard, inputs, report, simulation, sweep
+from distmono.job import data, hard, inputs, report, schedule, simulation, sweep
 from distmono.job.config import Config
 from distmono.model import folder as model_folder
 from distmono.work.folders import clear_work
@@ -22,7 +22,9 @@ MODEL, WORK, CURVES, TIMES = "model", "work", "tensorboard", "seconds.json"
 _RECORD = "job.json"
 _SECTIONS = {"problem", "data", "mixture", "benchmark"}
 # The curves of one fit, in the folder of its stage.
-_CURVE = re.compile(r"(experts|correctors|routers?|\d+)/[^/]+/events\.out\.tfevents\.[^/]+")
+_CURVE = re.compile(
+    r"(experts|correctors|routers?|bases|time|\d+)/[^/]+/events\.out\.tfevents\.[^/]+"
+)
 
 Settings = dict[str, Any]
 
@@ -78,7 +80,8 @@ def _recorded(out: str) -> Settings | None:
 
 def _names(settings: Settings) -> list[str]:
     """What a job with these settings writes in its folder, beside its model."""
-    return [_RECORD, report.PAGE, report.RESULTS, WORK, CURVES, *_data_files(settings)]
+    always = [_RECORD, report.PAGE, report.RESULTS, schedule.RECORD, WORK, CURVES]
+    return [*always, *_data_files(settings)]
 
 
 def _data_files(settings: Settings) -> list[str]:
@@ -99,7 +102,7 @@ def _remove(settings: Settings, out: str) -> None:
     curves = files.join(out, CURVES)
     storage.remove_under(curves, [path for path in storage.walk(curves) if _CURVE.fullmatch(path)])
     storage.remove_if_empty(curves)
-    storage.remove_under(out, _data_files(settings))
+    storage.remove_under(out, [schedule.RECORD, *_data_files(settings)])
     remove_work(out)
     report.remove(out)
 

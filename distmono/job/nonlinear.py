@@ -3,20 +3,22 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from operator import call
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distmono import files
 from distmono.core.errors import ConvergenceWarning
-from distmono.job import folder, inputs
+from distmono.job import folder, inputs, schedule
 from distmono.job.config import Config
 from distmono.job.report import Report, Table
 from distmono.job.verdict import TEST_SEED
 from distmono.model.fitting import nonlinear_model
 from distmono.model.model import Model
 from distmono.problems import Nonlinear
-from distmono.solvers import Solution, solve
+from distmono.solvers import solve
 from distmono.work import remote
 from distmono.work.runner import Runner
 from distmono.work.timing import Stopwatch
@@ -37,10 +39,13 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
 
     table = problem.inputs.draw(config.benchmark.systems, TEST_SEED)
     rtol, facts = config.coarse.rtol, model.info()["accelerators"]["snapshots"]
-    with remote.using(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        solution, helped = _measured(problem, table, rtol=rtol, model=model)
-        _, unaided = _measured(problem, table, rtol=rtol)
-        _, alone = _measured(problem, table[:_SOLVED_ALONE], rtol=rtol, method="newton")
+    # Each is a task, with a core to itself while this process waits. The longest goes first.
+    works = [
+        partial(_measured, problem, table, rtol=rtol),
+        partial(_measured, problem, table, rtol=rtol, model=model),
+        partial(_measured, problem, table[:_SOLVED_ALONE], rtol=rtol, method="newton"),
+    ]
+    (_, unaided), (solution, helped), (_, alone) = runner.map("Timing solves", call, works)
     solves = [
         {"method": "with the model"} | helped,
         {"method": "with no model"} | unaided,
@@ -66,7 +71,9 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     report.text("Times and calls are for each system. The leaves' Jacobians are counted.")
     report.table(solves)
     sections = {"predictions": predictions, "solves": solves}
-    report.write(out, [{"section": name, **row} for name in sections for row in sections[name]])
+    rows = [{"section": name, **row} for name in sections for row in sections[name]]
+    schedule.section(report, rows, out)
+    report.write(out, rows)
     folder.remove_work(out)
     return summary
 
@@ -85,13 +92,20 @@ def counting(problem: Nonlinear, calls: Counter[str]) -> Nonlinear:
     return Nonlinear(*functions, problem.start, problem.parameters, outputs=problem.outputs)
 
 
+class _Answered(NamedTuple):
+    u: Any
+    outputs: Any
+    converged: Any
+
+
 def _measured(
     problem: Nonlinear, table: np.ndarray, **options: Any
-) -> tuple[Solution, dict[str, Any]]:
+) -> tuple[_Answered, dict[str, Any]]:
     calls = Counter[str]()
-    with Stopwatch() as watch:
+    quietly = warnings.catch_warnings(action="ignore", category=ConvergenceWarning)
+    with remote.using(None), quietly, Stopwatch() as watch:
         solution = solve(counting(problem, calls).system(table), **options)
-    return solution, {
+    return _Answered(solution.u, solution.outputs, solution.converged), {
         "systems": len(table),
         "converged": int(solution.converged.sum()),
         "ms": 1e3 * watch.seconds / len(table),
@@ -100,7 +114,7 @@ def _measured(
     }
 
 
-def _predictions(model: Model, table: np.ndarray, solution: Solution) -> Table:
+def _predictions(model: Model, table: np.ndarray, solution: _Answered) -> Table:
     """The errors of the model's instant answers, against the systems that converged."""
     good, rows = solution.converged, []
     for name, exact in (("u", solution.u.T), ("the outputs", solution.outputs)):

@@ -6,7 +6,18 @@ from typing import Any
 
 from distmono import files
 from distmono.hybrid.training import train_hybrid
-from distmono.job import data, figures, folder, inputs, leaves, nonlinear, response, sections, sweep
+from distmono.job import (
+    data,
+    figures,
+    folder,
+    inputs,
+    leaves,
+    nonlinear,
+    response,
+    schedule,
+    sections,
+    sweep,
+)
 from distmono.job.config import Config
 from distmono.job.report import Report, Table
 from distmono.job.verdict import VALIDATION_SEED, show_verdict, time_verdict
@@ -18,6 +29,7 @@ from distmono.problems import Family, LinearProblem
 from distmono.problems.problem import grid_of, grids_of, title
 from distmono.reduced.training import train_coarse
 from distmono.reduced.transient.training import train_transient
+from distmono.work import timeline
 from distmono.work.runner import Runner
 from distmono.work.timing import Stopwatch
 
@@ -31,6 +43,7 @@ _STAGES = {
 }
 
 
+@timeline.recording()
 def run(config: Config, out: str, runner: Runner) -> list[str]:
     """Run the job in the claimed folder `out`, and return its summary as sentences."""
     out, test = files.absolute(out), config.benchmark
@@ -79,6 +92,7 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
             transient = train_transient(trained, config.coarse, runner, work)
     model = Model(mono, problem, [one for one in (hybrid, coarse, transient) if one])
     if isinstance(problem, LinearProblem):
+        runner.expect(1)  # The workers stay, to time the verdict.
         validation = problem.system(**validated.draw(systems, VALIDATION_SEED))
         model = model.judged(validation, sorted(tolerances, reverse=True))
     saved = files.join(out, folder.MODEL)
@@ -105,11 +119,12 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     report.heading("Wall time of each stage")
     report.table([{"stage": _STAGES[name], "seconds": spent} for name, spent in seconds.items()])
     if isinstance(problem, LinearProblem):
-        verdict = time_verdict(model, tested, systems, seconds)
+        verdict = time_verdict(model, tested, systems, seconds, runner)
         rows += [{"section": "verdict", **row} for row in verdict]
         summary += show_verdict(report, "Verdict: does learning pay?", verdict, systems)
         if paying := [row for row in verdict if row["breaks even after"] != "never"]:
             report.figure(figures.break_even(paying), "Total time against the number of solves")
+    schedule.section(report, rows, out)
     report.write(out, rows)
     folder.remove_work(out)
     return summary

@@ -5,13 +5,16 @@ import statistics
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from operator import call
+from typing import Any, NamedTuple
 
 from distmono.core.errors import ConvergenceWarning
 from distmono.job.contest import Contest, cpu_threads
 from distmono.job.report import Report, Table
 from distmono.model.model import Model
 from distmono.solvers import Solution, solve
+from distmono.work.local_runner import LocalRunner
+from distmono.work.runner import Runner
 from distmono.work.timing import take_turns
 
 # Training hashes its seeds, so it never draws the systems that these two give.
@@ -28,60 +31,83 @@ _HELPERS = {
 
 
 def time_verdict(
-    model: Model, problem: Any, systems: int, stage_seconds: Mapping[str, float]
+    model: Model,
+    problem: Any,
+    systems: int,
+    stage_seconds: Mapping[str, float],
+    runner: Runner | None = None,
 ) -> Table:
     """Time solves on one thread with the model, without it and by the best peer.
 
     The table has a row for each tolerance that the model was judged at. `problem` draws the
-    systems, which training must not have seen.
+    systems, which training must not have seen. Each tolerance is a task of the `runner`, which has
+    a core to itself while this process waits.
     """
-    rows = []
     fields = Contest(problem, {}).fields(systems, TEST_SEED)
-    matrix = problem.system(**fields).matrix
+    matrix, winners = problem.system(**fields).matrix, model.verdicts["cpu"].winners
+    works: list[Any] = [partial(_raced, model, problem, fields, rtol) for rtol in winners]
     # On a definite problem in 3D, one factorisation takes as long as a hundred multigrid solves.
+    # It takes the same time at any tolerance, so it is timed once.
     tries_factors = not matrix.definite or len(matrix.shape) < 3
+    if tries_factors:
+        works.append(partial(_peer, problem, "SuperLU", fields, next(iter(winners))))
+    races = list((runner or LocalRunner()).map("Timing the verdict", call, works))
+    factors = {"SuperLU": races.pop()} if tries_factors else {}
 
-    def run(rtol: float, helper: Model | None) -> Solution:
-        return solve(problem.system(**fields), rtol=rtol, model=helper)
-
-    with cpu_threads(1):
-        peers: dict[str, float] = {}
-        for rtol, path in model.verdicts["cpu"].winners.items():
-            if matrix.definite:
-                peers["pyamg"] = _peer(problem, "pyamg", fields, rtol)
-            # A factorisation takes the same time at any tolerance, so it is timed once.
-            if tries_factors and "SuperLU" not in peers:
-                peers["SuperLU"] = _peer(problem, "SuperLU", fields, rtol)
-            peer = min(peers, key=peers.__getitem__)
-            works = {"without": partial(run, rtol, None), "with": partial(run, rtol, model)}
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                without, helped = take_turns(works).values()
-            classical, learned = without.seconds / systems, helped.seconds / systems
-            untrained = min(classical, peers[peer])
-            stages = set(path or stage_seconds) - {"benchmark"}
-            if "mixture" in stages:
-                stages.add("data")
-            training = sum(spent for stage, spent in stage_seconds.items() if stage in stages)
-            breaks_even: int | str = "never"
-            if path is not None and learned < untrained:
-                breaks_even = math.ceil(training / (untrained - learned))
-            rows.append(
-                {
-                    "rtol": rtol,
-                    "path": path.name if path else "classical",
-                    "ms with model": 1e3 * learned,
-                    "ms without": 1e3 * classical,
-                    "best peer": peer,
-                    "ms peer": 1e3 * peers[peer],
-                    "speed-up": untrained / learned,
-                    "converged": int(helped.result.converged.sum()),
-                    "training seconds": training,
-                    "breaks even after": breaks_even,
-                }
-            )
+    rows = []
+    for (rtol, path), race in zip(winners.items(), races, strict=True):
+        peers = race.peers | factors
+        peer = min(peers, key=peers.__getitem__)
+        classical, learned = race.without / systems, race.helped / systems
+        untrained = min(classical, peers[peer])
+        stages = set(path or stage_seconds) - {"benchmark"}
+        if "mixture" in stages:
+            stages.add("data")
+        training = sum(spent for stage, spent in stage_seconds.items() if stage in stages)
+        breaks_even: int | str = "never"
+        if path is not None and learned < untrained:
+            breaks_even = math.ceil(training / (untrained - learned))
+        rows.append(
+            {
+                "rtol": rtol,
+                "path": path.name if path else "classical",
+                "ms with model": 1e3 * learned,
+                "ms without": 1e3 * classical,
+                "best peer": peer,
+                "ms peer": 1e3 * peers[peer],
+                "speed-up": untrained / learned,
+                "converged": race.converged,
+                "training seconds": training,
+                "breaks even after": breaks_even,
+            }
+        )
     return rows
 
 
+class _Race(NamedTuple):
+    """The seconds for a batch `without` the model and `helped` by it, and a system's by `peers`."""
+
+    without: float
+    helped: float
+    converged: int
+    peers: dict[str, float]
+
+
+@cpu_threads(1)
+def _raced(model: Model, problem: Any, fields: dict[str, Any], rtol: float) -> _Race:
+    def run(helper: Model | None) -> Solution:
+        return solve(problem.system(**fields), rtol=rtol, model=helper)
+
+    peers = {}
+    if problem.system(**fields).matrix.definite:
+        peers["pyamg"] = _peer(problem, "pyamg", fields, rtol)
+    works = {"without": partial(run, None), "with": partial(run, model)}
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        without, helped = take_turns(works).values()
+    return _Race(without.seconds, helped.seconds, int(helped.result.converged.sum()), peers)
+
+
+@cpu_threads(1)
 def _peer(problem: Any, name: str, fields: dict[str, Any], rtol: float) -> float:
     """Seconds a system with the peer's best setting, over as many systems as time allows."""
     contest = Contest(problem, {}, rtol=rtol)

@@ -1,5 +1,6 @@
 """The training solves, made in pieces that are kept, so that a stopped run resumes."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from distmono.solvers.newton.router import NewtonRouter
 from distmono.solvers.newton.steps import SOLVED
 from distmono.solvers.newton.sweep import Sweep, SweepOptions
 from distmono.solvers.newton.system import Primer
+from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import Runner
 
 _PIECE = 16  # systems in a task
@@ -56,6 +58,11 @@ class _PieceSolver:
         files.write_arrays(file, {"u": u, "start": start, "residuals": residuals})
 
 
+def most_pieces(count: int) -> int:
+    """About how many pieces the last round of `count` systems has, which is the largest."""
+    return math.ceil(count * (1 - 1 / _GROWTH) / _PIECE)
+
+
 def solve_all(
     equations: Equations, table: np.ndarray, rtol: float, runner: Runner, folder: str
 ) -> TrainingSet:
@@ -72,7 +79,8 @@ def solve_all(
         new = {files.join(folder, f"{rows[part[0]]}.npz"): rows[part] for part in parts}
         missing = [(file, table[own]) for file, own in new.items() if not files.exists(file)]
         solver = _PieceSolver(equations, rtol, found.primer if found else None)
-        list(runner.map("Solving snapshots", solver, missing))
+        # The first round is one piece, which this process solves while the workers start.
+        list((runner if found else LocalRunner()).map("Solving snapshots", solver, missing))
         pieces, done = pieces | new, done + len(rows)
         found = _gathered(equations, table, order, pieces)
     assert found is not None

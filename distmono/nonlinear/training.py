@@ -43,6 +43,7 @@ def train_nonlinear(
     stay in `work` until they are saved.
     """
     equations, count = problem.equations, sample_count(settings)
+    runner.expect(solving.most_pieces(count))
     table = problem.inputs.draw(count, sources.own_seed((settings.seed, SEED_STREAM)))
     identity = problem.inputs, table, settings.rtol, solving.probe(equations, table)
     folder = files.join(files.absolute(work), work_name("snapshots", *identity))
