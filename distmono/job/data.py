@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from distmono.job.report import Table
 from distmono.job.verdict import TEST_SEED
 from distmono.mixture.training.pairs import Data, Pairs, open_pairs
 from distmono.mixture.training.settings import MixtureSettings
+from distmono.mixture.training.steps import Steps
 from distmono.pipelines import generation
 from distmono.work.runner import Runner
 
@@ -46,7 +48,7 @@ def check(config: Config, out: str) -> None:
     for excerpt in excerpts_of(config.data):
         if resolved(excerpt.path) == resolved(files.join(out, PAIRS)):
             raise InputError(f"the job would replace its own data, {PAIRS}; choose another --out")
-        with open_pairs(excerpt, mixture.x, mixture.y) as pairs:
+        with pairs_in(excerpt, mixture) as pairs:
             pairs.picked(mixture.picked, range(1))
             if mixture.groups:
                 pairs.groups(mixture.groups)
@@ -64,7 +66,11 @@ def gather(
     assert mixture
     pairs, failures = files.join(out, PAIRS), files.join(out, FAILURES)
     if not data.is_own:
-        keys = {"x": mixture.x or problem.pair[0], "y": mixture.y or problem.pair[1]}
+        keys: dict[str, Any] = {}
+        if not mixture.trajectories:
+            keys = {"x": mixture.x or problem.pair[0], "y": mixture.y or problem.pair[1]}
+        elif data.hard:
+            raise InputError("hard samples are chosen among pairs, so leave out trajectories")
         if data.hard and not files.exists(pairs):
             hard.generate(problem, data, mixture.model_copy(update=keys), pairs, work, runner)
         elif not files.exists(pairs):
@@ -79,17 +85,19 @@ def gather(
         simulation.simulate(data, pairs, failures, work, runner)
     elif len(excerpts) > 1:
         _join(excerpts, mixture, pairs)
-    with open_pairs(whole, mixture.x, mixture.y) as found:
-        if len(found) < 10:
-            raise InputError(f"a job needs 10 samples or more, and there are {len(found)}")
-        cut = len(found) - min(count, len(found) // 10)
+    with pairs_in(whole, mixture) as found:
+        _, stored, length = _stored(found)
+        if (samples := len(found) // length) < 10:
+            raise InputError(f"a job needs 10 samples or more, and there are {samples}")
+        cut = samples - min(count, samples // 10)
         if mixture.groups:
-            cut = _between_groups(found.groups(mixture.groups).numpy(), cut, mixture.groups)
+            groups = found.groups(mixture.groups)[::length].numpy()
+            cut = _between_groups(groups, cut, mixture.groups)
     return Gathered(
         data.simulator or ", ".join(files.storage.name_of(path) for path in data.files),
         replace(whole, samples=(0, cut)),
         {"x": list(found.x), "y": found.y},
-        partial(_read, replace(whole, samples=(cut, None)), [*found.x, found.y]),
+        partial(_read, replace(whole, samples=(cut, None)), stored),
         files.read_json(failures) if data.simulator else [],
     )
 
@@ -104,12 +112,24 @@ def excerpts_of(data: DataSection) -> list[files.Excerpt]:
     ]
 
 
+def pairs_in(data: Data, mixture: MixtureSettings) -> AbstractContextManager[Pairs]:
+    return open_pairs(data, mixture.x, mixture.y, stepping=mixture.stepping)
+
+
+def _stored(pairs: Pairs) -> tuple[Any, list[str], int]:
+    """The file's own arrays, those of them that hold the pairs, and the pairs in one sample."""
+    if isinstance(pairs.arrays, Steps):
+        return pairs.arrays.arrays, list(pairs.x), pairs.arrays.length
+    return pairs.arrays, [*pairs.x, pairs.y], 1
+
+
 def blocks(pairs: Pairs, mixture: MixtureSettings) -> Iterator[Fields]:
-    """Yield, a few samples at a time, the pairs and the labels that go with each sample."""
+    """Yield, a few samples at a time, the pairs or runs and the labels that go with each."""
     labels = [key for key in (mixture.groups, mixture.picked) if key]
-    for span in pairs.spans(2**26):
+    arrays, keys, length = _stored(pairs)
+    for span in pairs.spans(2**26 / length, range(len(pairs) // length)):
         rows = slice(span.start, span.stop)
-        yield {key: pairs.arrays.read(key, rows) for key in (*pairs.x, pairs.y, *labels)}
+        yield {key: arrays.read(key, rows) for key in (*keys, *labels)}
 
 
 def _between_groups(groups: np.ndarray, cut: int, key: str) -> int:
@@ -137,8 +157,8 @@ def _join(excerpts: Sequence[files.Excerpt], mixture: MixtureSettings, out: str)
     """Write the pairs of several files as one data set, in double precision."""
     with files.array_writer(out) as writer:
         for excerpt in excerpts:
-            with open_pairs(excerpt, mixture.x, mixture.y) as pairs:
+            with pairs_in(excerpt, mixture) as pairs:
                 for block in blocks(pairs, mixture):
-                    for key in (*pairs.x, pairs.y):
+                    for key in _stored(pairs)[1]:
                         block[key] = block[key].astype(np.result_type(block[key], float))
                     writer.append(block)

@@ -39,6 +39,16 @@ def samples(mono: MoNO, data: Mapping[str, Any]) -> Figure:
     return figure
 
 
+def horizon(by_step: Sequence[Mapping[str, Any]]) -> Figure:
+    figure = Figure((8, 4), layout="constrained")
+    axes, steps = figure.subplots(), [row["step"] for row in by_step]
+    for kind in ("worst", "mean", "median"):
+        axes.semilogy(steps, [row[f"{kind}_error"] for row in by_step], label=kind)
+    axes.set(xlabel="steps from the start", ylabel="relative L2 error")
+    axes.legend()
+    return figure
+
+
 def draw_at(axes: Axes, points: np.ndarray, field: torch.Tensor, title: str) -> None:
     """Draw a field over its `points` in the plane: if complex, at the phase of its peak."""
     values = as_numpy(field)

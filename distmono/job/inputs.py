@@ -15,7 +15,6 @@ from distmono.files.storage import shown
 from distmono.job import data, hard, simulation
 from distmono.job.comparison import differing_array
 from distmono.job.config import Config
-from distmono.mixture.training.pairs import open_pairs
 from distmono.nonlinear import solving
 from distmono.pipelines import generation
 from distmono.work.fingerprints import fingerprint
@@ -75,7 +74,7 @@ def _fingerprints(config: Config, problem: Any) -> dict[str, str]:
     found = {"a matrix or an array of the family": fingerprint(problems.contents(problem))}
     for excerpt in data.excerpts_of(config.data):
         assert config.mixture
-        with open_pairs(excerpt, config.mixture.x, config.mixture.y) as pairs:
+        with data.pairs_in(excerpt, config.mixture) as pairs:
             found[shown(excerpt.path)] = fingerprint(data.blocks(pairs, config.mixture))
     return found
 

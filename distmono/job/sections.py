@@ -35,7 +35,7 @@ def failures(report: Report, rows: Table, failed: Table) -> list[str]:
 
 def predictions(report: Report, rows: Table, model: Model, unseen: Mapping[str, Any]) -> list[str]:
     info, errors = model.info(), evaluate(model, unseen)
-    by_leaf = errors.pop("by_leaf")
+    by_leaf, by_channel, by_step = (errors.pop(f"by_{k}", []) for k in ("leaf", "channel", "step"))
     leaves = f"{info['leaves']} {'leaf' if info['leaves'] == 1 else 'leaves'}"
     summary = (
         f"predict: {errors['mean_error']:.1%} mean error on {errors['samples']} unseen inputs, "
@@ -44,11 +44,16 @@ def predictions(report: Report, rows: Table, model: Model, unseen: Mapping[str, 
     report.heading("Instant answers: the mixture")
     report.sentence(summary, "The tree keeps a split only where held-out data says that it helps.")
     report.text(" ".join(info["assumed"]))
-    report.figure(
-        figures.samples(model.mixture(), unseen),
-        "The best, a middling and the worst prediction, with their errors",
-    )
-    report.table([{name.replace("_", " "): v for name, v in row.items()} for row in by_leaf])
+    if by_step:
+        report.figure(figures.horizon(by_step), "The error of roll-outs against their length")
+        rows += [{"section": "roll-out", **row} for row in by_step]
+    else:
+        report.figure(
+            figures.samples(model.mixture(), unseen),
+            "The best, a middling and the worst prediction, with their errors",
+        )
+    for table in filter(None, (by_leaf, by_channel)):
+        report.table([{name.replace("_", " "): v for name, v in row.items()} for row in table])
     rows.append({"section": "mixture", **errors})
     return [summary]
 

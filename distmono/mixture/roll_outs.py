@@ -30,6 +30,14 @@ def stepper_of(mono: MoNO, steps: int) -> TimeStepper:
     return mono.stepper
 
 
+def check_inputs(mono: MoNO, x: Any, steps: int) -> None:
+    """Refuse inputs that `roll_out` would refuse at any step, without asking an expert."""
+    forcing, state = stepper_of(mono, steps).forcing, mono.source.named(x)[0]
+    at = inputs_at(x if hasattr(x, "keys") else {}, forcing, steps)
+    for step in range(steps if forcing else 1):
+        mono.source.encode(mono.source.arrange(at(step) | {mono.source.keys[0]: state}))
+
+
 def roll_out(
     mono: MoNO, x: Any, steps: int, judged: bool = True, device: Device = "auto"
 ) -> Prediction:

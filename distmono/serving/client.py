@@ -37,11 +37,14 @@ class Client:
         self._idle: list[http.client.HTTPConnection] = []
         self._lock = threading.Lock()
 
-    def predict(self, x: Any, *, field: bool = True) -> dict[str, np.ndarray]:
+    def predict(
+        self, x: Any, *, field: bool = True, steps: int | None = None
+    ) -> dict[str, np.ndarray]:
         """Return `y`, `leaf`, `unfamiliar` and, if the model has bounds, `error` for each sample.
 
         A model of several inputs, or of named parameters, takes a mapping, in which a lone number
         counts for every sample. If `field` is false, a family's `outputs` take the place of `y`.
+        With `steps`, a time stepper is rolled out.
         """
         named = self._by_name(x)
         given = {"x": x} if named is None else named
@@ -55,6 +58,8 @@ class Client:
         samples = max(counts, default=1)
         arrays = {name: a if a.ndim else np.full(samples, a) for name, a in arrays.items()}
         options = {} if field else {"field": np.array(False)}
+        if steps is not None:
+            options["steps"] = _array(steps, "steps")
         return self._post("/v1/predict", _with_options(arrays, options), bodies.ARROW)
 
     def solve(self, *, parameters: Any = None, **fields: Any) -> dict[str, np.ndarray]:

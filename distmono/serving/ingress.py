@@ -1,6 +1,7 @@
 """The HTTP ingress deployment. It assigns inputs to leaves and picks the model version."""
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
@@ -84,6 +85,8 @@ class Ingress:
         asked = requests.checked_inputs(fields, self.version.model, self._settings.limits)
         if derivative:
             return await self._with_one_version(partial(self._differentiate, asked, derivative))
+        if asked.steps:
+            return await self._with_one_version(partial(self._roll_out, asked))
         layout = sorted((name, x.shape[1:], x.dtype.str) for name, x in asked.x.items())
         return await self._batcher.submit((asked.field, *layout), asked, asked.values)
 
@@ -136,6 +139,11 @@ class Ingress:
         leaf, _ = await asyncio.to_thread(version.model.assign, asked.x)
         pool = self._pools[leaf[0] % len(self._pools)]
         return await call(pool, version.reference, asked.x, leaf, asked.field, derivative)
+
+    async def _roll_out(self, asked: Predict, version: Version) -> Fields:
+        """Roll out on one pool. The leaves change with each step, so any pool will do."""
+        pool = random.choice(self._pools).options(method_name="roll_out")
+        return await call(pool, version.reference, asked.x, asked.steps)
 
     async def _dispatch(self, x: Fields, field: bool, version: Version) -> Fields:
         """Make one call to each pool that holds a leaf of the batch."""

@@ -96,6 +96,26 @@ class ExpertPool(_Backend):
 
         return await self._in_turn(work)
 
+    async def roll_out(self, version: Reference, x: Fields, steps: int) -> Fields:
+        """Return a time stepper's roll-out, and stop it if the call is cancelled."""
+        abandoned = threading.Event()
+
+        def check() -> None:
+            if abandoned.is_set():
+                raise TooSlow
+
+        def work() -> Fields:
+            predictor = self._model(version).predicting()
+            predictor.check_steps(steps, x)
+            with reading_model(), stopping.checking(check):
+                answer = predictor.answer(x, Wanted(device=self._device, steps=steps))
+            return as_fields(answer.arrays())
+
+        try:
+            return await self._in_turn(work)
+        finally:
+            abandoned.set()
+
 
 class SolverPool(_Backend):
     """Runs a whole solve, with the experts and the learned corrector in this process.

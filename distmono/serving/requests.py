@@ -39,6 +39,7 @@ class Predict(NamedTuple):
     x: Fields
     field: bool
     values: int
+    steps: int | None = None
 
 
 class Solve(NamedTuple):
@@ -64,7 +65,7 @@ class Solve(NamedTuple):
 def checked_inputs(fields: Fields, model: Model, limits: Limits) -> Predict:
     predictor = model.predicting()
     names = predictor.request_names(list(fields))
-    _check_names(fields, names, [] if "field" in names else ["field"])
+    _check_names(fields, names, [name for name in ("field", "steps") if name not in names])
     field = "field" in names or _flag(fields, "field", default=True)
     predictor.output(field)
     x = predictor.batch({name: fields[name] for name in names})
@@ -73,9 +74,13 @@ def checked_inputs(fields: Fields, model: Model, limits: Limits) -> Predict:
         if len(array) != len(x[first]):
             raise InputError(f"{name} has {len(array)} samples, but {first} has {len(x[first])}")
         _check_size(name, len(array), array.shape[1:], own_axes, limits)
-    values = predictor.values(x, field)
+    values, steps = predictor.values(x, field), None
+    if "steps" in fields and "steps" not in names:
+        steps = _steps(fields, "steps", limits)
+        predictor.check_steps(steps)
+        values *= steps
     _check_at_most(first, "values to predict", values, limits.predict_values)
-    return Predict(x, field, values)
+    return Predict(x, field, values, steps)
 
 
 def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
@@ -197,10 +202,15 @@ def _joinable(solve: Solve, problem: Any) -> Solve:
     return solve._replace(rows=rows, lone=lone)
 
 
-def _question(fields: Fields, limits: Limits) -> Question:
-    steps = _positive(fields, "max_steps", limits.steps)
+def _steps(fields: Fields, name: str, limits: Limits) -> int:
+    steps = _positive(fields, name, limits.steps)
     if steps % 1 or steps > limits.steps:
-        raise InputError(f"max_steps must be a whole number up to {limits.steps}, not {steps:g}")
+        raise InputError(f"{name} must be a whole number up to {limits.steps}, not {steps:g}")
+    return int(steps)
+
+
+def _question(fields: Fields, limits: Limits) -> Question:
+    steps = _steps(fields, "max_steps", limits)
     times, dt = fields.get("times"), _positive(fields, "dt", 1) if "dt" in fields else None
     if times is not None:
         _check_at_most("times", "entries", times.size, limits.steps)
@@ -211,7 +221,7 @@ def _question(fields: Fields, limits: Limits) -> Question:
     wanted["field"] = _flag(fields, "field", default=True)
     moments = None if times is None else times.ravel().tolist()
     return Question(
-        _positive(fields, "rtol", 1e-8), max_steps=int(steps), times=moments, dt=dt, **wanted
+        _positive(fields, "rtol", 1e-8), max_steps=steps, times=moments, dt=dt, **wanted
     )
 
 

@@ -56,7 +56,7 @@ def routes(service: Service, limits: Limits) -> FastAPI:
         return Response(body, media_type=kind, headers={"X-Model-Version": version})
 
     keeping = {"field": {"type": "boolean", "default": True}}
-    inputs = dict.fromkeys(["x", *TABLES], _ARRAY) | keeping
+    inputs = dict.fromkeys(["x", *TABLES], _ARRAY) | keeping | {"steps": {"type": "integer"}}
 
     @app.post("/v1/predict", **_described(inputs, ["y", "outputs", "leaf", "unfamiliar", "error"]))
     async def predict(request: Request) -> Response:

@@ -3,8 +3,8 @@
 A regression on the validation samples predicts the logarithm of the error from a few features. The
 calibration samples, which chose nothing else, then say how far above that prediction nine errors in
 ten stay. The guarantee needs only that new inputs are drawn as those were; the regression makes the
-bound tight. Where samples come in groups, only the groups need be drawn alike, and each counts as
-one sample.
+bound tight. Where samples come in groups, only the groups need be drawn alike. Each counts as one
+sample if its errors are alike, and as more if they differ, which makes the coverage approximate.
 """
 
 from collections.abc import Sequence
@@ -98,11 +98,23 @@ def _gathered(leaves: Sequence[Errors]) -> tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def quantile(scores: Tensor, groups: Tensor) -> float | None:
-    """The order statistic that a new group's score stays under with probability `COVERAGE` or more.
+    """The order statistic that a new group's score stays under with probability `COVERAGE`.
 
-    Each group has a weight of one, which its samples share, and so has the new one.
+    Each group has a weight of one, which its samples share. The new one has as much if the scores
+    within a group are equal, and less as they are less alike.
     """
     scores, order = scores.sort()
     _, group, sizes = groups[order].unique(return_inverse=True, return_counts=True)
-    enough = (1 / sizes.double())[group].cumsum(0) >= COVERAGE * (len(sizes) + 1) - 1e-9
-    return float(scores[enough][0]) if enough.any() else None
+    if len(sizes) < COVERAGE * (len(sizes) + 1) - 1e-9:
+        return None
+    total = len(sizes) + _share_between_groups(scores, group, sizes)
+    return float(scores[(1 / sizes.double())[group].cumsum(0) >= COVERAGE * total - 1e-9][0])
+
+
+def _share_between_groups(scores: Tensor, group: Tensor, sizes: Tensor) -> float:
+    """The share of the variance of being among the highest sorted `scores` that groups explain."""
+    if len(sizes) == len(scores):
+        return 1.0
+    high = (scores >= scores[int(COVERAGE * len(scores))]).double()
+    means = torch.zeros(len(sizes), dtype=high.dtype).index_add_(0, group, high) / sizes
+    return float((means.var() / high.var()).nan_to_num(1, 1).clamp_max(1))

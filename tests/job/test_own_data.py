@@ -1,5 +1,6 @@
 """Jobs on the user's own files and simulator."""
 
+import csv
 import json
 
 import numpy as np
@@ -149,3 +150,17 @@ def test_a_bad_source_is_refused_before_any_work(data, others, message, tmp_path
         main(["run", str(tmp_path / "job.yaml"), "--out", str(tmp_path / "out")])
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_job_on_trajectories_reports_the_error_of_roll_outs(tmp_path):
+    for seed in (0, 1):
+        start, rate = np.random.default_rng(seed).uniform(1, 2, (2, 20))
+        u = start[:, None] * np.exp(-0.1 * rate[:, None] * np.arange(5))
+        np.savez(tmp_path / f"{seed}.npz", u=u, rate=rate)
+    mixture = {"trajectories": "u", "x": "rate", "expert": "interpolant"}
+    run(configured(tmp_path, {"files": ["0.npz", "1.npz"]}, mixture=mixture), tmp_path / "out")
+    assert "roll-outs against their length" in (tmp_path / "out/report.html").read_text()
+    with open(tmp_path / "out/results.csv") as table:
+        rows = [row for row in csv.DictReader(table) if row["section"] == "roll-out"]
+    assert [row["step"] for row in rows] == ["1", "2", "3", "4"]
+    assert float(rows[-1]["mean_error"]) < 1e-3

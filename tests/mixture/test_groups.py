@@ -117,11 +117,13 @@ def test_bad_labels_are_named(labels, message):
         dm.fit({"x": np.eye(4, 8), "y": np.eye(4, 8), "run": labels}, groups="run")
 
 
-def test_a_bound_from_few_large_groups_covers_new_groups():
+@pytest.mark.parametrize("within", [0, 1, 10])
+def test_a_bound_from_few_large_groups_covers_new_groups(within):
     generator, covered = torch.Generator().manual_seed(0), []
 
     def draw(groups):
         errors = torch.randn(groups, generator=generator).exp().repeat_interleave(30)
+        errors = errors * (within * torch.randn(len(errors), generator=generator) / 2).exp()
         return bounds.Errors(errors, torch.zeros(len(errors), 1), torch.arange(len(errors)) // 30)
 
     for _ in range(200):

@@ -38,7 +38,10 @@ def served(folder, port, **limits):
             calls.append(name)
             return asyncio.ensure_future(deployment(*arguments))
 
-        return SimpleNamespace(remote=remote)
+        def options(method_name):
+            return handle(name, getattr(deployment, method_name))
+
+        return SimpleNamespace(remote=remote, options=options)
 
     async def stop():
         await service._listener.close()
@@ -126,9 +129,29 @@ def test_a_predictor_from_outside_is_saved_applied_to_files_and_served(
             dm.Client(url).predict(np.ones((2, 3)))
         with pytest.raises(dm.InputError, match="keeps only outputs"):
             dm.Client(url).predict(x, field=False)
+        with pytest.raises(dm.InputError, match="fitted to trajectories"):
+            dm.Client(url).predict(x, steps=2)
         model = umbridge.HTTPModel(url, "predict")
         assert model([[1.0, 2.0]]) == [[3, 6]]
         assert model.gradient(0, 0, [[-1.0, 2.0]], [1.0, 0.0]) == [2, 0]
+
+
+def test_a_time_stepper_is_rolled_out_over_http(tmp_path, free_port):
+    push = np.random.default_rng(0).uniform(-1, 1, (70, 3))
+    u = np.cumsum(np.pad(push, [(0, 0), (1, 0)]), axis=1) + np.linspace(4, 6, 70)[:, None]
+    model = dm.fit({"u": u, "push": push}, trajectories="u", x="push", expert="interpolant")
+    model.save(tmp_path / "model")
+    x = {"u": u[:5, 0], "push": push[:5]}
+    with served(tmp_path / "model", free_port(), steps=10, predict_values=100) as (url, _):
+        client = dm.Client(url)
+        answer = client.predict(x, steps=3)
+        np.testing.assert_allclose(answer["y"], u[:5, 1:], atol=1e-3)
+        np.testing.assert_array_equal(answer["error"], model.answer(x, steps=3).error)
+        for steps, message in ((4, "4 times or more"), (11, "up to 10"), (0, "positive")):
+            with pytest.raises(dm.InputError, match=message):
+                client.predict(x, steps=steps)
+        with pytest.raises(dm.InputError, match="values to predict"):
+            client.predict({"u": u[:20, 0], "push": push[:20]}, steps=3)
 
 
 OUTSIDE, INSIDE, MASS = Membrane(12).family().matrices

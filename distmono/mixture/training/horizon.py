@@ -11,7 +11,7 @@ from distmono.mixture import MoNO
 from distmono.mixture.roll_outs import errors_by_step
 from distmono.mixture.stepper import TimeStepper
 from distmono.mixture.training.pairs import Data, open_pairs
-from distmono.mixture.training.roles import CALIBRATION, Grouping
+from distmono.mixture.training.roles import VALIDATION, Grouping
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.steps import Steps
 from distmono.trees import bounds
@@ -24,7 +24,8 @@ def as_stepper(
 ) -> MoNO:
     """The mixture with its `TimeStepper`, if it was fitted to trajectories.
 
-    The bound after each step is the conformal quantile of the calibration runs' errors there.
+    The bound after each step is the conformal quantile of the held-out runs' errors there. No
+    choice was made by those errors, so the validation runs count too.
     """
     if settings.stepping is None or grouping is None:
         return mono
@@ -33,8 +34,8 @@ def as_stepper(
         assert isinstance(steps, Steps)
         mono = replace(mono, stepper=TimeStepper(steps.forcing))
         firsts = slice(None, None, steps.length)
-        runs = (grouping.role[firsts] == CALIBRATION).nonzero()[:_MOST_RUNS, 0]
-        if not len(runs):
+        runs = (grouping.role[firsts] >= VALIDATION).nonzero()[:_MOST_RUNS, 0]
+        if mono.bound is None:
             return mono
         at_once = math.ceil(len(pairs.spans(settings.memory_mb * 2**20 / 16)[0]) / steps.length)
         names = dict(zip(mono.source.keys, pairs.x, strict=True))

@@ -28,6 +28,7 @@ _FEW_SAMPLES = 16 * FEWEST  # With fewer, too few are held out to tell two netwo
 _USELESS = 0.95  # the share of the training mean's error above which nothing was learned
 _FEWEST_TO_REFUSE = 4  # validation samples
 _TRIAL_SHARE = 0.08  # of a budget
+_FINE = 0.02  # an error in a trial that a full fit takes to a few thousandths
 _ROUND_OFF = 1e-5
 # Against an interpolant with this share of a network's error, none larger is tried.
 _HOPELESS = 0.1
@@ -37,6 +38,7 @@ class Entrant(NamedTuple):
     """A kind and size of expert that competes in the trials.
 
     It wins if its error is under `margin` times the best so far, which pays for its greater cost.
+    Once that best is fine, time and size weigh more, and it must be under `fine_margin` times too.
     It is not tried if the best error is already under `needless`. `schedule` overrides fields of
     the training schedule for its trial. An entrant with an empty one would learn too little in a
     trial, so it wins if a smaller one of its kind has won.
@@ -48,6 +50,7 @@ class Entrant(NamedTuple):
     schedule: Mapping[str, Any]
     margin: float
     needless: float = 0.0
+    fine_margin: float = 1.0
 
 
 _SMALL = {"rank": 20, "output_rank": 16, "width": 52}
@@ -55,7 +58,7 @@ _LARGE = {"rank": 64, "output_rank": 64, "width": 128}
 _BRISK = {"steps": 500, "batch_size": 4, "learning_rate": 6e-3}
 ENTRANTS = (
     Entrant("small coefficient", "coefficient", _SMALL, {"steps": 300}, 1),
-    Entrant("large coefficient", "coefficient", _LARGE, {"steps": 300}, 0.7, 0.005),
+    Entrant("large coefficient", "coefficient", _LARGE, {"steps": 300}, 0.8, 0.005, 0.5),
     Entrant("small cycle", "cycle", {"width": 16, "cycles": 1}, _BRISK, 0.9, 0.01),
     Entrant("large cycle", "cycle", {}, {}, 1, 0.005),
 )
@@ -104,8 +107,10 @@ def choose_expert(
     for entrant in filter(is_worth_trying, ENTRANTS[1:]):
         if entrant.schedule:
             errors[entrant.name] = next(error for one, error in results if one is entrant)
-            if errors[entrant.name] < entrant.margin * best:
-                winner, best = entrant, errors[entrant.name]
+            margin = min(entrant.margin, entrant.fine_margin if best < _FINE else 1)
+            if errors[entrant.name] < margin * best:
+                winner = entrant
+            best = min(best, errors[entrant.name])
         elif winner.kind == entrant.kind:
             winner = entrant
     # With few samples a network has learned all that it will in its trial.

@@ -14,7 +14,7 @@ from distmono.core.arrays import Fields
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
 from distmono.mixture import Encoding, MoNO
-from distmono.mixture.roll_outs import roll_out, stepper_of
+from distmono.mixture.roll_outs import check_inputs, roll_out, stepper_of
 from distmono.model.exporting.mixture import export
 from distmono.model.predictors import mixture_files
 from distmono.model.predictors.mixture_guess import MixtureGuess
@@ -71,8 +71,10 @@ class MixturePredictor(Predictor):
             )
         return roll_out(mono, x, wanted.steps, wanted.judged, wanted.device)
 
-    def check_steps(self, steps: int) -> None:
+    def check_steps(self, steps: int, x: Any = None) -> None:
         stepper_of(self.mono, steps)
+        if x is not None:
+            check_inputs(self._taking(x), x, steps)
 
     def _taking(self, x: Any) -> MoNO:
         """The mixture whose messages call a lone input what the caller does."""
@@ -96,7 +98,9 @@ class MixturePredictor(Predictor):
     def values(self, x: Fields, field: bool = True) -> int:
         arrays = [x[name] for name in self.request_names(list(x))]
         # An output that shares an input's axes grows with it.
-        growth = max(one[0].size / port.size for one, port in zip(arrays, self.inputs, strict=True))
+        forcing = self.mono.stepper.forcing if self.mono.stepper else ()
+        given = zip(arrays, self.inputs, strict=True)
+        growth = max(one[0].size / port.size for one, port in given if port.name not in forcing)
         largest = max(self.mono.source.space.size, self.mono.target.space.size)
         return math.ceil(len(arrays[0]) * largest * max(1, growth))
 

@@ -125,8 +125,8 @@ class Predictor(ABC):
             raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
         return port
 
-    def check_steps(self, steps: int) -> None:
-        """Raise `InputError` unless it can roll out this many steps, as `Wanted.steps` asks."""
+    def check_steps(self, steps: int, x: Any = None) -> None:
+        """Raise `InputError` unless it can roll out this many steps, and from `x` if given."""
         raise InputError("only a model that was fitted to trajectories can be rolled out")
 
     def breakdown(
