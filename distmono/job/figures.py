@@ -54,8 +54,8 @@ def draw_at(axes: Axes, points: np.ndarray, field: torch.Tensor, title: str) -> 
     values = as_numpy(field)
     if np.iscomplexobj(values):
         values = (values * np.exp(-1j * np.angle(values[abs(values).argmax()]))).real
-    limit = abs(values).max()
-    axes.tripcolor(*points.T, values, shading="gouraud", cmap="RdBu_r", vmin=-limit, vmax=limit)
+    (x, y), limit = points.T, float(abs(values).max())
+    axes.tripcolor(x, y, values, shading="gouraud", cmap="RdBu_r", vmin=-limit, vmax=limit)
     axes.set(aspect="equal", xticks=[], yticks=[])
     axes.margins(0)
     axes.set_title(title, size=10)
