@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from distmono import files
+from distmono.core import devices
 from distmono.hybrid.training import train_hybrid
 from distmono.job import (
     data,
@@ -94,7 +95,11 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
     if isinstance(problem, LinearProblem):
         runner.expect(1)  # The workers stay, to time the verdict.
         validation = problem.system(**validated.draw(systems, VALIDATION_SEED))
-        model = model.judged(validation, sorted(tolerances, reverse=True))
+        # The report's verdict is the CPU's. A GPU that was asked for gets one too, if it is here.
+        for device in dict.fromkeys(["cpu", devices.wanted()]):
+            if device == "cpu" or (device != "auto" and devices.has_gpus()):
+                with devices.using(device):
+                    model = model.judged(validation, sorted(tolerances, reverse=True))
     saved = files.join(out, folder.MODEL)
     model.save(saved, overwrite=True)
 

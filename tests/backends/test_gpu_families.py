@@ -8,8 +8,10 @@ import scipy.sparse
 import torch
 
 import distmono as dm
+from distmono import job
 from distmono.core import devices
 from distmono.problems.membrane import Membrane
+from distmono.work.local_runner import LocalRunner
 
 OUTSIDE, INSIDE, MASS = Membrane(8).family().matrices
 N = MASS.shape[0]
@@ -17,6 +19,7 @@ LOAD = MASS @ np.ones(N)
 MODULI = {"a": (1, 10), "b": (1, 10)}
 FAMILY = dm.Family([OUTSIDE, INSIDE], LOAD, parameters=MODULI, outputs=LOAD[None], capacity=MASS)
 WEIGHTS = FAMILY.weights_for(FAMILY.draw(12, 0))
+JUDGED = dm.Model.judged
 
 
 def close(found, wanted, share=1e-6):
@@ -104,3 +107,17 @@ def test_a_time_stepper_is_fitted_rolled_out_and_fitted_further(gpu, expert):
     assert found.is_cuda
     close(found, replace(model, device="cpu").roll_out(x, 3), 1e-3)
     assert dm.fit(runs, start=model, steps=5, device="cuda").roll_out(x, 1).isfinite().all()
+
+
+def test_a_job_runs_there_and_its_model_has_a_verdict_for_each_device(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(dm.Model, "judged", JUDGED)
+    config = job.Config.of(
+        problem={"name": "membrane", "options": {"cells": 8, "frequencies": [2, 4]}},
+        coarse={"samples": 256, "rtol": 1e-3},
+        sweep={"points": {"frequency": 8, "stiffness": 4}},
+        benchmark={"systems": 4, "tolerances": [1e-3]},
+    )
+    with devices.using("cuda"):
+        job.run(config, str(tmp_path), LocalRunner())
+    assert np.load(tmp_path / "sweep.npz")["converged"].all()
+    assert set(dm.load(tmp_path / "model").verdicts) == {"cpu", "cuda"}
