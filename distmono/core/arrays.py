@@ -62,7 +62,8 @@ def as_double(value: Any, name: str) -> Tensor:
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
     """Return a tensor's values on the CPU, without a copy if they are there already."""
-    return tensor.numpy(force=True)
+    is_plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    return tensor.numpy() if is_plain else tensor.numpy(force=True)  # Forcing takes microseconds.
 
 
 def as_fields(arrays: Mapping[str, Any]) -> Fields:

@@ -79,20 +79,27 @@ def empty(shape: tuple[int, ...], like: "Tensor") -> "Tensor":
 
     A large tensor on the CPU reuses a freed buffer, or is aligned for huge pages.
     """
-    size = math.prod(shape) * like.element_size()
-    if not like.is_cpu or size < _SMALLEST_KEPT:
+    if not like.is_cpu or math.prod(shape) * like.element_size() < _SMALLEST_KEPT:
         return like.new_empty(shape)
     import torch
 
+    # Torch keeps this very object for as long as any view of the tensor lives.
+    return torch.from_numpy(empty_array(shape, _numpy_type(like.dtype)))
+
+
+def empty_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an uninitialised array as `empty` does. It must outlive any NumPy view of it."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST_KEPT:
+        return np.empty(shape, dtype)
     large = size >= 2 * _HUGE_PAGE
     idle, boundary = (_idle_large, _HUGE_PAGE) if large else (_idle_small, _CACHE_LINE)
     room = _room(size, idle, boundary)
-    # Torch keeps this very object for as long as any view of the tensor lives.
-    array = room.view(_numpy_type(like.dtype)).reshape(shape)
+    array = room.view(dtype).reshape(shape)
     if size <= _LARGEST_KEPT:
         # At exit it would also run for an array that is still in use.
         weakref.finalize(array, idle.append, room).atexit = False
-    return torch.from_numpy(array)
+    return array
 
 
 @cache
@@ -116,4 +123,6 @@ def _room(size: int, idle: deque[np.ndarray], boundary: int) -> np.ndarray:
 
 def copied(values: "Tensor") -> "Tensor":
     """Return a contiguous copy. Systems need one, since callers may overwrite their arrays."""
+    if values.nbytes < _SMALLEST_KEPT and values.is_contiguous():
+        return values.clone()
     return empty(values.shape, values).copy_(values)

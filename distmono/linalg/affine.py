@@ -20,7 +20,6 @@ from distmono.linalg.matrix import (
     Matrix,
     Products,
     Rows,
-    fitted_constant,
     take,
 )
 from distmono.linalg.nullspace import ANCHORED, Nullspace
@@ -254,17 +253,7 @@ class Affine(Matrix):
         u = u.to(torch.promote_types(u.dtype, self.dtype))
         return self.products.affine_product(self.terms, take(self.weights, rows), u)
 
-    def measure(self, f: Tensor, u: Tensor) -> Tensor:
-        sums = self._sums(f, u)
-        return super().measure(f, u) if sums is None else sums[:, :2].real.sqrt()
-
-    def best_constant(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if (sums := self._sums(f, None)) is None:
-            return super().best_constant(f)
-        sizes = sums[:, :2].real.sqrt()
-        return sizes, *fitted_constant(sums[:, 2], sums[:, 3].real.sqrt(), sizes[:, 1])
-
-    def _sums(self, f: Tensor, u: Tensor | None) -> Tensor | None:
+    def residual_sums(self, f: Tensor, u: Tensor | None) -> Tensor | None:
         if needs_gradient(self.weights, f, u):
             return None
         return self.products.affine_measure(self.terms, self.weights, f, u)

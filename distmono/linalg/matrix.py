@@ -58,13 +58,14 @@ class RowFacts(NamedTuple):
     """The diagonal, row norms and symmetry of a sparse matrix. The arrays are (unknowns,).
 
     Attributes:
-        magnitudes: The sum of a row's absolute values.
+        magnitudes: The sum of a row's absolute values, and `sums` that of its values.
         anchored: Whether the row or the column has a sum that is more than round-off. Others
             in the same connected piece may be marked too.
     """
 
     diagonal: np.ndarray
     magnitudes: np.ndarray
+    sums: np.ndarray
     anchored: np.ndarray
     symmetric: bool
     hermitian: bool
@@ -82,6 +83,7 @@ class Products(Protocol):
     def stencil_pieces(self, stencil: Any, /) -> Tensor: ...
     def sparse_product(self, matrices: Sequence[Any], device: torch.device, /) -> Product: ...
     def sparse_survey(self, matrix: Any, /) -> RowFacts: ...
+    def sparse_measure(self, sparse: Any, f: Tensor, u: Tensor | None, /) -> Tensor | None: ...
 
 
 class Matrix(ABC):
@@ -229,12 +231,22 @@ class Matrix(ABC):
         marks = [is_so(self.to_scipy(sample)) for sample in range(self.samples)]
         return torch.tensor(marks, device=self.device)
 
+    def residual_sums(self, f: Tensor, u: Tensor | None) -> Tensor | None:
+        """Return the inner products r.r, Wr.Wr, Ws.Wr and Ws.Ws from one kernel, as (samples, 4).
+
+        Here r = f - A u, W holds the `row_scales` and s the row sums. A `u` of None stands for
+        zero, and only then are the last two computed. The result is None if no kernel suits.
+        """
+        return None
+
     def sizes(self, residual: Tensor) -> Tensor:
         """Return each residual's 2-norm and its 2-norm after `row_scales`, as (samples, 2)."""
         return torch.stack([norm(residual), norm(self.row_scales * residual)], 1)
 
     def measure(self, f: Tensor, u: Tensor) -> Tensor:
         """Return the plain and row-scaled norms of the residual `f - A u`, as (samples, 2)."""
+        if (sums := self.residual_sums(f, u)) is not None:
+            return sums[:, :2].real.sqrt()
         return self.sizes(f - self.apply(u))
 
     def best_constant(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -243,6 +255,9 @@ class Matrix(ABC):
         Returns the `sizes` of `f`, (samples, 2); the constant, (samples,); and the fraction of the
         squared row-scaled norm of `f` that it removes, (samples,).
         """
+        if (sums := self.residual_sums(f, None)) is not None:
+            sizes = sums[:, :2].real.sqrt()
+            return sizes, *fitted_constant(sums[:, 2], sums[:, 3].real.sqrt(), sizes[:, 1])
         ones = torch.ones(self.samples, *self.shape, dtype=self.dtype, device=self.device)
         sums, sizes = (self.row_scales * self.apply(ones)).to(f.dtype), self.sizes(f)
         # The row sums of a floating piece are round-off, which must not pass for a boundary.
@@ -259,21 +274,16 @@ class Matrix(ABC):
 
         It is the mean size of a level in a breadth-first search of the matrix's graph.
         """
-        order, parents = self._search_from_the_rim
-        places = np.empty(self.size, np.int64)
-        places[order] = np.arange(len(order))
-        return float((places[order[1:]] - places[parents[order[1:]]]).sum() / len(order)) + 1
-
-    @cached_property
-    def _search_from_the_rim(self) -> tuple[np.ndarray, np.ndarray]:
-        """The order and the parents of a breadth-first search of the first matrix's graph."""
         from scipy.sparse.csgraph import breadth_first_order
 
         starts, columns, _ = self.select(slice(1)).compressed()
         graph = scipy.sparse.csr_array((np.ones(len(columns)), columns, starts), (self.size,) * 2)
         outwards, _ = breadth_first_order(graph, np.diff(starts).argmax(), directed=True)
         reached_most = 2 * len(outwards) > self.size
-        return breadth_first_order(graph, outwards[-1], directed=reached_most)
+        order, parents = breadth_first_order(graph, outwards[-1], directed=reached_most)
+        places = np.empty(self.size, np.int64)
+        places[order] = np.arange(len(order))
+        return float((places[order[1:]] - places[parents[order[1:]]]).sum() / len(order)) + 1
 
     @property
     def envelope_bytes(self) -> float:

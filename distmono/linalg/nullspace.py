@@ -29,8 +29,20 @@ class Nullspace:
         return cls(labels) if labels.any() else None
 
     @cached_property
-    def _count(self) -> int:
-        return int(self.labels.max()) + 1
+    def _empty(self) -> Tensor:
+        return self.labels == EMPTY
+
+    @cached_property
+    def _floating(self) -> tuple[Tensor, Tensor, int]:
+        """The floating unknowns' places among all the labels, a bin for each, and the bins' count.
+
+        Each piece of each sample has a bin.
+        """
+        places = (self.labels > EMPTY).flatten().nonzero()[:, 0]
+        samples, unknowns = self.labels.shape
+        own = self.labels.flatten()[places]
+        pieces = int(own.max()) + 1 if len(own) else 1
+        return places, places // unknowns * pieces + own, samples * pieces
 
     def select(self, rows: slice | Tensor) -> "Nullspace":
         whole = len(self.labels) == 1 or (isinstance(rows, slice) and rows == slice(None))
@@ -38,14 +50,17 @@ class Nullspace:
 
     def project(self, u: Tensor, weights: Tensor | None = None) -> Tensor:
         """Remove each floating piece's mean, weighted if asked, and zero the empty unknowns."""
-        flat, labels = u.flatten(1), self.labels.expand(len(u), -1)
-        weights = flat.new_ones(()) if weights is None else weights.flatten().to(flat)
-        bins = flat.new_zeros(len(u), self._count)
-        sums = bins.scatter_add(1, labels, flat * weights)
-        sizes = bins.scatter_add(1, labels, weights.expand_as(flat))
+        places, bins, count = self._floating
+        rest = torch.where(self._empty, 0, u.flatten(1)).reshape(-1, self.labels.numel())
+        values = rest.index_select(1, places)
+        if weights is None:
+            shares = values.new_ones(len(places))
+        else:
+            shares = weights.flatten().to(values)[places % self.labels.shape[1]]
+        sums = values.new_zeros(len(rest), count).index_add(1, bins, values * shares)
+        sizes = values.new_zeros(count).index_add(0, bins, shares)
         means = sums / sizes.where(sizes != 0, 1)
-        means[:, ANCHORED] = 0
-        return (flat - means.gather(1, labels)).masked_fill(labels == EMPTY, 0).view(u.shape)
+        return rest.index_copy_(1, places, values - means.index_select(1, bins)).view(u.shape)
 
     def pins(self, sample: int) -> np.ndarray:
         """Return the unknowns to fix at zero so that a sample's matrix becomes nonsingular.

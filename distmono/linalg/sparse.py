@@ -1,5 +1,6 @@
 """Users' own matrices, kept in SciPy's compressed rows."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, Self
@@ -9,10 +10,10 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import as_double, as_numpy
+from distmono.core.arrays import as_double, as_numpy, needs_gradient
 from distmono.core.errors import InputError
 from distmono.core.memory import available
-from distmono.linalg.balance import Balance, balanced, mixes_units
+from distmono.linalg.balance import UNEVEN, Balance, balanced, mixes_units
 from distmono.linalg.matrix import (
     ALL,
     Compressed,
@@ -28,7 +29,12 @@ _LARGEST_TO_FACTORISE_AS_A_TEST = 50_000
 
 
 class Sparse(Matrix):
-    """Square sparse matrices of one size, each with sorted columns. Their patterns may differ."""
+    """Square sparse matrices of one size, each with sorted columns. Their patterns may differ.
+
+    Attributes:
+        cache: What has been found out about the matrices and their patterns. A selection shares
+            it, so that nothing is found twice.
+    """
 
     def __init__(
         self, matrices: Sequence[scipy.sparse.csr_array], device: torch.device, products: Products
@@ -37,29 +43,48 @@ class Sparse(Matrix):
         self.shape, self.samples = (matrices[0].shape[0],), len(matrices)
         complex_ = any(matrix.dtype.kind == "c" for matrix in matrices)
         self.dtype = torch.complex128 if complex_ else torch.float64
+        self.cache: dict[Any, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_product"}
+        derived = "_product", "_values"
+        kept = {name: value for name, value in vars(self).items() if name not in derived}
+        return kept | {"cache": {}}
 
     @classmethod
     def of(cls, matrix: Any, device: torch.device, products: Products) -> Self:
         """Check and copy a sparse or dense matrix, or a sequence of sparse ones."""
-        several = isinstance(matrix, list | tuple) and any(map(scipy.sparse.issparse, matrix))
         matrices: list[scipy.sparse.csr_array] = []
         patterns: dict[int, scipy.sparse.csr_array] = {}
-        for one in matrix if several else [matrix]:
+        for one in as_several(matrix):
             matrices.append(own := _checked(one, patterns))
             patterns[own.nnz] = own
         if len(shapes := {one.shape for one in matrices}) > 1:
             raise InputError(f"the matrices of a batch must have one size, not {sorted(shapes)}")
-        kind = np.result_type(*{one.dtype for one in matrices})
-        for one in matrices:
-            one.data = one.data.astype(kind, copy=False)
-        return cls(_on_one_pattern(matrices), device, products)
+        batch = cls(_on_one_pattern(matrices), device, products)
+        # So far the values may be the caller's own arrays.
+        kind = complex if batch.dtype.is_complex else float
+        copies = batch._values if batch.shares_pattern else [a.data.astype(kind) for a in matrices]
+        for one, values in zip(matrices, copies, strict=True):
+            if not np.isfinite(values).all():
+                raise InputError("the matrix holds NaN or infinity; every entry must be finite")
+            one.data = values
+        return batch
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        """The entries of matrices that share a pattern, (samples, entries)."""
+        kind = complex if self.dtype.is_complex else float
+        return np.array([matrix.data for matrix in self.matrices], kind)
+
+    def survey(self, sample: int) -> RowFacts:
+        matrix = self.to_scipy(sample)
+        if (key := ("survey", id(matrix))) not in self.cache:
+            self.cache[key] = self.products.sparse_survey(matrix)
+        return self.cache[key]
 
     @cached_property
     def _surveys(self) -> list[RowFacts]:
-        return [self.products.sparse_survey(matrix) for matrix in self.matrices]
+        return [self.survey(sample) for sample in range(self.samples)]
 
     @property
     def symmetric(self) -> bool:
@@ -103,13 +128,16 @@ class Sparse(Matrix):
     def select(self, rows: Rows) -> Self:
         if self.samples == 1:
             return self
-        chosen = torch.arange(self.samples, device=self.device)[rows].tolist()
-        return type(self)([self.matrices[row] for row in chosen], self.device, self.products)
+        is_slice = isinstance(rows, slice)
+        chosen = self.matrices[rows] if is_slice else [self.matrices[i] for i in rows.tolist()]
+        part = type(self)(chosen, self.device, self.products)
+        part.cache = self.cache
+        if is_slice and "_values" in vars(self):
+            part._values = np.ascontiguousarray(self._values[rows])
+        return part
 
-    def piece(self, size: int) -> "Sparse":
-        """Return the first matrix on a connected set of at most `size` of its unknowns."""
-        kept = np.sort(self._search_from_the_rim[0][:size])
-        return Sparse([self.matrices[0][kept][:, kept]], self.device, self.products)
+    def residual_sums(self, f: Tensor, u: Tensor | None) -> Tensor | None:
+        return None if needs_gradient(f, u) else self.products.sparse_measure(self, f, u)
 
     def to(self, device: torch.device, products: Products) -> Self:
         return type(self)(self.matrices, device, products)
@@ -131,7 +159,7 @@ class Sparse(Matrix):
     def compressed(self) -> Compressed:
         if not self.shares_pattern:
             return super().compressed()
-        values = torch.from_numpy(np.stack([matrix.data for matrix in self.matrices]))
+        values = torch.from_numpy(self._values)
         return Compressed(self.matrices[0].indptr, self.matrices[0].indices, values.to(self.device))
 
     @cached_property
@@ -140,6 +168,9 @@ class Sparse(Matrix):
 
     @cached_property
     def balance(self) -> Balance | None:
+        if all((UNEVEN * abs(one.diagonal) >= one.magnitudes).all() for one in self._surveys):
+            return None
+
         @cache
         def absolute(transposed: bool) -> Sparse:
             each = [abs(one.T.tocsr() if transposed else one) for one in self.matrices]
@@ -169,6 +200,36 @@ class Sparse(Matrix):
         unpivoted = np.array_equal(factors.perm_r, factors.perm_c)
         pivots = sign * factors.U.diagonal().real
         return unpivoted and bool((pivots > 0).all())  # by Sylvester's law of inertia
+
+
+def as_several(matrix: Any) -> Sequence[Any]:
+    """Return a sequence of sparse matrices as it is, and any one matrix as a list of one."""
+    if isinstance(matrix, list | tuple) and any(map(is_sparse, matrix)):
+        return matrix
+    return [matrix]
+
+
+def is_sparse(matrix: Any) -> bool:
+    if isinstance(matrix, Tensor):
+        return matrix.layout != torch.strided
+    return bool(scipy.sparse.issparse(matrix))
+
+
+def coalesced(matrix: Tensor) -> Tensor:
+    """Return a sparse tensor in COO form, with its duplicates summed in double precision."""
+    if matrix.ndim != 2 or matrix.dense_dim():
+        raise InputError(
+            f"a sparse tensor of shape {tuple(matrix.shape)} is not one matrix with two sparse "
+            "axes; give a batch as a list of matrices"
+        )
+    if matrix.layout == torch.sparse_csr:  # Torch's own conversion has no complex gradient.
+        rows = torch.repeat_interleave(matrix.crow_indices().diff())
+        places = torch.stack([rows, matrix.col_indices()]).long()
+        matrix = torch.sparse_coo_tensor(
+            places, matrix.values(), matrix.shape, check_invariants=True
+        )
+    entries = matrix if matrix.is_sparse else matrix.to_sparse_coo()
+    return entries.to(torch.complex128 if matrix.is_complex() else torch.float64).coalesce()
 
 
 def same_pattern(a: Any, b: Any) -> bool:
@@ -204,25 +265,31 @@ def _on_one_pattern(matrices: list[scipy.sparse.csr_array]) -> list[scipy.sparse
 
 
 def _checked(matrix: Any, patterns: Mapping[int, scipy.sparse.csr_array]) -> scipy.sparse.csr_array:
-    """Validate a matrix and return a copy in canonical CSR form.
+    """Validate a matrix and return it in canonical CSR form, with index arrays of our own.
 
-    The copy shares the index arrays of `patterns[nnz]` if the two patterns are equal.
+    Those are the arrays of `patterns[nnz]` if the two patterns are equal.
     """
-    if not scipy.sparse.issparse(matrix):
-        if isinstance(matrix, Tensor) and (matrix.requires_grad or matrix.layout != torch.strided):
-            raise InputError("give the matrix as a SciPy sparse matrix; it gets no gradient")
+    if isinstance(matrix, Tensor) and needs_gradient(matrix):
+        raise InputError(
+            "this matrix would get no gradient; only a sparse tensor given to System does"
+        )
+    if isinstance(matrix, Tensor) and is_sparse(matrix):
+        entries = coalesced(matrix.detach())
+        places = tuple(as_numpy(entries.indices()))
+        matrix = scipy.sparse.coo_array((as_numpy(entries.values()), places), matrix.shape)
+    elif not is_sparse(matrix):
         matrix = as_numpy(as_double(matrix, "the matrix"))
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] == 0:
         raise InputError(f"the matrix must be square and not empty, but has shape {matrix.shape}")
-    own = scipy.sparse.csr_array(matrix)
-    own.data = own.data.astype(np.complex128 if own.dtype.kind == "c" else np.float64)
-    if (first := patterns.get(own.nnz)) is not None and same_pattern(own, first):
-        own.indptr, own.indices = first.indptr, first.indices
-    else:
-        if own.nnz >= 2**31:  # SuperLU and pyamg take only 32-bit indices.
-            raise InputError(f"the matrix has {own.nnz} entries; the limit is {2**31 - 1}")
-        own.indptr, own.indices = own.indptr.astype("i4"), own.indices.astype("i4")
-        own.sum_duplicates()
-    if not np.isfinite(own.data).all():
-        raise InputError("the matrix holds NaN or infinity; every entry must be finite")
+    given = matrix if getattr(matrix, "format", None) == "csr" else scipy.sparse.csr_array(matrix)
+    if (first := patterns.get(given.nnz)) is not None and same_pattern(given, first):
+        own = copy.copy(first)
+        own.data = given.data[: given.nnz]
+        return own
+    if given.nnz >= 2**31:  # SuperLU and pyamg take only 32-bit indices.
+        raise InputError(f"the matrix has {given.nnz} entries; the limit is {2**31 - 1}")
+    values = given.data.astype(complex if given.dtype.kind == "c" else float)
+    arrays = values, given.indices.astype("i4"), given.indptr.astype("i4")
+    own = scipy.sparse.csr_array(arrays, given.shape)
+    own.sum_duplicates()
     return own

@@ -14,7 +14,7 @@ from torch import Tensor
 from distmono.core.arrays import as_numpy
 from distmono.core.devices import moved
 from distmono.core.grid import Grid
-from distmono.linalg.matrix import ALL, Compressed, Matrix, Products, Rows, fitted_constant, take
+from distmono.linalg.matrix import ALL, Compressed, Matrix, Products, Rows, take
 from distmono.linalg.nullspace import ANCHORED, EMPTY, Nullspace
 from distmono.linalg.sparse import Sparse
 
@@ -165,15 +165,8 @@ class Stencil(Matrix):
         padded = torch.cat([ends[0], values, ends[1]], dim)
         return padded.narrow(dim, 0, n + 1), padded.narrow(dim, 1, n + 1)
 
-    def measure(self, f: Tensor, u: Tensor) -> Tensor:
-        sums = self.products.stencil_measure(self, f, u)
-        return super().measure(f, u) if sums is None else sums[:, :2].sqrt()
-
-    def best_constant(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if (sums := self.products.stencil_measure(self, f, None)) is None:
-            return super().best_constant(f)
-        sizes = sums[:, :2].sqrt()
-        return sizes, *fitted_constant(sums[:, 2], sums[:, 3].sqrt(), sizes[:, 1])
+    def residual_sums(self, f: Tensor, u: Tensor | None) -> Tensor | None:
+        return self.products.stencil_measure(self, f, u)
 
     def select(self, rows: Rows) -> Self:
         return self if self.samples == 1 else self.map(lambda part: take(part, rows))

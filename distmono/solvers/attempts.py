@@ -21,6 +21,7 @@ _DATUM_SHARE = 0.75  # A constant is a datum if it removes half the scaled resid
 _MOST_GROWTH = 1e-2 / rounding.EPSILON  # the largest |u| / |scaled f| that leaves a correct digit
 _ALIKE = 10  # Two relative residuals within this factor say the same.
 _FEW_DIGITS = 1e-3
+_SAFE = 1e-100, 1e100  # the range of norms whose squares are in no danger
 
 
 class Attempts:
@@ -186,6 +187,8 @@ class Attempts:
         """
         matrix = self._system.matrix
         f = matrix.project(self._asked.f)
+        if torch.equal(f, self._asked.f):
+            return
         lost = ratio(norm(self._asked.f - f), self._goal[:, 0])
         # A source in a sealed pore counts against that pore's own `f`, however large the rest is.
         assert matrix.nullspace is not None
@@ -302,12 +305,37 @@ class Attempts:
         self._trace.append((error, torch.where(choice < 0, choice, choice + self._correctors)))
 
 
+def usual_sizes(system: System) -> np.ndarray | None:
+    """Return the two norms of `f`, (samples, 2), if every sample is usual, and otherwise None.
+
+    A usual sample has no null space, no balance, no datum and no need of rescaling. For it, the
+    test of `Attempts` comes down to `residual_sizes` being at most `rtol` times these.
+    """
+    matrix = system.matrix
+    if matrix.nullspace is not None or matrix.balance is not None:
+        return None
+    if (found := matrix.residual_sums(system.f, None)) is None:
+        return None
+    sums = abs(as_numpy(found))
+    for plain, scaled, overlap, length in sums.tolist():
+        is_safe = _SAFE[0] < math.sqrt(plain) < _SAFE[1] and 0 < scaled < math.inf
+        if not (is_safe and overlap <= math.sqrt(_DATUM_SHARE * length * scaled)):
+            return None
+    return np.sqrt(sums[:, :2])
+
+
+def residual_sizes(system: System, u: Tensor) -> np.ndarray | None:
+    """Return `Matrix.measure` on the host, if one kernel gives it."""
+    sums = system.matrix.residual_sums(system.f, u)
+    return None if sums is None else np.sqrt(as_numpy(sums)[:, :2].real)
+
+
 def _rescaling(f: Tensor, size: Tensor) -> Tensor | None:
     """Return a power of two for each sample that keeps the squares of `f` in range.
 
     It is one for a sample that risks neither overflow nor underflow, and None if none does.
     """
-    safe = (size > 1e-100) & (size < 1e100)
+    safe = (size > _SAFE[0]) & (size < _SAFE[1])
     if safe.all():
         return None
     exponent = torch.frexp(f.abs().flatten(1).amax(1)).exponent.clamp(-1000, 1000)

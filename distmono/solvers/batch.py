@@ -11,20 +11,23 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from distmono.backends import Goal, Iterates
 from distmono.core.arrays import as_numpy, per_sample
 from distmono.core.devices import moved
 from distmono.core.memory import OutOfMemory
 from distmono.linalg import Rows, take
 from distmono.solvers import blocks
-from distmono.solvers.attempts import Attempts
+from distmono.solvers.attempts import Attempts, residual_sizes, usual_sizes
 from distmono.solvers.correctors.one_factorisation import OneFactorisation
 from distmono.solvers.greedy import STRANGER, Experience, GreedyRouter, Leaves
-from distmono.solvers.method import Method, Run
+from distmono.solvers.method import Method, Run, Task
 from distmono.solvers.offers import DIRECT, LEAST_SQUARES, Offer
+from distmono.solvers.solution import CONVERGED
 from distmono.solvers.system import System
 from distmono.solvers.updates import FlexibleGMRES
 
 _FIRST_WAVE, _GROWTH = 8, 8
+_SMALL = 2**17  # unknowns, beside whose arithmetic the bookkeeping of a solve counts
 
 
 class Assistance(NamedTuple):
@@ -80,6 +83,7 @@ class Batch:
         self._leaves = leaves.of_samples if leaves else np.full(count, STRANGER)
         self._digits, self._open = np.full(count, nominal), np.ones(count, bool)
         self._guessed, self._records = np.zeros(count, bool), list[tuple[Any, ...]]()
+        self._begun: Run | None = None
         if leaves and leaves.guess and self.assistance.start is None:
             known = _grouped(np.flatnonzero(self._leaves != STRANGER), self._leaves)
             self._run(
@@ -87,12 +91,63 @@ class Batch:
                 [Block(samples, leaf) for leaf, samples in known],
             )
         if self._open.any():
-            offers = [
-                offer._replace(digits=self.rates.get(offer.method.name, offer.digits))
-                for offer in self.offers(int(self._open.sum()))
-            ]
-            self._route(GreedyRouter(offers, nominal, leaves))
+            offers = [self._as_seen(offer) for offer in self.offers(int(self._open.sum()))]
+            self._router = GreedyRouter(offers, nominal, leaves)
+            if self._is_small_and_plain and (record := self._at_the_first_try()):
+                return record
+            self._route(self._router)
         return self._joined()
+
+    def _as_seen(self, offer: Offer) -> Offer:
+        rate = self.rates.get(offer.method.name)
+        return offer if rate is None else offer._replace(digits=rate)
+
+    @property
+    def _is_small_and_plain(self) -> bool:
+        count = len(self._open)
+        is_small = count <= _FIRST_WAVE and count * self.system.unknowns <= _SMALL
+        is_unaided = all(part is None for part in self.assistance)
+        is_plain = self.max_steps is None and not self.history and self.rtol < 1
+        return is_small and is_unaided and is_plain and self.u.is_cpu
+
+    def _at_the_first_try(self) -> dict[str, Any] | None:
+        """Run the router's first choice, and return the record if every sample has then converged.
+
+        This spares the usual small solve all the bookkeeping of `_route`. Otherwise that takes
+        over, and is handed the iterates, since it starts with the very same run.
+        """
+        system, router, count = self.system, self._router, len(self._open)
+        offers, samples = router.offers(STRANGER), np.arange(count)
+        costs = [offer.cost(router.digits) for offer in offers]
+        block = Block(samples, STRANGER, costs.index(min(costs)))
+        if count > 1 and len(self._split(block, self._improve)) > 1:
+            return None
+        if system.matrix.grid:
+            system = system.with_unknowns(system.f.contiguous())
+        if (sizes := usual_sizes(system)) is None:
+            return None
+        offer, wanted = offers[block.choice], self.rtol * sizes
+        patience = router.patience(STRANGER, block.choice, np.zeros(len(offers), bool))
+        limits = torch.from_numpy(np.array([offer.method.max_steps] * count))
+        try:
+            run = self.prepared(offer.method, samples, system)
+            found = run(Task(system, None, Goal(torch.from_numpy(wanted), limits, patience)))
+        except OutOfMemory:
+            return None
+        left = residual_sizes(system, found.u)
+        if left is None or not (left <= wanted).all():
+            self._begun = _having_found(found, run)
+            return None
+        self.u.copy_(found.u)
+        if not offer.exact:
+            trial = Experience(offer.method.name, as_numpy(found.steps), self._digits, self._open)
+            self.rates |= router.learn([trial])
+        return {
+            "status": np.array([CONVERGED] * count),
+            "residual": torch.from_numpy(left[:, 0] / sizes[:, 0]),
+            "steps": found.steps,
+            "method": np.array([offer.method.name] * count),
+        }
 
     def _route(self, router: GreedyRouter) -> None:
         """Solve the unfinished samples with the router's choices, in waves of growing size.
@@ -100,7 +155,7 @@ class Batch:
         A method whose convergence rate is only modelled gets a few samples first, and more only
         while its measured rate keeps it the cheapest.
         """
-        self._router, wave, choices = router, _FIRST_WAVE, np.zeros(len(self.system), int)
+        wave, choices = _FIRST_WAVE, np.zeros(len(self.system), int)
         if self.system.f.is_cuda:  # There a few samples would take as long as all.
             wave = len(self.system)
         for leaf, samples in _grouped(np.flatnonzero(self._open), self._leaves):
@@ -186,7 +241,7 @@ class Batch:
 
         def attempt(method: Method, patience: float, among: np.ndarray | None = None) -> bool:
             try:
-                run = self.prepared(method, block.samples, system)
+                run, self._begun = self._begun or self.prepared(method, block.samples, system), None
                 attempts.attempt(method, run, patience, among, method is LEAST_SQUARES)
             except OutOfMemory:
                 if self.alone:
@@ -261,6 +316,12 @@ class Batch:
             record["history"] = pad_sequence(list(errors), True, math.nan)
             record["choices"] = pad_sequence(list(choices), True, -1)
         return record
+
+
+def _having_found(first: Iterates, run: Run) -> Run:
+    """Return `run`, with the result of its first task known already."""
+    known = [first]
+    return lambda task: known.pop() if known else run(task)
 
 
 def _ruled_out(method: Method, choice: int, ran: bool) -> int | slice:

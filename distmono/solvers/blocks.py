@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import threadpoolctl
 import torch
 
 from distmono.core import devices
 from distmono.core.memory import OutOfMemory
+from distmono.core.threads import quieten_openmp
 from distmono.solvers.system import System
 
 Piece = TypeVar("Piece")
@@ -20,7 +20,6 @@ Result = TypeVar("Result")
 
 _WORTH_A_THREAD = 2**15  # unknowns; fewer take less time than the Python around them
 _FOR_A_LEAF = 2**19  # unknowns
-_SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 
 def split(system: System, samples: int, together: int = 1, vectors: int = 32) -> list[slice]:
@@ -80,32 +79,13 @@ def run_all(work: Callable[[Piece], Result], blocks: Sequence[Piece], pooled: bo
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             return work(block)
 
-    _quieten_openmp()
+    quieten_openmp()
     futures = [_pool(threads, os.getpid()).submit(in_callers_mode, block) for block in blocks]
     try:
         return [future.result() for future in futures]
     finally:
         for future in futures:
             future.cancel()
-
-
-def _quieten_openmp() -> None:
-    """Put OpenMP's idle threads to sleep: they would spin on the cores that the blocks need."""
-    for runtime in _openmp_runtimes():
-        if hasattr(runtime, "kmp_set_blocktime"):
-            # LLVM's would wake from a pause, but sleeps after an operation with no time to spin.
-            usual = runtime.kmp_get_blocktime()
-            runtime.kmp_set_blocktime(0)
-            torch.ones(2**16, dtype=torch.uint8)
-            runtime.kmp_set_blocktime(usual)
-        elif hasattr(runtime, "omp_pause_resource_all"):
-            runtime.omp_pause_resource_all(_SOFT_PAUSE)
-
-
-@cache
-def _openmp_runtimes() -> list[Any]:
-    found = threadpoolctl.ThreadpoolController().select(user_api="openmp")
-    return [runtime.dynlib for runtime in found.lib_controllers]
 
 
 @cache

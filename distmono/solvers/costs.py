@@ -30,17 +30,21 @@ class Costs:
     gmres_call: float = _each("step of a block", 1e5)
 
     # "direct"
+    superlu_call: float = _each("matrix", 1.5e6)
     superlu_unknown: float = _each("unknown", 1400)
     superlu_operation: float = _each("operation", 0.7)
     superlu_solve: float = _each("fill", 3)
 
     # "factors": one analysis of the pattern, and then each triangle of eight matrices at once.
-    analysis_unknown: float = _each("unknown", 900)
-    analysis_fill: float = _each("fill", 10)
+    analysis_unknown: float = _each("unknown", 450)
+    analysis_fill: float = _each("fill", 7)
+    factors_call: float = _each("factorisation", 5e5)
     factors_unknown: float = _each("unknown", 300)
-    factors_operation: float = _each("operation", 0.8)
-    factors_fill: float = _each("fill", 8)
-    factors_solve: float = _each("fill", 12)
+    factors_operation: float = _each("operation", 0.75)
+    factors_fill: float = _each("fill", 6)
+    factors_memory: float = _each("byte of the factors beyond the cache", 1.25)
+    factors_solve: float = _each("fill", 9)
+    lone_factors_solve: float = _each("fill", 1.5)
 
     # "mean", and a leaf's factors at its centre: a step of one sample, with all lanes filled.
     triangles_unknown: float = _each("unknown", 3)
@@ -57,13 +61,13 @@ class Costs:
 
     # The other iterations.
     multigrid_setup: float = _each("entry", 3)
-    multigrid_step: float = _each("entry and axis", 0.7)
+    multigrid_step: float = _each("entry and axis", 0.6)
     ilu_call: float = _each("matrix", 2e6)
     ilu_setup: float = _each("entry", 8)
     ilu_step: float = _each("entry", 4)
-    aggregation_call: float = _each("matrix", 2e6)
-    aggregation_setup: float = _each("entry", 80)
-    aggregation_step: float = _each("entry", 6)
+    aggregation_call: float = _each("matrix", 3e6)
+    aggregation_setup: float = _each("entry", 50)
+    aggregation_step: float = _each("entry", 5)
     amg_call: float = _each("matrix", 4e6)
     amg_setup: float = _each("entry", 350)
     amg_step: float = _each("entry", 25)
@@ -89,6 +93,12 @@ COSTS = Costs()
 
 COMPLEX = 2.5
 """How many times as much any work costs in complex arithmetic."""
+
+CACHE = 32e6
+"""The bytes of factors up to which their memory is reused, and stays in the last cache."""
+
+ONE_LANE = 0.4
+"""The cost of factorising one matrix alone, as a share of that of eight in lanes."""
 
 TRIANGLES_SETUP = 1.5
 """The cost of SuperLU's factors laid out for eight lanes, as a multiple of that of the factors."""

@@ -125,6 +125,8 @@ class GreedyRouter:
         """
         offers = self.offers(leaf)
         own = offers[choice]
+        if own.exact:
+            return math.inf
         # A few samples that leave would not fill the lanes of a rival that has them.
         filled = own.lanes * max(1, _USUAL_BLOCK * self._leaving.get(own.method.name, 1))
         rivals = [
@@ -132,7 +134,7 @@ class GreedyRouter:
             for place, offer in enumerate(offers)
             if place != choice and not tried[place]
         ]
-        return math.inf if own.exact else min(rivals, default=math.inf) / own.step
+        return min(rivals, default=math.inf) / own.step
 
     def learn(self, trials: Sequence[Experience]) -> dict[str, float]:
         """Replace each iterative method's predicted convergence rate by that seen in `trials`.

@@ -45,6 +45,7 @@ class Knowledge:
         self.sequence = 0
         self._methods: dict[str, Method] = {}
         self._prices: dict[tuple[Any, ...], list[Offer]] = {}
+        self._analysis: Any = None
         self._online: OnlineBasis | None = None
         self._lock = threading.RLock()
 
@@ -63,10 +64,14 @@ class Knowledge:
         with self._lock, torch.no_grad():
             if is_family and key in self._prices:
                 return self._prices[key]
+            if isinstance(matrix, Sparse):
+                matrix.cache.setdefault("analysis", self._analysis)
             found = [
                 one._replace(method=self._methods.setdefault(one.method.name, one.method))
                 for one in offers.offers(system, solves, samples)
             ]
+            if isinstance(matrix, Sparse):
+                self._analysis = matrix.cache["analysis"]
             if is_family and len(self._prices) < _PRICES_KEPT:
                 self._prices[key] = found
             return found

@@ -6,16 +6,20 @@ Costs are nanoseconds a sample, from the table in `costs`. On a GPU they pass th
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
+from distmono.core.arrays import as_numpy
 from distmono.core.errors import InputError
-from distmono.linalg import Affine, Matrix
+from distmono.linalg import Affine, Matrix, Sparse
 from distmono.solvers import gpu_costs
 from distmono.solvers.correctors.algebraic import Aggregates, AlgebraicMultigrid, is_network
 from distmono.solvers.correctors.direct import Direct, LeastSquares
-from distmono.solvers.correctors.fill import Fill, fill
+from distmono.solvers.correctors.fill import Fill, fill, is_counted
 from distmono.solvers.correctors.incomplete import ILU
-from distmono.solvers.correctors.multigrid import MULTIGRID
+from distmono.solvers.correctors.multigrid import MULTIGRID, roughness
 from distmono.solvers.correctors.one_factorisation import (
     OneFactorisation,
     digits_a_step,
@@ -25,13 +29,16 @@ from distmono.solvers.correctors.one_factorisation import (
 )
 from distmono.solvers.correctors.shared_factors import LANES, SharedFactors
 from distmono.solvers.correctors.transform import MOST_COUPLED_MODES, Transform, resonant_modes
-from distmono.solvers.costs import COSTS, TRIANGLES_SETUP, Costs, Gpu, arithmetic
+from distmono.solvers.costs import CACHE, COSTS, ONE_LANE, TRIANGLES_SETUP, Costs, Gpu, arithmetic
 from distmono.solvers.method import Fused, Method
 from distmono.solvers.system import System
 
 TRANSFORM = Method([Transform()], max_steps=300, name="transform")
 AMG = Method([AlgebraicMultigrid()], max_steps=500, name="amg")
-AGGREGATION = Method([Aggregates()], max_steps=500, name="aggregation")
+_AMG_IN_GMRES = replace(AMG, update="gmres")
+AGGREGATION = Aggregates().method()
+# The other matrices of a batch need not be like the first, by which it is judged.
+_LENIENT_AGGREGATION = Aggregates(strict=False).method()
 # One step solves; any more refine, or mend the factors of a singular matrix.
 DIRECT = Method([Direct()], update="plain", max_steps=4, name="direct")
 LEAST_SQUARES = Method([LeastSquares()], update="plain", max_steps=1, name="least-squares")
@@ -40,6 +47,7 @@ LEAST_SQUARES = Method([LeastSquares()], update="plain", max_steps=1, name="leas
 _EXACT = 16.0
 _BY_TRANSFORM, _BY_COUPLED_MODES, _BY_TOO_FEW_MODES = 8.0, 0.8, 0.05
 _BY_MULTIGRID, _BY_MULTIGRID_IF_ANISOTROPY_VARIES = 1.0, 0.03
+_SLOWING = 1.3  # the power of 1 + `roughness` by which multigrid's steps grow
 _BY_AGGREGATION = 0.25
 _BY_AMG, _BY_AMG_IF_NOT_DOMINANT = 0.6, 0.3
 _BY_ILU_AT_MOST, _BY_ILU_ON_ONE_LEVEL = 1.0, 25.0
@@ -182,7 +190,7 @@ class _Pricing:
     def offers(self) -> Iterator[Offer]:
         matrix, first = self.matrix, self.first
         yield self._direct()
-        if matrix.shares_pattern and (not self.is_shared or self.samples >= LANES):
+        if matrix.shares_pattern and not (self.is_shared and self._needs_pivots):
             yield self._factors()
         if isinstance(matrix, Affine) and not self.is_shared:
             yield self._mean(matrix)
@@ -194,12 +202,39 @@ class _Pricing:
             if not matrix.definite:
                 return
             yield self._multigrid()
-        elif not first.symmetric or not _one_signed(first):
+        elif not first.symmetric or not self._is_one_signed:
             yield self._ilu()
         if is_network(first):
             yield self._aggregation()
-        if (matrix.grid and matrix.definite) or _one_signed(first):
+        if (matrix.grid and matrix.definite) or self._is_one_signed:
             yield self._amg()
+
+    @cached_property
+    def _rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The diagonal entries and the `magnitudes` of the first matrix's rows that have any."""
+        first = self.first
+        if isinstance(first, Sparse):
+            diagonal, magnitudes = first.survey(0)[:2]
+        else:
+            diagonal, magnitudes = as_numpy(first.diagonal()), as_numpy(first.magnitudes)
+        filled = magnitudes != 0
+        return diagonal[filled], magnitudes[filled]
+
+    @cached_property
+    def _is_one_signed(self) -> bool:
+        diagonal = self._rows[0].real
+        return bool(diagonal.min(initial=1) > 0 or diagonal.max() < 0)
+
+    @property
+    def _is_dominant(self) -> bool:
+        diagonal, magnitudes = self._rows
+        return bool((magnitudes <= (2 + 1e-13) * abs(diagonal)).all())
+
+    @property
+    def _needs_pivots(self) -> bool:
+        if self.matrix.grid:
+            return False
+        return not self._rows[0].all() or self.first.balance is not None
 
     def _offer(self, method: Method, setup: float, step: float, digits: float) -> Offer:
         """Make an offer from the real costs of one matrix's set-up and of one sample's step."""
@@ -207,7 +242,8 @@ class _Pricing:
 
     def _direct(self) -> Offer:
         step = self.in_torch + self.costs.superlu_solve * self.factor.entries
-        return self._offer(DIRECT, _superlu(self.n, self.factor, self.costs), step, _EXACT)
+        setup = self.costs.superlu_call + _superlu(self.n, self.factor, self.costs)
+        return self._offer(DIRECT, setup, step, _EXACT)
 
     def _factors(self) -> Offer:
         costs, (entries, operations) = self.costs, self.factor
@@ -217,13 +253,20 @@ class _Pricing:
             + costs.factors_operation * operations
             + costs.factors_fill * entries
         )
-        if not self.is_shared:
+        is_alone = self.is_shared or self.samples == 1
+        size = 8 * triangles * entries * (1 if is_alone else LANES)
+        setup = ONE_LANE * setup if is_alone else setup
+        setup += costs.factors_call + costs.factors_memory * max(0, size - CACHE)
+        if not is_alone:
             setup /= lanes
-        if not isinstance(self.matrix, Affine):  # A family keeps its analysis.
+        if not is_counted(self.first):
             analysis = costs.analysis_unknown * self.n + costs.analysis_fill * entries
             # It reads only the pattern, and so is no slower for complex matrices.
             setup += analysis / self.slowness / min(self.matrix.samples, self.samples)
-        step = self.in_torch + costs.factors_solve * entries / lanes
+        solve = costs.factors_solve / lanes
+        if is_alone:  # A pass over one matrix's factors serves eight vectors in the time of two.
+            solve = costs.lone_factors_solve * min(2, lanes) / lanes
+        step = costs.check_unknown * self.n + costs.step_entry * self.stored + solve * entries
         return self._offer(shared_factors(), setup, step, _EXACT)._replace(lanes=lanes)
 
     def _mean(self, matrix: Affine) -> Offer:
@@ -259,8 +302,9 @@ class _Pricing:
     def _multigrid(self) -> Offer:
         setup = self.uses * self.costs.multigrid_setup * self.stored  # Each use builds the levels.
         step = self.costs.multigrid_step * len(self.matrix.shape) * self.stored
-        varies = self.system.has_varying_anisotropy
-        digits = _BY_MULTIGRID_IF_ANISOTROPY_VARIES if varies else _BY_MULTIGRID
+        digits = _BY_MULTIGRID / (1 + roughness(self.matrix)) ** _SLOWING
+        if self.system.has_varying_anisotropy:
+            digits = min(digits, _BY_MULTIGRID_IF_ANISOTROPY_VARIES)
         return self._offer(MULTIGRID, setup, step, digits)
 
     def _ilu(self) -> Offer:
@@ -273,22 +317,15 @@ class _Pricing:
 
     def _aggregation(self) -> Offer:
         costs = self.costs
-        # The other matrices of the batch need not be like the first.
-        lenient = replace(AGGREGATION, correctors=[Aggregates(strict=False)])
         setup = costs.aggregation_call + costs.aggregation_setup * self.stored
-        step = self.in_torch + costs.aggregation_step * self.stored
-        return self._offer(lenient, setup, step, _BY_AGGREGATION)
+        step = costs.aggregation_step * self.stored
+        return self._offer(_LENIENT_AGGREGATION, setup, step, _BY_AGGREGATION)
 
     def _amg(self) -> Offer:
         costs, first = self.costs, self.first
         setup = costs.amg_call + costs.amg_setup * self.stored
         step = self.in_torch + costs.amg_step * self.stored
-        if first.grid or (first.magnitudes <= (2 + 1e-13) * first.diagonal().abs()).all():
+        if first.grid or self._is_dominant:
             return self._offer(AMG, setup, step, _BY_AMG)
         # To find out whether such a matrix is definite would take a factorisation.
-        return self._offer(replace(AMG, update="gmres"), setup, step, _BY_AMG_IF_NOT_DOMINANT)
-
-
-def _one_signed(matrix: Matrix) -> bool:
-    diagonal = matrix.diagonal().real.where(matrix.magnitudes != 0, math.nan)
-    return not (diagonal <= 0).any() or not (diagonal >= 0).any()
+        return self._offer(_AMG_IN_GMRES, setup, step, _BY_AMG_IF_NOT_DOMINANT)

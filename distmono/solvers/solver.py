@@ -31,12 +31,14 @@ from distmono.solvers.system import System
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
+_MOST_TO_KEEP_FACTORS = 2**20  # unknowns in all the matrices, for a solver that was not told to
+
 
 class Solver:
     """A solver whose set-up the first solve makes and later ones reuse.
 
     It also keeps what it learns: the analysis of a pattern, the rates at which methods converge,
-    and a basis for a `Family`.
+    and a basis for a `Family`. One that is used again and again moves to factors once they repay.
 
     `model`, `method` and `device` are those of `solve`, but a solver keeps to one GPU. With "auto",
     an `f` on a GPU is solved on that GPU. A solver can be pickled, say to a Ray task, and then
@@ -64,6 +66,7 @@ class Solver:
                 check_needs(corrector, system.matrix)
         self._runs: dict[tuple[str, bytes], Run] = {}
         self.keeps_blocks, self.expected_solves = True, 1
+        self._solves = 0
         self._transposed: Solver | None = None
         self._lock = threading.Lock()
 
@@ -124,10 +127,8 @@ class Solver:
         again = None
         # A solver that has learned a basis would not find the same u again.
         if system.shares is None and request.can_be_repeated(system, guess, self._method):
-            twin = Solver(system, model=self._model, method=self._method)
-            twin.knowledge.rates |= self.knowledge.rates
-            twin.expected_solves = solver.expected_solves
-            again = partial(_solved_again, twin, request)
+            known = dict(self.knowledge.rates), solver.expected_solves
+            again = partial(_solved_again, system, self._model, self._method, *known, request)
         system.check_room(1 if again else 2)
         return field_solution(system, *fields(system), again)
 
@@ -311,7 +312,19 @@ class Solver:
         ).solve()
         with self._lock:  # Another `f` may be routed otherwise, and set-ups must not pile up.
             self._runs = {key: run for key, run in self._runs.items() if not key[1]} | used
+            self._count_a_solve()
         return record
+
+    def _count_a_solve(self) -> None:
+        """Expect as many solves to come as there have been, so that a dearer set-up may repay.
+
+        The methods are priced again whenever that number has doubled.
+        """
+        self._solves += 1
+        unknowns = self.system.matrix.samples * self.system.unknowns
+        if self._solves >= 2 * self.expected_solves and unknowns <= _MOST_TO_KEEP_FACTORS:
+            self.expected_solves = self._solves
+            self._offered.clear()
 
     def _offers_for(self, system: System, samples: int) -> list[Offer]:
         if self._alone:
@@ -384,8 +397,19 @@ def field_solution(
 
 
 @torch.no_grad()
-def _solved_again(solver: Solver, request: Request) -> Tensor:
-    return solver.fields(solver.system, request, None)[0]
+def _solved_again(
+    system: System,
+    model: Learned | None,
+    method: str | Method,
+    rates: dict[str, float],
+    expected_solves: int,
+    request: Request,
+) -> Tensor:
+    """Repeat a solve, by a new solver that knows what the first knew then."""
+    twin = Solver(system, model=model, method=method)
+    twin.knowledge.rates |= rates
+    twin.expected_solves = expected_solves
+    return twin.fields(twin.system, request, None)[0]
 
 
 def _warn_of_failures(record: dict[str, Any]) -> None:

@@ -16,8 +16,9 @@ from distmono.core.arrays import Array, as_double, as_numpy, needs_gradient
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
 from distmono.core.memory import copied, empty
-from distmono.linalg import Matrix, Rows, Sparse, take
+from distmono.linalg import Matrix, Rows, take
 from distmono.linalg.outputs import Outputs
+from distmono.linalg.tracked import as_matrix, tensors_in
 
 _RECORD_BYTES = 400  # for a sample's status, method, residual and steps, while they are gathered
 
@@ -26,8 +27,8 @@ class System:
     """A batch of `A u = f`.
 
     Args:
-        matrix: A square SciPy sparse matrix or dense array, or a list of sparse matrices with one
-            for each right-hand side.
+        matrix: A square sparse matrix or dense array, or a list of sparse matrices with one for
+            each right-hand side. The entries of a torch sparse tensor get gradients.
         f: Right-hand sides of shape (n,) or (n, k), as in SciPy. `u` comes back in that shape.
 
     Attributes:
@@ -59,15 +60,20 @@ class System:
     fields: Mapping[str, Tensor] = {}
     is_uniform = has_varying_anisotropy = False
     known_values: tuple[Tensor, ...] = ()
-    placed = False
+    placed = _matrix_is_tensor = False
     _numbers: Tensor | None = None
     _home: torch.device | None = None
 
     def __init__(self, matrix: Any, f: Array) -> None:
-        device = f.device if isinstance(f, Tensor) else torch.device("cpu")
-        own = isinstance(matrix, Matrix)
-        self.backend = backends.for_device(matrix.device if own else device)
-        self.matrix = matrix if own else Sparse.of(matrix, device, self.backend)
+        given = tensors_in(matrix)
+        self._matrix_is_tensor = bool(given)
+        if isinstance(matrix, Matrix):
+            self.backend, self.matrix = backends.for_device(matrix.device), matrix
+        else:
+            places = [one.device for one in (f, *given) if isinstance(one, Tensor)]
+            device = next((one for one in places if one != devices.CPU), devices.CPU)
+            self.backend = backends.for_device(device)
+            self.matrix = as_matrix(matrix, device, self.backend)
         self._set_forcing(f)
 
     def __len__(self) -> int:
@@ -265,6 +271,8 @@ class System:
 
     def present(self, whole: Tensor) -> Array:
         """Convert solutions from samples first to the caller's shape and kind of array."""
+        if self._single and whole.ndim == 2:
+            return self.like_input(whole)[0]
         return self.like_input((whole[0] if self._single else whole).movedim(-1, 0))
 
     def like_input(self, values: Tensor) -> Array:
@@ -272,12 +280,24 @@ class System:
         return values.to(self._home or values.device) if self._tensors else as_numpy(values)
 
     def _set_forcing(self, f: Array) -> None:
+        self._tensors = isinstance(f, Tensor) or self._matrix_is_tensor
+        if self._is_one_plain_load(f):
+            self.f, self._single = torch.from_numpy(f[None].copy()), True
+            return
         if isinstance(f, np.ndarray) or (isinstance(f, Tensor) and f.is_cpu):
             # A view of a file, or a broadcast one, may be far larger than the memory that it takes.
             memory.require(8 * math.prod(f.shape), "a copy of the right-hand sides")
         self.f = self._for_every_matrix(copied(self.unknowns_of(f, "f")))
-        self._tensors = isinstance(f, Tensor)
         self._single = len(self) == 1 and np.ndim(f) == 1
+
+    def _is_one_plain_load(self, f: Array) -> bool:
+        """Whether `f` needs no conversion, whose steps would take longer than a small solve."""
+        matrix = self.matrix
+        if type(f) is not np.ndarray or f.ndim != 1 or f.shape != matrix.shape:
+            return False
+        is_alike = f.dtype == (complex if matrix.dtype.is_complex else float)
+        is_alone = matrix.samples == 1 and matrix.device == devices.CPU
+        return is_alike and is_alone and bool(np.isfinite(f).all())
 
     def _for_every_matrix(self, f: Tensor) -> Tensor:
         samples = self.matrix.samples

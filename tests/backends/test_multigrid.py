@@ -1,3 +1,6 @@
+from dataclasses import replace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +9,9 @@ from hypothesis import strategies as st
 
 import distmono as dm
 from distmono.backends import Backend, NumbaBackend
+from distmono.backends.numba import gangs
 from distmono.core.arrays import dot, norm
+from distmono.core.threads import threads
 from distmono.linalg import ALL
 
 sides = st.sampled_from(["dirichlet", "neumann"])
@@ -85,3 +90,38 @@ def test_cycles_converge_with_no_acceleration(cycle):
     poisson = dm.Poisson(dm.Grid((65, 65)))
     method = dm.Method(dm.Multigrid(cycle), update="plain")
     assert dm.solve(poisson.system(**poisson.draw(2, 0)), method=method).steps.max() <= 10
+
+
+@pytest.mark.parametrize(
+    ("problem", "kind"),
+    [
+        (dm.Darcy(dm.Grid((67, 66, 69), ["dirichlet", "periodic", "neumann"])), "holes"),
+        (dm.ScreenedPoisson(dm.Grid((531, 514), ["periodic", "dirichlet"])), "smooth"),
+    ],
+)
+def test_threads_share_one_large_system_and_give_the_same_bits(problem, kind, monkeypatch):
+    rng, shape = np.random.default_rng(0), problem.grid.shape
+    a = rng.uniform(1, 4, shape) * (rng.random(shape) > (0.01 if kind == "holes" else 0))
+    system, found = problem.system(a, 1), []
+    monkeypatch.setattr(gangs, "together", Mock(wraps=gangs.together))
+    for count in (1, 2, 5):
+        with threads(count):
+            found.append(dm.solve(system, method="multigrid", rtol=1e-5))
+        assert gangs.together.call_args.args[1] == count
+    u = system.unknowns_of(found[0].u, "u")
+    assert norm(system.residual(u)) < 1e-5 * norm(system.f)
+    for one in found[1:]:
+        np.testing.assert_array_equal(one.u, found[0].u)
+        assert (one.steps, one.residual) == (found[0].steps, found[0].residual)
+
+
+@pytest.mark.parametrize("sides", ["absorbing", "dirichlet", "periodic"])
+@pytest.mark.parametrize("shape", [(9,), (7, 6), (4, 6, 5)])
+def test_the_complex_residual_kernel_equals_torchs(shape, sides):
+    rng = np.random.default_rng(0)
+    matrix = dm.Helmholtz(dm.Grid(shape, sides)).system(rng.uniform(1, 9, (2, *shape)), 1).matrix
+    f, u = torch.view_as_complex(torch.tensor(rng.normal(size=(2, 2, *matrix.shape, 2))))
+    plain = replace(matrix, products=Backend())
+    assert matrix.residual_sums(f, u) is not None
+    torch.testing.assert_close(matrix.measure(f, u), plain.measure(f, u))
+    torch.testing.assert_close(matrix.best_constant(f), plain.best_constant(f))

@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import splu
 
+import distmono as dm
 from distmono import backends
+from distmono.backends import Backend, NumbaBackend
 from distmono.backends.numba import Host, aggregation, analysis, lanes
 from distmono.backends.outcome import Goal
 from distmono.core.devices import CPU
@@ -70,8 +74,33 @@ def test_the_analysis_predicts_the_fill_of_elimination(n, density):
     for s in range(len(nodes.firsts) - 1):
         rows = nodes.rows[nodes.tops[s] : nodes.tops[s + 1]]
         covered[rows, nodes.firsts[s] : nodes.firsts[s + 1]] = True
-    np.testing.assert_array_equal(np.tril(covered), lower)
+    assert covered[lower].all()
+    assert (np.tril(covered) & ~lower).sum(0).max() <= analysis._MOST_ZEROS
     assert np.diff(nodes.firsts).max() <= analysis.WIDEST
+
+
+@pytest.mark.parametrize("shape", [(70, 70), (14, 14, 14)])
+def test_the_ordering_fills_no_more_than_superlus(shape):
+    matrix = dm.Poisson(dm.Grid(shape)).system(1).matrix.to_scipy()
+    factors = splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+    assert Host.analyse(matrix.indptr, matrix.indices).entries < 1.05 * factors.L.nnz
+
+
+def test_a_dense_row_is_eliminated_last():
+    pattern = np.eye(400, dtype=bool) | np.eye(400, k=1, dtype=bool)
+    pattern[7] = True
+    found = Host.analyse(*compressed(pattern))
+    assert found.order[-1] == 7
+    assert found.entries == filled(pattern[found.order][:, found.order]).sum() < 3 * 400
+
+
+@given(st.integers(1, 120), st.floats(0, 0.12), st.integers(1, 3), st.integers(0, 99))
+def test_any_pattern_is_ordered_and_counted(n, density, block, seed):
+    nodes = random_pattern(np.random.default_rng(seed), n, density)
+    pattern = np.kron(nodes, np.ones((block, block), bool))  # whose unknowns can be merged
+    found = Host.analyse(*compressed(pattern))
+    assert sorted(found.order) == list(range(n * block))
+    assert found.entries == filled(pattern[found.order][:, found.order]).sum()
 
 
 def test_an_order_by_subtrees_keeps_a_triangle_and_its_subtrees_together():
@@ -86,7 +115,7 @@ def test_an_order_by_subtrees_keeps_a_triangle_and_its_subtrees_together():
 
 @KINDS
 @pytest.mark.parametrize("symmetric", [False, True])
-@pytest.mark.parametrize(("samples", "density"), [(3, 0.03), (8, 0.3)])
+@pytest.mark.parametrize(("samples", "density"), [(1, 0.1), (3, 0.03), (8, 0.3)])
 def test_each_lane_of_the_factors_solves_its_own_matrix(kind, symmetric, samples, density):
     rng = np.random.default_rng(0)
     pattern = random_pattern(rng, 45, density)
@@ -95,9 +124,13 @@ def test_each_lane_of_the_factors_solves_its_own_matrix(kind, symmetric, samples
     values = torch.from_numpy(np.ascontiguousarray(matrices[:, pattern]))
     solve = Host.analyse(*compressed(pattern)).factorise(values, symmetric)
     rows, out = tuple(rng.permutation(8).tolist()), np.zeros_like(f)
-    solve(torch.from_numpy(out), torch.from_numpy(f), rows)
+    solve(out, f, rows)
     for lane, row in enumerate(rows):
         assert_close(out[row], np.linalg.solve(matrices[min(lane, samples - 1)], f[row]))
+    if samples == 1:
+        alone = np.zeros_like(f)
+        solve(alone, f, (5,))
+        assert_close(alone[5], out[5])
 
 
 @numba.njit
@@ -239,11 +272,61 @@ def test_aggregation_is_a_k_cycle_over_connected_aggregates(monkeypatch):
     leak = np.where(np.arange(18**2) < 18, 10.0, 0)
     matrix = edges.T @ (rng.lognormal(size=(len(edges), 1)) * edges) + np.diag(leak)
     cycle = Host.aggregate(scipy.sparse.csr_array(matrix))
+    counts = [len(half.leak) for half in cycle._halves[1:]]
     # A node that is left to the smoother has the index `count`, and so a row of zeros.
-    prolongations = [np.eye(count + 1, count)[groups] for _, groups, count in cycle._levels]
+    prolongations = [
+        np.eye(count + 1, count)[groups]
+        for groups, count in zip(cycle._groups, counts, strict=True)
+    ]
     assert len(prolongations) > 1
     assert not prolongations[0].any(axis=1).all()
     for members in prolongations[0].T.astype(bool):
         assert connected_components(matrix[members][:, members])[0] == 1
     f = rng.normal(size=18**2)
     assert_close(cycle(f), k_cycle(matrix, prolongations, f))
+
+
+@pytest.mark.parametrize("sides", ["periodic", "neumann", ("dirichlet", "neumann")])
+@pytest.mark.parametrize("shape", [(300,), (25, 21), (9, 3, 14)])
+def test_fused_aggregation_takes_the_steps_of_flexible_cg(shape, sides, monkeypatch):
+    """The media have dead cells and sealed pockets, and the reference assembles their matrices."""
+    monkeypatch.setattr(aggregation, "_COARSEST", 20)
+    rng, grid = np.random.default_rng(0), dm.Grid(shape, [sides] * len(shape))
+    a = rng.lognormal(size=shape) * (rng.random(shape) > 0.15)
+    matrix = dm.Darcy(grid, mean="harmonic").system(a, 0).matrix
+    dense, cycle = matrix.to_scipy().toarray(), Host.aggregate(matrix)
+    kept = np.flatnonzero(dense.diagonal())
+    pinned = cycle._halves[0].to_scipy().toarray()
+    springs = pinned - dense[kept][:, kept]
+    pins = np.isin(kept, matrix.nullspace.pins(0))
+    np.testing.assert_array_equal(abs(springs) > 1e-12 * dense.max(), np.diag(pins))
+    f, u, last = dense @ rng.normal(size=len(dense)), np.zeros(len(dense)), None
+    dense[kept[:, None], kept] = pinned
+    for _ in range(3):
+        p = cycle(f - dense @ u)
+        if last is not None:
+            p = p - (p @ dense @ last) / (last @ dense @ last) * last
+        u, last = u + p @ (f - dense @ u) / (p @ dense @ p) * p, p
+    found, steps, _ = cycle.conjugate_gradients(f, np.full(2, 1e-100), 3, np.inf)
+    assert steps == 3
+    np.testing.assert_allclose(found, u, atol=1e-9 * abs(u).max())
+
+
+@KINDS
+@given(st.integers(1, 30), st.floats(0, 0.3), st.sampled_from([0, 1, -1]), st.integers(0, 99))
+def test_surveys_and_residuals_equal_the_references(kind, n, density, mirror, seed):
+    rng = np.random.default_rng(seed)
+    dense = normal(rng, (n, n), kind) * (rng.random((n, n)) < density)
+    dense = {0: dense, 1: dense + dense.T, -1: dense + dense.conj().T}[mirror]
+    dense = dense - np.diag(dense.sum(1) * (rng.random(n) < 0.9))
+    matrices = [scipy.sparse.csr_array(scale * dense) for scale in (1, 3)]
+    ours, plain = (Sparse.of(matrices, CPU, one) for one in (NumbaBackend(), Backend()))
+    for found, wanted in zip(ours.survey(1)[:3], plain.survey(1)[:3], strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-13)
+    assert ours.survey(1)[4:] == plain.survey(1)[4:]
+    assert ours.singular == plain.singular
+    assert not ours.singular or torch.equal(ours.nullspace.labels, plain.nullspace.labels)
+    f, u = torch.from_numpy(normal(rng, (2, 2, n), kind))
+    assert ours.residual_sums(f, u) is not None
+    torch.testing.assert_close(ours.measure(f, u), plain.measure(f, u))
+    torch.testing.assert_close(ours.best_constant(f), plain.best_constant(f))

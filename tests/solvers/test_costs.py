@@ -22,7 +22,7 @@ def disc():
 
 
 def test_one_matrix_of_quadratic_elements_is_factorised(disc):
-    assert dm.solve(disc).method.tolist() == ["direct"]
+    assert dm.solve(disc).method.tolist() == ["factors"]
     counted, estimate = Host.analyse(*disc.matrix.compressed()[:2]), fill(disc.matrix)
     assert 0.5 < estimate.entries / counted.entries < 2
     assert 0.5 < estimate.operations / counted.operations < 3
@@ -43,7 +43,7 @@ def test_the_fit_recovers_known_costs():
     rng, table = np.random.default_rng(0), np.array(astuple(COSTS))
     true = 3 * table * rng.uniform(0.5, 2, len(table))
     # The timings span four decades, and each has a few entries. The last entry is in none.
-    counts = (rng.random((1000, len(table))) < 0.1) * 10 ** rng.uniform(0, 4, (1000, 1)) / table
+    counts = (rng.random((2000, len(table))) < 0.1) * 10 ** rng.uniform(0, 4, (2000, 1)) / table
     counts[:, -1] = 0
     timings = counts @ true * rng.normal(1, 0.02, len(counts))
     measured = [
@@ -58,7 +58,9 @@ def test_the_fit_recovers_known_costs():
 
 def test_the_suite_finds_a_cost_that_is_wrong(monkeypatch, tmp_path):
     """The clock is replaced by a machine on which SuperLU takes four times as long to set up."""
-    machine = replace(COSTS, superlu_unknown=4 * COSTS.superlu_unknown)
+    machine = replace(
+        COSTS, superlu_call=4 * COSTS.superlu_call, superlu_unknown=4 * COSTS.superlu_unknown
+    )
     true = np.array([*astuple(machine), *bench._OVERHEADS])
     family = sectors(2, 3)
     weights = np.linspace([1, 2], [2, 1], 8)
@@ -76,5 +78,6 @@ def test_the_suite_finds_a_cost_that_is_wrong(monkeypatch, tmp_path):
     rows = bench.run(str(tmp_path), lambda *_: None, 1)
     ratios = {row["cost"]: row["fitted"] / row["table"] for row in rows}
     assert list(ratios) == [*(entry.name for entry in fields(Costs)), "COMPLEX"]
-    assert ratios.pop("superlu_unknown") > 1.5 * max(ratios.values())
+    wrong = [ratios.pop(name) for name in ("superlu_call", "superlu_unknown")]
+    assert min(wrong) > 1.5 * max(ratios.values())
     assert "superlu_unknown" in (tmp_path / "report.html").read_text()

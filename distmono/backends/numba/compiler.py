@@ -78,10 +78,20 @@ def inlined(function: Callable[..., Any]) -> Any:
 def routine(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that only kernels call, with no Python wrapper or reference counting.
 
-    It must allocate nothing.
+    It must allocate nothing, and return no array.
     """
     options |= {"no_cpython_wrapper": True, "_nrt": False}
-    return numba.njit(**_OPTIONS, **options)(function)
+    return numba.njit(**_OPTIONS | options)(function)
+
+
+def small(function: Callable[..., Any]) -> Any:
+    """Compile a `routine` that LLVM always inlines, so that the loops around it can vectorise."""
+    return routine(function, forceinline=True)
+
+
+def in_order(function: Callable[..., Any]) -> Any:
+    """Compile a `routine` whose arithmetic is done exactly as it is written."""
+    return routine(function, fastmath=False)
 
 
 class _Announcer(event.Listener):
@@ -122,6 +132,17 @@ def as_boxes(batch: Tensor) -> np.ndarray:
     """
     shape = (len(batch), *[1] * (4 - batch.ndim), *batch.shape[1:])
     return as_numpy(batch.contiguous()).reshape(shape)
+
+
+def unsigned(*indices: np.ndarray) -> tuple[np.ndarray, ...]:
+    """View arrays of indices as unsigned 32-bit numbers, which numba does not test for a sign."""
+    return tuple(one.astype(np.int32, copy=False).view(np.uint32) for one in indices)
+
+
+@small
+def square(number: complex) -> float:
+    """Return the squared modulus of a real or complex number."""
+    return number.real * number.real + number.imag * number.imag
 
 
 @kernel

@@ -3,11 +3,10 @@
 `periodic` is a tuple, so that its length, the dimension, is known when a kernel is compiled.
 """
 
-from functools import partial
-
 import numpy as np
 
-from distmono.backends.numba.compiler import index, inlined, kernel, routine
+from distmono.backends.numba.compiler import index, inlined, kernel, routine, small
+from distmono.backends.numba.gangs import Gang, for_level, meet, share
 from distmono.backends.numba.levels import (
     DOWN,
     INVERSE,
@@ -36,7 +35,7 @@ def reach(views: np.ndarray, periodic: Axes) -> tuple[int, int, int, int]:
     return start + first, stop - first, first, index(views[min(1, len(periodic) - 1), 3])
 
 
-@partial(routine, forceinline=True)  # or the loops around it would not vectorise
+@small
 def outflow(a: np.ndarray, x: np.ndarray, i: int, first: int, second: int, periodic: Axes) -> float:
     """Entry i of `A x` without the shift, in the precision of the faces `a`."""
     last, one, here = len(periodic) - 1, index(1), a.dtype.type(x[i])
@@ -58,21 +57,28 @@ def sweep(
     views: np.ndarray,
     periodic: Axes,
     shifted: bool,
+    gang: Gang,
 ) -> None:
     """Write a weighted Jacobi sweep from `x` to `out`, or the residual if `weight` is zero."""
-    wrap(x, views, periodic)
+    wrap(x, views, periodic, gang)
     start, stop, first, second = reach(views, periodic)
     shift, inverse = table[len(periodic) + SHIFT], table[len(periodic) + INVERSE]
-    for i in range(start, stop):
+    for i in range(*share(start, stop, gang)):
         residual = f[i] - outflow(table, x, i, first, second, periodic)
         if shifted:
             residual -= shift[i] * x[i]
         out[i] = x[i] + weight * inverse[i] * residual if weight else residual
+    meet(gang)
 
 
 @inlined
 def cycle(
-    work: np.ndarray, table: np.ndarray, levels: FlatLevels, periodic: Axes, shifted: bool
+    work: np.ndarray,
+    table: np.ndarray,
+    levels: FlatLevels,
+    periodic: Axes,
+    shifted: bool,
+    everyone: Gang,
 ) -> None:
     """Turn the residual in the finest level of `work[1]` into a correction in `work[0]`."""
     x, f, spare, residual = work[0], work[1], work[2], work[3]
@@ -82,28 +88,35 @@ def cycle(
         views, axis = levels.views[level], levels.axes[level]
         one, two = levels.sweeps[level, 0], levels.sweeps[level, 1]
         start, stop = span(views[0])
+        gang, takes_part = for_level(everyone, stop - start)
+        if not takes_part:
+            continue
         if operation == SOLVE:
             for i in range(start, stop):
                 x[i] = inverse[i] * f[i]
         elif operation == START:
             start, stop = reach(views, periodic)[:2]
-            for i in range(start, stop):
+            for i in range(*share(start, stop, gang)):
                 spare[i] = one * inverse[i] * f[i]
-            sweep(x, spare, f, table, two, views, periodic, shifted)
+            meet(gang)
+            sweep(x, spare, f, table, two, views, periodic, shifted, gang)
         elif operation == SMOOTH:
-            sweep(spare, x, f, table, one, views, periodic, shifted)
-            sweep(x, spare, f, table, two, views, periodic, shifted)
+            sweep(spare, x, f, table, one, views, periodic, shifted, gang)
+            sweep(x, spare, f, table, two, views, periodic, shifted, gang)
         elif operation == DOWN:
             if one:
-                sweep(residual, x, f, table, np.float32(0), views, periodic, shifted)
+                sweep(residual, x, f, table, np.float32(0), views, periodic, shifted, gang)
             coarse = levels.views[level + 1, 0, 0]
-            restrict(f, residual if one else f, weight, views[axis], coarse, periodic[axis])
+            restrict(f, residual if one else f, weight, views[axis], coarse, periodic[axis], gang)
+            meet(gang)
         else:
             if not one:
-                for i in range(start, stop):
+                for i in range(*share(start, stop, gang)):
                     x[i] = 0
-            wrap(x, levels.views[level + 1], periodic)
-            add_prolonged(x, x, weight, views[axis], levels.views[level + 1, 0, 0])
+            meet(gang)
+            wrap(x, levels.views[level + 1], periodic, gang)
+            add_prolonged(x, x, weight, views[axis], levels.views[level + 1, 0, 0], gang)
+            meet(gang)
 
 
 @kernel
@@ -116,15 +129,16 @@ def correct(
     levels: FlatLevels,
     periodic: Axes,
     shifted: bool,
+    alone: Gang,
 ) -> None:
     """Apply one multigrid cycle to each `residuals[i]`, with the levels `tables[samples[i]]`."""
     work = np.empty((4, levels.length), np.float32)
     for row, sample in enumerate(samples):
         work[:] = 0
         size = np.sqrt(dot(residuals[row].ravel(), residuals[row].ravel()))
-        pack(work[1], residuals[row], levels.views[0], 1 / size if size else 0.0)
-        cycle(work, tables[sample], levels, periodic, shifted)
-        unpack(out[row], work[0], levels.views[0], size * scales[sample])
+        pack(work[1], residuals[row], levels.views[0], 1 / size if size else 0.0, alone)
+        cycle(work, tables[sample], levels, periodic, shifted, alone)
+        unpack(out[row], work[0], levels.views[0], size * scales[sample], alone)
 
 
 @routine

@@ -7,6 +7,8 @@ zero, or a copy of the far end on a periodic axis. All levels lie end to end in 
 
 A *view* is (start, outer, n, inner): the level seen as `outer` lines of `n` unknowns and two
 ghosts, each entry being `inner` values long.
+
+A kernel that takes a `Gang` does one thread's part, and leaves it to its caller to meet the others.
 """
 
 import math
@@ -16,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distmono.backends.coarsening import plan
-from distmono.backends.numba.compiler import index, routine
+from distmono.backends.numba.compiler import index, routine, small
+from distmono.backends.numba.gangs import Gang, meet, portion
 from distmono.core.grid import Grid
 
 SHIFT, INVERSE, WEIGHT = 0, 1, 2
@@ -121,13 +124,22 @@ def fill_layer(x: np.ndarray, view: np.ndarray, layer: int, value: float) -> Non
 
 
 @routine
-def wrap(x: np.ndarray, views: np.ndarray, periodic: tuple[bool, ...]) -> None:
+def wrap(x: np.ndarray, views: np.ndarray, periodic: tuple[bool, ...], gang: Gang) -> None:
     """Bring a level's periodic ghosts up to date."""
     for axis in range(len(periodic)):
         if periodic[axis]:
-            n = views[axis, 2]
-            copy_layer(x, views[axis], 0, n)
-            copy_layer(x, views[axis], n + 1, 1)
+            if gang.member == 0:
+                copy_layer(x, views[axis], 0, views[axis, 2])
+                copy_layer(x, views[axis], views[axis, 2] + 1, 1)
+            meet(gang)
+
+
+@small
+def lines_for(outer: int, layers: int, gang: Gang) -> tuple[int, int, int, int]:
+    """Return this thread's range of a view's `outer` lines, and its range of `layers` in each."""
+    if outer == 1:
+        return (0, 1, *portion(layers, gang))
+    return (*portion(outer, gang), 0, layers)
 
 
 @routine
@@ -146,27 +158,35 @@ def _origin(views: np.ndarray, i: int, j: int) -> int:
 
 
 @routine
-def pack(flat: np.ndarray, box: np.ndarray, views: np.ndarray, scale: float) -> None:
+def pack(flat: np.ndarray, box: np.ndarray, views: np.ndarray, scale: float, gang: Gang) -> None:
     """Copy `scale * box`, a three-axis array, into the finest level of `flat`."""
-    for i in range(box.shape[0]):
-        for j in range(box.shape[1]):
+    first, last, low, high = lines_for(box.shape[0], box.shape[1], gang)
+    for i in range(first, last):
+        for j in range(low, high):
             at = _origin(views, i, j)
             for k in range(index(box.shape[2])):
-                flat[at + k] = scale * box[i, j, k]
+                flat[at + k] = scale * box[index(i), index(j), k]
 
 
 @routine
-def unpack(box: np.ndarray, flat: np.ndarray, views: np.ndarray, scale: float) -> None:
-    for i in range(box.shape[0]):
-        for j in range(box.shape[1]):
+def unpack(box: np.ndarray, flat: np.ndarray, views: np.ndarray, scale: float, gang: Gang) -> None:
+    first, last, low, high = lines_for(box.shape[0], box.shape[1], gang)
+    for i in range(first, last):
+        for j in range(low, high):
             at = _origin(views, i, j)
             for k in range(index(box.shape[2])):
-                box[i, j, k] = scale * flat[at + k]
+                box[index(i), index(j), k] = scale * flat[at + k]
 
 
 @routine
 def restrict(
-    coarse: np.ndarray, fine: np.ndarray, weight: np.ndarray, view: np.ndarray, to: int, wraps: bool
+    coarse: np.ndarray,
+    fine: np.ndarray,
+    weight: np.ndarray,
+    view: np.ndarray,
+    to: int,
+    wraps: bool,
+    gang: Gang,
 ) -> None:
     """Restrict `fine`, on the level of `view`, to the next coarser level of `coarse`.
 
@@ -176,7 +196,8 @@ def restrict(
     """
     start, outer, n, inner = view[0], view[1], view[2], view[3]
     half, step, one = n // 2, index(inner), np.float32(1)
-    for o in range(outer):
+    first, last, low, high = lines_for(outer, half, gang)
+    for o in range(first, last):
         line, out = start + o * (n + 2) * inner, to + o * (half + 2) * inner
         if inner == 1:
             for j in range(index(half)):
@@ -187,7 +208,7 @@ def restrict(
                     + weight[c + index(1)] * fine[f + index(2)]
                 )
         else:
-            for j in range(half):
+            for j in range(low, high):
                 c, f = index(out + j * inner), index(line + (2 * j + 1) * inner)
                 for k in range(step):
                     coarse[c + k + step] = (
@@ -195,14 +216,19 @@ def restrict(
                         + fine[f + k + step]
                         + weight[c + k + step] * fine[f + k + step + step]
                     )
-        if wraps:
+        if wraps and high == half:
             for k in range(inner):
                 coarse[out + half * inner + k] += weight[out + k] * fine[line + inner + k]
 
 
 @routine
 def add_prolonged(
-    fine: np.ndarray, coarse: np.ndarray, weight: np.ndarray, view: np.ndarray, source: int
+    fine: np.ndarray,
+    coarse: np.ndarray,
+    weight: np.ndarray,
+    view: np.ndarray,
+    source: int,
+    gang: Gang,
 ) -> None:
     """Interpolate the coarse level that starts at `source`, and add it to the level of `view`.
 
@@ -211,7 +237,8 @@ def add_prolonged(
     """
     start, outer, n, inner = view[0], view[1], view[2], view[3]
     half, step, one = n // 2, index(inner), index(1)
-    for o in range(outer):
+    first, last, low, high = lines_for(outer, half + 1, gang)
+    for o in range(first, last):
         line, origin = start + o * (n + 2) * inner, source + o * (half + 2) * inner
         if inner == 1:
             for j in range(index(half + 1)):
@@ -220,7 +247,7 @@ def add_prolonged(
                 between = after + weight[c] * (before - after)
                 fine[f], fine[f + one] = fine[f] + before, fine[f + one] + between
         else:
-            for j in range(half + 1):
+            for j in range(low, high):
                 c, f = index(origin + j * inner), index(line + 2 * j * inner)
                 for k in range(step):
                     before, after = coarse[c + k], coarse[c + k + step]

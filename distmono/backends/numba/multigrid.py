@@ -1,7 +1,7 @@
 """The tensor interface to the numba multigrid kernels."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distmono.backends.numba import coarsen, conjugate, cycle
 from distmono.backends.numba.compiler import as_boxes
+from distmono.backends.numba.gangs import alone, in_a_gang
 from distmono.backends.numba.levels import FlatLevels, aligned_zeros, flat_levels
 from distmono.backends.outcome import FusedSolve, Goal, Iterates
 from distmono.core.grid import Grid
@@ -26,7 +27,7 @@ def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
     shifted = matrix.shift is not None
     scales = np.array(
         [
-            coarsen.build(t, scratch, parts, shifted, i, levels, periodic)
+            coarsen.build(t, scratch, parts, shifted, i, levels, periodic, alone())
             for i, t in enumerate(tables)
         ]
     )
@@ -35,7 +36,9 @@ def multigrid_cycle(matrix: Stencil, visits: int) -> Product:
         samples = take(torch.arange(len(tables)), rows).expand(len(residual)).contiguous().numpy()
         boxes = as_boxes(residual)
         out = np.empty_like(boxes)
-        cycle.correct(out, boxes, tables, scales, samples, levels, matrix.periodic, shifted)
+        cycle.correct(
+            out, boxes, tables, scales, samples, levels, matrix.periodic, shifted, alone()
+        )
         return torch.from_numpy(out).view(residual.shape)
 
     return correct
@@ -46,7 +49,8 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
 
     Several threads may call it at once.
     """
-    levels = flat_levels(like.grid, 1)
+    # Coarse cells join pores that are apart, which a W-cycle mends. In space it costs little more.
+    levels = flat_levels(like.grid, 2 if like.holes and len(like.shape) == 3 else 1)
     # New memory costs a page fault for each 4 kB, about a third of a solve, so it is reused.
     idle = _kept(like.grid, len(like.parts)) if like.size <= _KEPT_BETWEEN_SOLVES else []
 
@@ -56,11 +60,10 @@ def multigrid_cg(like: Stencil) -> FusedSolve:
         except IndexError:
             space = _allocate(matrix, levels)
         boxes, parts = as_boxes(f), _parts(matrix)
-        out, steps = empty(boxes.shape, f).numpy(), np.zeros(len(boxes), np.int64)
+        out = empty(boxes.shape, f).numpy()
         limits = goal.sizes.contiguous().numpy(), goal.max_steps.contiguous().numpy(), goal.patience
-        given_up = conjugate.solve(
-            out, steps, boxes, *limits, parts, space, levels, matrix.periodic
-        )
+        work = partial(conjugate.solve, out, boxes, *limits, parts, space, levels, matrix.periodic)
+        steps, given_up = in_a_gang(work, matrix.shape)[0]
         idle.append(space)
         return Iterates(
             torch.from_numpy(out).view(f.shape), *map(torch.from_numpy, (steps, given_up))

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 import torch
-from numba.extending import overload
 
-from distmono.backends.numba import columns, factors, limiter
+from distmono.backends.numba import factors, limiter, supernodal
 from distmono.backends.numba.affine import blank
 from distmono.backends.numba.compiler import kernel
 from distmono.backends.numba.lanes import LANES
@@ -35,7 +34,7 @@ class _Stage(NamedTuple):
     matrix: _Rows
     mass: _Rows
     rate: float
-    factors: Any
+    factors: supernodal.LaneFactors
     scales: np.ndarray
 
 
@@ -88,7 +87,7 @@ class March:
         in_lanes, scales = self._factorised(rate)
         for team, u in zip(self._teams, self._u, strict=True):
             samples = np.atleast_1d(team)
-            own = in_lanes if u.ndim > 1 else columns.of_lane(in_lanes, team)
+            own = in_lanes if u.ndim > 1 else factors.of_lane(in_lanes, team)
             matrix, mass = (
                 one._replace(values=_packed(one.values, team)) for one in (self._matrix, self._mass)
             )
@@ -100,7 +99,7 @@ class March:
             _advance(u, stage, loads, signal, seen, limits, self._rule, tuple(work), worst, solves)
             self.residuals[samples], self.solves[samples] = worst, solves
 
-    def _factorised(self, rate: float) -> tuple[factors.LaneFactors, np.ndarray]:
+    def _factorised(self, rate: float) -> tuple[supernodal.LaneFactors, np.ndarray]:
         """The factors of the stage matrices, and the scales of their rows."""
         matrix, mass, pattern, _, symmetric = self._equations
         values = np.zeros((len(matrix[2]), pattern.nnz), matrix[2].dtype)
@@ -150,17 +149,6 @@ def _packed(batch: np.ndarray, team: int | np.ndarray) -> np.ndarray:
     rows = blank(batch.shape[1], np.empty(0, batch.dtype))
     rows[:] = batch[team].T
     return rows
-
-
-def _substitute(x: np.ndarray, own: Any) -> None:
-    raise NotImplementedError("only a kernel can call this")
-
-
-@overload(_substitute)
-def _substitute_by_width(x, own):  # type: ignore[no-untyped-def]
-    if x.ndim == 1:
-        return lambda x, own: columns.substitute(x, own)
-    return lambda x, own: factors.substitute(x, own)
 
 
 @kernel
@@ -262,7 +250,7 @@ def _solve(
     matrix, mass, rate, own, scales = stage
     for i in range(len(x)):
         put(x, i, get(f, i))
-    _substitute(x, own)
+    supernodal.substitute(x, own)
     plain = scaled = whole = whole_scaled = nothing(scales)
     for i in range(len(x)):
         moved, load = rate * _row_times(mass, i, x), get(f, i)

@@ -1,5 +1,6 @@
-"""Single passes over matrices: the norms of residuals, connected pieces and symmetry."""
+"""Single passes over stencils: the norms of residuals, and connected pieces."""
 
+from functools import partial
 from typing import Any
 
 import numba
@@ -7,44 +8,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.backends.numba.compiler import as_boxes, index, inlined, kernel
+from distmono.backends.numba.compiler import as_boxes, index, inlined, kernel, small, square
+from distmono.backends.numba.gangs import Gang, in_a_gang, portion
 from distmono.linalg import Stencil
-from distmono.linalg.matrix import ROUND_OFF, RowFacts
 from distmono.linalg.nullspace import ANCHORED, EMPTY
 
 
 def stencil_measure(stencil: Stencil, f: Tensor, u: Tensor | None) -> Tensor | None:
-    if stencil.drift or f.is_complex():
+    if stencil.drift:
         return None
-    sums, loads = np.zeros((len(f), 4)), as_boxes(f)
+    if stencil.dtype.is_complex or f.is_complex():
+        f, u = f.to(torch.complex128), None if u is None else u.to(torch.complex128)
+        stencil = stencil.map(lambda part: part.to(torch.complex128))
+    loads = as_boxes(f)
     values = loads[:0] if u is None else as_boxes(u)
-    _measure(sums, loads, values, *_three_axes(stencil))
-    return torch.from_numpy(sums)
+    sums = in_a_gang(partial(_measure, loads, values, *three_axes(stencil)), stencil.shape)
+    return torch.from_numpy(np.concatenate(sums).sum(0))
 
 
 def stencil_pieces(stencil: Stencil) -> Tensor:
     labels = np.empty((stencil.samples, stencil.size), np.int64)
     real = stencil.map(Tensor.abs) if stencil.dtype.is_complex else stencil
-    _pieces(labels, *_three_axes(real))
+    _pieces(labels, *three_axes(real))
     return torch.from_numpy(labels)
 
 
-def sparse_survey(matrix: Any) -> RowFacts:
-    return RowFacts(
-        *_survey(
-            matrix.indptr.astype("i4", copy=False).view("u4"),
-            matrix.indices.astype("i4", copy=False).view("u4"),
-            matrix.data,
-        )
-    )
-
-
-def _three_axes(stencil: Stencil) -> tuple[Any, ...]:
+def three_axes(stencil: Stencil) -> tuple[Any, ...]:
     """Return a stencil's faces, shift and periodic flags, padded to three axes for a kernel.
 
     A missing axis or shift is an empty array.
     """
-    missing, nothing = 3 - len(stencil.shape), np.empty((0, 0, 0, 0))
+    missing = 3 - len(stencil.shape)
+    nothing = np.empty((0, 0, 0, 0), complex if stencil.dtype.is_complex else float)
     shift = nothing if stencil.shift is None else as_boxes(stencil.shift)
     faces = (*[nothing] * missing, *map(as_boxes, stencil.faces))
     return faces, shift, (*[False] * missing, *stencil.periodic)
@@ -52,17 +47,16 @@ def _three_axes(stencil: Stencil) -> tuple[Any, ...]:
 
 @kernel
 def _measure(
-    sums: np.ndarray,
     f: np.ndarray,
     u: np.ndarray,
     faces: tuple[np.ndarray, ...],
     shift: np.ndarray,
     wraps: tuple[bool, ...],
-) -> None:
-    """Add the inner products r.r, Wr.Wr, Ws.Wr and Ws.Ws to the columns of `sums`, (samples, 4).
+    gang: Gang,
+) -> np.ndarray:
+    """Return the `Matrix.residual_sums` of this thread's pieces, (pieces, samples, 4).
 
-    Here r = f - A u is the residual, W holds the row scales and s the row sums. `f` and `u` are
-    (samples, n0, n1, n2). An empty `u` stands for zero, and only then are the last two computed.
+    `f` and `u` are (samples, n0, n1, n2), and an empty `u` stands for zero.
 
     It works on one line of the last axis at a time, in one loop that vectorises. Arrays are taken
     flat, since slicing would cost more than a short line does. `deep`, `wide` and `along` are the
@@ -71,22 +65,26 @@ def _measure(
     _, layers, lines, n = f.shape
     loads, values, shifts = f.ravel(), u.ravel(), shift.ravel()
     deep, wide, along = faces[0].ravel(), faces[1].ravel(), faces[2].ravel()
-    x, one, count, sheet = np.zeros(n + 2), index(1), index(n), index(lines * n)
+    x, one, count, sheet = np.zeros(n + 2, f.dtype), index(1), index(n), index(lines * n)
     # `outer` is 1 at the two end faces of a line, unless its axis is periodic.
     outer = np.zeros(n + 1)
     outer[0] = outer[n] = not wraps[2]
+    first, last = portion(gang.pieces, gang)
+    sums = np.zeros((last - first, len(f), 4), f.dtype)
     for sample in range(len(f)):
         own = [sample % max(1, len(part)) for part in (*faces, shift)]
-        for i in range(layers):
-            below, above, in_below, in_above = _neighbours(i, layers, lines * n, wraps[0])
-            for j in range(lines):
+        for piece in range(first, last):
+            every = layers * lines
+            for line in range(every * piece // gang.pieces, every * (piece + 1) // gang.pieces):
+                i, j = divmod(line, lines)
+                below, above, in_below, in_above = _neighbours(i, layers, lines * n, wraps[0])
                 back, front, in_back, in_front = _neighbours(j, lines, n, wraps[1])
                 at = index(((sample * layers + i) * lines + j) * n)
                 a = index(((own[0] * (layers + 1) + i) * lines + j) * n)
                 b = index(((own[1] * layers + i) * (lines + 1) + j) * n)
                 c = index(((own[2] * layers + i) * lines + j) * (n + 1))
                 d = index(((own[3] * layers + i) * lines + j) * n)
-                plain = scaled = overlap = length = 0.0
+                plain, scaled, overlap, length = 0.0, 0.0, f.dtype.type(0), 0.0
                 if len(u):
                     for k in range(count):
                         x[k + one] = values[at + k]
@@ -95,41 +93,50 @@ def _measure(
                     for k in range(count):
                         here, p, q = x[k + one], along[c + k], along[c + k + one]
                         left = loads[at + k] - p * (here - x[k]) - q * (here - x[k + one + one])
-                        size = p + q
+                        size = _size(p) + _size(q)
                         if len(wide):
                             p, q = wide[b + k], wide[b + k + count]
                             left -= p * (here - in_back * values[at + back + k])
                             left -= q * (here - in_front * values[at + front + k])
-                            size += p + q
+                            size += _size(p) + _size(q)
                         if len(deep):
                             p, q = deep[a + k], deep[a + k + sheet]
                             left -= p * (here - in_below * values[at + below + k])
                             left -= q * (here - in_above * values[at + above + k])
-                            size += p + q
+                            size += _size(p) + _size(q)
                         if len(shifts):
-                            left, size = left - shifts[d + k] * here, size + abs(shifts[d + k])
-                        plain += left * left
-                        scaled += (left * (0.5 / size if size else 0.0)) ** 2
+                            left, size = left - shifts[d + k] * here, size + _size(shifts[d + k])
+                        plain += square(left)
+                        scaled += square(left * (0.5 / size if size else 0.0))
                 else:
                     for k in range(count):
                         p, q = along[c + k], along[c + k + one]
-                        size, total = p + q, outer[k] * p + outer[k + one] * q
+                        size, total = _size(p) + _size(q), outer[k] * p + outer[k + one] * q
                         if len(wide):
                             p, q = wide[b + k], wide[b + k + count]
-                            size = size + p + q
+                            size += _size(p) + _size(q)
                             total = total + (1 - in_back) * p + (1 - in_front) * q
                         if len(deep):
                             p, q = deep[a + k], deep[a + k + sheet]
-                            size = size + p + q
+                            size += _size(p) + _size(q)
                             total = total + (1 - in_below) * p + (1 - in_above) * q
                         if len(shifts):
-                            size, total = size + abs(shifts[d + k]), total + shifts[d + k]
+                            size, total = size + _size(shifts[d + k]), total + shifts[d + k]
                         scale, left = 0.5 / size if size else 0.0, loads[at + k]
                         r, s = scale * left, scale * total
-                        plain, scaled = plain + left * left, scaled + r * r
-                        overlap, length = overlap + r * s, length + s * s
-                for place, value in enumerate((plain, scaled, overlap, length)):
-                    sums[sample, place] += value
+                        plain, scaled = plain + square(left), scaled + square(r)
+                        overlap, length = overlap + np.conj(s) * r, length + square(s)
+                sums[piece - first, sample, 0] += plain
+                sums[piece - first, sample, 1] += scaled
+                sums[piece - first, sample, 2] += overlap
+                sums[piece - first, sample, 3] += length
+    return sums
+
+
+@small
+def _size(number: complex) -> float:
+    """Return what `Stencil.magnitudes` takes for the size of an entry."""
+    return abs(number.real) + abs(number.imag)
 
 
 @inlined
@@ -201,59 +208,3 @@ def _join(above: np.ndarray, a: int, b: int) -> None:
         if parent == a:
             break
         a = parent
-
-
-@kernel
-def _survey(starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> tuple[Any, ...]:
-    n = len(starts) - 1
-    diagonal, magnitudes, anchored = np.zeros(n, values.dtype), np.empty(n), np.empty(n, np.bool_)
-    for i in range(n):
-        across, size = values.dtype.type(0), 0.0
-        for at in range(starts[i], starts[i + 1]):
-            across, size = across + values[at], size + abs(values[at])
-        magnitudes[i], anchored[i] = size, abs(across) > ROUND_OFF * size
-    # Rows are visited in order, so each column's entries are met in the order of its own row's.
-    mirror, roots, symmetric, hermitian = (
-        starts[:-1].copy(),
-        np.sqrt(ROUND_OFF * magnitudes),
-        True,
-        True,
-    )
-    for i in range(n):
-        for at in range(mirror[i], starts[i + 1]):
-            j, other = columns[at], values.dtype.type(0)
-            if j == i:
-                diagonal[i] = other = values[at]
-            elif j > i and mirror[j] < starts[j + 1]:
-                while columns[mirror[j]] < i and mirror[j] + 1 < starts[j + 1]:
-                    unmatched = abs(values[mirror[j]]) <= roots[j] * roots[columns[mirror[j]]]
-                    symmetric, hermitian = symmetric and unmatched, hermitian and unmatched
-                    mirror[j] += 1
-                if columns[mirror[j]] == i:
-                    other = values[mirror[j]]
-                    mirror[j] += 1
-            symmetric &= abs(values[at] - other) <= roots[i] * roots[j]
-            hermitian &= abs(values[at] - np.conj(other)) <= roots[i] * roots[j]
-    if not symmetric:
-        down, heights = np.zeros(n, values.dtype), np.zeros(n)
-        for at in range(starts[n]):
-            down[columns[at]] += values[at]
-            heights[columns[at]] += abs(values[at])
-        anchored |= np.abs(down) > ROUND_OFF * heights
-    _spread(anchored, starts, columns, values)
-    return diagonal, magnitudes, anchored, symmetric, hermitian
-
-
-@kernel
-def _spread(marks: np.ndarray, starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
-    """Extend `marks` to every unknown that a marked one reaches, by breadth-first search."""
-    queue, count = np.empty(len(marks) + 1, np.uint32), 0
-    for i in range(len(marks)):
-        queue[count], count = i, count + marks[i]
-    for place in range(len(marks)):
-        if place == count or count == len(marks):
-            break
-        for at in range(starts[queue[place]], starts[queue[place] + 1]):
-            new = ~marks[columns[at]] & (values[at] != 0)
-            marks[columns[at]] |= new
-            queue[count], count = columns[at], count + new

@@ -23,6 +23,7 @@ class Backend:
     stencil_measure = staticmethod(products.stencil_measure)
     stencil_pieces = staticmethod(products.stencil_pieces)
     sparse_survey = staticmethod(products.sparse_survey)
+    sparse_measure = staticmethod(products.sparse_measure)
     sparse_product = staticmethod(products.sparse_product)
     forward_substitution = staticmethod(products.forward_substitution)
     affine_product = staticmethod(affine.affine_product)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distmono.core.devices import moved
-from distmono.linalg import Product, Rows, Stencil, take
+from distmono.linalg import Product, Rows, Sparse, Stencil, take
 from distmono.linalg.matrix import ROUND_OFF, RowFacts
 from distmono.linalg.nullspace import ANCHORED, EMPTY
 from distmono.linalg.triangle import LowerTriangle
@@ -24,12 +24,15 @@ def stencil_product(stencil: Stencil, u: Tensor) -> Tensor:
 
 
 def stencil_measure(stencil: Stencil, f: Tensor, u: Tensor | None) -> Tensor | None:
-    """Compute the inner products for `Matrix.measure` and `best_constant` in one pass.
+    """Compute `Matrix.residual_sums` in one pass.
 
-    With r = f - A u, s the row sums and W the row scales, they are r.r, Wr.Wr, Ws.Wr and Ws.Ws, as
-    (samples, 4). A `u` of None stands for zero, and only then are the last two needed. A result of
-    None, which the reference always gives, leaves the work to the matrix's generic code.
+    A result of None, which the reference always gives, leaves the work to the matrix's own code.
     """
+    return None
+
+
+def sparse_measure(sparse: Sparse, f: Tensor, u: Tensor | None) -> Tensor | None:
+    """Do for `Sparse` matrices what `stencil_measure` does for stencils."""
     return None
 
 
@@ -68,7 +71,9 @@ def sparse_survey(matrix: Any) -> RowFacts:
     same = [
         abs(roots @ (matrix - b) @ roots).max() <= ROUND_OFF for b in (matrix.T, matrix.T.conj())
     ]
-    return RowFacts(matrix.diagonal(), sizes.sum(1), rows | columns, same[0], same[1])
+    return RowFacts(
+        matrix.diagonal(), sizes.sum(1), matrix.sum(1), rows | columns, same[0], same[1]
+    )
 
 
 def sparse_product(matrices: Sequence[Any], device: torch.device) -> Product:

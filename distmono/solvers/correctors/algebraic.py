@@ -1,17 +1,25 @@
 """Algebraic multigrid: pyamg's methods, and pairwise aggregation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
+from torch import Tensor
 
-from distmono.backends import Host, for_device
+from distmono.backends import FusedSolve, Goal, Host, Iterates, for_device
+from distmono.core.arrays import as_numpy
 from distmono.core.devices import CPU
 from distmono.core.errors import InputError
-from distmono.linalg import Matrix, Sparse
+from distmono.linalg import Matrix, Sparse, Stencil
 from distmono.linalg.matrix import ROUND_OFF
-from distmono.solvers.correctors.on_host import Inverse, OnHost
+from distmono.solvers.correctors.on_host import Inverse, OnHost, by_columns, once_each, regular
+from distmono.solvers.method import Fused, Method
+from distmono.solvers.state import Correct
+from distmono.solvers.system import System
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class AlgebraicMultigrid(OnHost):
 
 
 @dataclass(frozen=True)
-class Aggregates(OnHost):
+class Aggregates:
     """One K-cycle of aggregation multigrid, as a preconditioner for flexible CG.
 
     The matrix or its negative must be a symmetric, diagonally dominant M-matrix: a network of
@@ -70,28 +78,73 @@ class Aggregates(OnHost):
 
     strict: bool = True
 
-    def invert(self, matrix: scipy.sparse.csr_array) -> Inverse:
-        if not is_network(Sparse([matrix], CPU, for_device(CPU))):
-            if not self.strict:
-                return np.zeros_like
-            raise InputError("aggregation needs a symmetric, diagonally dominant M-matrix; use amg")
-        sign = np.sign(matrix[0, 0])
-        try:
-            cycle = Host.aggregate(matrix if sign > 0 else -matrix)
-        except (ArithmeticError, RuntimeError):  # no aggregates, or a singular level
-            return np.zeros_like
-        return lambda columns: np.stack([cycle(sign * f) for f in columns.T]).T
+    def method(self) -> Method:
+        return Fused([self], max_steps=500, name="aggregation", kernel=self._kernel)
+
+    def prepare(self, system: System) -> Correct:
+        hierarchy = self._hierarchies(system.matrix)
+
+        def inverse(sample: int, columns: np.ndarray) -> np.ndarray:
+            cycle, sign = hierarchy(sample)
+            if cycle is None:
+                return np.zeros_like(columns)
+            return np.stack([cycle(sign * f) for f in columns.T]).T
+
+        return by_columns(system.matrix, lambda sample: partial(inverse, sample))
+
+    def _kernel(self, system: System) -> FusedSolve | None:
+        if system.dtype.is_complex:
+            return None
+        hierarchy, samples = self._hierarchies(system.matrix), system.matrix.samples
+
+        def solve(_: Matrix, f: Tensor, goal: Goal) -> Iterates:
+            loads, sizes, limits = map(as_numpy, (f.flatten(1), goal.sizes, goal.max_steps))
+            u, steps, given_up = np.zeros(loads.shape), np.zeros_like(limits), np.ones(len(f), bool)
+            for row in np.flatnonzero(np.isfinite(sizes[:, 0])).tolist():
+                cycle, sign = hierarchy(row % samples)
+                if cycle is not None:
+                    load = loads[row] if sign > 0 else -loads[row]
+                    u[row], steps[row], given_up[row] = cycle.conjugate_gradients(
+                        load, sizes[row], max(0, int(limits[row])), float(goal.patience)
+                    )
+            found = u.reshape(f.shape), steps, given_up
+            return Iterates._make(torch.from_numpy(one).to(f.device) for one in found)
+
+        return solve
+
+    def _hierarchies(self, matrix: Matrix) -> Callable[[int], tuple[Any, int]]:
+        """Return a function from a sample to its hierarchy, or None, and its matrix's sign."""
+
+        def build(sample: int) -> tuple[Any, int]:
+            one: Any = matrix.select(slice(sample, sample + 1))
+            if not is_network(one):
+                if not self.strict:
+                    return None, 1
+                raise InputError(
+                    "aggregation needs a symmetric, diagonally dominant M-matrix; use amg"
+                )
+            if isinstance(one, Stencil):
+                network, sign = one.to(CPU, for_device(CPU)) if one.device != CPU else one, 1
+            else:
+                entries = regular(one, 0)
+                sign = 1 if entries.diagonal().sum() > 0 else -1
+                network = entries if sign > 0 else -entries
+            try:
+                return Host.aggregate(network), sign
+            except (ArithmeticError, RuntimeError):  # no aggregates, or a singular level
+                return None, sign
+
+        return once_each(build, matrix.samples)
 
 
 def is_network(matrix: Matrix) -> bool:
     """Whether one matrix, or its negative, is a symmetric, diagonally dominant M-matrix."""
     if matrix.grid or matrix.dtype.is_complex or not matrix.symmetric:
         return matrix.definite and matrix.grid is not None
-    diagonal = matrix.diagonal()
-    sums = matrix.apply(torch.ones_like(diagonal)) * diagonal.sum().sign()
-    noise = 10 * ROUND_OFF * matrix.magnitudes
-    dominant = sums > -noise
+    if not isinstance(matrix, Sparse):
+        matrix = Sparse([matrix.to_scipy()], CPU, for_device(CPU))
+    diagonal, magnitudes, sums = matrix.survey(0)[:3]
+    sums, noise = sums * np.sign(diagonal.sum()), 10 * ROUND_OFF * magnitudes
     # An entry off the diagonal cancels in this sum only if its sign is not the diagonal's.
-    opposed = sums + matrix.magnitudes <= 2 * diagonal.abs() + noise
-    empty = matrix.magnitudes == 0
-    return bool(((dominant & opposed) | empty).all())
+    opposed = sums + magnitudes <= 2 * abs(diagonal) + noise
+    return bool((opposed & (sums >= -noise)).all())

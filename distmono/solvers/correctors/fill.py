@@ -8,9 +8,7 @@ from distmono.linalg import Affine, Matrix, Sparse, Terms
 
 _WORTH_COUNTING = 1e9  # entries
 _NARROW_ROW = 8  # entries; a difference stencil has fewer
-_THICKEST_PLANE = 2.5  # the squared width over the size, for bilinear elements
-_PIECE_SHARE, _SMALLEST_PIECE, _LARGEST_PIECE = 1 / 8, 250, 2000
-_USUAL_EXCESS = 1.5  # of the formula over the count, on a small piece of any mesh
+_SMALL = 2000  # unknowns, whose fill is counted as quickly as it is estimated
 
 
 class Fill(NamedTuple):
@@ -21,30 +19,35 @@ class Fill(NamedTuple):
 
 
 def fill(matrix: Matrix) -> Fill:
-    """Estimate the fill of the first matrix after a minimum-degree ordering.
+    """Count the fill of the first matrix if it `is_counted`, and otherwise estimate it."""
+    if not is_counted(matrix):
+        return _by_formula(matrix)
+    analysis = kept_analysis(matrix)
+    return Fill(analysis.entries, analysis.operations)
 
-    An affine family's is counted exactly, since the symbolic analysis serves all its solves, unless
-    it is far too large.
 
-    Elements of high order make the levels of a plane mesh as wide as those of a solid, although
-    their inner unknowns cause hardly any fill. The formula is then many times too high, so it is
-    corrected by an exact count on a piece of the mesh.
+def is_counted(matrix: Matrix) -> bool:
+    """Whether a pattern is analysed before any method is chosen.
+
+    A family's is, since that serves all its solves, unless it is far too large. So is one with wide
+    rows: the formula would be many times too high for elements of high order, and such a matrix has
+    no method beside which the analysis is dear.
     """
-    guess = _by_formula(matrix)
-    if isinstance(matrix, Affine) and guess.entries < _WORTH_COUNTING:
-        analysis = analysis_of(matrix.terms)
-        return Fill(analysis.entries, analysis.operations)
-    n = matrix.size
-    size = min(int(_PIECE_SHARE * n), _LARGEST_PIECE)
-    in_doubt = matrix.stored_entries > _NARROW_ROW * n and matrix.width**2 > _THICKEST_PLANE * n
-    if not (isinstance(matrix, Sparse) and in_doubt and size >= _SMALLEST_PIECE):
-        return guess
-    piece = matrix.piece(size)
-    counted, modelled = Host.analyse(*piece.compressed()[:2]), _by_formula(piece)
-    return Fill(
-        guess.entries * min(1, _USUAL_EXCESS * counted.entries / modelled.entries),
-        guess.operations * min(1, _USUAL_EXCESS * counted.operations / modelled.operations),
-    )
+    if isinstance(matrix, Affine):
+        return _by_formula(matrix).entries < _WORTH_COUNTING
+    is_wide = matrix.stored_entries > _NARROW_ROW * matrix.size
+    return isinstance(matrix, Sparse) and (matrix.size <= _SMALL or is_wide)
+
+
+def kept_analysis(matrix: Matrix) -> Any:
+    """Return the analysis of the first matrix of a family or of a `Sparse` batch, made once."""
+    if isinstance(matrix, Affine):
+        return analysis_of(matrix.terms)
+    assert isinstance(matrix, Sparse)
+    first, known = matrix.to_scipy(), matrix.cache.get("analysis")
+    if known is None or not known.is_of(first.indptr, first.indices):
+        known = matrix.cache["analysis"] = Host.analyse(first.indptr, first.indices)
+    return known
 
 
 def _by_formula(matrix: Matrix) -> Fill:

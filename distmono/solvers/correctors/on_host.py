@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -16,6 +17,8 @@ from distmono.solvers.system import System
 
 Inverse = Callable[[np.ndarray], np.ndarray]
 """An approximate inverse of a matrix, applied to the columns of an (n, k) array."""
+
+Made = TypeVar("Made")
 
 
 def regular(matrix: Matrix, sample: int) -> scipy.sparse.csr_array:
@@ -33,6 +36,35 @@ def regular(matrix: Matrix, sample: int) -> scipy.sparse.csr_array:
     return one
 
 
+def once_each(make: Callable[[int], Made], count: int) -> Callable[[int], Made]:
+    """Return `make` with its results kept, for numbers below `count`. Threads may share it."""
+    made: dict[int, Made] = {}
+    locks = [threading.Lock() for _ in range(count)]
+
+    def kept(number: int) -> Made:
+        with locks[number]:
+            if number not in made:
+                made[number] = make(number)
+            return made[number]
+
+    return kept
+
+
+def by_columns(matrix: Matrix, inverse: Callable[[int], Inverse]) -> Correct:
+    """Return the corrections that `inverse(sample)` gives for each of the matrices."""
+
+    def correct(residual: Tensor, rows: Rows) -> Tensor:
+        columns = as_numpy(residual.flatten(1)).T
+        if matrix.samples == 1:
+            solved = inverse(0)(columns)
+        else:
+            samples = torch.arange(matrix.samples, device=residual.device)[rows].tolist()
+            solved = np.hstack([inverse(s)(columns[:, [i]]) for i, s in enumerate(samples)])
+        return torch.from_numpy(solved.T).reshape(residual.shape).to(residual.device)
+
+    return correct if matrix.dtype.is_complex else by_parts(correct)
+
+
 class OnHost(ABC):
     """The base of SciPy's and pyamg's correctors. A matrix is set up when it is first needed."""
 
@@ -44,23 +76,9 @@ class OnHost(ABC):
 
     def prepare(self, system: System) -> Correct:
         matrix = system.matrix
-        inverses: dict[int, Inverse] = {}
-        locks = [threading.Lock() for _ in range(matrix.samples)]
 
         def inverse(sample: int) -> Inverse:
-            with locks[sample]:
-                if sample not in inverses:
-                    self.check(matrix)
-                    inverses[sample] = self.invert(regular(matrix, sample))
-                return inverses[sample]
+            self.check(matrix)
+            return self.invert(regular(matrix, sample))
 
-        def correct(residual: Tensor, rows: Rows) -> Tensor:
-            columns = as_numpy(residual.flatten(1)).T
-            if matrix.samples == 1:
-                solved = inverse(0)(columns)
-            else:
-                samples = torch.arange(matrix.samples, device=residual.device)[rows].tolist()
-                solved = np.hstack([inverse(s)(columns[:, [i]]) for i, s in enumerate(samples)])
-            return torch.from_numpy(solved.T).reshape(residual.shape).to(residual.device)
-
-        return correct if matrix.dtype.is_complex else by_parts(correct)
+        return by_columns(matrix, once_each(inverse, matrix.samples))

@@ -127,5 +127,5 @@ def digits_a_step(weights: Tensor) -> float:
     """
     with np.errstate(all="ignore"):
         ratios = np.nan_to_num(abs(as_numpy(weights) / as_numpy(middle(weights))), nan=1)
-        root = np.sqrt(np.median(ratios.max(1) / ratios.min(1)).clip(1.01, 1e4))
+        root = np.sqrt(np.median(np.fmin(ratios.max(1) / ratios.min(1), 1e4)).clip(1.01))
     return math.log10((root + 1) / (root - 1))
