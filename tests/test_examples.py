@@ -48,3 +48,11 @@ def test_the_uniform_membrane_resonates_at_the_first_zero_of_bessels_function(ru
     assert np.mean(names["solution"].steps == 0) > 0.5  # The model's guess was the answer.
     peak = names["frequency"][0, names["response"][0].argmax()]
     assert peak == pytest.approx(2.405, abs=0.05)
+
+
+def test_a_conducting_tree_cools_the_plate(run):
+    names = run("topology_optimisation")
+    design, temperatures = names["design"], names["temperatures"]
+    assert float(design.mean()) == pytest.approx(names["share"], rel=1e-3)
+    assert temperatures[-1] < temperatures[0] / 4
+    assert ((design < 0.1) | (design > 0.9)).double().mean() > 0.8
