@@ -4,16 +4,25 @@ import importlib.util
 import itertools
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyamg
 import scipy.sparse
+import torch
 from scipy.sparse.linalg import bicgstab, splu
 
 from distmono.linalg.sparse import same_pattern
 
 PeerSolve = Callable[[scipy.sparse.csr_array, np.ndarray], np.ndarray]
+
+_SYMMETRIC: dict[str, Any] = {
+    "permc_spec": "MMD_AT_PLUS_A",
+    "diag_pivot_thresh": 1e-3,
+    "options": {"SymmetricMode": True},
+}
+SMALL_PANELS = _SYMMETRIC | {"panel_size": 4, "relax": 4}
+"""SuperLU's fastest options for a plane mesh."""
 
 
 def settings(peer: str, shape: tuple[int, ...], rtol: float) -> dict[str, PeerSolve]:
@@ -45,18 +54,15 @@ def settings(peer: str, shape: tuple[int, ...], rtol: float) -> dict[str, PeerSo
         found = importlib.util.find_spec("sksparse")
         return {f"{mode}, {order}": _Cholmod(mode, order) for mode, order in modes if found}
     if peer == "SuperLU":
-        symmetric: dict[str, Any] = {
-            "permc_spec": "MMD_AT_PLUS_A",
-            "options": {"SymmetricMode": True},
-        }
         return {
             # In 3D the default ordering takes several times as long, which is too long to try.
             **({"defaults": _superlu} if len(shape) < 3 else {}),
-            "symmetric": partial(_superlu, **symmetric, diag_pivot_thresh=1e-3),
-            "symmetric, small panels": partial(
-                _superlu, **symmetric, diag_pivot_thresh=1e-3, panel_size=4, relax=4
-            ),
+            "symmetric": partial(_superlu, **_SYMMETRIC),
+            "symmetric, small panels": partial(_superlu, **SMALL_PANELS),
         }
+    if peer == "PARDISO":
+        found = importlib.util.find_spec("pypardiso")
+        return {name: _Pardiso(order) for name, order in _Pardiso.ORDERS.items() if found}
     if importlib.util.find_spec("petsc4py") is None:
         return {}
     return {
@@ -99,6 +105,41 @@ class _Cholmod:
         factor = self._analysed[1]
         factor.cholesky_inplace(columns)
         return factor(f)
+
+
+class _Pardiso:
+    """MKL's PARDISO for a definite matrix, which repeats the analysis only for a new pattern.
+
+    pypardiso's own `solve` would analyse every matrix, so the phases are called one by one.
+    """
+
+    ORDERS: ClassVar = {"minimum degree": 0, "nested dissection": 2}
+    _DEFINITE, _ANALYSE, _FACTORISE_AND_SOLVE = 2, 11, 23
+
+    def __init__(self, order: int) -> None:
+        from pypardiso import PyPardisoSolver
+
+        self._solver = PyPardisoSolver(mtype=self._DEFINITE)
+        self._solver.libmkl.MKL_Set_Num_Threads(torch.get_num_threads())
+        self._solver.set_iparm(1, 1)  # The other options are then as set: zero, so no refinement.
+        self._solver.set_iparm(2, order)
+        self._analysed: scipy.sparse.csr_array | None = None
+
+    def __call__(self, matrix: scipy.sparse.csr_array, f: np.ndarray) -> np.ndarray:
+        is_new = self._analysed is None or not same_pattern(self._analysed, matrix)
+        if is_new:
+            numbered = np.arange(matrix.nnz), matrix.indices, matrix.indptr
+            self._upper = scipy.sparse.triu(scipy.sparse.csr_array(numbered), format="csr")
+            self._analysed, self._entries = matrix, self._upper.data
+        self._upper.data = matrix.data[self._entries]
+        if is_new:
+            self._solver.free_memory(everything=True)
+            self._run(self._ANALYSE, f)
+        return self._run(self._FACTORISE_AND_SOLVE, f)
+
+    def _run(self, phase: int, f: np.ndarray) -> np.ndarray:
+        self._solver.set_phase(phase)
+        return self._solver._call_pardiso(self._upper, np.ascontiguousarray(f))
 
 
 class _PetscMultigrid:

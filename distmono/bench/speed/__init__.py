@@ -4,6 +4,7 @@ Everything runs in this one process, since a ratio of times is only fair on one 
 """
 
 import importlib.util
+import itertools
 import logging
 import traceback
 from collections.abc import Callable, Mapping
@@ -14,7 +15,8 @@ import torch
 from matplotlib.figure import Figure
 
 from distmono import backends, files
-from distmono.bench.speed import gpu, media, scaling
+from distmono.bench.payoff import families, hindsight
+from distmono.bench.speed import calls, gpu, media, scaling
 from distmono.core import devices
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
@@ -26,7 +28,7 @@ from distmono.work.runner import Progress
 _SQUARE = Grid((129, 129))
 _CONTESTS = {
     "darcy-65": Contest(Darcy(Grid((65, 65))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}),
-    "darcy-129": Contest(Darcy(_SQUARE), {"pyamg": 20, "SuperLU": 8, "PETSc": 4}),
+    "darcy-129": Contest(Darcy(_SQUARE), {"pyamg": 20, "SuperLU": 8, "PETSc": 9}),
     "darcy-257": Contest(Darcy(Grid((257, 257))), {"pyamg": 20, "SuperLU": None, "PETSc": 4}),
     "darcy-85": Contest(Darcy(Grid((85, 85))), {"pyamg": 10, "SuperLU": None}),
     "darcy-128": Contest(Darcy(Grid((128, 128))), {"pyamg": 10, "SuperLU": None}),
@@ -42,15 +44,25 @@ _CONTESTS = {
     "single": Contest(Darcy(Grid((257, 257))), {"pyamg": 5, "SuperLU": None}, systems=1),
     "helmholtz": Contest(Helmholtz(_SQUARE), {"SuperLU": 1}),
     "helmholtz-absorbing": Contest(Helmholtz(Grid((65, 65), "absorbing")), {"SuperLU": 5}),
-    "finite-elements": Contest(media.FiniteElements(), {"SuperLU": 8, "CHOLMOD": None}),
+    "finite-elements": Contest(media.FiniteElements(), {"SuperLU": 8, "CHOLMOD": 3, "PARDISO": 3}),
     "upwind": Contest(media.Upwind(), {"BiCGSTAB": 1}, systems=1),
 }
 _MEASURES: dict[str, Callable[[], Table]] = {
     "growth": scaling.growth,
     "threads": scaling.two_threads,
+    "one-large-system": scaling.one_large_system,
     "first-call": scaling.first_call,
     "kernel": scaling.main_kernel,
 }
+_THREE_MATERIALS, _NINE_MATERIALS = (partial(families.sectors, count) for count in (3, 9))
+_ON_FINITE_ELEMENTS: dict[str, Callable[[], Table]] = {
+    "one-small-matrix": partial(calls.one_matrix, refinements=3, target=0.8),
+    "one-matrix": partial(calls.one_matrix, refinements=5, target=1.5),
+    "new-load": calls.new_load,
+    "three-materials": partial(calls.whole_fields, _THREE_MATERIALS, target=75),
+    "nine-materials": partial(calls.little_to_learn, _NINE_MATERIALS, target=1.15),
+}
+_ROUTED = ("darcy-129", "contrast", "contrast-scattered", "helmholtz", "finite-elements")
 
 
 def contests(data: str | None) -> dict[str, Contest]:
@@ -68,12 +80,44 @@ def _media_cases(data: str) -> dict[str, Contest]:
             media.Reservoir(spe10, False), {"SuperLU": 8, "CHOLMOD": None}, 60
         ),
         # Without its second pass, pyamg takes several times as long here.
-        "spe10": Contest(media.Reservoir(spe10, True), {"pyamg": 15}, 1, tried="second pass"),
-        "electrode": Contest(media.Electrode(electrode), {"pyamg": 15}, systems=1),
+        "spe10": Contest(media.Reservoir(spe10, True), {"pyamg": 8}, 1, tried="second pass"),
+        "electrode": Contest(media.Electrode(electrode), {"pyamg": 10}, systems=1),
         "electrode-slices": Contest(
             media.Electrode(electrode, False), {"SuperLU": None, "CHOLMOD": None}
         ),
     }
+
+
+def _measures(data: str | None) -> dict[str, Callable[[], Table]]:
+    found = _MEASURES | {"router": partial(_router, data)}
+    if importlib.util.find_spec("skfem"):
+        found |= _ON_FINITE_ELEMENTS
+    if data:
+        thruster = partial(families.thruster, files.join(data, "families", "thruster.mat"))
+        found["thruster"] = partial(calls.whole_fields, thruster, target=75)
+        found["thruster-calls"] = partial(calls.sequence, thruster, target=30)
+    return found
+
+
+def _router(data: str | None) -> Table:
+    """Compare the router with the best single method, on batches too small to learn from."""
+    cases = {name: one for name, one in contests(None).items() if name in _ROUTED}
+    if data:
+        slices = media.TwoPhases(files.join(data, "media", "electrode.npz"))
+        cases["slices at a contrast of 1e4"] = Contest(slices, {})
+    rows: Table = []
+    for (name, contest), count in itertools.product(cases.items(), (1, 8)):
+        make = partial(contest.problem.system, **contest.fields(count, seed=1))
+        found = hindsight.untrained(make, contest.rtol)
+        row = {
+            "measure": f"time of the router over {found['best single method']}, {count} of {name}",
+            "value": found["ratio"],
+            "at most": hindsight.TARGET,
+            "ms": found["ms router"],
+            "ms of the rival": found["ms single"],
+        }
+        rows.append(row)
+    return rows
 
 
 def run(
@@ -86,13 +130,14 @@ def run(
     """
     if devices.wanted() not in ("auto", "cpu"):
         return [], _on_a_gpu(case, out, progress, devices.resolve())
-    cases = {name: one.run for name, one in contests(data).items()} | _MEASURES
-    if case is not None and case not in cases:
+    cases = {name: one.run for name, one in contests(data).items()} | _measures(data)
+    names = list(cases) if case is None else case.split(",")
+    if unknown := [name for name in names if name not in cases]:
         raise InputError(
-            f"unknown case {case!r}; there are {', '.join(cases)}. "
-            "Real media need --data, and finite-elements needs scikit-fem"
+            f"unknown case {unknown[0]!r}; there are {', '.join(cases)}. "
+            "Real media and the thruster need --data, and finite elements need scikit-fem"
         )
-    chosen = {name: cpu_threads(1)(work) for name, work in cases.items() if case in (None, name)}
+    chosen = {name: cpu_threads(1)(cases[name]) for name in names}
     return _tables(_each(chosen, partial(_write, out), progress))
 
 
@@ -128,13 +173,13 @@ def _write(out: str, rows: Table) -> None:
             "verification; peers get their matrix ready made, and run with the fastest of several "
             "settings that converges. The ratio is their time over ours: the median of "
             f"{ROUNDS} interleaved rounds, beside the lowest and the highest. "
-            "PETSc runs if petsc4py is installed, "
-            "and CHOLMOD if scikit-sparse is."
+            "PETSc runs if petsc4py is installed, CHOLMOD if scikit-sparse is, "
+            "and PARDISO if pypardiso is."
         )
         report.figure(_bars(races), "Milliseconds a system, for each case and solver")
         report.table(races)
     if others:
-        report.heading("Growth, threads, start-up and the main kernel")
+        report.heading("Other measurements")
         report.table(others)
     report.write(out, rows)
 

@@ -14,14 +14,17 @@ from distmono.problems import Darcy
 from distmono.solvers import System
 
 
+@dataclass
 class FiniteElements:
-    """Quadratic triangles on a disc, 8,065 unknowns, with a log-normal coefficient."""
+    """Quadratic triangles on a disc, by default 8,065 unknowns, with a log-normal coefficient."""
+
+    refinements: int = 5
 
     @cached_property
     def _basis(self) -> Any:
         import skfem
 
-        return skfem.Basis(skfem.MeshTri.init_circle(5), skfem.ElementTriP2())
+        return skfem.Basis(skfem.MeshTri.init_circle(self.refinements), skfem.ElementTriP2())
 
     def draw(self, count: int, seed: int) -> Fields:
         import skfem
@@ -94,3 +97,19 @@ class Electrode:
         shape = pores.shape[not self.whole :]
         grid = Grid(shape, ["dirichlet", "neumann", "neumann"][: len(shape)], placement="centres")
         return Darcy(grid, (0, 1), "harmonic").system(pores, 0.0, boundary={"x0": 1})
+
+
+@dataclass(frozen=True)
+class TwoPhases:
+    """Slices of the electrode, mirrored to 256 x 256, whose solid conducts 1e-4 times as well."""
+
+    path: str
+
+    def draw(self, count: int, seed: int) -> Fields:
+        pores = np.moveaxis(files.read_arrays(self.path)["labels"] == 0, 2, 0)[::8][:count]
+        widths = [(0, 0), *((0, max(0, 256 - n)) for n in pores.shape[1:])]
+        return {"a": np.where(np.pad(pores, widths, "symmetric"), 1, 1e-4)}
+
+    def system(self, a: np.ndarray) -> System:
+        grid = Grid(a.shape[1:], ["dirichlet", "neumann"], placement="centres")
+        return Darcy(grid, mean="harmonic").system(a, 0.0, boundary={"x0": 1})

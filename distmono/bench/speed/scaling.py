@@ -14,6 +14,7 @@ import torch
 
 from distmono.backends.numba import cycle
 from distmono.backends.numba.compiler import kernel
+from distmono.backends.numba.gangs import Gang, alone
 from distmono.backends.numba.levels import flat_levels
 from distmono.core.arrays import Fields
 from distmono.core.grid import Grid
@@ -58,6 +59,20 @@ def two_threads() -> Table:
     return rows
 
 
+def one_large_system(points: int = 129) -> Table:
+    """Measure the speed-up of two threads over one on a single system in three dimensions."""
+    problem = Darcy(Grid((points,) * 3))
+    work = partial(solved, problem, Contest(problem, {}).fields(1, seed=1))
+    turns = take_turns({str(n): partial(_on_threads, n, work) for n in (2, 1)}, 2 * ROUNDS, 10)
+    row = {
+        "measure": f"speed of two threads over one, one system of {points} cubed",
+        "value": turns["1"].seconds / turns["2"].seconds,
+        "at least": 1.6,
+        "ms": 1e3 * turns["2"].seconds,
+    }
+    return [row]
+
+
 def _on_threads(count: int, work: Callable[[], Any]) -> None:
     torch.set_num_threads(count)
     work()
@@ -79,7 +94,7 @@ def main_kernel(sides: tuple[int, ...] = (129, 513, 4097)) -> Table:
     for n in sides:
         views, points = flat_levels(Grid((n, n)), 1).views[0], n * n
         table, (out, x, f) = rng.random((5, points), "f4"), rng.random((3, points), "f4")
-        sweep = timed(partial(_sweep, out, x, f, table, views)).seconds
+        sweep = timed(partial(_sweep, out, x, f, table, views, alone())).seconds
         stream = timed(partial(_stream, out, x, f, table)).seconds
         # A point of a sweep moves six values and takes 15 operations.
         rows += [
@@ -95,10 +110,10 @@ def main_kernel(sides: tuple[int, ...] = (129, 513, 4097)) -> Table:
 
 @kernel
 def _sweep(
-    out: np.ndarray, x: np.ndarray, f: np.ndarray, table: np.ndarray, views: np.ndarray
+    out: np.ndarray, x: np.ndarray, f: np.ndarray, table: np.ndarray, views: np.ndarray, gang: Gang
 ) -> None:
     """Run one smoothing sweep. This wrapper is needed since Python cannot call a `routine`."""
-    cycle.sweep(out, x, f, table, np.float32(0.5), views, (False, False), False)
+    cycle.sweep(out, x, f, table, np.float32(0.5), views, (False, False), False, gang)
 
 
 @kernel

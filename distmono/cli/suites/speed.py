@@ -7,14 +7,14 @@ from distmono.cli import display, options
 
 def command(
     out: options.ReportFolder,
-    case: Annotated[str | None, typer.Option(help="One case, such as darcy-129.")] = None,
+    case: Annotated[str | None, typer.Option(help="Cases, such as darcy-129,one-matrix.")] = None,
     data: Annotated[
-        str | None, typer.Option(help="A folder with media/spe10.npz and media/electrode.npz.")
+        str | None, typer.Option(help="A folder with the real media/ and families/.")
     ] = None,
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Time solve beside pyamg, SuperLU, CHOLMOD and PETSc. Run it on an idle machine.
+    """Time solve beside pyamg, SuperLU, CHOLMOD, PARDISO and PETSc. Run it on an idle machine.
 
     With --device cuda it times the GPU's cases instead, beside JAX if that is installed.
 
