@@ -30,6 +30,7 @@ def blocks(page):
         ("docs/payoff.md", False),
         ("docs/routing.md", False),
         ("docs/solving.md", True),
+        ("docs/time.md", False),
         pytest.param("docs/tutorial.md", True, marks=pytest.mark.ray),
     ],
 )

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse as sp
 import torch
 from hypothesis import given, settings
@@ -11,6 +12,9 @@ from hypothesis import strategies as st
 
 import distmono as dm
 from distmono.backends import Backend, for_device
+from distmono.cli import main
+from distmono.job import stages
+from distmono.job.config import Config
 from distmono.reduced.training import CoarseSettings
 from distmono.reduced.transient.training import train_transient
 from distmono.work.local_runner import LocalRunner
@@ -195,3 +199,27 @@ def test_the_kernel_of_the_recurrence_matches_its_reference(dtype):
 def test_settings_that_cannot_give_a_model_in_time_are_refused(capacity, options, message):
     with pytest.raises(dm.InputError, match=message):
         dm.fit_coarse(flow_meter(capacity=capacity), **options)
+
+
+def test_a_job_trains_in_time_and_the_command_uses_its_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stiffness, mass, flow = line(30)
+    arrays = {"K": stiffness, "V": flow, "M": mass, "f": np.eye(30)[9], "C": np.eye(30)[[20]]}
+    scipy.io.savemat("rod.mat", arrays)
+    options = {"matrices": ["rod.mat:K", "rod.mat:V"], "ranges": [[1, 2], [0, 3]]}
+    options |= {"f": "rod.mat:f", "outputs": "rod.mat:C", "capacity": "rod.mat:M"}
+    coarse = {"dt": 0.01, "duration": 0.1, "rtol": 1e-3, "leaves": 1, "samples": 128}
+    problem, benchmark = (
+        {"name": "family", "options": options},
+        {"systems": 8, "tolerances": [1e-3]},
+    )
+    stages.run(Config.of(problem=problem, coarse=coarse, benchmark=benchmark), "run", LocalRunner())
+    np.savez("in.npz", weights=(weights := [[1.5, 1], [1.2, 2]]))
+    command = "solve in.npz --model run/model --times 0.05,0.1 --dt 0.01 --rtol 1e-3 --no-field"
+    with pytest.raises(SystemExit) as stop:
+        main([*command.split(), "--out", "out.npz"])
+    assert stop.value.code == 0
+    wanted = dm.evolve(dm.Family(**options).system(weights), 0, [0.05, 0.1], dt=0.01).outputs
+    with np.load("out.npz") as found:
+        assert np.char.startswith(found["method"], "transient").all()
+        assert gaps(found["outputs"], wanted).max() < 1e-3

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from distmono import files
-from distmono.bench.payoff import grids, steady
+from distmono.bench.payoff import grids, steady, transient
 from distmono.bench.payoff.case import PayoffCase, Tables, UnavailableError, Workbench
 from distmono.core.errors import InputError
 from distmono.job.contest import cpu_threads
@@ -12,6 +12,7 @@ from distmono.work.runner import Runner
 
 CASES: list[PayoffCase] = [
     *steady.CASES,
+    *transient.CASES,
     *grids.CASES,
 ]
 

@@ -52,11 +52,7 @@ def train_transient(family: Any, settings: CoarseSettings, runner: Runner, work:
     fit = _Fit(stem, family, weights, StepResponse(settings.dt, settings.duration), settings)
     runner.train("Fitting the model in time", [StagedFit(f"{stem}.json", fit.run)])
     record = files.read_json(f"{stem}.json")
-    if (error := record["facts"]["root's error"]) is None or error > settings.rtol / 2:
-        logging.getLogger(__name__).warning(
-            f"The model in time cannot reach rtol={settings.rtol:g}, so such runs will go to the "
-            f"mesh. Its error is {error or 1:.0e}; a higher rank may lower it."
-        )
+    _report_a_miss(record["facts"]["root's error"], settings.rtol)
     tree, mesh = ({0: files.read_bytes(f"{stem}-{name}")} for name in ("tree", "mesh"))
     return Transient(
         signature=Signature.of(family.system(weights[:1])),
@@ -66,6 +62,18 @@ def train_transient(family: Any, settings: CoarseSettings, runner: Runner, work:
         tree=LeafCache(tree.__getitem__, PencilTree.decoded),
         mesh=LeafCache(mesh.__getitem__, OnMesh.decoded),
         **record,
+    )
+
+
+def _report_a_miss(error: float | None, rtol: float) -> None:
+    if error is None or error > 1:
+        cause = "Its projection is unstable, as that of a wave written in first order may be."
+    elif error > rtol / 2:
+        cause = f"Its error is {error:.0e}; a higher rank may lower that."
+    else:
+        return
+    logging.getLogger(__name__).warning(
+        f"The model in time cannot reach rtol={rtol:g}, so such runs will go to the mesh. {cause}"
     )
 
 
