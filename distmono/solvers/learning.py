@@ -14,6 +14,9 @@ from distmono.core import memory
 from distmono.core.errors import ConvergenceWarning
 from distmono.linalg import Affine, Matrix, Sparse, take
 from distmono.solvers import offers
+from distmono.solvers.attempts import Attempts
+from distmono.solvers.batch import Assistance
+from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.method import Method
 from distmono.solvers.offers import Offer
 from distmono.solvers.outputs import Verified
@@ -26,8 +29,12 @@ from distmono.solvers.system import System
 ONLINE = "online"
 """What `Solution.method` calls the basis that a solve has learned."""
 
+FEWEST_BESIDE_A_MODEL = 512
+"""A smaller batch is left to a model that helps it at all."""
+
 _CALLS_EXPECTED, _CALLS_TO_COME = 1024, 4  # of a sequence: at least, and for each one so far
 _PRICES_KEPT = 32
+_FEW_DIGITS = 3
 
 
 class Knowledge:
@@ -155,6 +162,27 @@ class Knowledge:
         if (floating := matrices.floats_more()) is not None:
             reply.converged[floating] = False
         return reply if reply.answered.any() else None
+
+
+@torch.no_grad()
+def leaves_room_to_learn(assistance: Assistance, system: System, rtol: float) -> bool:
+    """Whether a batch has no other help, or only guesses that lack a few digits.
+
+    That is so where a model was trained for a looser tolerance. Its bases have then shown that a
+    small one serves the family, and a large batch would repay learning one.
+    """
+    start, _, method, leaves = assistance
+    if start is not None or method is not None:
+        return False
+    if leaves is None:
+        return True
+    if leaves.guess is None or system.shares is None or len(system) < FEWEST_BESIDE_A_MODEL:
+        return False
+    leaf = int(leaves.of_samples[0])
+    rows = np.flatnonzero(leaves.of_samples == leaf)
+    some = system.select(torch.from_numpy(rows[:: max(1, len(rows) // LANES)][:LANES]))
+    tried = Attempts(some, rtol, guess=leaves.guess(leaf, some, rtol))
+    return bool(tried.unfinished().mean() > 0.5 and np.median(tried.digits_to_go()) <= _FEW_DIGITS)
 
 
 def _quietly(invert: Invert, system: System, rtol: float) -> Tensor:

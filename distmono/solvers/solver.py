@@ -17,7 +17,7 @@ from distmono.linalg import ALL, Rows
 from distmono.solvers import accuracy, adjoint, loans, offers, outputs, placement
 from distmono.solvers.batch import Assistance, Batch
 from distmono.solvers.greedy import STRANGER, Leaves
-from distmono.solvers.learning import ONLINE, Knowledge
+from distmono.solvers.learning import FEWEST_BESIDE_A_MODEL, ONLINE, Knowledge, leaves_room_to_learn
 from distmono.solvers.method import Method, Run, for_unfinished
 from distmono.solvers.next_system import at_once
 from distmono.solvers.offers import Offer
@@ -202,8 +202,10 @@ class Solver:
         with torch.no_grad():
             whole, u = system.blank()
             assistance, reply = self._assistance(system, start, request.rtol), None
-            if self._is_free(request) and all(part is None for part in assistance):
+            if self._is_free(request) and leaves_room_to_learn(assistance, system, request.rtol):
                 reply = self.knowledge.fields(system, request.rtol, u, self._invert_alike)
+            if reply and assistance.leaves and reply.converged.mean() < 0.5:
+                reply = None  # The model's guesses and correctors are worth more than this basis.
             if reply is None:
                 record = self._fill(u, system, assistance, request)
             else:
@@ -222,8 +224,11 @@ class Solver:
         verified = None
         if self._is_free(request) and self._model is not None:
             verified = self._model.outputs(system, request.rtol)
-        if self._is_free(request) and verified is None and not self._is_assisted(system, request):
-            verified = self.knowledge.outputs(system, request.rtol, self._invert_alike)
+        if self._is_free(request) and _misses_most(verified):
+            some = system.select(slice(FEWEST_BESIDE_A_MODEL))
+            if leaves_room_to_learn(self._assistance(some, None, request.rtol), some, request.rtol):
+                learned = self.knowledge.outputs(system, request.rtol, self._invert_alike)
+                verified = verified if _misses_most(learned) else learned
         record = outputs.solved_outputs(system, verified, fields, request.history)
         _warn_of_failures(record)
         kept = record["outputs"].detach().clone()
@@ -239,10 +244,6 @@ class Solver:
     def _is_free(self, request: Request) -> bool:
         """Whether a sample may be finished in a basis, with no step on the mesh to record."""
         return not self._alone and not request.history
-
-    def _is_assisted(self, system: System, request: Request) -> bool:
-        first = system.select(slice(1))
-        return any(part is not None for part in self._assistance(first, None, request.rtol))
 
     def _invert_alike(self, system: System, rtol: float) -> Tensor:
         other = Solver(system, device="cpu")
@@ -410,6 +411,10 @@ def _solved_again(
     twin.knowledge.rates |= rates
     twin.expected_solves = expected_solves
     return twin.fields(twin.system, request, None)[0]
+
+
+def _misses_most(verified: outputs.Verified | None) -> bool:
+    return verified is None or 2 * int(verified.converged.sum()) < len(verified.converged)
 
 
 def _warn_of_failures(record: dict[str, Any]) -> None:

@@ -151,3 +151,16 @@ def test_requests_share_what_they_learn_within_a_budget_of_memory(vectors):
     assert residuals(weights, np.hstack([answer["u"] for answer in answers])).max() <= RTOL
     assert 0 < knowledge.nbytes <= knowledge.most_bytes
     assert (set(answers[-1]["method"]) == {"online"}) == (vectors == 200)
+
+
+def test_a_large_batch_learns_the_digits_that_a_model_was_not_trained_for():
+    family = membrane()
+    model = dm.fit_coarse(family, rtol=1e-3, leaves=1, samples=512)
+    system = family.system(weights_of(family, 512))
+    for field in (True, False):
+        loose, tight = (
+            dm.solve(system, rtol=r, model=model, method="learned", field=field)
+            for r in (1e-3, 1e-7)
+        )
+        assert set(loose.method) == {"coarse"}
+        assert np.mean(tight.method == "online") > 0.9
