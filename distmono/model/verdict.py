@@ -9,6 +9,7 @@ from typing import Any
 from distmono.core.errors import ConvergenceWarning
 from distmono.model.paths import Forced, Path, paths
 from distmono.problems import Family
+from distmono.reduced.bases import ReducedBases
 from distmono.solvers import System, solve
 from distmono.solvers.accelerator import Accelerator, Signature
 from distmono.work.timing import Timing, take_turns
@@ -64,10 +65,7 @@ def judge(
     offered = {str(model.path): model for model in models if model.assist(validation)}
     winners: dict[float, Path | None] = {}
     for rtol in tolerances:
-        # A few systems and turns are enough to rule out a path that is many times slower.
-        trial = time_models(offered, validation.select(slice(8)), rtol, turns=2)
-        slowest = _HOPELESS * trial.pop("classical").seconds
-        hopeful = {name: offered[name] for name, one in trial.items() if one.seconds < slowest}
+        hopeful = offered if _are_bases(accelerators) else _hopeful(offered, validation, rtol)
         timings = time_models(hopeful, validation, rtol, turns=1)
         if not _is_decided(timings):
             timings = time_models(hopeful, validation, rtol)
@@ -77,6 +75,18 @@ def judge(
             if seconds < best and (solution.converged >= classical.result.converged).all():
                 winners[rtol], best = offered[name].path, _MARGIN * seconds
     return Verdict(Signature.of(validation), winners)
+
+
+def _are_bases(accelerators: Sequence[Accelerator]) -> bool:
+    """Whether every path is a guess and the router's choices, which cannot take very long."""
+    return all(isinstance(one, ReducedBases) for one in accelerators)
+
+
+def _hopeful(offered: Mapping[str, Forced], validation: System, rtol: float) -> dict[str, Forced]:
+    """Rule out, by a few systems and turns, any path that is many times slower than none."""
+    trial = time_models(offered, validation.select(slice(8)), rtol, turns=2)
+    slowest = _HOPELESS * trial.pop("classical").seconds
+    return {name: offered[name] for name, one in trial.items() if one.seconds < slowest}
 
 
 def _is_decided(timings: Mapping[str, Timing]) -> bool:

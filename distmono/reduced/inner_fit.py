@@ -2,6 +2,7 @@
 
 import bisect
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -106,6 +107,9 @@ class _Splitting:
         found = alone.answer(samples.matrix_weights, samples.shares, fit.rtol, field=True)
         served = (found.judged <= _MARGIN * fit.rtol).nonzero()[:, 0]
         self.samples, self.snapshots = samples.select(served), found.y[served]
+        shares = self.samples.shares.expand(len(served), -1)
+        self.units = alone.yardstick.units(self.samples.matrix_weights, shares)[:, 1:]
+        self.shrinking = 1.0  # the last child's rank over its parent's
 
     def best(self) -> tuple[InnerTree, InnerFacts]:
         fit, root = self.fit, self.alone.root
@@ -115,7 +119,7 @@ class _Splitting:
         points = fit.chart.points(self.samples.matrix_weights)
         voters = points[: _VOTERS * fit.leaves]
         fewest = max(2, _FEWEST * len(voters) // len(points))
-        tree = grow(fit.chart.space, voters, fit.leaves, 4, None, fewest, fit.seed)
+        tree = grow(fit.chart.space, voters, fit.leaves, 4, None, fewest, fit.seed, rough=True)
         rows = tree.members(tree.assign(points))
         nodes = self._levels(tree, rows)
         losses = {node: one.cost * len(rows[node]) / len(points) for node, one in nodes.items()}
@@ -161,7 +165,7 @@ class _Splitting:
         largest, samples = self.alone.root.inside(modes), self.samples.select(judges)
 
         weights, shares = samples.matrix_weights, samples.shares.expand(len(samples), -1)
-        units = self.alone.yardstick.units(weights, shares)[:, 1:]
+        units = self.units[judges]
 
         @cache
         def judged(rank: int) -> Tensor:
@@ -176,7 +180,8 @@ class _Splitting:
             own = costs.verified_answer(largest, rank)
             return for_misses(rank, margin * self.fit.rtol) <= _FOR_MISSES * own
 
-        rank = bisect.bisect_left(range(largest.rank), True, lo=1, key=serves)
+        rank = _least(serves, round(self.shrinking * most), largest.rank)
+        self.shrinking = rank / most
         cost = costs.verified_answer(largest, rank) + for_misses(rank, self.fit.rtol)
         return _Node(largest.truncated(rank), cost)
 
@@ -191,3 +196,16 @@ class _Splitting:
         sizes = norm(measured)[:, None]
         mixes = torch.linalg.svd(ratio(measured, sizes), full_matrices=False).U[:, :most]
         return torch.linalg.qr((mixes.mH @ ratio(snapshots, sizes)).T).Q.T
+
+
+def _least(serves: Callable[[int], bool], guess: int, most: int) -> int:
+    """The least rank that `serves`, or else `most`, by steps that double from a `guess`."""
+    low = high = min(max(1, guess), most)
+    step = 1
+    if serves(high):
+        while low > 0 and serves(low):
+            low, high, step = max(0, low - step), low, 2 * step
+    else:
+        while high < most and not serves(high):
+            low, high, step = high, min(most, high + step), 2 * step
+    return bisect.bisect_left(range(high), True, lo=min(low + 1, high), key=serves)

@@ -33,6 +33,8 @@ _ERROR_RTOL = 1e-4  # An error needs few digits to show which way the basis must
 _SEEN_BELOW = 1e-2  # Residuals are told apart down to this share of the tolerance.
 _NEARLY_ALL = 0.9  # A basis that serves this share of the validation systems is completed.
 _SPARE = 0.1  # A complete basis meets this share of the tolerance, so that its leaves have room.
+_RARE = 0.005  # the share of systems that it may leave above that
+_PROGRESS = 0.65  # A round must leave less than this of their share, or of the largest residual.
 _CANDIDATES, _EXTREMES = 16384, 1024
 _TIME_FOR_CANDIDATES = 1e9  # in the unit of `costs`
 _FAIR = 0.03  # the most median residual of a basis that predicts
@@ -176,7 +178,7 @@ class _Growth:
         fit, training = self.fit, self.fit.training
         most = min(most, training.largest_inner_rank)
         rare = extremes(training.family.weighting, _EXTREMES, fit.seed) if fit.share == 1 else None
-        before = math.inf
+        last_share, last_largest, last_rank = math.inf, math.inf, 0
         while (rank := self.reductor.rank) < min(most, training.terms.size):
             inner = Hierarchy.spanning(self.basis, self.reductor.typical, training.loads, None)
             count = int(_TIME_FOR_CANDIDATES / costs.verified_answer(inner.root))
@@ -186,16 +188,19 @@ class _Growth:
             left = inner.answer(tried.matrix_weights, tried.shares, math.inf, False).judged
             left = left.nan_to_num(0, 0)  # No basis can serve a singular matrix.
             missed = (left > _SPARE * fit.rtol).nonzero()[:, 0]
-            is_complete = len(missed) < len(left) / 200 and left.max() < fit.rtol / 2
-            level = float(left.clamp_min(_SPARE * fit.rtol).log().mean())
-            if is_complete or level >= before:  # Round-off may keep a residual from falling.
+            share, largest = len(missed) / len(left), float(left.max())
+            if share < _RARE and largest < fit.rtol / 2:
+                break
+            if share > _PROGRESS * last_share and largest > _PROGRESS * last_largest:
+                # Round-off keeps some residuals from falling, so the last vectors were wasted.
+                self.reductor.truncate(last_rank if last_largest < fit.rtol else rank)
                 break
             count = min(max(4, rank // 6), most - rank)
             # The very worst are alike, so some others that missed go with them.
             worst = left.topk(min(len(left), count // 2 + 1)).indices
             others = missed[self.rng.permutation(len(missed))[: 3 * count // 2]]
             self._grow(tried.select(torch.cat([worst, others]).unique()), count)
-            before = level
+            last_share, last_largest, last_rank = share, largest, rank
 
     def _predicting(self, tried: list[Merit]) -> list[Merit]:
         """The tried ranks that may be kept.

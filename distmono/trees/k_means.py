@@ -4,19 +4,23 @@ import torch
 from torch import Tensor
 
 _RESTARTS = 3
-_ITERATIONS = 40
+_ITERATIONS, _ROUGH_ITERATIONS = 40, 16
 
 
-def k_means(points: Tensor, most: int, smallest: int, generator: torch.Generator) -> Tensor:
+def k_means(
+    points: Tensor, most: int, smallest: int, generator: torch.Generator, rough: bool = False
+) -> Tensor:
     """The centres, (clusters, dimensions), of the best clustering found into `most` or fewer.
 
     Every cluster has at least `smallest` points. If no such clustering is found, no centre is
     returned.
     """
-    voters = points
+    voters, starts, steps = points, _RESTARTS, _ITERATIONS
+    if rough:
+        starts, steps = 1, _ROUGH_ITERATIONS
     for _ in range(_RESTARTS):
         for count in range(most, 1, -1):
-            tries = [_lloyd(voters, _seeds(voters, count, generator)) for _ in range(_RESTARTS)]
+            tries = [_lloyd(voters, _seeds(voters, count, generator), steps) for _ in range(starts)]
             tries.sort(key=lambda centres: float(nearest(voters, centres)[0].sum()))
             for centres in tries:
                 if nearest(points, centres)[1].bincount(minlength=len(centres)).min() >= smallest:
@@ -45,9 +49,9 @@ def _seeds(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return torch.stack(chosen)
 
 
-def _lloyd(points: Tensor, centres: Tensor) -> Tensor:
+def _lloyd(points: Tensor, centres: Tensor, steps: int) -> Tensor:
     """Run Lloyd's algorithm from `centres`, dropping any centre whose cluster is empty."""
-    for _ in range(_ITERATIONS):
+    for _ in range(steps):
         members = torch.nn.functional.one_hot(nearest(points, centres)[1], len(centres)).T.float()
         members = members[members.any(1)]
         before, centres = centres, members @ points / members.sum(1, keepdim=True)

@@ -141,10 +141,12 @@ def grow(
     height: int | None = None,
     smallest: int = 1,
     seed: int = 0,
+    rough: bool = False,
 ) -> Tree:
     """Split `sample` by k-means, level by level and the fullest node first, up to `leaves` leaves.
 
-    No leaf gets fewer than `smallest` of the samples, and equal samples stay together.
+    No leaf gets fewer than `smallest` of the samples, and equal samples stay together. A `rough`
+    split takes the first clustering that it finds, which suits samples that are spread evenly.
     """
     root = space.weights().sqrt().float()
     flat = sample.flatten(1).cpu()
@@ -159,7 +161,7 @@ def grow(
             continue
         # About their centre, so that a large common offset does not cancel the differences.
         points = flat[rows].sub_(centres[node]).mul_(root)
-        found = k_means(points, most, smallest, generator)
+        found = k_means(points, most, smallest, generator, rough)
         if len(found) > 1:
             count += len(found) - 1
             labels = nearest(points, found)[1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -47,9 +48,16 @@ class ReducedModel:
         """The triangles' columns for `A_q v_j`, as (2, rows, vectors, terms)."""
         return self.triangles[:, :, self._loads :].unflatten(2, (self.rank, self.terms))
 
+    @cached_property
+    def _by_vector(self) -> Tensor:
+        """The `images` with a row for each vector, so that one product combines them."""
+        return self.images().permute(2, 0, 1, 3).reshape(self.rank, -1)
+
     def inside(self, z: Tensor) -> Self:
         """The model of the subspace whose vectors have the coefficients `z`, (new, rank)."""
-        images = (z @ self.images()).flatten(2)
+        images = (
+            (z @ self._by_vector).view(len(z), 2, -1, self.terms).permute(1, 2, 0, 3).flatten(2)
+        )
         columns = torch.cat([self.triangles[:, :, : self._loads], images], 2)
         triangles = torch.stack([torch.linalg.qr(one, mode="r").R for one in columns])
         views = self.outputs @ z.T.to(self.outputs.dtype), self.coordinates @ z.T
