@@ -18,6 +18,7 @@ from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.inputs import Inputs
 from distmono.mixture.ranges import Ranges
+from distmono.mixture.spectral import MOST_BYTES, SpectralMixture
 from distmono.mixture.stepper import TimeStepper
 from distmono.mixture.symmetry import Symmetries
 from distmono.networks import Blueprint
@@ -92,6 +93,14 @@ class MoNO:
         _refuse_tracing()
         arranged = self._arranged(x, device)
         points = self._points(arranged, shape)
+        if not judged and leaf is None and points == self.target.grid.shape:
+            self._require_memory(arranged[0], points)
+            if (
+                arranged[0].is_cpu
+                and self._spectral
+                and (found := self._spectral.answer(arranged[0]))
+            ):
+                return Prediction(self.target.callers(found[0]), found[1], None)
         leaf = None if leaf is None else self._checked(leaf, arranged[0])
         y, *rest = self.answer_arranged(arranged, points, leaf, judged)
         return Prediction(self.target.decode(y, points), *rest)
@@ -172,6 +181,15 @@ class MoNO:
             count, outputs = batch.shape[0], self.target.space.channels * math.prod(points)
             each = self._inside_bytes + outputs * (8 if self.target.double else 4)
             memory.require(2 * each * count, f"predicting {count:,} samples at once")
+
+    @cached_property
+    def _spectral(self) -> SpectralMixture | None:
+        """The mixture in a faster form, if it has one and all its experts may stay in memory."""
+        small = self.experts.memory is None and sum(one.bytes for one in self.leaves) <= MOST_BYTES
+        if not small or len(self.source.parts) > 1:
+            return None
+        parts = self.symmetries, self.tree, self.experts
+        return SpectralMixture.of(self.source.parts[0], self.target, *parts)
 
     @cached_property
     def _inside_bytes(self) -> int:

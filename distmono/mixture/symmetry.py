@@ -106,7 +106,7 @@ class Symmetries:
             angles = self._angles(self._guide(x))
             x = self._shifted(x, angles)
         if self.order > 1:
-            element = backend.likest(x.flatten(1), resident(self._lopsided, x.device))
+            element = backend.likest(x.flatten(1), resident(self.lopsided, x.device))
             x = self._actions[0](x, element)
         return x, Frame(angles, element)
 
@@ -130,7 +130,7 @@ class Symmetries:
         return torch.where(faint, peak_angles(x, self.shifts, self._odd_axes), angles)
 
     def _phases(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        waves = resident(self._lowest_modes, x.device)
+        waves = resident(self.lowest_modes, x.device)
         return backends.for_device(x.device).phases(x.flatten(1), waves)
 
     @cached_property
@@ -179,7 +179,7 @@ class Symmetries:
 
     @cached_property
     @torch.inference_mode(False)  # A tensor made in inference mode cannot enter a gradient later.
-    def _lowest_modes(self) -> Tensor:
+    def lowest_modes(self) -> Tensor:
         """(2 * shifts, values): a cosine and a sine along each axis, in the first channel.
 
         They are divided by the number of points, so that a product with one is a mean.
@@ -196,7 +196,7 @@ class Symmetries:
         return torch.stack(rows).flatten(1) / math.prod(self.source.grid.shape)
 
     @cached_property
-    def _lopsided(self) -> Tensor:
+    def lopsided(self) -> Tensor:
         """An asymmetric function under each inverse group element, (order, values).
 
         An input's inner product with row g is the score of that input when moved by element g.

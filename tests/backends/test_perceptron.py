@@ -39,7 +39,7 @@ def test_small_groups_run_as_stacks_and_keep_their_order(monkeypatch):
 
 @pytest.mark.parametrize(("width", "points"), [(3, 2), (16, 16), (37, 50)])
 def test_one_kernel_call_answers_for_many_leaves(width, points, monkeypatch):
-    space, calls, forward = Space(dm.Grid(points)), [], perceptrons._forward
+    space, calls, forward = Space(dm.Grid(points)), [], perceptrons.forward
     x = torch.randn(300, 1, points, generator=torch.Generator().manual_seed(0))
     networks = [
         Blueprint("coefficient", space, space, {"width": width}).build(n) for n in range(40)
@@ -48,7 +48,7 @@ def test_one_kernel_call_answers_for_many_leaves(width, points, monkeypatch):
         network.adapt(x[:20], x[:20])
     leaf = np.random.default_rng(0).integers(40, size=300)
     groups = {number: (leaf == number).nonzero()[0] for number in np.unique(leaf)}
-    monkeypatch.setattr(perceptrons, "_forward", lambda *given: calls.append(forward(*given)))
+    monkeypatch.setattr(perceptrons, "forward", lambda *given: calls.append(forward(*given)))
     y = ask(x, groups, lambda number: networks[number].packed())
     assert len(calls) == 2
     for number, rows in groups.items():

@@ -55,6 +55,7 @@ class NumbaBackend(Backend):
     multigrid_cg = _compiled("multigrid", "multigrid_cg")
     _descend, _ask_perceptrons = _compiled("mixture", "descend"), _compiled("perceptrons", "ask")
 
+    spectral_answers = _compiled("spectra", "spectral_answers")
     _shift = _compiled("mixture", "shift")
     phases, likest, permute = map(_for_small_rows, ("phases", "likest", "permute"))
 

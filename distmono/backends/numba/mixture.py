@@ -5,7 +5,7 @@ import scipy.fft
 import torch
 from torch import Tensor
 
-from distmono.backends.numba.compiler import index, kernel
+from distmono.backends.numba.compiler import index, inlined, kernel
 from distmono.backends.torch.mixture import TIE
 
 _MANY_VALUES = 1 << 14
@@ -58,24 +58,32 @@ def _turn(lines: np.ndarray, angles: np.ndarray, n: int) -> None:
     cosines, sines = np.empty(modes + 8, np.float32), np.empty(modes + 8, np.float32)
     for row in range(len(lines)):
         angle = np.float64(angles[row])
-        one = complex(np.cos(angle), np.sin(angle))
-        phase, leap = 1 + 0j, (one * one) * (one * one)
-        leap *= leap
-        for k in range(index(8)):
-            cosines[k], sines[k], phase = phase.real, phase.imag, phase * one
-        # Eight modes apart, so that the products do not wait for each other.
-        c, s = np.float32(leap.real), np.float32(leap.imag)
-        for k in range(index(n // 16 * 8)):
-            a, b = cosines[k], sines[k]
-            cosines[k + index(8)], sines[k + index(8)] = a * c - b * s, a * s + b * c
-        if n % 2 == 0:
-            whole = np.rint(angles[row] * np.float32(n / 2 / np.pi))
-            cosines[n // 2], sines[n // 2] = 1 - 2 * (int(whole) & 1), 0
+        powers(cosines, sines, complex(np.cos(angle), np.sin(angle)), angles[row], n)
         for line in lines[row]:
             for k in range(index(modes)):
                 a, b = line[two * k], line[two * k + index(1)]
                 line[two * k] = a * cosines[k] - b * sines[k]
                 line[two * k + index(1)] = a * sines[k] + b * cosines[k]
+
+
+@inlined
+def powers(cosines: np.ndarray, sines: np.ndarray, one: complex, angle: float, n: int) -> None:
+    """Fill in the phases by which a shift multiplies the modes on `n` points, and up to 8 more.
+
+    `one` is exp(i angle).
+    """
+    phase, leap = 1 + 0j, (one * one) * (one * one)
+    leap *= leap
+    for k in range(index(8)):
+        cosines[k], sines[k], phase = phase.real, phase.imag, phase * one
+    # Eight modes apart, so that the products do not wait for each other.
+    c, s = np.float32(leap.real), np.float32(leap.imag)
+    for k in range(index(n // 16 * 8)):
+        a, b = cosines[k], sines[k]
+        cosines[k + index(8)], sines[k + index(8)] = a * c - b * s, a * s + b * c
+    if n % 2 == 0:
+        whole = np.rint(angle * np.float32(n / 2 / np.pi))
+        cosines[n // 2], sines[n // 2] = 1 - 2 * (int(whole) & 1), 0
 
 
 @kernel

@@ -31,12 +31,12 @@ def ask(x: Tensor, groups: Mapping[int, np.ndarray], expert: Callable[[int], Per
         y = np.empty((len(inputs), *networks[0].shape), np.float32) if y is None else y
         addresses = np.array([network.weights.data_ptr() for network in networks])
         plan = np.concatenate(rows), np.array([len(own) for own in rows])
-        _forward(y.reshape(len(y), -1), inputs, *plan, addresses, networks[0].widths)
+        forward(y.reshape(len(y), -1), inputs, *plan, addresses, networks[0].widths)
     return torch.from_numpy(y)
 
 
 @kernel
-def _forward(
+def forward(
     y: np.ndarray,
     x: np.ndarray,
     rows: np.ndarray,
@@ -47,7 +47,7 @@ def _forward(
     """Evaluate each expert on its rows of `x`, (samples, inputs), into `y`, (samples, outputs).
 
     Expert i takes the next `counts[i]` entries of `rows`, and has its `Perceptron.weights` at
-    `addresses[i]`.
+    `addresses[i]`. `y` may be `x`.
     """
     length = widths.max() + _COLUMNS
     values, result = np.zeros((_ROWS, length), np.float32), np.zeros((_ROWS, length), np.float32)

@@ -40,3 +40,4 @@ class Backend:
     permute = staticmethod(mixture.permute)
     descend = staticmethod(mixture.descend)
     ask_experts = staticmethod(mixture.ask_experts)
+    spectral_answers: Any = None  # None leaves it to the steps above, one after another.

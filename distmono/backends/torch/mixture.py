@@ -195,6 +195,9 @@ class Perceptron:
         self._parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
         self.widths = np.array([len(layers[0][1]), *(len(bias) for bias, _ in layers)])
 
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(self._parts[::2], self._parts[1::2], strict=True))
+
     @staticmethod
     def stacked(networks: Sequence["Perceptron"]) -> list[tuple[Tensor, Tensor]]:
         """Stack each layer's biases, (networks, 1, m), and matrices, (networks, n, m)."""
