@@ -108,13 +108,12 @@ class Question:
         return _arrays(found, "u") | as_fields(extra)
 
     def _evolved(self, system: System, u0: Any, capacity: Any) -> Solution:
-        # Any other model would only make `rtol` mean something else.
-        is_in_time = system.capacity is not None and hasattr(self.model, "evolved")
         options: Any = {"dt": self.dt, "capacity": capacity, "rtol": self.rtol, "field": self.field}
-        if not is_in_time:
+        if system.capacity is None:  # Only a family with a capacity can have a model in time.
             return evolve(system, u0, self.times, **options)
+        options["model"] = self.model
         with self.guard():
-            return evolve(system, u0, self.times, model=self.model, **options)  # type: ignore[arg-type]
+            return evolve(system, u0, self.times, **options)
 
     def _solved(self, system: System) -> Solution:
         options: Any = {"rtol": self.rtol, "max_steps": self.max_steps, "field": self.field}

@@ -14,7 +14,7 @@ from distmono.pipelines.question import DATA, PARTS, Question, defaults_of, whol
 from distmono.problems import Family, LinearProblem, family_inputs, grid_of
 from distmono.problems.fields import SIDES
 from distmono.serving.settings import Limits
-from distmono.solvers.evolution import intervals
+from distmono.solvers.stepping.schedule import Timetable
 
 _OPTIONS = ("rtol", "max_steps", "field", "flux", "error", "effective", "times", "dt")
 _OF_TIME = ("u0", "capacity")
@@ -154,7 +154,7 @@ def _frames_and_steps(question: Question) -> tuple[int, int]:
     """How many times are returned, and how many steps lead to them; both 1 if it is steady."""
     if not question.times:
         return 1, 1
-    return len(question.times), int(intervals(question.times, question.dt)[1].sum())
+    return len(question.times), Timetable.of(question.times, question.dt).steps
 
 
 def _most_samples(fields: Fields, least: int, frames: int, limits: Limits) -> int:
@@ -214,7 +214,7 @@ def _question(fields: Fields, limits: Limits) -> Question:
     times, dt = fields.get("times"), _positive(fields, "dt", 1) if "dt" in fields else None
     if times is not None:
         _check_at_most("times", "entries", times.size, limits.steps)
-        _check_at_most("times", "steps of dt", int(intervals(times, dt)[1].sum()), limits.steps)
+        _check_at_most("times", "steps of dt", Timetable.of(times, dt).steps, limits.steps)
     elif unused := set(_OF_TIME) & set(fields):
         raise InputError(f"{' and '.join(unused)} would go unused without times and dt")
     wanted: dict[str, Any] = {name: _flag(fields, name) for name in ("flux", "error", "effective")}

@@ -87,11 +87,6 @@ def evolve(
     return _solution(runs, record, field, signal)
 
 
-def intervals(times: Any, dt: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Return the step length and the number of steps in the interval before each of `times`."""
-    return Timetable.of(times, dt)[1:]
-
-
 def _check_room(runs: Runs, field: bool) -> None:
     system, times = runs.system, len(runs.schedule.times)
     if field:
@@ -173,7 +168,11 @@ def _solution(
     runs: Runs, record: RunRecord, field: bool, signal: Callable[[float], Any] | None
 ) -> Evolution:
     y, error = record.pop("y"), record.pop("error", None)
-    system = runs.batch if field else runs.select(runs.system.numbers[:1]).batch
+    system = (
+        runs.batch
+        if field
+        else runs.select(torch.zeros(1, dtype=torch.long, device=y.device)).batch
+    )
     rest = as_given(system, record) | {
         "_error": None if error is None else system.like_input(error)
     }

@@ -100,8 +100,7 @@ class Solution:
     @property
     def _respond(self) -> accuracy.Respond:
         respond = self._from().respond
-        if respond is None:
-            raise InputError("the error of evolve is that of its time steps; halve dt and compare")
+        assert respond is not None
         return respond
 
     def flux(self, side: str) -> Array:
@@ -120,16 +119,11 @@ class Solution:
 
     @cached_property
     def _fluxes(self) -> dict[str, Tensor]:
-        system, whole, steady = self._from()
-        if steady:
-            # Behind a seal the flow is far less than `f`, and so is not known to `rtol` from `u`.
-            converged = torch.from_numpy(self.converged).to(whole.device)
-            correction = system.on_grid(self._correction.u)
-            return system.fluxes(
-                whole + correction.where(per_sample(converged, whole), 0), converged
-            )
-        each = [system.fluxes(one, None) for one in whole.unbind(1)]
-        return {side: torch.stack([one[side] for one in each], 1) for side in each[0]}
+        system, whole, _ = self._from()
+        # Behind a seal the flow is far less than `f`, and so is not known to `rtol` from `u`.
+        converged = torch.from_numpy(self.converged).to(whole.device)
+        correction = system.on_grid(self._correction.u)
+        return system.fluxes(whole + correction.where(per_sample(converged, whole), 0), converged)
 
     def _from(self) -> Origin:
         assert self._origin is not None

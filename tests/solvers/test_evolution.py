@@ -126,7 +126,7 @@ def test_a_family_with_a_mass_matrix_and_a_signal_for_each_load(way, damping, mo
     if way == "router":
         without_the_kernel(monkeypatch)
     elif way == "one at a time":
-        monkeypatch.setattr(steps, "_CACHED_BYTES", 0)
+        monkeypatch.setattr(steps, "_FEWEST_FOR_LANES", 9)
 
     def signal(t):
         return [math.sin(30 * t), t > 0.042]
@@ -287,3 +287,11 @@ def test_a_beam_whose_held_freedoms_are_empty_rows():
 def test_bad_input_is_refused_with_its_cause(options, message):
     with pytest.raises(dm.InputError, match=message):
         dm.evolve(dm.System(rod()[0], np.ones(24)), 0, [0.1], dt=0.1, **options)
+
+
+def test_a_part_of_a_batch_gives_its_own_outputs():
+    stiffness, mass, x = rod()
+    system = dm.Family([stiffness], x, capacity=mass, outputs=x).system([[1.0], [2], [3]])
+    whole = dm.evolve(system, 0, [0.1], dt=0.1).outputs
+    part = dm.evolve(system.select(slice(1, 3)), 0, [0.1], dt=0.1, field=False).outputs
+    np.testing.assert_allclose(part, whole[1:])

@@ -16,8 +16,7 @@ from distmono.backends.numba.lanes import LANES
 from distmono.backends.numba.widths import get, nothing, plus_square, put
 from distmono.backends.steps import PrincipleRows, Rule, StepMatrices
 
-_CACHED_BYTES = 12 << 20  # of factors in lanes; larger ones are faster a sample at a time
-_FEWEST_FOR_LANES = 6
+_FEWEST_FOR_LANES = 6  # samples; fewer are faster one at a time
 
 
 class _Rows(NamedTuple):
@@ -63,9 +62,8 @@ class March:
         self._analysis, self._equations, self._rule = analysis, equations, rule
         order, count = analysis.order, len(start)
         self.residuals, self.solves = np.zeros(count), np.zeros(count, np.int64)
-        size = (2 - equations.symmetric) * analysis.entries * LANES * start.itemsize
         self._teams: list[Any] = list(range(count))
-        if count >= _FEWEST_FOR_LANES and size <= _CACHED_BYTES and not np.iscomplexobj(start):
+        if count >= _FEWEST_FOR_LANES and not np.iscomplexobj(start):
             self._teams = [np.arange(LANES).clip(max=count - 1)]
         self._matrix, self._mass = (_reordered(*one, analysis) for one in equations[:2])
         view = equations.view
