@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -25,10 +26,13 @@ from distmono.serving.settings import ServiceSettings
 from distmono.serving.solves import SMALL_VALUES
 from distmono.serving.versions import ModelChanged, Reference, open_version, reading_model
 from distmono.serving.warming import warm_predictions, warm_solves
+from distmono.solvers.learning import Knowledge
 from distmono.trees import Prediction
 from distmono.work import stopping
 from distmono.work.runner import Result
 from distmono.work.timing import CPU, Stopwatch
+
+_FOR_LEARNING = 0.25  # the share of a solver's memory that a basis of its own may take
 
 
 class _Backend:
@@ -40,6 +44,7 @@ class _Backend:
     def __init__(self, settings: ServiceSettings) -> None:
         keep_on_loopback()
         self._settings, self._device = settings, worker.device()
+        self._leaves_mb = settings.memory_mb
         self._models: dict[Reference, Model] = {}
         # One call computes at a time, while the event loop stays free for Serve's own probes.
         self._thread = ThreadPoolExecutor(1)
@@ -50,7 +55,7 @@ class _Backend:
     def _model(self, version: Reference) -> Model:
         if version not in self._models:
             with reading_model():
-                found, model, _ = open_version(version.folder, self._settings.memory_mb)
+                found, model, _ = open_version(version.folder, self._leaves_mb)
             if found != version:
                 raise ModelChanged("another version has been published")
             self._models = dict([*self._models.items(), (version, model)][-2:])
@@ -120,11 +125,14 @@ class ExpertPool(_Backend):
 class SolverPool(_Backend):
     """Runs a whole solve, with the experts and the learned corrector in this process.
 
+    It keeps what it learns of a family from one request to the next, as a `Solver` does.
     One that `yields` computes at a low priority, so that it slows nothing else on its machine.
     """
 
     def __init__(self, settings: ServiceSettings, yields: bool) -> None:
         super().__init__(settings)
+        self._leaves_mb = (1 - _FOR_LEARNING) * settings.memory_mb
+        self._learned = WeakKeyDictionary[Model, Knowledge]()
         warm_solves(load(settings.model), self._device)
         if yields and sys.platform == "linux":  # where a priority belongs to one thread
             self._thread.submit(os.nice, 10)
@@ -159,7 +167,10 @@ class SolverPool(_Backend):
             problem = replace(problem, grid=problem.grid.with_shape(asked.shape))
         # Only `fixed` may hold NaN, and it follows the other fields to their device.
         given = {k: v if k == "fixed" else self._on_device(v, k) for k, v in asked.fields.items()}
-        question = replace(asked.question, model=model, guard=reading_model)
+        if model not in self._learned:
+            self._learned[model] = Knowledge(int(_FOR_LEARNING * self._settings.memory_mb * 2**20))
+        learned = self._learned[model]
+        question = replace(asked.question, model=model, knowledge=learned, guard=reading_model)
         if asked.derivative:
             return derivatives.of_a_solve(problem, given, question, asked.derivative)
         answer = question.answer(problem, given)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import distmono as dm
 from distmono.core import devices
+from distmono.problems.membrane import Membrane
 from distmono.serving import batching, ingress, pools, solves, warming
 from distmono.serving.batching import Batcher
 from distmono.serving.settings import ServiceSettings
@@ -189,6 +190,20 @@ def test_a_solve_that_is_large_or_turns_out_slow_goes_to_the_slow_solver(ask, mo
     answers, calls = ask({"a": 1, "f": 1}, {"a": 2, "f": 1})
     assert calls == ["small"] * 3 + ["slow"] * 2
     np.testing.assert_allclose(answers[0]["u"], 2 * answers[1]["u"])
+
+
+def test_the_solver_keeps_what_it_learns_of_a_family(tmp_path):
+    """The model was never timed, so it gives no help. A solve on the mesh would count a step."""
+    outside, inside, mass = Membrane(60).family().matrices
+    family = dm.Family([outside, inside], mass.sum(1), ranges=[(1, 1), (1, 10)])
+    model = dm.fit_coarse(family, leaves=1, rank=4, samples=64, rtol=0.1)
+    ask = serving(dm.Model(problem=family, accelerators=model.accelerators), tmp_path / "model")
+    for modulus in np.geomspace(1, 10, 16):
+        ask({"weights": [1, modulus]})
+    (answer,), _ = ask({"weights": [1, 3.3]})
+    residual = family.f - (outside + 3.3 * inside) @ answer["u"]
+    assert np.linalg.norm(residual) <= 1e-8 * np.linalg.norm(family.f)
+    assert not answer["steps"].any()
 
 
 def test_a_family_is_served_by_its_weights(tmp_path):
