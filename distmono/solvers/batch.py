@@ -11,23 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distmono.backends import Goal, Iterates
 from distmono.core.arrays import as_numpy, per_sample
 from distmono.core.devices import moved
 from distmono.core.memory import OutOfMemory
 from distmono.linalg import Rows, take
 from distmono.solvers import blocks
-from distmono.solvers.attempts import Attempts, residual_sizes, usual_sizes
+from distmono.solvers.attempts import Attempts
 from distmono.solvers.correctors.one_factorisation import OneFactorisation
+from distmono.solvers.first_try import SMALL, FirstTry
 from distmono.solvers.greedy import STRANGER, Experience, GreedyRouter, Leaves
-from distmono.solvers.method import Method, Run, Task
+from distmono.solvers.method import Method, Run
 from distmono.solvers.offers import DIRECT, LEAST_SQUARES, Offer
-from distmono.solvers.solution import CONVERGED
 from distmono.solvers.system import System
 from distmono.solvers.updates import FlexibleGMRES
 
 _FIRST_WAVE, _GROWTH = 8, 8
-_SMALL = 2**17  # unknowns, beside whose arithmetic the bookkeeping of a solve counts
 
 
 class Assistance(NamedTuple):
@@ -105,9 +103,9 @@ class Batch:
     @property
     def _is_small_and_plain(self) -> bool:
         count = len(self._open)
-        is_small = count <= _FIRST_WAVE and count * self.system.unknowns <= _SMALL
+        is_small = count <= _FIRST_WAVE and count * self.system.unknowns <= SMALL
         is_unaided = all(part is None for part in self.assistance)
-        is_plain = self.max_steps is None and not self.history and self.rtol < 1
+        is_plain = self.max_steps is None and not self.history
         return is_small and is_unaided and is_plain and self.u.is_cpu
 
     def _at_the_first_try(self) -> dict[str, Any] | None:
@@ -124,30 +122,23 @@ class Batch:
             return None
         if system.matrix.grid:
             system = system.with_unknowns(system.f.contiguous())
-        if (sizes := usual_sizes(system)) is None:
-            return None
-        offer, wanted = offers[block.choice], self.rtol * sizes
+        offer = offers[block.choice]
+        prepare = partial(self.prepared, offer.method, samples, system)
         patience = router.patience(STRANGER, block.choice, np.zeros(len(offers), bool))
-        limits = torch.from_numpy(np.array([offer.method.max_steps] * count))
         try:
-            run = self.prepared(offer.method, samples, system)
-            found = run(Task(system, None, Goal(torch.from_numpy(wanted), limits, patience)))
+            tried = FirstTry.of(system, offer.method, prepare, self.rtol, patience)
         except OutOfMemory:
             return None
-        left = residual_sizes(system, found.u)
-        if left is None or not (left <= wanted).all():
-            self._begun = _having_found(found, run)
+        if tried is None or tried.residual is None:
+            self._begun = None if tried is None else tried.resumed()
             return None
-        self.u.copy_(found.u)
+        self.u.copy_(tried.found.u)
         if not offer.exact:
-            trial = Experience(offer.method.name, as_numpy(found.steps), self._digits, self._open)
-            self.rates |= router.learn([trial])
-        return {
-            "status": np.array([CONVERGED] * count),
-            "residual": torch.from_numpy(left[:, 0] / sizes[:, 0]),
-            "steps": found.steps,
-            "method": np.array([offer.method.name] * count),
-        }
+            steps, finished = as_numpy(tried.found.steps), np.ones(count, bool)
+            self.rates |= router.learn(
+                [Experience(offer.method.name, steps, self._digits, finished)]
+            )
+        return tried.record()
 
     def _route(self, router: GreedyRouter) -> None:
         """Solve the unfinished samples with the router's choices, in waves of growing size.
@@ -316,12 +307,6 @@ class Batch:
             record["history"] = pad_sequence(list(errors), True, math.nan)
             record["choices"] = pad_sequence(list(choices), True, -1)
         return record
-
-
-def _having_found(first: Iterates, run: Run) -> Run:
-    """Return `run`, with the result of its first task known already."""
-    known = [first]
-    return lambda task: known.pop() if known else run(task)
 
 
 def _ruled_out(method: Method, choice: int, ran: bool) -> int | slice:

@@ -42,7 +42,7 @@ class Costs:
     factors_unknown: float = _each("unknown", 300)
     factors_operation: float = _each("operation", 0.75)
     factors_fill: float = _each("fill", 6)
-    factors_memory: float = _each("byte of the factors beyond the cache", 1.25)
+    factors_memory: float = _each("byte of the factors beyond the cache", 0.6)
     factors_solve: float = _each("fill", 9)
     lone_factors_solve: float = _each("fill", 1.5)
 
@@ -54,6 +54,7 @@ class Costs:
     # "transform", and its dense matrix for the coupled modes of a varying wavenumber.
     transform_setup: float = _each("entry of the largest eigenbasis", 0.02)
     transform_step: float = _each("unknown and point along an axis", 0.04)
+    coupling_call: float = _each("step of a block", 5e5)
     coupling_unknown: float = _each("unknown", 50)
     coupling_pair: float = _each("pair of modes", 30)
     coupling_factors: float = _each("cubed mode", 0.015)

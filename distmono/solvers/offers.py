@@ -295,7 +295,9 @@ class _Pricing:
             + costs.coupling_factors * modes**3
             + costs.coupling_unknown * self.n
         )
-        step = self._transform_step + costs.coupling_step * self.n
+        step = (
+            self._transform_step + costs.coupling_step * self.n + costs.coupling_call / self.samples
+        )
         digits = _BY_COUPLED_MODES if resonant < MOST_COUPLED_MODES else _BY_TOO_FEW_MODES
         return self._offer(TRANSFORM, setup, step, digits)
 

@@ -16,6 +16,7 @@ from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.linalg import ALL, Rows
 from distmono.solvers import accuracy, adjoint, loans, offers, outputs, placement
 from distmono.solvers.batch import Assistance, Batch
+from distmono.solvers.first_try import KeptFactors
 from distmono.solvers.greedy import STRANGER, Leaves
 from distmono.solvers.learning import FEWEST_BESIDE_A_MODEL, ONLINE, Knowledge, leaves_room_to_learn
 from distmono.solvers.method import Method, Run, for_unfinished
@@ -67,6 +68,7 @@ class Solver:
         self._runs: dict[tuple[str, bytes], Run] = {}
         self.keeps_blocks, self.expected_solves = True, 1
         self._solves = 0
+        self._kept: KeptFactors | None = None
         self._transposed: Solver | None = None
         self._lock = threading.Lock()
 
@@ -110,6 +112,11 @@ class Solver:
         if is_next and self.knowledge.sequence and all(one is None for one in others):
             asked = self._given.problem, weights, parameters, rtol, field
             if not history and (found := at_once(*asked, self.knowledge, _respond)):
+                return found
+        is_plain = field and not (is_next or history) and max_steps is None
+        if self._kept and is_plain and all(one is None for one in others[1:]):
+            found = self._kept.solve(self.system, f, rtol, _respond)
+            if found is not None:
                 return found
         if not is_next and matrix is None:
             solver = self._beside(f)
@@ -314,7 +321,19 @@ class Solver:
         with self._lock:  # Another `f` may be routed otherwise, and set-ups must not pile up.
             self._runs = {key: run for key, run in self._runs.items() if not key[1]} | used
             self._count_a_solve()
+            self._keep_factors(used)
         return record
+
+    def _keep_factors(self, used: dict[tuple[str, bytes], Run]) -> None:
+        """Send later loads straight to one plain matrix's factors, if those alone were `used`."""
+        system = self.system
+        if self._kept is not None or not self.keeps_blocks or self._model is not None:
+            return
+        is_plain = system.problem is None and system.grid is None and not system.matrix.parts
+        if is_plain and system.matrix.samples == 1 and len(used) == 1:
+            (((name, _), run),) = used.items()
+            if name in ("factors", "direct") and not self._alone:
+                self._kept = KeptFactors(offers.named(name, system), run)
 
     def _count_a_solve(self) -> None:
         """Expect as many solves to come as there have been, so that a dearer set-up may repay.

@@ -108,6 +108,10 @@ class System:
         return large and not self._tensors and (matrix is None or matrix.suits_gpus)
 
     @property
+    def returns_tensors(self) -> bool:
+        return self._tensors
+
+    @property
     def needs_gradient(self) -> bool:
         return needs_gradient(self.f, *self.matrix.parts, *self.known_values)
 

@@ -85,11 +85,26 @@ def test_the_first_try_changes_no_outcome(method, rtol, datum, scale, contrast):
     assembled = dm.System(on_a_grid.matrix.to_scipy(), on_a_grid.f.numpy().ravel())
     for system in (on_a_grid, assembled):
         quick = dm.solve(system, rtol=rtol, method=method)
-        with patch.object(batch, "_SMALL", 0):
+        with patch.object(batch, "SMALL", 0):
             general = dm.solve(system, rtol=rtol, method=method)
         for name in ("u", "status", "steps", "method"):
             np.testing.assert_array_equal(getattr(quick, name), getattr(general, name))
         np.testing.assert_allclose(quick.residual, general.residual, rtol=1e-12)
+
+
+def test_a_solvers_later_loads_go_straight_to_its_factors(monkeypatch):
+    matrix = DARCY.system(2 + ISLANDS[0] / 1e4, 1).matrix.to_scipy()[:900, :900]
+    solver, f = dm.Solver(dm.System(matrix, np.ones(900))), np.cos(np.arange(900.0))
+    first, datum = solver.solve(f), matrix @ np.full(900, 1e6) + f
+    assert solver.solve(1j * f).u == pytest.approx(1j * first.u)
+    assert solver.solve(datum).u - 1e6 == pytest.approx(first.u, abs=1e-7)
+    with monkeypatch.context() as patched:
+        patched.setattr(batch.Batch, "solve", None)
+        later = solver.solve(f)
+    for name in ("u", "status", "residual", "steps", "method"):
+        np.testing.assert_array_equal(getattr(later, name), getattr(first, name), strict=True)
+    later.u[:] = 0
+    assert later.error == first.error
 
 
 def test_a_usual_solve_ends_at_the_first_try(monkeypatch):

@@ -21,6 +21,7 @@ _FAMILY_RTOL = 1e-6
 _SYSTEMS, _CALLS, _LOADS = 1024, 2000, 200
 _BY_SUPERLU = 8  # systems of a family, whose mean time stands for that of all
 _TURNS = 3
+_IN_A_ROW = 10  # short calls, which then find the caches as they would in a user's loop
 
 
 def one_matrix(refinements: int, target: float) -> Table:
@@ -28,7 +29,7 @@ def one_matrix(refinements: int, target: float) -> Table:
     matrix, f = _finite_elements(refinements)
     rivals = peers.settings("SuperLU", f.shape, RTOL)
     works = {name: partial(peer, matrix, f) for name, peer in rivals.items()}
-    times = take_turns({"ours": lambda: solve(System(matrix, f))} | works, 200)
+    times = _in_rows({"ours": lambda: solve(System(matrix, f))} | works)
     ours = times.pop("ours")
     theirs = min(timing.seconds for timing in times.values())
     return [_over_superlu(f"one matrix of {len(f):,} unknowns", ours, theirs, 1, target)]
@@ -52,7 +53,7 @@ def new_load(refinements: int = 5, target: float = 0.8) -> Table:
     solver, kept = Solver(System(matrix, f)), splu(matrix.T, **peers.SMALL_PANELS)
     # The matrix is symmetric, so SuperLU may solve with its transpose if that is quicker.
     works = {way: partial(kept.solve, loads[0], way) for way in "NT"}
-    later = take_turns({"ours": partial(solver.solve, loads[0])} | works, 1000)
+    later = _in_rows({"ours": partial(solver.solve, loads[0])} | works)
     theirs = min(later[way].seconds for way in works)
     name = f"{_LOADS} loads with the set-up"
     return [
@@ -98,6 +99,18 @@ def little_to_learn(make: Callable[[], Family], target: float) -> Table:
         "ms of the rival": 1e3 * times[best].seconds / _SYSTEMS,
     }
     return [row]
+
+
+def _in_rows(works: dict[str, Callable[[], Any]]) -> dict[str, Timing]:
+    """Time one call of each of `works`, which take turns at several calls in a row."""
+
+    def repeated(work: Callable[[], Any]) -> Any:
+        for _ in range(_IN_A_ROW - 1):
+            work()
+        return work()
+
+    times = take_turns({name: partial(repeated, work) for name, work in works.items()}, 100)
+    return {name: Timing(one.seconds / _IN_A_ROW, one.result) for name, one in times.items()}
 
 
 def _finite_elements(refinements: int) -> tuple[scipy.sparse.csr_array, np.ndarray]:
