@@ -84,7 +84,7 @@ def figure(record: Timeline, end: float) -> Figure:
     else:
         axes.set_ylabel("worker")
     axes.set(xlabel="seconds", xlim=(0, end - record.start), ylim=(len(workers) - 0.5, -0.5))
-    key = {"The driver's own work": _DRIVER_COLOUR, **colours}
+    key: dict[str, Any] = {"The driver's own work": _DRIVER_COLOUR, **colours}
     patches = [Patch(facecolor=colour, label=label) for label, colour in key.items()]
     whole.legend(handles=patches, loc="outside lower center", ncols=3, frameon=False)
     return whole

@@ -41,7 +41,7 @@ def running(args: Mapping[str, Any], host: str, port: int, address: str | None) 
         ExitStack() as stack,
     ):
         # It imports torch and reads the model while Serve starts.
-        builder = ray.remote(_Builder).options(num_cpus=0).remote()
+        builder: Any = ray.remote(_Builder).options(num_cpus=0).remote()
         stack.callback(ray.kill, builder)
         built = builder.build.remote(settings, token_digest, (host, port) if direct else None)
         url = stack.enter_context(listening(host, port, proxy=not direct))

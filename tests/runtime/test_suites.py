@@ -1,11 +1,13 @@
 import csv
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from distmono.bench import serve
+from distmono.bench import scale, serve
 from distmono.bench.load import load
+from distmono.work.local_runner import LocalRunner
 from distmono.work.runner import silent
 
 
@@ -24,6 +26,16 @@ def test_refused_requests_are_counted_apart():
         server.shutdown()
     assert found.failed == statuses.count(503) > 0
     assert 0 < found.per_second <= statuses.count(200) / 0.3
+
+
+def test_the_critical_path_of_a_large_tree_is_set_beside_its_target(tmp_path, monkeypatch):
+    monkeypatch.setattr(scale.runtime, "connect", lambda **_: nullcontext(LocalRunner()))
+    monkeypatch.setattr(scale, "_MANY_LEAVES", 4)
+    monkeypatch.setattr(scale, "_MANY_SAMPLES", 400)
+    whole, apart = scale.run(str(tmp_path), 20, silent, ["path"])
+    assert whole["total work"] == pytest.approx(whole["seconds"])
+    assert whole["in the driver"] < apart["critical path"]
+    assert (apart["target"], apart["met"]) == (30, "no")
 
 
 @pytest.mark.ray

@@ -35,13 +35,13 @@ class Shelf:
     """
 
     nodes: np.ndarray
+    first: Projected
     matrices: Tensor
     loads: Tensor
     triangles: Tensor
     outputs: Tensor
     coordinates: Tensor
     unused: Tensor
-    first: Projected
 
     @classmethod
     def of(cls, models: Mapping[int, ReducedModel]) -> Self:
@@ -59,7 +59,7 @@ class Shelf:
             )
 
         parts = map(torch.stack, zip(*map(padded, models.values()), strict=True))
-        return cls(np.array(list(models)), *parts, next(iter(models.values())).equations)
+        return cls(np.array(list(models)), next(iter(models.values())).equations, *parts)
 
     def tiles(self, starts: np.ndarray, counts: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield rounds of tiles: each tile's leaf on this shelf, and its rows, (tiles, samples).
