@@ -27,6 +27,7 @@ def blocks(page):
         ("README.md", False),
         ("docs/formats.md", True),
         ("docs/api.md", False),
+        ("docs/nonlinear.md", False),
         ("docs/payoff.md", False),
         ("docs/routing.md", False),
         ("docs/solving.md", True),

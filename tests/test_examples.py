@@ -56,3 +56,18 @@ def test_a_conducting_tree_cools_the_plate(run):
     assert float(design.mean()) == pytest.approx(names["share"], rel=1e-3)
     assert temperatures[-1] < temperatures[0] / 4
     assert ((design < 0.1) | (design > 0.9)).double().mean() > 0.8
+
+
+def test_the_heated_ellipses_have_kirchhoffs_temperature(run):
+    """`u + a u^2 / 2` solves Poisson's equation, whose solution in an ellipse is a paraboloid."""
+    pytest.importorskip("skfem")
+    names = run("nonlinear_heat")
+
+    def exact(a, aspect):
+        return (np.sqrt(1 + 10 * a / (aspect + 1 / aspect)) - 1) / a
+
+    assert names["hottest"] == pytest.approx(exact(names["a"], names["aspect"]), rel=0.02)
+    assert names["predicted"] == pytest.approx(names["hottest"], rel=1e-2)
+    assert names["jacobians"] < 0.3 * names["a"].size
+    slope = (exact(1, 2.001) - exact(1, 1.999)) / 0.002
+    assert names["stretch"].grad.item() == pytest.approx(slope, rel=0.03)

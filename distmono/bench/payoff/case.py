@@ -25,11 +25,16 @@ class UnavailableError(Exception):
 
 @dataclass
 class Workbench:
-    """What cases share: a folder to work in, a runner, the user's data folder, and their models."""
+    """What cases share: a folder to work in, a runner, the user's data folder, and their models.
+
+    `systems` and `fineness` are the nonlinear cases' size of a batch, and scale of their meshes.
+    """
 
     work: str
     runner: Runner
     data: str | None = None
+    systems: int | None = None
+    fineness: float = 1.0
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], Value]) -> Value:

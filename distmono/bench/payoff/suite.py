@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from distmono import files
-from distmono.bench.payoff import grids, steady, transient
+from distmono.bench.payoff import grids, nonlinear, steady, transient
 from distmono.bench.payoff.case import PayoffCase, Tables, UnavailableError, Workbench
 from distmono.core.errors import InputError
 from distmono.job.contest import cpu_threads
@@ -13,6 +13,7 @@ from distmono.work.runner import Runner
 CASES: list[PayoffCase] = [
     *steady.CASES,
     *transient.CASES,
+    *nonlinear.CASES,
     *grids.CASES,
 ]
 
@@ -37,12 +38,14 @@ def run(
     runner: Runner,
     data: str | None = None,
     begin: Callable[[str], None] = lambda name: None,
+    systems: int | None = None,
+    fineness: float = 1.0,
 ) -> list[Table]:
     """Write the report, and return its main tables. `begin` is told each case's name in turn.
 
     The report is written again after every case, so a run that is stopped keeps its figures.
     """
-    bench = Workbench(files.join(files.absolute(out), _WORK), runner, data)
+    bench = Workbench(files.join(files.absolute(out), _WORK), runner, data, systems, fineness)
     sections: Tables = {}
     for case in cases:
         begin(case.name)

@@ -12,13 +12,19 @@ def command(
         list[str] | None,
         typer.Option(
             help="A family, such as sweep or darcy; a measure, such as outputs; both, as in "
-            "sweep/outputs; or targets, studies, grids or hindsight. May be repeated."
+            "sweep/outputs; or targets, studies, nonlinear, grids or hindsight. May be repeated."
         ),
     ] = None,
     data: Annotated[
         str | None,
         typer.Option(help="A folder with the real families/, and the media/ of bench speed."),
     ] = None,
+    systems: Annotated[
+        int | None, typer.Option(min=8, help="For nonlinear: the size of a batch; by default 1000.")
+    ] = None,
+    fineness: Annotated[
+        float, typer.Option(min=0.1, max=4, help="For nonlinear: the meshes' scale along an axis.")
+    ] = 1.0,
     address: options.Address = None,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -40,7 +46,7 @@ def command(
     with (
         options.connect(address, files.absolute(out)) if address else nullcontext(LocalRunner())
     ) as runner:
-        tables = suite.run(cases, out, runner, data, display.note)
+        tables = suite.run(cases, out, runner, data, display.note, systems, fineness)
     for table in tables:
         display.table(table)
     display.say(f"\nReport: {files.storage.shown(files.join(out, 'report.html'))}")

@@ -22,7 +22,7 @@ from distmono.solvers.newton.sample import SampleRecord, SampleSolve, faulted
 from distmono.solvers.newton.steps import FROZEN
 from distmono.solvers.newton.system import Primer
 
-_MOST_KEPT = 768  # solutions of the batch; more would cost more to combine than they save
+MOST_KEPT = 768  # solutions of the batch; more would cost more to combine than they save
 _ROOM = 2**30  # bytes each, for the kept solutions, the leaves' Jacobians and their factors
 _RECENT = 8  # systems whose costs tell the router what a leaf would save
 _CLOSE = 1e-4  # A Jacobian from this near to a solution serves as the one at it.
@@ -73,7 +73,7 @@ class Sweep:
         self._costs = deque[float](maxlen=_RECENT)
 
         size, dtype = equations.size, equations.dtype
-        kept = max(1, min(len(table), _MOST_KEPT, room() // (size * dtype.itemsize)))
+        kept = max(1, min(len(table), MOST_KEPT, room() // (size * dtype.itemsize)))
         kernel = MaternKernel.spanning(self._points) if primer is None else primer.kernel
         self._values = [] if primer is None else list(primer.table)
         self._changes = Kriging(kernel, len(self._values) + kept, size, dtype)
