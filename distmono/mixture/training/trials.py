@@ -20,6 +20,7 @@ from distmono.networks.losses import relative_errors
 from distmono.trees import Tree
 from distmono.work import progress
 from distmono.work.runner import Runner
+from distmono.work.timing import Stopwatch
 
 _TRIAL_SAMPLES = 1000
 _MOST_LEAVES = 8
@@ -28,6 +29,7 @@ _FEW_SAMPLES = 16 * FEWEST  # With fewer, too few are held out to tell two netwo
 _USELESS = 0.95  # the share of the training mean's error above which nothing was learned
 _FEWEST_TO_REFUSE = 4  # validation samples
 _TRIAL_SHARE = 0.08  # of a budget
+_AMPLE = 10  # times what the trials took, for an entrant that learns too slowly to have one
 _FINE = 0.02  # an error in a trial that a full fit takes to a few thousandths
 _ROUND_OFF = 1e-5
 # Against an interpolant with this share of a network's error, none larger is tried.
@@ -99,7 +101,7 @@ def choose_expert(
         suits = entrant.kind != "cycle" or _suits_a_cycle(found)
         return suits and not (few or hopeless or best <= entrant.needless)
 
-    winner = ENTRANTS[0]
+    winner, watch = ENTRANTS[0], Stopwatch()
     best = errors[winner.name] = trial_of(winner)()
     others = [one for one in ENTRANTS[1:] if one.schedule and is_worth_trying(one)]
     # A runner in this process runs a trial only when its result is asked for.
@@ -111,7 +113,7 @@ def choose_expert(
             if errors[entrant.name] < margin * best:
                 winner = entrant
             best = min(best, errors[entrant.name])
-        elif winner.kind == entrant.kind:
+        elif winner.kind == entrant.kind and (not budget or budget.left > _AMPLE * watch.elapsed):
             winner = entrant
     # With few samples a network has learned all that it will in its trial.
     if errors[INTERPOLANT.name] < (1 if few else INTERPOLANT.margin) * best:
