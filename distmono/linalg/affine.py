@@ -226,9 +226,11 @@ class Affine(Matrix):
 
     def floats_more(self) -> np.ndarray | None:
         """Mark any samples whose zero weights leave more floating than a generic sum does."""
-        present = as_numpy(self.weights) != 0
-        if present.all():
+        weights = self.weights
+        # A GPU sends one flag, and not all its weights. On the host NumPy is the quicker.
+        if ((as_numpy(weights) if weights.is_cpu else weights) != 0).all():
             return None
+        present = as_numpy(weights) != 0
         rows, marked = np.flatnonzero(~present.all(1)), np.zeros(self.samples, bool)
         kinds, kind_of = np.unique(present[rows], axis=0, return_inverse=True)
         generic = self.terms.floating(np.ones(len(self.terms), bool), self.products)

@@ -41,6 +41,8 @@ def tensors(nested):
 
 
 def storage(tensor):
+    if tensor.layout == torch.sparse_coo:  # `values` refuses one that is not coalesced.
+        return tensor._values().untyped_storage()
     return (tensor if tensor.layout == torch.strided else tensor.values()).untyped_storage()
 
 

@@ -332,7 +332,7 @@ def test_outputs_take_few_operations_however_many_leaves_there_are(gpu, tmp_path
     found = solved(there)
     assert gpu.operations < 500
     assert gpu.waits.total() <= 8, gpu.waits
-    assert gpu.fetched.total() + gpu.sent.total() < 1.25 * weights.nbytes, gpu.fetched + gpu.sent
+    assert gpu.fetched.total() + gpu.sent.total() < 16 * len(weights), gpu.fetched + gpu.sent
     assert found.outputs.is_cuda
     assert list(found.method) == list(wanted.method)
     close(found.outputs, wanted.outputs, 1e-9)

@@ -51,6 +51,23 @@ def test_outputs_and_their_gradients(gpu, fitted):
         close(model.predict(WEIGHTS.to("cuda"), field=False), here[0], 1e-4)
 
 
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_the_entries_of_a_sparse_tensor_get_their_gradients(gpu, home):
+    entries = (OUTSIDE + INSIDE).tocoo()
+
+    def slope(home, device):
+        values = torch.tensor(entries.data).to(home).requires_grad_()
+        places = torch.tensor(np.stack(entries.coords)).to(home)
+        matrix = torch.sparse_coo_tensor(places, values, entries.shape, check_invariants=False)
+        u = dm.solve(dm.System(matrix, torch.tensor(LOAD).to(home)), device=device).u
+        assert u.device.type == home
+        return torch.autograd.grad(u.square().sum(), values)[0]
+
+    wanted = slope("cpu", "cpu")
+    close(slope(home, "cuda"), wanted)
+    assert gpu.uploads
+
+
 def test_a_solver_takes_new_weights(gpu):
     solver = dm.Solver(FAMILY.system(WEIGHTS[:1].numpy()), device="cuda")
     for weights in WEIGHTS[1:4, None].numpy():
