@@ -35,7 +35,7 @@ class LearnedInTime(Protocol):
 
 def evolve(
     system: System,
-    u0: Array,
+    u0: Array | complex,
     times: Any,
     *,
     dt: float,
@@ -173,9 +173,9 @@ def _solution(
         if field
         else runs.select(torch.zeros(1, dtype=torch.long, device=y.device)).batch
     )
-    rest = as_given(system, record) | {
-        "_error": None if error is None else system.like_input(error)
-    }
+    rest = as_given(system, record)
+    if error is not None:
+        rest["_error"] = system.like_input(error)
     if not field:
         return Evolution(None, outputs=system.like_input(y), **rest)
     if system.outputs is not None:

@@ -67,7 +67,7 @@ class March:
             self._teams = [np.arange(LANES).clip(max=count - 1)]
         self._matrix, self._mass = (_reordered(*one, analysis) for one in equations[:2])
         view = equations.view
-        self._view = _Rows(*_unsigned(view.indptr, analysis.place[view.indices]), view.data)
+        self._view = _rows(view.indptr, analysis.place[view.indices], view.data)
         self._loads = loads[:, :, order].transpose(1, 0, 2).reshape(count, -1)
         self._u = [_packed(start[:, order], team) for team in self._teams]
         self._limits = limits and PrincipleRows(limits.applies, *(x[:, order] for x in limits[1:]))
@@ -118,8 +118,8 @@ class March:
         return PrincipleRows(*(np.ascontiguousarray(one[samples].T) for one in self._limits))
 
 
-def _unsigned(*indices: np.ndarray) -> list[np.ndarray]:
-    return [one.astype(np.uint32) for one in indices]
+def _rows(starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> _Rows:
+    return _Rows(starts.astype(np.uint32), columns.astype(np.uint32), values)
 
 
 def _reordered(
@@ -128,7 +128,7 @@ def _reordered(
     n, numbers = len(starts) - 1, np.arange(len(indices))
     entries = scipy.sparse.csr_array((numbers, analysis.place[indices], starts), (n, n))
     entries = entries[analysis.order]
-    return _Rows(*_unsigned(entries.indptr, entries.indices), values[:, entries.data])
+    return _rows(entries.indptr, entries.indices, values[:, entries.data])
 
 
 def _places(starts: np.ndarray, indices: np.ndarray, union: scipy.sparse.csr_array) -> Any:

@@ -48,7 +48,7 @@ class TimedFamily:
             capacity = sum(files.read_matrix(f"{file}:{mass}") for mass in masses)
             return cls(replace(steady.family, capacity=capacity), duration, steady.weights(SAMPLES))
 
-        return bench.once((cls, name), make)
+        return bench.once(("time", name), make)
 
     @property
     def dt(self) -> float:

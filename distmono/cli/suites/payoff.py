@@ -12,7 +12,8 @@ def command(
         list[str] | None,
         typer.Option(
             help="A family, such as sweep or darcy; a measure, such as outputs; both, as in "
-            "sweep/outputs; or targets, studies, nonlinear, grids or hindsight. May be repeated."
+            "sweep/outputs; or targets, studies, time, nonlinear, grids or hindsight. May be "
+            "repeated."
         ),
     ] = None,
     data: Annotated[

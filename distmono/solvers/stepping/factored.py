@@ -127,12 +127,12 @@ class _Pattern(NamedTuple):
         mass = Compressed(np.arange(n + 1), np.arange(n), capacity.diagonal.flatten(1))
         if capacity.matrix is not None:
             mass = capacity.matrix.compressed()
-        both = [
+        own, inertia = [
             (starts, columns, as_numpy(values.to(runs.dtype).expand(len(runs), -1)))
             for starts, columns, values in (matrix.compressed(), mass)
         ]
         symmetric = matrix.symmetric and (capacity.matrix is None or capacity.matrix.symmetric)
-        return StepMatrices(*both, self.union, view, symmetric)
+        return StepMatrices(own, inertia, self.union, view, symmetric)
 
 
 def _marks(matrix: Compressed) -> scipy.sparse.csr_array:

@@ -91,8 +91,8 @@ class Runs:
 
     def select(self, rows: Tensor) -> "Runs":
         system = self.system if len(self.system) == 1 else self.system.select(rows)
-        own = {"capacity": self.capacity.select(rows), "u0": take(self.u0, rows)}
-        return replace(self, system=system, count=len(rows), **own)
+        capacity, u0 = self.capacity.select(rows), take(self.u0, rows)
+        return replace(self, system=system, capacity=capacity, u0=u0, count=len(rows))
 
     @cached_property
     def batch(self) -> System:
@@ -105,7 +105,7 @@ class Runs:
         system, (stages, start) = self.system, self.signal
         if system.grid is not None and self.has_signal:
             # The signal drives the source. What the boundary and fixed values add to f stays.
-            held = system.with_data(0.0).f
+            held = system.with_data(np.zeros(())).f
             loads = torch.stack(torch.broadcast_tensors(held, system.f - held))
             stages, start = (torch.nn.functional.pad(x, (1, 0), value=1) for x in self.signal)
         elif len(start) > 1:
