@@ -88,8 +88,8 @@ class Interpolant(nn.Module):
         self.encoder, self.low = axes * shrink[:, None], low * shrink
 
         unit, values, sizes = self._reduced(x, y)
-        some = (_thinned(part, _MOST_SEARCHED) for part in (unit, values, sizes))
-        kernel = best_kernel(*some, spans=spans, bend=own_entries)
+        some = _thinned(torch.arange(len(unit)), _MOST_SEARCHED)
+        kernel = best_kernel(unit[some], values[some], sizes[some], spans, bend=own_entries)
         if len(unit) > _MOST_SEARCHED:
             error = partial(cross_validation_error, unit=unit, values=values, sizes=sizes)
             kernel = descended(kernel, error, overall_moves, (1,))

@@ -1,5 +1,6 @@
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from distmono.cli import main
 from distmono.mixture.training.pairs import open_pairs
 from distmono.mixture.training.steps import Stepping
 from distmono.pipelines.prediction import evaluate
+from distmono.work.local_runner import LocalRunner
 
 SETTINGS = {"trajectories": "u", "x": ["damping", "push"], "expert": "interpolant", "leaves": 1}
 
@@ -119,6 +121,21 @@ def test_the_commands_roll_out_and_evaluate(folder, model, monkeypatch, capsys):
     gaps = np.linalg.norm(rolled["y"] - runs["u"][:, 1:5], axis=2)
     wanted = (gaps / np.linalg.norm(runs["u"][:, 1:5], axis=2)).mean(0)
     np.testing.assert_allclose([row["mean_error"] for row in rows[:4]], wanted, rtol=1e-2)
+
+
+def test_the_command_trains_a_stepper_in_time_and_then_further(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("distmono.cli.options.connect", lambda *_: nullcontext(LocalRunner()))
+    for name, seed in (("old", 0), ("new", 1)):
+        np.savez(f"{name}.npz", **pendulums(20, seed))
+    for line in (
+        "train old.npz --trajectories u --x damping --x push --seconds 5 --out first",
+        "train new.npz --start first --out second",
+    ):
+        with pytest.raises(SystemExit, match="0"):
+            main(line.split())
+    first, second = (evaluate(dm.load(name), pendulums(50, 2)) for name in ("first", "second"))
+    assert second["mean_error"] < first["mean_error"] < 0.02
 
 
 def test_a_stepper_is_fitted_further(model):

@@ -105,7 +105,7 @@ def fitted(
                 watch = Stopwatch(CPU)
                 (node,) = candidates.fits
                 timed: dict[str, Any] = vars(node.schedule) | {"steps": 10**7, "checks": 3}
-                node = replace(node, schedule=_Timed(**timed | {"seconds": seconds}))
+                node = replace(node, schedule=replace(_Timed(**timed), seconds=seconds))
                 candidates = replace(candidates, fits=[node])
             model = Model(candidates.finished(LocalRunner()))
             model.save(files.join(folder, "model"), overwrite=True)
