@@ -18,7 +18,6 @@ from distmono.cli import main
 from distmono.linalg import ALL, Matrix
 from distmono.model.paths import ACCELERATORS
 from distmono.problems import PROBLEMS
-from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.solvers.accelerator import Accelerator, Signature
 from distmono.work.local_runner import LocalRunner
 
@@ -114,7 +113,7 @@ def test_a_matrix_declares_what_a_corrector_needs():
         np.testing.assert_allclose(torch.autograd.grad(u[0], f)[0], inverse[0], rtol=1e-8)
 
 
-def test_a_backend_runs_every_kernel_of_its_device(monkeypatch, tmp_path):
+def test_a_backend_runs_every_kernel_of_its_device(monkeypatch):
     calls = Counter()
 
     class Counting(Backend):
@@ -134,8 +133,10 @@ def test_a_backend_runs_every_kernel_of_its_device(monkeypatch, tmp_path):
     dm.fit(
         waves, leaves=1, expert="coefficient", steps=40, symmetries=dm.Burgers.symmetries
     ).predict(waves["x"])
-    family = dm.Family([np.eye(3), np.ones((3, 3))], [1, 2, 3], ranges=[(1, 2)] * 2)
-    train_coarse(family, CoarseSettings(leaves=1, samples=16), LocalRunner(), str(tmp_path))
+    terms = [np.diag([1.0, 2, 3]), np.ones((3, 3))]
+    family = dm.Family(terms, [1, 2, 3], ranges=[(1, 2)] * 2, outputs=[1, 0, 0], capacity=np.eye(3))
+    dm.fit_coarse(family, leaves=1, samples=16, dt=0.1, duration=0.4)
+    assert dm.solve(family.system(**family.draw(200, 0))).converged.all()
     kernels = {name for name, part in vars(Backend).items() if callable(part) and name[0] != "_"}
     assert kernels <= set(calls)
 

@@ -21,6 +21,7 @@ from distmono.solvers.method import Method
 from distmono.solvers.offers import Offer
 from distmono.solvers.outputs import Verified
 from distmono.solvers.projection.estimator import Estimator, Invert, fit_estimator
+from distmono.solvers.projection.hierarchy import is_compiled
 from distmono.solvers.projection.listed import as_family
 from distmono.solvers.projection.online import Glance, OnlineBasis, Query, Reply
 from distmono.solvers.projection.outlook import FEWEST_SYSTEMS
@@ -88,7 +89,11 @@ class Knowledge:
 
         A list of matrices is only guessed at, since its terms are not known to be exact.
         """
-        if isinstance(system.matrix, Sparse) and (family := as_family(system)):
+        if (
+            isinstance(system.matrix, Sparse)
+            and is_compiled(system.device)
+            and (family := as_family(system))
+        ):
             reply = Knowledge()._answer(family, rtol, True, u, invert)
             return reply and reply._replace(converged=np.zeros(len(system), bool))
         if not self._suits(system):
@@ -130,7 +135,7 @@ class Knowledge:
     def _suits(self, system: System) -> bool:
         is_family = isinstance(system.matrix, Affine) and system.shares is not None
         is_worth_trying = self._online is not None or self._horizon(system) >= FEWEST_SYSTEMS
-        return is_family and is_worth_trying and system.device.type == "cpu"
+        return is_family and is_worth_trying and is_compiled(system.device)
 
     def _horizon(self, system: System) -> int:
         if not self.sequence:

@@ -48,7 +48,6 @@ class NumbaBackend(Backend):
     affine_product = _compiled("affine", "affine_product")
     affine_measure = _compiled("affine", "affine_measure")
     dense_solve = _compiled("dense", "dense_solve")
-    combine = _compiled("reduced", "combine")
     reduced_answers = _compiled("reduced", "reduced_answers")
     recur = _compiled("recurrence", "recur")
     multigrid_cycle = _compiled("multigrid", "multigrid_cycle")
@@ -86,4 +85,5 @@ class Host:
     incomplete_factors = _compiled("incomplete", "incomplete_factors")
     incomplete_solve = _compiled("incomplete", "incomplete_solve")
     bicgstab = _compiled("incomplete", "bicgstab")
+    combine = _compiled("reduced", "combine")
     checksum = _compiled("checksums", "checksum")

@@ -29,7 +29,6 @@ class Backend:
     affine_product = staticmethod(affine.affine_product)
     affine_measure = staticmethod(affine.affine_measure)
     dense_solve = staticmethod(affine.dense_solve)
-    combine = staticmethod(affine.combine)
     reduced_answers: Any = None  # None leaves it to the batched products of a `Hierarchy`.
     recur = staticmethod(recurrence.recur)
     multigrid_cycle = staticmethod(multigrid.multigrid_cycle)

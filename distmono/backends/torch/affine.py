@@ -37,11 +37,6 @@ def affine_measure(terms: Terms, weights: Tensor, f: Tensor, u: Tensor | None) -
     return None
 
 
-def combine(out: np.ndarray, x: np.ndarray, vectors: np.ndarray) -> None:
-    """Fill `out` with a few sums of the first `vectors`, whose coefficients are the rows of `x`."""
-    np.matmul(x, vectors[: x.shape[1]], out=out)
-
-
 def dense_solve(terms: Tensor, weights: Tensor, vectors: Tensor, symmetric: bool) -> Tensor:
     """Solve dense systems whose matrices are weighted sums of `terms`, (terms, n, n).
 

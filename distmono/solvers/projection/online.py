@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono import backends
+from distmono.backends import Host
 from distmono.core.arrays import as_numpy, norm
-from distmono.core.devices import CPU
 from distmono.linalg import Affine, Matrix
 from distmono.linalg.outputs import Outputs
 from distmono.solvers import blocks
@@ -78,7 +77,7 @@ class Glance(NamedTuple):
 
     def fields(self) -> np.ndarray:
         u = np.empty((len(self.x), self.vectors.shape[1]), self.x.dtype)
-        backends.for_device(CPU).combine(u, self.x, self.vectors.numpy())
+        Host.combine(u, self.x, self.vectors.numpy())
         return u
 
 
@@ -280,7 +279,7 @@ def _expand(out: Tensor, rows: np.ndarray, x: Tensor, vectors: Tensor) -> None:
     """Set `out[rows] = x @ vectors`."""
     if len(rows) < LANES:
         u = np.empty((len(rows), out.shape[1]), out.numpy().dtype)
-        backends.for_device(CPU).combine(u, x.numpy(), vectors.numpy())
+        Host.combine(u, x.numpy(), vectors.numpy())
         out.numpy()[rows] = u
         return
 
