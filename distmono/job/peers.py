@@ -21,7 +21,7 @@ _SYMMETRIC: dict[str, Any] = {
     "diag_pivot_thresh": 1e-3,
     "options": {"SymmetricMode": True},
 }
-SMALL_PANELS = _SYMMETRIC | {"panel_size": 4, "relax": 4}
+SMALL_PANELS: dict[str, Any] = _SYMMETRIC | {"panel_size": 4, "relax": 4}
 """SuperLU's fastest options for a plane mesh."""
 
 

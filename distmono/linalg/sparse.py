@@ -128,11 +128,13 @@ class Sparse(Matrix):
     def select(self, rows: Rows) -> Self:
         if self.samples == 1:
             return self
-        is_slice = isinstance(rows, slice)
-        chosen = self.matrices[rows] if is_slice else [self.matrices[i] for i in rows.tolist()]
+        if isinstance(rows, slice):
+            chosen = self.matrices[rows]
+        else:
+            chosen = [self.matrices[row] for row in rows.tolist()]
         part = type(self)(chosen, self.device, self.products)
         part.cache = self.cache
-        if is_slice and "_values" in vars(self):
+        if isinstance(rows, slice) and "_values" in vars(self):
             part._values = np.ascontiguousarray(self._values[rows])
         return part
 

@@ -40,7 +40,6 @@ class System:
         loads: If `f` is a weighted sum of fixed terms, those terms, (loads, unknowns). `shares`
             are their weights, (samples or 1, loads), and None once `f` has other values.
         capacity: The problem's own mass matrix for `evolve`, if it has one.
-        shares: If `f` is a weighted sum of the problem's `loads`, their weights, (samples or 1, k).
         is_uniform: Whether it lies on a grid and has one coefficient everywhere.
         has_varying_anisotropy: Whether the axes' coefficients differ by a factor that itself varies
             widely, so that no one way of coarsening a grid suits all of it.
@@ -56,7 +55,6 @@ class System:
     loads: Tensor | None = None
     shares: Tensor | None = None
     capacity: Any = None
-    shares: Tensor | None = None
     fields: Mapping[str, Tensor] = {}
     is_uniform = has_varying_anisotropy = False
     known_values: tuple[Tensor, ...] = ()
@@ -286,7 +284,7 @@ class System:
     def _set_forcing(self, f: Array) -> None:
         self._tensors = isinstance(f, Tensor) or self._matrix_is_tensor
         if self._is_one_plain_load(f):
-            self.f, self._single = torch.from_numpy(f[None].copy()), True
+            self.f, self._single = torch.from_numpy(np.array(f, ndmin=2)), True
             return
         if isinstance(f, np.ndarray) or (isinstance(f, Tensor) and f.is_cpu):
             # A view of a file, or a broadcast one, may be far larger than the memory that it takes.

@@ -42,7 +42,8 @@ class Network(NamedTuple):
         nodes[cells] = np.arange(len(cells), dtype=np.uint32)
         faces, shift, wraps = three_axes(stencil)
         leak = shift.ravel()[cells] if len(shift) else np.zeros(len(cells))
-        return cls(*_from_faces(faces, wraps, cells, nodes, leak), leak)
+        starts, others, conductances = _from_faces(faces, wraps, cells, nodes, leak)
+        return cls(starts, others, conductances, leak)
 
     def coarsened(self, diagonal: np.ndarray) -> tuple["Network", np.ndarray]:
         """Return the network of the aggregates, and each node's aggregate, (n,).

@@ -138,8 +138,10 @@ def wrap(x: np.ndarray, views: np.ndarray, periodic: tuple[bool, ...], gang: Gan
 def lines_for(outer: int, layers: int, gang: Gang) -> tuple[int, int, int, int]:
     """Return this thread's range of a view's `outer` lines, and its range of `layers` in each."""
     if outer == 1:
-        return (0, 1, *portion(layers, gang))
-    return (*portion(outer, gang), 0, layers)
+        low, high = portion(layers, gang)
+        return 0, 1, low, high
+    first, last = portion(outer, gang)
+    return first, last, 0, layers
 
 
 @routine

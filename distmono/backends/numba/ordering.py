@@ -8,11 +8,13 @@ An *element* is an eliminated unknown, and stands for the clique of its remainin
 Unknowns with the same neighbours are merged into one, whose *weight* is their number.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distmono.backends.numba.compiler import index, inlined, kernel, routine
+
+signed: Any = np.int64  # numba would make a float of an unsigned number mixed with a signed one
 
 _DENSE = 10  # A row with this many times the root of n entries is put last, and is not followed.
 _BINS = 6  # of the queue, for each unit of the square root of the fill
@@ -89,7 +91,7 @@ def _eliminate(graph: _Quotient, queue: _Queue, order: np.ndarray) -> None:
     while done < count:
         while queue.after[lowest] == lowest:
             lowest += 1
-        pivot = np.int64(queue.after[lowest])
+        pivot = signed(queue.after[lowest])
         if used + n > len(members):
             used = _compact(graph, order[:done])
         _form_element(graph, queue, pivot, used)
@@ -98,11 +100,11 @@ def _eliminate(graph: _Quotient, queue: _Queue, order: np.ndarray) -> None:
         _merge_alike(graph, pivot, keys, heads, chain, seen)
         i = pivot
         while True:
-            order[done], done, i = i, done + 1, np.int64(following[i])
+            order[done], done, i = i, done + 1, signed(following[i])
             if i == pivot:
                 break
         for at in range(index(starts[pivot]), index(ends[pivot])):
-            i = np.int64(members[at])
+            i = signed(members[at])
             if weights[i]:
                 weights[i] = weight = -weights[i]
                 joined = sizes[pivot] - weight
@@ -122,7 +124,7 @@ def _pairs(count: int) -> float:
 def _bin(degree: int, linked: float, weight: int) -> int:
     """Return the queue's bin for an unknown, `linked` pairs of whose neighbours need no fill."""
     fill = max(_pairs(degree) - linked, 0.0)
-    return np.int64(_BINS * np.sqrt(fill / (weight + 1)))
+    return signed(_BINS * np.sqrt(fill / (weight + 1)))
 
 
 @routine
@@ -237,7 +239,7 @@ def _merge_alike(
     members, weights, following = graph.members, graph.weights, graph.following
     first, last, mask = index(graph.starts[pivot]), index(graph.ends[pivot]), len(heads) - 1
     for place in range(first, last):
-        i = np.int64(members[place])
+        i = signed(members[place])
         if weights[i]:
             slot = keys[i] & mask
             j = heads[slot]

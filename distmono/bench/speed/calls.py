@@ -12,7 +12,7 @@ from scipy.sparse.linalg import splu
 from distmono.bench.speed.media import FiniteElements
 from distmono.job import peers
 from distmono.job.contest import RTOL
-from distmono.job.report import Row, Table
+from distmono.job.report import Table
 from distmono.problems import Family
 from distmono.solvers import Solution, Solver, System, solve
 from distmono.work.timing import Stopwatch, Timing, take_turns
@@ -53,7 +53,7 @@ def new_load(refinements: int = 5, target: float = 0.8) -> Table:
     solver, kept = Solver(System(matrix, f)), splu(matrix.T, **peers.SMALL_PANELS)
     # The matrix is symmetric, so SuperLU may solve with its transpose if that is quicker.
     works = {way: partial(kept.solve, loads[0], way) for way in "NT"}
-    later = _in_rows({"ours": partial(solver.solve, loads[0])} | works)
+    later = _in_rows({"ours": partial(solver.solve, loads[0]), **works})
     theirs = min(later[way].seconds for way in works)
     name = f"{_LOADS} loads with the set-up"
     return [
@@ -91,7 +91,7 @@ def little_to_learn(make: Callable[[], Family], target: float) -> Table:
     times = take_turns(works, _TURNS)
     ours = times.pop("auto")
     best = min(times, key=lambda name: times[name].seconds)
-    row: Row = {
+    row = {
         "measure": f'time of {_SYSTEMS:,} fields over that of the method "{best}"',
         "value": ours.seconds / times[best].seconds if ours.result.converged.all() else np.inf,
         "at most": target,
@@ -153,7 +153,9 @@ def _worst(solutions: list[Solution]) -> Solution:
     return next((one for one in solutions if one.status[0] != "converged"), solutions[-1])
 
 
-def _over_superlu(what: str, ours: Timing, theirs: float, count: int, target: float) -> Row:
+def _over_superlu(
+    what: str, ours: Timing, theirs: float, count: int, target: float
+) -> dict[str, Any]:
     """Make a row from our timing of `count` solves and SuperLU's seconds for one."""
     solution: Any = ours.result
     return {
