@@ -16,6 +16,7 @@ from distmono.mixture.training.budget import Budget
 from distmono.mixture.training.node import NodeFit, fitted, held_out, measured
 from distmono.mixture.training.roles import TRAINING, VALIDATION
 from distmono.mixture.training.survey import Survey
+from distmono.networks.bases import pod
 from distmono.networks.losses import relative_errors
 from distmono.trees import Tree
 from distmono.work import progress
@@ -30,7 +31,9 @@ _USELESS = 0.95  # the share of the training mean's error above which nothing wa
 _FEWEST_TO_REFUSE = 4  # validation samples
 _TRIAL_SHARE = 0.08  # of a budget
 _AMPLE = 10  # times what the trials took, for an entrant that learns too slowly to have one
-_FINE = 0.02  # an error in a trial that a full fit takes to a few thousandths
+# A full fit cuts the error of a trial fivefold or more, unless the basis misses this share of it.
+_CRAMPED = 0.2
+_CLEARLY = 0.7  # With this share of the best error, an entrant is the one to beat, even if it lost.
 _ROUND_OFF = 1e-5
 # Against an interpolant with this share of a network's error, none larger is tried.
 _HOPELESS = 0.1
@@ -40,7 +43,7 @@ class Entrant(NamedTuple):
     """A kind and size of expert that competes in the trials.
 
     It wins if its error is under `margin` times the best so far, which pays for its greater cost.
-    Once that best is fine, time and size weigh more, and it must be under `fine_margin` times too.
+    If the first entrant's error is largely what its basis misses, `cramped_margin` is enough.
     It is not tried if the best error is already under `needless`. `schedule` overrides fields of
     the training schedule for its trial. An entrant with an empty one would learn too little in a
     trial, so it wins if a smaller one of its kind has won.
@@ -52,7 +55,7 @@ class Entrant(NamedTuple):
     schedule: Mapping[str, Any]
     margin: float
     needless: float = 0.0
-    fine_margin: float = 1.0
+    cramped_margin: float = 0.0
 
 
 _SMALL = {"rank": 20, "output_rank": 16, "width": 52}
@@ -60,7 +63,7 @@ _LARGE = {"rank": 64, "output_rank": 64, "width": 128}
 _BRISK = {"steps": 500, "batch_size": 4, "learning_rate": 6e-3}
 ENTRANTS = (
     Entrant("small coefficient", "coefficient", _SMALL, {"steps": 300}, 1),
-    Entrant("large coefficient", "coefficient", _LARGE, {"steps": 300}, 0.8, 0.005, 0.5),
+    Entrant("large coefficient", "coefficient", _LARGE, {"steps": 300}, 0.5, 0.005, 0.8),
     Entrant("small cycle", "cycle", {"width": 16, "cycles": 1}, _BRISK, 0.9, 0.01),
     Entrant("large cycle", "cycle", {}, {}, 1, 0.005),
 )
@@ -109,10 +112,13 @@ def choose_expert(
     for entrant in filter(is_worth_trying, ENTRANTS[1:]):
         if entrant.schedule:
             errors[entrant.name] = next(error for one, error in results if one is entrant)
-            margin = min(entrant.margin, entrant.fine_margin if best < _FINE else 1)
-            if errors[entrant.name] < margin * best:
+            error, margin = errors[entrant.name], entrant.margin
+            if entrant.cramped_margin and _missed_by_bases(fits, leaves) > _CRAMPED * best:
+                margin = entrant.cramped_margin
+            if error < margin * best:
                 winner = entrant
-            best = min(best, errors[entrant.name])
+            if error < max(entrant.margin, _CLEARLY) * best:
+                best = error
         elif winner.kind == entrant.kind and (not budget or budget.left > _AMPLE * watch.elapsed):
             winner = entrant
     # With few samples a network has learned all that it will in its trial.
@@ -122,6 +128,17 @@ def choose_expert(
     scores = ", ".join(f"{name} {error:.2g}" for name, error in errors.items())
     experts = "interpolants" if winner is INTERPOLANT else f"{winner.name} networks"
     return winner, f"Experts are {experts}. Errors in short trials: {scores}."
+
+
+def _missed_by_bases(fits: Sequence[NodeFit], leaves: Sequence[int]) -> float:
+    """The mean relative error of projecting the outputs of `leaves` on their own POD bases."""
+    errors, blueprint = [], fits[0].blueprint
+    for leaf in leaves:
+        y = fits[leaf].shard.load()["y"][:_TRIAL_SAMPLES].flatten(1)
+        basis = pod(blueprint.target, blueprint.options["output_rank"], y - y.mean(0))
+        along = (y - y.mean(0)) * blueprint.target.weights() @ basis.T
+        errors.append(relative_errors(y.mean(0) + along @ basis, y, fits[0].loss().root.flatten()))
+    return float(torch.cat(errors).mean())
 
 
 def _error_of_the_mean(found: Survey, fits: Sequence[NodeFit], leaves: Sequence[int]) -> Tensor:
