@@ -100,12 +100,12 @@ def fit_solver(source: sources.Source, *, device: Device = "auto", **settings: A
 def fit_coarse(
     source: sources.Source | Nonlinear, *, device: Device = "auto", **settings: Any
 ) -> Model:
-    """Fit coarse spaces and time them, for `solve(system, model=...)`.
+    """Fit reduced bases and time them, for `solve(system, model=...)`.
 
     Args:
         source: A `Family` or another problem, whose random inputs give the training systems; or a
             batch of one's own, on a grid or of one pattern. Its last eighth is kept for the timing.
-            A `Nonlinear` problem gets solved snapshots and a router in place of coarse spaces.
+            A `Nonlinear` problem gets solved snapshots and a router in place of reduced bases.
         settings: `rtol`, `leaves`, `rank`, `samples` and `seed`. With `dt` and `duration`, the
             model of a `Family` that has a capacity also serves `evolve`, from zero, a steady state
             or, with `uniform_start`, any one value.
@@ -123,7 +123,7 @@ def fit_coarse(
     elif not isinstance(source, System):
         validation = sources.draw(source, _VALIDATION, (chosen.seed, SEED_STREAM), held_out=True)
     elif len(source) < 16:
-        raise InputError("coarse spaces need a batch of 16 or more systems")
+        raise InputError("reduced bases need a batch of 16 or more systems")
     else:
         cut = len(source) - min(_VALIDATION, len(source) // 8)
         source, validation = source.select(slice(cut)), source.select(slice(cut, None))

@@ -33,7 +33,7 @@ class _Unguessed:
 
 
 def ablations(model: Model, spaces: ReducedBases, one_leaf: ReducedBases) -> Table:
-    """Time every learned path, and the coarse spaces without their tree or without their guess."""
+    """Time every learned path, and the reduced bases without their tree or without their guess."""
     system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
     every = model.every_accelerator()
     variants: dict[str, Any] = {path.name: Forced(every, path) for path in paths(every)}
