@@ -10,6 +10,8 @@ from torch import Tensor
 from distmono.core.arrays import as_numpy
 from distmono.core.devices import resident
 
+_CACHED_VALUES = 2**15
+
 
 class Outputs:
     """The map `u -> C u`, for a sparse matrix C of shape (outputs, unknowns)."""
@@ -21,7 +23,10 @@ class Outputs:
         """The outputs, (samples, outputs), of `u`, (samples, unknowns), with their gradients."""
         if u.is_cpu and not u.requires_grad:
             used, matrix = self._on_used_columns
-            return torch.from_numpy((matrix @ as_numpy(u).T[used]).T.copy())
+            count = max(1, _CACHED_VALUES // len(used))
+            # A few samples at a time, so that their transpose stays in the cache.
+            parts = [(matrix @ as_numpy(some).T[used]).T for some in u.split(count)]
+            return torch.from_numpy(np.ascontiguousarray(np.concatenate(parts)))
         rows, columns, values = (resident(part, u.device) for part in self._entries)
         products = values * u[:, columns]
         return products.new_zeros(len(u), self.count).index_add(1, rows, products)
