@@ -76,7 +76,7 @@ def solid(fineness: float = 1.0) -> Nonlinear:
     """A clamped neo-Hookean beam that its weight bends far. Trilinear hexahedra, 3,528 unknowns.
 
     The parameters are the stiffness of its outer half, Poisson's ratio, and two components of the
-    weight. The tip moves by up to half the beam's length.
+    weight. The tip moves by 15 to 70% of the beam's length.
     """
     import skfem
     from skfem.helpers import ddot, det, grad, identity, inv, transpose
