@@ -8,6 +8,9 @@ import numpy as np
 ROWS = 4
 """How many rows of a triangle are multiplied at a time."""
 
+SAFE_NORMS = 1e-130, 1e150
+"""The range of the norms of `f` within which a residual can be squared down to its round-off."""
+
 
 class Descent(NamedTuple):
     """The way from a sample's weights to its leaf.

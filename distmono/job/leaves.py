@@ -44,7 +44,7 @@ def section(
     report: Report,
     rows: Table,
     model: Model,
-    spaces: ReducedBases,
+    bases: ReducedBases,
     problem: Any,
     count: int,
     rtol: float,
@@ -52,7 +52,7 @@ def section(
 ) -> list[str]:
     """Describe the bases. `pictures` of the leaves and fields are left out if a sweep has them."""
     inputs = problem.draw(count, TEST_SEED)
-    system, routed = problem.system(**inputs), Forced([spaces], Path(spaces.name, spaces.name))
+    system, routed = problem.system(**inputs), Forced([bases], Path(bases.name, bases.name))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         solution = solve(system, rtol=rtol, model=routed)
         steps = as_numpy(torch.as_tensor(solution.steps))
@@ -62,7 +62,7 @@ def section(
             traced = solve(system.select(unfinished), rtol=rtol, model=routed, history=True)
     last = np.array([method.rpartition("+")[2] for method in solution.method])
 
-    summary = [f"model: {_sizes(spaces)}"]
+    summary = [f"model: {_sizes(bases)}"]
     report.heading("The reduced model")
     report.sentence(
         summary[0], "A tree sends each system to a leaf, where it is solved in a few vectors."
@@ -71,7 +71,7 @@ def section(
         report.text("Its weights are those of the terms that training found in the systems.")
     if pictures:
         report.figure(
-            _over_the_inputs(spaces, problem, inputs, system, last),
+            _over_the_inputs(bases, problem, inputs, system, last),
             "The leaf of each unseen system, and what finished it",
         )
         report.figure(_fields(problem, system, solution), "Solutions of unseen systems")
@@ -80,7 +80,7 @@ def section(
     report.text(
         f"What brought {count} unseen systems to a relative residual of {rtol:.0e}, with the model "
         "in use whether or not that saves time. Where a reduced basis falls short, the "
-        f"{'trained' if spaces.router else 'untrained'} router chooses how to go on."
+        f"{'trained' if bases.router else 'untrained'} router chooses how to go on."
     )
     table: Table = [
         {
@@ -101,11 +101,11 @@ def section(
     return summary
 
 
-def _sizes(spaces: ReducedBases) -> str:
-    ranks = [facts.rank for facts in spaces.facts]
-    bases = "one reduced basis" if len(ranks) == 1 else f"{len(ranks)} reduced bases"
-    sentence = f"{bases} of {_span(ranks)} vectors"
-    inside = [facts.inner_ranks for facts in spaces.facts if len(facts.inner_ranks) > 1]
+def _sizes(bases: ReducedBases) -> str:
+    ranks = [facts.rank for facts in bases.facts]
+    counted = "one reduced basis" if len(ranks) == 1 else f"{len(ranks)} reduced bases"
+    sentence = f"{counted} of {_span(ranks)} vectors"
+    inside = [facts.inner_ranks for facts in bases.facts if len(facts.inner_ranks) > 1]
     if not inside:
         return sentence if len(ranks) == 1 else f"{sentence}, one for each leaf"
     leaves = [rank for own in inside for rank in own]
@@ -142,15 +142,15 @@ def _predictions(report: Report, rows: Table, model: Model, unseen: Any) -> list
 
 
 def _over_the_inputs(
-    spaces: ReducedBases, problem: Any, inputs: dict[str, Any], system: System, last: np.ndarray
+    bases: ReducedBases, problem: Any, inputs: dict[str, Any], system: System, last: np.ndarray
 ) -> Figure:
     """Place each system by the two inputs that change its solution most."""
-    weights = spaces.weights_of(system)[0].cpu()
+    weights = bases.weights_of(system)[0].cpu()
     if isinstance(problem, Family):
-        leaves = prediction.assign(spaces, problem, weights)[0].numpy()
+        leaves = prediction.assign(bases, problem, weights)[0].numpy()
     else:
-        leaves = spaces.tree.assign(spaces.chart.points(weights)).numpy()
-    columns = _leading_inputs(spaces, problem, inputs, weights)
+        leaves = bases.tree.assign(bases.chart.points(weights)).numpy()
+    columns = _leading_inputs(bases, problem, inputs, weights)
     # A family of one input is spread upwards by its leaves.
     (x_label, x), (y_label, y), *_ = [*columns.items(), *[("leaf", leaves)] * 2]
     figure = Figure((11, 4.6), layout="constrained")
@@ -167,7 +167,7 @@ def _over_the_inputs(
 
 
 def _leading_inputs(
-    spaces: ReducedBases, problem: Any, inputs: dict[str, Any], weights: Tensor
+    bases: ReducedBases, problem: Any, inputs: dict[str, Any], weights: Tensor
 ) -> dict[str, np.ndarray]:
     """The named parameters, or else the weights' parts, that move the solution, the most first.
 
@@ -187,12 +187,12 @@ def _leading_inputs(
         def weights_for(own: Tensor) -> Tensor:
             return torch.complex(own[:, :terms], own[:, terms:])
 
-    points, effects = spaces.chart.points(weights), {}
+    points, effects = bases.chart.points(weights), {}
     for place in range(len(labels)):
         shuffled = table.clone()
         shuffled[:, place] = table[:, place].roll(1)
         try:
-            moved = spaces.chart.points(weights_for(shuffled)[:, :terms])
+            moved = bases.chart.points(weights_for(shuffled)[:, :terms])
         except InputError:  # A formula has no value for some new combination.
             moved = points
         effects[place] = float((moved - points).flatten(1).norm(dim=1).median())

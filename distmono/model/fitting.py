@@ -128,11 +128,11 @@ def fit_coarse(
         cut = len(source) - min(_VALIDATION, len(source) // 8)
         source, validation = source.select(slice(cut)), source.select(slice(cut, None))
     with _workplace(device) as (runner, work):
-        spaces = train_coarse(source, chosen, runner, work)
+        bases = train_coarse(source, chosen, runner, work)
         in_time = [train_transient(source, chosen, runner, work)] if chosen.dt else []
     if isinstance(source, Family):
-        validation = validation.select(slice(batch_size(source, len(spaces.facts))))
-    return Model(None, problem, [spaces, *in_time], device=device).judged(
+        validation = validation.select(slice(batch_size(source, len(bases.facts))))
+    return Model(None, problem, [bases, *in_time], device=device).judged(
         validation.to(devices.resolve(device)), sorted({*TOLERANCES, chosen.rtol}, reverse=True)
     )
 

@@ -55,7 +55,7 @@ class Chart:
         gram = (gram * stretch[:, :, None] * stretch[:, None, :]).nan_to_num(0, 0, 0)
         # No pilot at a resonance may outvote all the others.
         sizes = gram.diagonal(dim1=1, dim2=2)
-        chart = cls(signs, *[torch.zeros_like(signs)] * 3)
+        chart = replace(cls.plain(weights.shape[1]), signs=signs)
         values = chart._values(weights)
         spread = values.std(0).nan_to_num(0)
         effect = (sizes * spread**2).sum(1).clamp_min(1e-300)

@@ -78,10 +78,8 @@ class InnerTree:
         for name, part in parts.items():
             group, _, key = name.partition(".")
             groups.setdefault(group, {})[key] = part if group == "tree" else part.to(device)
-        tree, yardstick = (
-            Tree.restore(chart.space, groups["tree"]),
-            Yardstick(**groups["yardstick"]),
-        )
+        tree = Tree.restore(chart.space, groups["tree"])
+        yardstick = Yardstick(**groups["yardstick"])
         models = {
             node: ReducedModel.restore(groups[str(node)], len(yardstick.typical), least_squares)
             for node in (0, *tree.leaves)

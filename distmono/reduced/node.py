@@ -128,10 +128,8 @@ class _Growth:
         self._search(tried, fit.most)
         if fit.most_shared > fit.most and self._could_serve_all(tried):
             self._search(tried, fit.most_shared)
-        if (
-            tried[-1].served >= _NEARLY_ALL
-            and self.reductor.rank <= fit.training.largest_inner_rank
-        ):
+        can_hold_leaves = self.reductor.rank <= fit.training.largest_inner_rank
+        if tried[-1].served >= _NEARLY_ALL and can_hold_leaves:
             self._complete(fit.most_shared)
             merit = self._judged(measure=True)
             merit = merit._replace(floor=merit.cost, least=merit.cost)
@@ -222,8 +220,8 @@ class _Growth:
         if self._guess_cost() >= kept:
             return True
         falling = last.residual < tried[max(0, len(tried) - 4)].residual / 4
-        found = not self.fit.training.reader.exact
-        return found and not falling and len(tried) - cheapest > _PATIENCE
+        is_inexact = not self.fit.training.reader.exact
+        return is_inexact and not falling and len(tried) - cheapest > _PATIENCE
 
     def _guess_cost(self, ranks: float = 1, samples: float = 1) -> float:
         """The cost of a Galerkin guess and its residual norm.

@@ -12,6 +12,7 @@ from distmono.core.arrays import needs_gradient, norm, ratio
 from distmono.core.errors import InputError
 from distmono.problems.family import Family
 from distmono.reduced.bases import ReducedBases
+from distmono.solvers.projection.residuals import has_a_safe_norm
 from distmono.solvers.solver import Solver
 from distmono.trees import Prediction, bounds
 
@@ -91,9 +92,8 @@ def _answers(
         inside, first = bases.facts[number].inner_ranks, bases.first_leaves[number]
         every = torch.arange(count, device=weights.device)[rows]
         on_the_mesh = field or not inside
-        for some in every.split(
-            max(8, _BLOCK_VALUES // family.terms.size) if on_the_mesh else count
-        ):
+        at_a_time = max(8, _BLOCK_VALUES // family.terms.size) if on_the_mesh else count
+        for some in every.split(at_a_time):
             places = some.cpu()
             if inside:
                 own = None if leaf is None else leaf[places] - first
@@ -139,7 +139,8 @@ def _in_basis(
         with torch.no_grad():
             system = family.system(weights)
             size = system.matrix.measure(system.f.to(u.dtype), u)[:, 0]
-            residual = ratio(size, norm(system.f)).where(size.isfinite(), torch.inf)
+            is_known = size.isfinite() & has_a_safe_norm(system.f)
+            residual = ratio(size, norm(system.f)).where(is_known, torch.inf)
     y = u if field or family.observer is None else family.observer(u)
     return _Found(y, torch.zeros(len(weights), dtype=torch.long), residual)
 

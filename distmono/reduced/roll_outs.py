@@ -20,7 +20,7 @@ _POOLED = 64  # open samples, of all leaves, that share the classical methods
 
 @torch.no_grad()
 def roll_out(
-    spaces: ReducedBases,
+    bases: ReducedBases,
     names: list[str],
     system: System,
     leaf: int,
@@ -35,7 +35,7 @@ def roll_out(
     first. A factorisation's cost is known without running it, and so is that of a method whose
     set-up alone is dearer than a factorisation.
     """
-    leaves = spaces.leaves(system, True)
+    leaves = bases.leaves(system, True)
     assert leaves is not None
     assert leaves.guess is not None
     general = [offer for offer in offers_for(system, samples=_POOLED) if offer.method.name in names]
@@ -57,8 +57,8 @@ def roll_out(
     own = [offer.method.name for offer in offers]
     # An offer that this leaf lacks is as dear as any can be.
     columns = [own.index(name) if name in own else int(met.mean(0).argmax()) for name in names]
-    points = spaces.chart.points(spaces.weights_of(system)[0])
-    seen = spaces.seen(points, torch.full((len(system),), leaf), digits)
+    points = bases.chart.points(bases.weights_of(system)[0])
+    seen = bases.seen(points, torch.full((len(system),), leaf), digits)
     return RollOuts(seen[still], *(torch.from_numpy(x[still][:, columns]) for x in (promised, met)))
 
 

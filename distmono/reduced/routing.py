@@ -1,4 +1,4 @@
-"""The last stage of training coarse spaces: roll-outs, the router and the conformal bounds."""
+"""The last stage of training reduced bases: roll-outs, the router and the conformal bounds."""
 
 import warnings
 from collections.abc import Sequence
@@ -57,18 +57,20 @@ class _Piece(NamedTuple):
 
 
 def finish(
-    spaces: ReducedBases, sets: Sets, rtol: float, seed: int, runner: Runner, folder: str
+    bases: ReducedBases, sets: Sets, rtol: float, seed: int, runner: Runner, folder: str
 ) -> ReducedBases:
-    """A copy of `spaces` with conformal bounds and a trained router.
+    """A copy of `bases` with conformal bounds and a trained router.
 
     Only a `Family` gets bounds. The router is kept only if it beats the untrained one.
     """
-    routes = not _needs_no_router(spaces, sets.validation, rtol)
-    pieces = _pieces(spaces, sets, _MOST if routes else _FOR_BOUNDS)
+    routes = not _needs_no_router(bases, sets.validation, rtol)
+    pieces = _pieces(bases, sets, _MOST if routes else _FOR_BOUNDS)
     usual = sets.training.select(slice(64)).system(devices.CPU)
     names = [one.method.name for one in offers.offers(usual) if one.method.name != "mean"]
-    names += ["basis", *["centre"] * any(facts.digits for facts in spaces.facts)]
-    work = partial(_examine, spaces, names if routes else [], rtol)
+    names.append("basis")
+    if any(facts.digits for facts in bases.facts):
+        names.append("centre")
+    work = partial(_examine, bases, names if routes else [], rtol)
     found = list(
         zip(pieces, runner.map("Rolling out the correctors", work, pieces, gpu=True), strict=True)
     )
@@ -76,15 +78,15 @@ def finish(
         validation, calibration = (
             _joined([e for p, (_, e) in found if p.which == k]) for k in (1, 2)
         )
-        spaces = prediction.calibrated(spaces, validation, calibration)
+        bases = prediction.calibrated(bases, validation, calibration)
     if not routes:
-        return spaces
+        return bases
     training, judging = (
         RollOuts(*_joined([one for p, (states, _) in found if p.which == k for one in states]))
         for k in (0, 1)
     )
     if not len(training.met) or not len(judging.met):
-        return spaces
+        return bases
     output = files.join(folder, "router.safetensors")
     runner.train(
         "Training the router", [StagedFit(output, partial(_fit, names, training, seed, output))]
@@ -93,31 +95,31 @@ def finish(
     met = {"untrained": untrained_cost(judging), "trained": router.mean_cost(judging)}
     met["in hindsight"] = float(judging.met.amin(1).mean())
     kept = router if met["trained"] < _GAIN * met["untrained"] else None
-    return replace(spaces, router=kept, evidence={**(spaces.evidence or {}), "router": met})
+    return replace(bases, router=kept, evidence={**(bases.evidence or {}), "router": met})
 
 
-def _needs_no_router(spaces: ReducedBases, validation: Samples, rtol: float) -> bool:
+def _needs_no_router(bases: ReducedBases, validation: Samples, rtol: float) -> bool:
     """Whether the guesses of a `Family` so seldom miss `rtol` that no choice is worth learning."""
-    if not all(facts.inner_ranks for facts in spaces.facts):
+    if not all(facts.inner_ranks for facts in bases.facts):
         return False
     some, missed = validation.select(slice(_MOST[1])), 0
-    for number, rows in spaces.grouped(some.matrix_weights):
+    for number, rows in bases.grouped(some.matrix_weights):
         own = some.select(rows)
-        found = spaces.inner.get(number, devices.CPU).answer(
+        found = bases.inner.get(number, devices.CPU).answer(
             own.matrix_weights, own.shares, rtol, False
         )
         missed += int((~(found.judged <= rtol)).sum())
     return missed < _SELDOM * len(some)
 
 
-def _pieces(spaces: ReducedBases, sets: Sets, sizes: Sequence[int]) -> list[_Piece]:
+def _pieces(bases: ReducedBases, sets: Sets, sizes: Sequence[int]) -> list[_Piece]:
     pieces, shares = [], None
     for which, (whole, most) in enumerate(zip(sets, sizes, strict=True)):
         if not most:
             continue
         some = whole.select(slice(max(32, min(most, _MOST_VALUES // whole.terms.size))))
-        leaves = spaces.tree.assign(spaces.chart.points(some.matrix_weights))
-        counts = leaves.bincount(minlength=len(spaces.facts)).clamp_min(1)
+        leaves = bases.tree.assign(bases.chart.points(some.matrix_weights))
+        counts = leaves.bincount(minlength=len(bases.facts)).clamp_min(1)
         shares = shares or (counts / len(leaves)).tolist()
         for leaf in leaves.unique().tolist():
             rows = (leaves == leaf).nonzero()[:, 0].split(_AT_ONCE)
@@ -126,7 +128,7 @@ def _pieces(spaces: ReducedBases, sets: Sets, sizes: Sequence[int]) -> list[_Pie
 
 
 def _examine(
-    spaces: ReducedBases, names: list[str], rtol: float, piece: _Piece
+    bases: ReducedBases, names: list[str], rtol: float, piece: _Piece
 ) -> tuple[list[RollOuts], tuple[Tensor, ...]]:
     """A piece's roll-outs and its `prediction.errors`; either is empty if its set needs none."""
     which, leaf, share, samples = piece
@@ -135,9 +137,9 @@ def _examine(
         for half, tolerance in enumerate([rtol, max(1e-11, rtol * _TIGHTER)][: len(samples)]):
             if which < 2 and names:
                 system = samples.select(slice(half, None, 2)).system(device)
-                states.append(roll_out(spaces, names, system, leaf, share, tolerance))
+                states.append(roll_out(bases, names, system, leaf, share, tolerance))
         if which and isinstance(samples.origin, Family):
-            errors = prediction.errors(spaces, samples.origin, samples.weights.to(device))
+            errors = prediction.errors(bases, samples.origin, samples.weights.to(device))
     return states, errors
 
 

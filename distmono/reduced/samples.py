@@ -1,4 +1,4 @@
-"""The systems that coarse spaces are trained on, and their terms."""
+"""The systems that reduced bases are trained on, and their terms."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -45,7 +45,7 @@ class Samples:
             own = OwnWeights(matrix.terms.digest)
             return cls(matrix.terms, system.problem.loads, own, weights, system)
         if not matrix.shares_pattern or (matrix.grid is None and matrix.samples == 1):
-            raise InputError("coarse spaces need a Family, or systems on a grid or of one pattern")
+            raise InputError("reduced bases need a Family, or systems on a grid or of one pattern")
         terms, loads, reader = decompose(system)
         return cls(terms, loads, reader, reader.read(system)[0], system)
 

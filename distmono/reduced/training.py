@@ -1,4 +1,4 @@
-"""Train coarse spaces: grow the tree while that makes solves cheaper, then train the router."""
+"""Train reduced bases: grow the tree while that makes solves cheaper, then train the router."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -47,7 +47,7 @@ _GAIN = 0.95  # A split stays if it leaves less than this share of the modelled 
 
 
 class CoarseSettings(Strict):
-    """Settings for training coarse spaces.
+    """Settings for training reduced bases.
 
     `leaves` and `rank` are upper limits. Within them, training chooses what minimises the modelled
     cost of solving validation systems to `rtol`.
@@ -78,7 +78,7 @@ class CoarseSettings(Strict):
 def train_coarse(
     source: sources.Source, settings: CoarseSettings, runner: Runner, work: str
 ) -> ReducedBases:
-    """Train coarse spaces on a problem's random systems or on a user's own batch.
+    """Train reduced bases on a problem's random systems or on a user's own batch.
 
     The bases see five eighths of the samples. The rest train the router, validate, and calibrate
     the bounds on predictions. Each node's files are kept in the folder `work`.
@@ -113,7 +113,7 @@ def train_coarse(
             evidence = {"one leaf": {"cost": outcome.one_leaf}, "tree": {"cost": outcome.cost}}
     basis_files = {number: fits[node].basis_file for number, node in enumerate(kept)}
     inner_files = {number: fit.tree_file for number, fit in inner.items()}
-    spaces = ReducedBases(
+    bases = ReducedBases(
         signature=Signature.of(validation.select(slice(1)).system(devices.CPU)),
         reader=samples.reader,
         chart=chart,
@@ -125,13 +125,14 @@ def train_coarse(
         evidence={"rtol": settings.rtol, **evidence},
     )
     sets = routing.Sets(unseen, validation, calibration)
-    spaces = routing.finish(spaces, sets, settings.rtol, settings.seed, runner, folder)
+    bases = routing.finish(bases, sets, settings.rtol, settings.seed, runner, folder)
     # The work folder may go, so the files are read now.
-    bases, trees = ({n: _read(own, n) for n in own} for own in (basis_files, inner_files))
+    basis_bytes = {number: _read(basis_files, number) for number in basis_files}
+    inner_bytes = {number: _read(inner_files, number) for number in inner_files}
     return replace(
-        spaces,
-        bases=LeafCache(bases.__getitem__, Basis.decoded),
-        inner=LeafCache(trees.__getitem__, InnerTree.decoded),
+        bases,
+        bases=LeafCache(basis_bytes.__getitem__, Basis.decoded),
+        inner=LeafCache(inner_bytes.__getitem__, InnerTree.decoded),
     )
 
 
@@ -146,9 +147,14 @@ def _inner_fits(
     spare, found = max(0, (settings.leaves or _LEAVES) - len(fits)), {}
     for number, (fit, merit) in enumerate(zip(fits, merits, strict=True)):
         if merit.served >= _SERVED and merit.facts.rank <= fit.training.largest_inner_rank:
-            plan = fit.rtol, 1 + int(spare * fit.share), fit.seed
             found[number] = InnerFit(
-                f"{fit.stem}-inner", fit.basis_file, fit.training, chart, *plan
+                stem=f"{fit.stem}-inner",
+                basis_file=fit.basis_file,
+                training=fit.training,
+                chart=chart,
+                rtol=fit.rtol,
+                leaves=1 + int(spare * fit.share),
+                seed=fit.seed,
             )
     return found
 

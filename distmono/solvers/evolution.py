@@ -16,8 +16,8 @@ from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.memory import copied
 from distmono.solvers.outputs import check_outputs
 from distmono.solvers.placement import joined_records, placed
+from distmono.solvers.request import check_options
 from distmono.solvers.solution import CONVERGED, Origin, Solution, as_given, complaint
-from distmono.solvers.solver import check_options
 from distmono.solvers.stepping.mesh import RunRecord, on_the_mesh, replaced
 from distmono.solvers.stepping.runs import Estimated, Runs
 from distmono.solvers.stepping.schedule import Timetable, signal_at

@@ -33,7 +33,8 @@ ONLINE = "online"
 FEWEST_BESIDE_A_MODEL = 512
 """A smaller batch is left to a model that helps it at all."""
 
-_CALLS_EXPECTED, _CALLS_TO_COME = 1024, 4  # of a sequence: at least, and for each one so far
+_CALLS_EXPECTED = 1024  # the fewest systems that a sequence of calls is expected to bring
+_CALLS_TO_COME = 4  # the systems that are expected for each one that it has brought
 _PRICES_KEPT = 32
 _FEW_DIGITS = 3
 
@@ -95,7 +96,9 @@ class Knowledge:
             and (family := as_family(system))
         ):
             reply = Knowledge()._answer(family, rtol, True, u, invert)
-            return reply and reply._replace(converged=np.zeros(len(system), bool))
+            if reply is None:
+                return None
+            return reply._replace(converged=np.zeros(len(system), bool))
         if not self._suits(system):
             return None
         return self._answer(system, rtol, True, u, invert)
@@ -138,6 +141,7 @@ class Knowledge:
         return is_family and is_worth_trying and is_compiled(system.device)
 
     def _horizon(self, system: System) -> int:
+        """How many systems are expected, in this call and in later ones."""
         if not self.sequence:
             return len(system)
         return max(len(system), _CALLS_EXPECTED, _CALLS_TO_COME * self.sequence)

@@ -1,10 +1,10 @@
-"""The next system of a sampler or an optimiser, answered in NumPy by a solver's learned basis.
+"""The next system of a sampler or an optimiser, and its answer in NumPy by a learned basis.
 
-The arithmetic takes less time than building a batch would, so that is put off until the caller asks
-for an error or a plot. Anything unusual is left to the general solve, which also reports mistakes.
+That answer takes less time than building a batch would, so the batch is put off until the caller
+asks for an error or a plot. Anything unusual is left to the general solve, which reports mistakes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import Array
+from distmono.core.errors import InputError
 from distmono.solvers import accuracy, outputs
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.learning import ONLINE, Knowledge
 from distmono.solvers.solution import CONVERGED, Origin, Solution
+from distmono.solvers.system import System
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +35,27 @@ class _Deferred(Solution):
     def _made(self) -> Origin:
         assert self._origin_of is not None
         return self._origin_of()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_made": self._made, "_origin_of": None}
+
+
+def next_system(
+    given: System, weights: Any, parameters: Any, matrix: Any, f: Array | None
+) -> System:
+    """Return the batch that takes the place of a solver's `given` one, for `Solver.solve`."""
+    if matrix is None:
+        if given.loads is None:
+            raise InputError("weights and parameters need a solver of a Family's systems")
+        return given.problem.system(weights, parameters=parameters)
+    if weights is not None or parameters is not None or given.problem is not None:
+        raise InputError("a new matrix needs a solver of System(matrix, f), and no weights")
+    system = System(matrix, given.present(given.f) if f is None else f)
+    if system.unknowns != given.unknowns:
+        raise InputError(
+            f"the solver's matrix has {given.unknowns} rows, but the new one {system.unknowns}"
+        )
+    return system
 
 
 def at_once(
@@ -79,7 +102,7 @@ def at_once(
 def _plain_weights(family: Any, weights: Any, parameters: Any) -> np.ndarray | None:
     """A copy of the weights, if they are few, of the usual shape, not tensors, and none is zero."""
     if weights is None:
-        values = parameters.values() if isinstance(parameters, dict) else [parameters]
+        values = parameters.values() if isinstance(parameters, Mapping) else [parameters]
         if family.parameters is None or any(isinstance(one, Tensor) for one in values):
             return None
         weights = family.weighting.weights(family.weighting.table(parameters)).numpy()

@@ -14,6 +14,7 @@ from distmono.core.arrays import Array, as_numpy, norm
 from distmono.core.errors import InputError
 from distmono.linalg import ALL, Rows
 from distmono.solvers import accuracy
+from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.placement import Solved, joined_records
 from distmono.solvers.solution import CONVERGED, Origin, Solution
 from distmono.solvers.system import System
@@ -55,8 +56,13 @@ class OutputSolution(Solution):
         Where a model answered, it is the adjoint-weighted residual, which needs no mesh. Any other
         sample is solved again, with a correction.
         """
-        assert self._error is not None
+        if self._error is None:
+            raise InputError("this solution was pickled without its error; read the error first")
         return self._error()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the solver and the model behind. An `error` that has been read goes along."""
+        return vars(self) | {"_error": None}
 
     def _from(self) -> Origin:
         raise InputError("the fields were not kept; solve again without field=False")
@@ -68,6 +74,11 @@ def check_outputs(system: System) -> None:
         raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
     size = len(system) * (2 * system.outputs.count * system.dtype.itemsize + _RECORD_BYTES)
     memory.require(size, f"the outputs of {len(system):,} systems")
+
+
+def misses_most(verified: Verified | None) -> bool:
+    """Whether more than half of a batch would be left to the mesh."""
+    return verified is None or 2 * int(verified.converged.sum()) < len(verified.converged)
 
 
 def solved_outputs(
@@ -124,8 +135,11 @@ def estimated_error(
 
 
 def relative_gap(outputs: Tensor, better: Tensor) -> Tensor:
-    gap = norm(outputs - better)
-    return torch.where(gap == 0, 0, gap / norm(better)).nan_to_num(torch.inf, torch.inf)
+    """Return `|outputs - better| / |better|`, which is infinite where `better` is not known."""
+    largest = better.abs().amax(1, keepdim=True)
+    unit = largest.where(largest > 0, 1)  # It keeps the squares in range.
+    gap = norm((outputs - better) / unit)
+    return torch.where(gap == 0, 0, gap / norm(better / unit)).nan_to_num(torch.inf, torch.inf)
 
 
 def corrected(system: System, whole: Tensor, respond: accuracy.Respond) -> Tensor:
@@ -141,8 +155,10 @@ def _unverified(system: System, verified: Verified | None) -> Tensor:
 
 
 def _parts(system: System, rows: Tensor, whole: bool) -> Iterator[tuple[System, Rows]]:
-    count = len(system) if whole else 8 * max(1, _BLOCK_VALUES // (8 * system.unknowns))
-    if len(rows) == len(system) <= count:
+    """Yield the samples `rows` a block at a time, or together if `whole` is true."""
+    groups = max(1, _BLOCK_VALUES // (LANES * system.unknowns))
+    count = len(system) if whole else LANES * groups
+    if len(rows) == len(system) and len(rows) <= count:
         yield system, ALL
     elif len(rows):
         yield from ((system.select(some), some) for some in rows.split(count))

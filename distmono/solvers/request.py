@@ -70,5 +70,23 @@ def start_of(system: System, guess: Array | None) -> Tensor | None:
     return start
 
 
+def assistance_for(
+    system: System, start: Tensor | None, rtol: float, model: Learned | None, forced: bool
+) -> Assistance:
+    """Return a model's help, in which the caller's `start` takes the place of any guess.
+
+    If `forced`, the model must help, and does so even where that is slower.
+    """
+    found = None if model is None else model.assist(system, None if forced else rtol)
+    if forced and found is None:
+        raise InputError('the method "learned" needs a model trained for such systems')
+    found = found or Assistance()
+    if start is None:
+        return found
+    if start.is_complex() and not system.f.is_complex():
+        raise InputError(f"guess must be shaped like u and of its kind, for {system}")
+    return found._replace(start=start.to(system.f), name=None)
+
+
 def rows_of(start: Tensor | None, rows: Rows) -> Tensor | None:
     return None if start is None else take(start, rows)

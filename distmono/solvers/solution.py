@@ -1,6 +1,7 @@
 """What a solve returns."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import Array, per_sample
-from distmono.core.errors import InputError
+from distmono.core.errors import ConvergenceWarning, InputError
 from distmono.core.memory import copied
 from distmono.core.plots import check_sample, draw, figure
 from distmono.solvers import accuracy
@@ -167,6 +168,11 @@ def complaint(status: np.ndarray) -> str:
     ]
     failed = (status != CONVERGED).sum()
     return f"{failed} of {len(status)} systems did not converge. {'. '.join(reasons)}."
+
+
+def warn_of_failures(record: Mapping[str, Any]) -> None:
+    if (record["status"] != CONVERGED).any():
+        warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=4)
 
 
 def combined(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

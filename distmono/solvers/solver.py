@@ -10,22 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import Array, as_double, as_numpy
+from distmono.core.arrays import Array, as_numpy
 from distmono.core.devices import Device
-from distmono.core.errors import ConvergenceWarning, InputError
+from distmono.core.errors import ConvergenceWarning
 from distmono.linalg import ALL, Rows
 from distmono.solvers import accuracy, adjoint, loans, offers, outputs, placement
 from distmono.solvers.batch import Assistance, Batch
 from distmono.solvers.first_try import KeptFactors
 from distmono.solvers.greedy import STRANGER, Leaves
+from distmono.solvers.inverse import inverse_operator
 from distmono.solvers.learning import FEWEST_BESIDE_A_MODEL, ONLINE, Knowledge, leaves_room_to_learn
 from distmono.solvers.method import Method, Run, for_unfinished
-from distmono.solvers.next_system import at_once
+from distmono.solvers.next_system import at_once, next_system
 from distmono.solvers.offers import Offer
 from distmono.solvers.projection.online import Reply
-from distmono.solvers.request import Learned, Request, check_kinds, rows_of, start_of
-from distmono.solvers.request import check_options as check_options
-from distmono.solvers.solution import Origin, Solution, as_given, complaint, solution_of
+from distmono.solvers.request import (
+    Learned,
+    Request,
+    assistance_for,
+    check_kinds,
+    rows_of,
+    start_of,
+)
+from distmono.solvers.solution import Origin, Solution, as_given, solution_of, warn_of_failures
 from distmono.solvers.state import check_needs
 from distmono.solvers.system import System
 
@@ -65,6 +72,7 @@ class Solver:
             self._named = method if isinstance(method, Method) else offers.named(method, system)
             for corrector in self._named.correctors:
                 check_needs(corrector, system.matrix)
+        # By the method's name and the block's samples, which are empty if all share one matrix.
         self._runs: dict[tuple[str, bytes], Run] = {}
         self.keeps_blocks, self.expected_solves = True, 1
         self._solves = 0
@@ -108,20 +116,22 @@ class Solver:
         """
         request = Request(rtol, max_steps, history)
         is_next = weights is not None or parameters is not None
-        others = f, boundary, fixed, matrix, guess
-        if is_next and self.knowledge.sequence and all(one is None for one in others):
-            asked = self._given.problem, weights, parameters, rtol, field
-            if not history and (found := at_once(*asked, self.knowledge, _respond)):
+        is_plain = not history and all(one is None for one in (boundary, fixed, matrix, guess))
+        if is_plain and is_next and f is None and self.knowledge.sequence:
+            family = self._given.problem
+            found = at_once(family, weights, parameters, rtol, field, self.knowledge, _respond)
+            if found is not None:
                 return found
-        is_plain = field and not (is_next or history) and max_steps is None
-        if self._kept and is_plain and all(one is None for one in others[1:]):
+        if is_plain and self._kept and field and not is_next and max_steps is None:
             found = self._kept.solve(self.system, f, rtol, _respond)
             if found is not None:
                 return found
         if not is_next and matrix is None:
             solver = self._beside(f)
         else:
-            solver = self._next(weights, parameters, matrix, f)
+            solver = self._alike(next_system(self._given, weights, parameters, matrix, f))
+            if is_next:
+                self.knowledge.sequence += len(solver.system)
         system = solver.system.with_data(f, boundary, fixed)
         start = start_of(system, guess)
 
@@ -138,24 +148,6 @@ class Solver:
             again = partial(_solved_again, system, self._model, self._method, *known, request)
         system.check_room(1 if again else 2)
         return field_solution(system, *fields(system), again)
-
-    def _next(self, weights: Any, parameters: Any, matrix: Any, f: Array | None) -> "Solver":
-        """Return a solver for other matrices, which shares what this one knows."""
-        given = self._given
-        if matrix is None:
-            if given.loads is None:
-                raise InputError("weights and parameters need a solver of a Family's systems")
-            system = given.problem.system(weights, parameters=parameters)
-            self.knowledge.sequence += len(system)
-            return self._alike(system)
-        if weights is not None or parameters is not None or given.problem is not None:
-            raise InputError("a new matrix needs a solver of System(matrix, f), and no weights")
-        system = System(matrix, given.present(given.f) if f is None else f)
-        if system.unknowns != given.unknowns:
-            raise InputError(
-                f"the solver's matrix has {given.unknowns} rows, but the new one {system.unknowns}"
-            )
-        return self._alike(system)
 
     def _alike(self, system: System) -> "Solver":
         """Return a solver for one solve of `system`, with this one's options and knowledge."""
@@ -183,25 +175,7 @@ class Solver:
 
         Each product is a solve to `rtol`, on vectors of the unknowns in C order.
         """
-        from scipy.sparse.linalg import LinearOperator
-
-        matrix = self.system.matrix
-        if matrix.samples > 1:
-            raise InputError(f"an operator needs one matrix, but the system has {matrix.samples}")
-
-        def invert(solver: Solver, columns: np.ndarray) -> np.ndarray:
-            f = as_double(columns, "the vector").reshape(matrix.size, -1).T
-            u = solver.invert(f.reshape(-1, *matrix.shape).to(matrix.device), rtol)
-            return as_numpy(u.flatten(1).T)
-
-        transposed = self._adjoint()
-        return LinearOperator(
-            (matrix.size, matrix.size),
-            matvec=lambda columns: invert(self, columns),
-            matmat=lambda columns: invert(self, columns),
-            rmatvec=lambda columns: invert(transposed, columns),
-            dtype=complex if matrix.dtype.is_complex else float,
-        )
+        return inverse_operator(self.system.matrix, self.invert, self._adjoint().invert, rtol)
 
     def fields(self, system: System, request: Request, start: Tensor | None) -> placement.Solved:
         """Solve a batch with this solver's matrices, for whole fields and a record of the solve."""
@@ -231,13 +205,13 @@ class Solver:
         verified = None
         if self._is_free(request) and self._model is not None:
             verified = self._model.outputs(system, request.rtol)
-        if self._is_free(request) and _misses_most(verified):
+        if self._is_free(request) and outputs.misses_most(verified):
             some = system.select(slice(FEWEST_BESIDE_A_MODEL))
             if leaves_room_to_learn(self._assistance(some, None, request.rtol), some, request.rtol):
                 learned = self.knowledge.outputs(system, request.rtol, self._invert_alike)
-                verified = verified if _misses_most(learned) else learned
+                verified = verified if outputs.misses_most(learned) else learned
         record = outputs.solved_outputs(system, verified, fields, request.history)
-        _warn_of_failures(record)
+        warn_of_failures(record)
         kept = record["outputs"].detach().clone()
 
         def refined(part: System, rows: Rows) -> Tensor:
@@ -285,17 +259,8 @@ class Solver:
         return adjoint.differentiable(system, u, lambda f: transposed.invert(f, rtol))
 
     def _assistance(self, system: System, start: Tensor | None, rtol: float) -> Assistance:
-        forced, found = self._method == "learned", None
-        if self._model is not None and not self._alone:
-            found = self._model.assist(system, None if forced else rtol)
-        if forced and found is None:
-            raise InputError('the method "learned" needs a model trained for such systems')
-        found = found or Assistance()
-        if start is None:
-            return found
-        if start.is_complex() and not system.f.is_complex():
-            raise InputError(f"guess must be shaped like u and of its kind, for {system}")
-        return found._replace(start=start.to(system.f), name=None)
+        model = None if self._alone else self._model
+        return assistance_for(system, start, rtol, model, forced=self._method == "learned")
 
     def _fill(
         self,
@@ -319,7 +284,8 @@ class Solver:
             history=request.history,
         ).solve()
         with self._lock:  # Another `f` may be routed otherwise, and set-ups must not pile up.
-            self._runs = {key: run for key, run in self._runs.items() if not key[1]} | used
+            shared = {key: run for key, run in self._runs.items() if key[1] == b""}
+            self._runs = shared | used
             self._count_a_solve()
             self._keep_factors(used)
         return record
@@ -385,16 +351,13 @@ class Solver:
         record = self._fill(
             u, self.system.with_unknowns(f), Assistance(start, leaves=leaves), Request(rtol)
         )
-        _warn_of_failures(record)
+        warn_of_failures(record)
         return u.to(home), record
 
     def _adjoint(self) -> "Solver":
         matrix = self.system.matrix
-        if (
-            matrix.symmetric
-            and not matrix.dtype.is_complex
-            and (not self._alone or matrix.definite)
-        ):
+        is_own_adjoint = matrix.symmetric and not matrix.dtype.is_complex
+        if is_own_adjoint and (not self._alone or matrix.definite):
             return self
         if self._transposed is None:
             self._transposed = Solver(self.system.with_unknowns(self.system.f, matrix.adjoint()))
@@ -411,7 +374,7 @@ def field_solution(
     system: System, whole: Tensor, record: dict[str, Any], again: Callable[[], Tensor] | None
 ) -> Solution:
     """Build the result of a solve. `again` finds the same fields anew, if they can be lent."""
-    _warn_of_failures(record)
+    warn_of_failures(record)
     loan = None if again is None else loans.lend(whole, again)
     return solution_of(record, Origin(system, whole, _respond), loan)
 
@@ -430,15 +393,6 @@ def _solved_again(
     twin.knowledge.rates |= rates
     twin.expected_solves = expected_solves
     return twin.fields(twin.system, request, None)[0]
-
-
-def _misses_most(verified: outputs.Verified | None) -> bool:
-    return verified is None or 2 * int(verified.converged.sum()) < len(verified.converged)
-
-
-def _warn_of_failures(record: dict[str, Any]) -> None:
-    if (record["status"] != "converged").any():
-        warnings.warn(complaint(record["status"]), ConvergenceWarning, stacklevel=4)
 
 
 def _respond(system: System, f: Tensor) -> accuracy.Response:

@@ -25,7 +25,7 @@ from distmono.backends.numba.lanes import (
     zero,
 )
 from distmono.backends.numba.mixture import _descend
-from distmono.backends.packed import ROWS, Descent, Flat, Models, Norms
+from distmono.backends.packed import ROWS, SAFE_NORMS, Descent, Flat, Models, Norms
 
 _FEW_COLUMNS = 160  # A triangle of this size stays in the cache.
 _GROUPS = 6  # of eight samples, that share one pass over any larger one
@@ -59,7 +59,7 @@ def reduced_answers(
 
 @kernel
 def combine(out: np.ndarray, x: np.ndarray, vectors: np.ndarray) -> None:
-    """Add four vectors in each pass, so that the sum is read and written seldom."""
+    """Set `out = x @ vectors`. Each pass adds four vectors, so that the sum is seldom written."""
     rank = x.shape[1]
     whole = rank - rank % 4
     for sample in range(len(x)):
@@ -97,13 +97,14 @@ def _answer(
         _descend(nodes, points, descent.directions, descent.sizes, descent.onward)
     units = _units(weights, norms)
     order, starts = _sorted_by(nodes, count)
+    # The last step is for the misses. It shares this loop so that `_answer_at` is compiled once.
     for step in range(count + 1):
         if step < count:
             node, rows = step, order[starts[step] : starts[step + 1]]
         else:
             node, missed = 0, 0
             for sample in range(len(nodes)):
-                if nodes[sample] and rtol < np.inf and not relative[sample, 1] <= rtol:
+                if nodes[sample] != 0 and rtol < np.inf and not relative[sample, 1] <= rtol:
                     order[missed], by_root[sample] = sample, True
                     missed += 1
             rows = order[:missed]
@@ -116,15 +117,15 @@ def _points(weights: np.ndarray, descent: Descent) -> np.ndarray:
     """The samples' points in the chart, (samples, 2 terms), as `Chart.points` gives them."""
     parts = len(descent.signs)
     points, point = np.empty((len(weights), parts), np.float32), np.empty(parts)
-    counts = np.zeros(parts, np.bool_)
+    matters = np.zeros(parts, np.bool_)
     for part in range(parts):
         for k in range(parts):
-            counts[part] |= descent.metric[part, k] != 0
+            matters[part] |= descent.metric[part, k] != 0
     for sample in range(len(weights)):
         for k in range(parts):
             point[k] = 0
         for part in range(parts):
-            if counts[part]:
+            if matters[part]:
                 weight = weights[sample, part // 2]
                 value = weight.imag if part % 2 else weight.real
                 if descent.signs[part]:
@@ -158,8 +159,9 @@ def _units(weights: np.ndarray, norms: Norms) -> np.ndarray:
     loads, units = m - terms, np.empty((len(weights), 3))
     f, sums, ratios = np.empty(m, weights.dtype), np.empty(m, weights.dtype), np.empty(terms)
     for sample in range(len(weights)):
+        is_safe = True
         for norm in range(2):
-            size, length, overlap = 0.0, 0.0, 0 * weights[0, 0]
+            size, length, overlap, is_zero = 0.0, 0.0, 0 * weights[0, 0], True
             for i in range(m):
                 a = b = 0 * overlap
                 for k in range(i, loads):
@@ -167,6 +169,7 @@ def _units(weights: np.ndarray, norms: Norms) -> np.ndarray:
                 for k in range(max(i, loads), m):
                     b += norms.triangles[norm, i, k] * weights[sample, k - loads]
                 f[i], sums[i] = a, b
+                is_zero &= a == 0
                 size += a.real**2 + a.imag**2
                 length += b.real**2 + b.imag**2
                 overlap += b.conjugate() * a
@@ -175,8 +178,9 @@ def _units(weights: np.ndarray, norms: Norms) -> np.ndarray:
                 a = f[i] - datum * sums[i]
                 left += a.real**2 + a.imag**2
             units[sample, 1 + norm] = left
-            if not norm:
+            if norm == 0:
                 units[sample, 0] = size
+            is_safe &= is_zero or SAFE_NORMS[0] ** 2 < size < SAFE_NORMS[1] ** 2
         for q in range(terms):
             ratios[q] = abs(weights[sample, q]) / norms.typical[q]
         least, most = 0.0, np.inf
@@ -187,6 +191,8 @@ def _units(weights: np.ndarray, norms: Norms) -> np.ndarray:
                 above += norms.largest_shares[q] * max(ratios[q] - level, 0.0)
             least, most = max(least, below), min(most, above)
         units[sample, 2] *= (least / most) ** 2
+        if not is_safe:
+            units[sample] = np.nan
     return units
 
 
@@ -214,8 +220,9 @@ def _answer_at(
     w, x = blank(terms + loads, weights), blank(rank, weights)
     of_matrices, of_loads = blank(tests * terms, weights), blank(tests * loads, weights)
     room = room_for(rank, weights)
-    columns = -(-(loads + rank * terms) // ROWS) * ROWS
-    together = min(-(-len(rows) // LANES), 1 if columns <= _FEW_COLUMNS else _GROUPS)
+    columns = (loads + rank * terms + ROWS - 1) // ROWS * ROWS
+    groups = (len(rows) + LANES - 1) // LANES
+    together = min(groups, 1 if columns <= _FEW_COLUMNS else _GROUPS)
     mixes, squares = blank(together * columns, weights), blank(2 * together, relative)
     for i in range(len(mixes)):
         store(mixes, i, zero(x))
@@ -269,7 +276,7 @@ def _store_relative(
     for place, sample in enumerate(rows):
         row, lane = place // LANES, place % LANES
         plain, scaled = squares[row, lane], squares[groups + row, lane]
-        if plain == 0 and scaled == 0:
+        if plain == 0 and scaled == 0 and not np.isnan(units[sample, 0]):
             relative[sample, 0] = relative[sample, 1] = 0
             continue
         plain_share, scaled_share = plain / units[sample, 1], scaled / units[sample, 2]

@@ -1,7 +1,8 @@
 """The estimate of the error in a reduced solution's outputs, by the adjoint-weighted residual."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,12 +12,13 @@ from distmono.linalg import Affine, Matrix
 from distmono.solvers.projection.basis import Basis
 from distmono.solvers.projection.projected import Projected, promoted
 from distmono.solvers.projection.reductor import Reductor
+from distmono.solvers.projection.residuals import row_scales
 from distmono.solvers.system import System
 
 Invert = Callable[[System, float], Tensor]
 """`invert(system, rtol)` solves a batch on the mesh, and gives (samples, unknowns)."""
 
-_SYSTEMS = 32  # that are solved for each kind of vector
+_SYSTEMS, _MOST_SYSTEMS = 32, 128  # that are solved for each kind of vector
 _MOST_OUTPUTS = 3  # Beyond this many, the adjoint solutions get no more vectors.
 _ERROR_RTOL, _ADJOINT_RTOL = 1e-3, 1e-6
 
@@ -52,20 +54,37 @@ def fit_estimator(basis: Basis, system: System, invert: Invert, seed: int) -> Es
     generator = torch.Generator().manual_seed(seed)
     reductor = Reductor(matrices, loads.to(basis.vectors.dtype))
     reductor.add(basis.vectors)
+    scales = row_scales(reductor.typical)
 
     def mixes(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.float64, generator=generator).to(system.device)
+
+    def mixture(parts: Iterable[Tensor]) -> Tensor:
+        """A random sum for each sample, in which every part counts alike, whatever its weight."""
+        shares = (ratio(mixes(len(part), 1), norm(scales * part)[:, None]) * part for part in parts)
+        return reduce(torch.add, shares)
+
+    def enough_for(parts: int) -> System:
+        """Enough samples for their mixtures to span so many parts, repeated if they are few."""
+        count = min(max(_SYSTEMS, 2 * parts), _MOST_SYSTEMS)
+        return system.select(torch.arange(count, device=system.device) % len(system))
 
     def add_solutions(batch: System, matrix: Matrix, f: Tensor, rtol: float) -> None:
         f = matrix.project(ratio(f, norm(f)[:, None]).nan_to_num(0, 0, 0))
         reductor.add(invert(batch.with_unknowns(f, matrix), rtol).to(basis.vectors.dtype))
 
     some = system.select(slice(_SYSTEMS))
-    weights = some.matrix.parts[0]
-    u = basis.correct(some.matrix, weights, some.f)
-    changed = some.matrix.with_parts([weights * mixes(*weights.shape)])
+    u = basis.correct(some.matrix, some.matrix.parts[0], some.f)
     add_solutions(some, some.matrix, some.residual(u), _ERROR_RTOL)
-    add_solutions(some, some.matrix, changed.apply(u), _ADJOINT_RTOL)
+
+    # The derivative by a weight solves for that term's image of u, or for that term of f.
+    some = enough_for(len(matrices.terms))
+    u = basis.correct(some.matrix, some.matrix.parts[0], some.f)
+    add_solutions(some, some.matrix, mixture(term(u) for term in reductor.terms), _ADJOINT_RTOL)
+    if len(loads) > 1:
+        some = enough_for(len(loads))
+        each = (load.to(u).expand(len(some), -1) for load in loads)
+        add_solutions(some, some.matrix, mixture(each), _ADJOINT_RTOL)
 
     # Least squares has other adjoint equations, whose solutions would add little.
     if not basis.equations.least_squares:

@@ -157,7 +157,8 @@ class OnlineBasis:
         rank = self._reductor.rank
         if self._meshless is not None:
             rows = self._without_the_mesh(work, rows, self._meshless)
-        if not len(rows) or rank == (0 if self._meshless is None else self._meshless.root.rank):
+        tried_rank = 0 if self._meshless is None else self._meshless.root.rank
+        if not len(rows) or rank == tried_rank:
             return rows
         self._checks_on_the_mesh += max(_LEAST_CHECK, len(rows))
         typical = self._reductor.typical
@@ -205,21 +206,23 @@ class OnlineBasis:
 
         Returns the samples that were solved on the mesh.
         """
-        query, solved, shares = work.query, [missed[:0]], [1.0]
+        query, solved = work.query, [missed[:0]]
+        missing = [1.0]  # after each round, the share of the probed samples that still miss
         order, start = np.random.default_rng(0).permutation(missed), 0
         while (
-            shares[-1] * len(missed) * weight > _MISSES_WORTH_A_ROUND
-            and (len(shares) == 1 or shares[-1] > _TOO_RARE)
+            missing[-1] * len(missed) * weight > _MISSES_WORTH_A_ROUND
+            and missing[-1] > _TOO_RARE
             and self._is_promising(query, left)
             and self._outlook.has_room(self._reductor.rank, query.classical, len(query.out))
         ):
-            size = min(len(missed), max(_FEWEST_PROBED, min(_MOST_PROBED, int(LANES / shares[-1]))))
+            to_fill_the_lanes = int(LANES / missing[-1])
+            size = min(len(missed), _MOST_PROBED, max(_FEWEST_PROBED, to_fill_the_lanes))
             rows, start = order[(start + np.arange(size)) % len(order)], start + size
             _, residual, relative = self._on_the_mesh(work, rows)
             judged = relative[:, 1].nan_to_num(math.inf, math.inf)
             worst = judged.argsort(descending=True, stable=True)[:LANES]
             worst = worst[judged[worst] > query.rtol]
-            shares.append(float((judged > query.rtol).double().mean()))
+            missing.append(float((judged > query.rtol).double().mean()))
             if len(worst):
                 solved.append(rows[as_numpy(worst)])
                 # An error needs only the digits that bring its own system within the tolerance.
@@ -227,7 +230,7 @@ class OnlineBasis:
                 matrices = work.select(solved[-1])[0]
                 self._reductor.add(query.invert(matrices, residual[worst], rtol))
                 self._outlook.note(as_numpy(judged), len(worst))
-            if len(worst) == len(missed) or _is_idle(shares):
+            if len(worst) == len(missed) or _is_idle(missing):
                 break
         return np.unique(np.concatenate(solved))
 
@@ -269,9 +272,9 @@ def _waves(count: int) -> Iterator[np.ndarray]:
         start, size = start + size, min(_LARGEST_WAVE, _GROWTH * size)
 
 
-def _is_idle(shares: list[float]) -> bool:
+def _is_idle(missing: list[float]) -> bool:
     """Whether the last systems resist, as those do whose residuals are round-off."""
-    before, lately = shares[:-_IDLE_ROUNDS], shares[-_IDLE_ROUNDS:]
+    before, lately = missing[:-_IDLE_ROUNDS], missing[-_IDLE_ROUNDS:]
     return min(before, default=1) < 0.5 and min(lately) >= min(before)
 
 
@@ -285,7 +288,8 @@ def _expand(out: Tensor, rows: np.ndarray, x: Tensor, vectors: Tensor) -> None:
 
     def expand(own: slice) -> None:
         first, last = int(rows[own.start]), int(rows[own.stop - 1])
-        if last - first == own.stop - 1 - own.start:
+        are_consecutive = last + 1 - first == own.stop - own.start
+        if are_consecutive:
             torch.mm(x[own], vectors, out=out[first : last + 1])
         else:
             out[rows[own]] = x[own] @ vectors

@@ -7,6 +7,7 @@ import numpy as np
 
 from distmono.linalg import Affine
 from distmono.solvers.correctors.shared_factors import LANES
+from distmono.solvers.costs import COSTS
 from distmono.solvers.projection import costs
 from distmono.solvers.projection.residuals import largest_rank
 
@@ -67,9 +68,8 @@ class Outlook:
             return systems >= FEWEST_SYSTEMS and self.has_room(0, classical, together)
         if self._served > _ENOUGH or len(self._marks) < _TRIAL:
             return True
-        if self._solves < _TRIAL_SHARE * systems and self.has_room(
-            self._solves, classical, together
-        ):
+        is_early = self._solves < _TRIAL_SHARE * systems
+        if is_early and self.has_room(self._solves, classical, together):
             return True
         first, last = self._marks[max(0, len(self._marks) - 1 - _LATELY)], self._marks[-1]
         lacking, gained = -math.log10(rtol) - last.digits, last.digits - first.digits
@@ -84,4 +84,6 @@ class Outlook:
         return learning + systems * self._answer(rank, together) < _WORTH_IT * systems * classical
 
     def _answer(self, rank: int, together: int) -> float:
-        return costs.projection(self._typical, len(self._typical.terms), rank, together)
+        """The cost of an answer. A call of few systems goes straight to the kernel."""
+        cost = costs.projection(self._typical, len(self._typical.terms), rank, together)
+        return cost - COSTS.basis_call / together if together <= LANES else cost

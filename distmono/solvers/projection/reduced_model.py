@@ -55,9 +55,8 @@ class ReducedModel:
 
     def inside(self, z: Tensor) -> Self:
         """The model of the subspace whose vectors have the coefficients `z`, (new, rank)."""
-        images = (
-            (z @ self._by_vector).view(len(z), 2, -1, self.terms).permute(1, 2, 0, 3).flatten(2)
-        )
+        by_vector = (z @ self._by_vector).view(len(z), 2, -1, self.terms)
+        images = by_vector.permute(1, 2, 0, 3).flatten(2)
         columns = torch.cat([self.triangles[:, :, : self._loads], images], 2)
         triangles = torch.stack([torch.linalg.qr(one, mode="r").R for one in columns])
         views = self.outputs @ z.T.to(self.outputs.dtype), self.coordinates @ z.T
@@ -77,9 +76,7 @@ class ReducedModel:
             "loads": self.equations.loads,
             "outputs": self.outputs,
             "coordinates": self.coordinates,
-            "triangles": self.triangles[
-                :, torch.ones_like(self.triangles[0], dtype=torch.bool).triu()
-            ],
+            "triangles": self.triangles[:, _upper(self.triangles)],
         }
 
     @classmethod
@@ -88,5 +85,10 @@ class ReducedModel:
         loads = len(equations.loads) // (terms if least_squares else 1)
         m = loads + equations.rank * terms
         triangles = parts["triangles"].new_zeros(2, m, m)
-        triangles[:, torch.ones_like(triangles[0], dtype=torch.bool).triu()] = parts["triangles"]
+        triangles[:, _upper(triangles)] = parts["triangles"]
         return cls(equations, parts["outputs"], parts["coordinates"], triangles, terms)
+
+
+def _upper(triangles: Tensor) -> Tensor:
+    """Mark the entries on and above the diagonal."""
+    return torch.ones_like(triangles[0], dtype=torch.bool).triu()

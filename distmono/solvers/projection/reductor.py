@@ -39,11 +39,8 @@ class Reductor:
     """
 
     def __init__(self, matrices: Affine, loads: Tensor, exact: bool = True) -> None:
-        terms, device, backend = (
-            matrices.terms,
-            matrices.device,
-            backends.for_device(matrices.device),
-        )
+        terms, device = matrices.terms, matrices.device
+        backend = backends.for_device(device)
         self.typical = typical = typical_matrix(matrices)
         self.centre = terms.sum(as_numpy(middle(matrices.weights.detach())[0]))
 

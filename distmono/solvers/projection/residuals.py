@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distmono.backends.packed import SAFE_NORMS
 from distmono.core.arrays import as_numpy, dot, norm, ratio
 from distmono.linalg import Affine
 from distmono.solvers.projection.projected import promoted
 
 _BLOCK_ROWS = 8192
 _MOST_COLUMNS = 3072  # of a triangle
+_SPREAD_VALUES = 2**22  # in the differences of weights that exist at a time
 _TINY = 1e-150  # stands for a typical weight of zero
 
 
@@ -52,6 +54,12 @@ def triangles_of(typical: Affine, loads: Tensor, vectors: Tensor) -> Tensor:
             factor = torch.linalg.qr(stacked, mode="r").R
             triangle[: len(factor)] = factor
     return found
+
+
+def has_a_safe_norm(f: Tensor) -> Tensor:
+    """Mark each `f` that is zero, or whose residuals can be squared down to its round-off."""
+    size = norm(f)
+    return (f == 0).all(1) | ((size > SAFE_NORMS[0]) & (size < SAFE_NORMS[1]))
 
 
 def residual_norms(triangles: Tensor, weights: Tensor, shares: Tensor, x: Tensor) -> Tensor:
@@ -91,14 +99,20 @@ class Yardstick:
     def relative(self, norms: Tensor, weights: Tensor, shares: Tensor) -> Tensor:
         """Turn `residual_norms` into two relative residuals, (samples, 2).
 
-        The first is `|f - A u| / |f|`. The second is the one that must meet `rtol`.
+        The first is `|f - A u| / |f|`. The second is the one that must meet `rtol`. Both are NaN
+        where the `units` are.
         """
         units = self.units(weights, shares)
         relative = torch.stack([norms[:, 0] / units[:, 0], (norms / units[:, 1:]).amax(1)], 1)
-        return relative.where((norms != 0).any(1, keepdim=True), 0)
+        is_exact = (norms == 0).all(1) & ~units[:, 0].isnan()
+        return relative.masked_fill(is_exact[:, None], 0)
 
     def units(self, weights: Tensor, shares: Tensor) -> Tensor:
-        """The norm of `f`, and the units of a residual's two norms, as (samples, 3)."""
+        """The norm of `f`, and the units of a residual's two norms, as (samples, 3).
+
+        They are NaN if `f` is so small or so large that the squares in a norm could leave the range
+        of double precision. Such a sample is left to the mesh, where it is rescaled.
+        """
         triangles, weights, shares = promoted(self.triangles, weights, shares)
         loads = shares.shape[1]
 
@@ -108,8 +122,12 @@ class Yardstick:
             return norm(f - constant[:, None] * row_sums)
 
         plain, scaled = _for_each(triangles, beside_a_constant).unbind(1)
-        size = norm(shares @ triangles[0, :, :loads].T)
-        return torch.stack([size, plain, scaled / self._spread(weights)], 1)
+        plain_f, scaled_f = (shares @ triangle[:, :loads].T for triangle in triangles)
+        at_a_time = max(1, _SPREAD_VALUES // len(self.typical) ** 2)
+        spread = torch.cat([self._spread(some) for some in weights.split(at_a_time)])
+        units = torch.stack([norm(plain_f).expand_as(plain), plain, scaled / spread], 1)
+        is_safe = has_a_safe_norm(plain_f) & has_a_safe_norm(scaled_f)
+        return units.where(is_safe[:, None], torch.nan)
 
     def _spread(self, weights: Tensor) -> Tensor:
         """Bound the ratio of the greatest to the least factor by which a row's size has changed.
