@@ -15,7 +15,8 @@ from distmono.pipelines.prediction import evaluate
 from distmono.work.local_runner import LocalRunner
 
 LEAVES = (1, 4, 16, 64, 256)
-SAMPLES_A_LEAF, STEPS = 250, 2000
+# With fewer samples, one leaf might hold too few out to test the symmetries, and so lack them.
+SAMPLES_A_LEAF, STEPS = 500, 2000
 _CURVES = ("mean error", "one expert's mean error")
 
 
@@ -39,6 +40,7 @@ def curve(study: Study) -> Table:
             info = model.info()
         row = {"leaves": info["leaves"], "samples": len(data["x"])}
         row["active parameters"] = info["active_parameters"]
+        row["symmetries"] = " and ".join(info["symmetries"]) or "none"
         rows.append(row | {k: v["mean_error"] for k, v in zip(_CURVES, errors, strict=True)})
     return rows
 
