@@ -184,7 +184,7 @@ class _Pricing:
         self.factor = fill(self.first)
         self.is_shared = self.matrix.samples == 1
         self.uses = solves * samples if self.is_shared else solves  # of one matrix's set-up
-        self.slowness = arithmetic(system.f.dtype)
+        self.slowness = arithmetic(system.dtype)
         self.in_torch = costs.step_unknown * self.n + costs.step_entry * self.stored
 
     def offers(self) -> Iterator[Offer]:

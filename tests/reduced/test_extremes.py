@@ -2,6 +2,7 @@
 
 import pickle
 import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from scipy.sparse.linalg import spsolve
 
 import distmono as dm
+from distmono.problems.family_system import FamilySystem
 from distmono.problems.membrane import Membrane
 from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.solvers.projection import residuals
@@ -93,3 +95,20 @@ def test_a_solver_of_a_small_family_learns_and_its_answers_can_be_pickled():
         with pytest.raises(dm.InputError, match="read the error first"):
             early.error  # noqa: B018
         assert alone.error == pickle.loads(pickle.dumps(alone)).error
+
+
+def test_outputs_never_form_the_loads_of_a_whole_batch():
+    *terms, mass = Membrane(60).family().matrices
+    loads = mass @ np.linspace([1, 1], [1, 2], mass.shape[0])
+    family = dm.Family(terms, loads, outputs=loads[:, 0], ranges=[(1, 5)] * 4)
+    formed, form = [], FamilySystem._loads
+
+    def counted(system):
+        formed.append(len(system.shares))
+        return form(system)
+
+    with mock.patch.object(FamilySystem, "_loads", counted):
+        solution = dm.solve(family.system(**family.draw(5000, 0)), rtol=RTOL, field=False)
+        assert solution.error.max() < 1e-3
+    assert np.mean(solution.method == "online") > 0.99
+    assert 0 < max(formed) < 500
