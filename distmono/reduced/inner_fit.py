@@ -24,7 +24,7 @@ from distmono.solvers.projection.hierarchy import Hierarchy
 from distmono.solvers.projection.reduced_model import ReducedModel
 from distmono.solvers.projection.reductor import typical_matrix
 from distmono.solvers.projection.residuals import residual_norms
-from distmono.solvers.solver import invert
+from distmono.solvers.solver import inverse
 from distmono.trees import Tree, grow
 from distmono.trees.pruning import helpful_splits
 from distmono.work.runner import StagedFit
@@ -84,7 +84,7 @@ class InnerFit:
             alone = Hierarchy.spanning(basis, typical, training.loads, outputs)
             inner, facts = _Splitting(self, alone).best()
             if outputs is not None:
-                estimator = fit_estimator(basis, training.system(device), invert, self.seed)
+                estimator = fit_estimator(basis, training.system(device), inverse, self.seed)
                 inner = replace(inner, estimator=estimator)
         files.write_bytes(self.tree_file, inner.encoded())
         files.write_json(f"{self.stem}.json", facts._asdict())

@@ -20,7 +20,7 @@ from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.method import Method
 from distmono.solvers.offers import Offer
 from distmono.solvers.outputs import Verified
-from distmono.solvers.projection.estimator import Estimator, Invert, fit_estimator
+from distmono.solvers.projection.estimator import Estimator, Inverse, Invert, fit_estimator
 from distmono.solvers.projection.hierarchy import is_compiled
 from distmono.solvers.projection.listed import as_family
 from distmono.solvers.projection.online import Glance, OnlineBasis, Query, Reply
@@ -85,7 +85,7 @@ class Knowledge:
                 self._prices[key] = found
             return found
 
-    def fields(self, system: System, rtol: float, u: Tensor, invert: Invert) -> Reply | None:
+    def fields(self, system: System, rtol: float, u: Tensor, inverse: Inverse) -> Reply | None:
         """Write into `u` the fields that a basis gives, or return None if none is worth trying.
 
         A list of matrices is only guessed at, since its terms are not known to be exact.
@@ -95,22 +95,22 @@ class Knowledge:
             and is_compiled(system.device)
             and (family := as_family(system))
         ):
-            reply = Knowledge()._answer(family, rtol, True, u, invert)
+            reply = Knowledge()._answer(family, rtol, True, u, inverse)
             if reply is None:
                 return None
             return reply._replace(converged=np.zeros(len(system), bool))
         if not self._suits(system):
             return None
-        return self._answer(system, rtol, True, u, invert)
+        return self._answer(system, rtol, True, u, inverse)
 
-    def outputs(self, system: System, rtol: float, invert: Invert) -> Verified | None:
+    def outputs(self, system: System, rtol: float, inverse: Inverse) -> Verified | None:
         """The outputs that a basis gives, or None if none is worth trying."""
         if system.needs_gradient or not self._suits(system):
             return None
         assert system.outputs is not None
         like = torch.empty(0, dtype=system.output_dtype)
         y = memory.empty((len(system), system.outputs.count), like)
-        if (reply := self._answer(system, rtol, False, y, invert)) is None:
+        if (reply := self._answer(system, rtol, False, y, inverse)) is None:
             return None
         assert self._online is not None
         basis, shares = self._online.basis, system.shares
@@ -119,7 +119,7 @@ class Knowledge:
         @cache
         def estimator() -> Estimator:
             order = torch.from_numpy(np.random.default_rng(0).permutation(len(system)))
-            return fit_estimator(basis, system.select(order), partial(_quietly, invert), 0)
+            return fit_estimator(basis, system.select(order), partial(_quiet, inverse), 0)
 
         def refined(rows: Tensor) -> Tensor:
             return estimator()(system.matrix.parts[0][rows], take(shares, rows))
@@ -147,7 +147,7 @@ class Knowledge:
         return max(len(system), _CALLS_EXPECTED, _CALLS_TO_COME * self.sequence)
 
     def _answer(
-        self, system: System, rtol: float, field: bool, out: Tensor, invert: Invert
+        self, system: System, rtol: float, field: bool, out: Tensor, inverse: Inverse
     ) -> Reply | None:
         matrices, loads, shares = system.matrix, system.loads, system.shares
         assert isinstance(matrices, Affine)
@@ -162,11 +162,11 @@ class Knowledge:
         priced = self.offers(system, 1, min(len(system), 64))
         classical = min(offer.cost(max(1.0, -math.log10(rtol))) for offer in priced)
 
-        def on_the_mesh(own: Matrix, f: Tensor, tolerance: float) -> Tensor:
-            return _quietly(invert, system.with_unknowns(own.project(f), own), tolerance)
+        def inverse_of(own: Matrix, f: Tensor) -> Invert:
+            return _quiet(inverse, system.with_unknowns(f, own))
 
         horizon = self._horizon(system)
-        asked = Query(matrices, shares, rtol, field, out, horizon, classical, on_the_mesh)
+        asked = Query(matrices, shares, rtol, field, out, horizon, classical, inverse_of)
         reply = online.answer(asked)
         if (floating := matrices.floats_more()) is not None:
             reply.converged[floating] = False
@@ -194,6 +194,12 @@ def leaves_room_to_learn(assistance: Assistance, system: System, rtol: float) ->
     return bool(tried.unfinished().mean() > 0.5 and np.median(tried.digits_to_go()) <= _FEW_DIGITS)
 
 
-def _quietly(invert: Invert, system: System, rtol: float) -> Tensor:
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return invert(system, rtol)
+def _quiet(inverse: Inverse, system: System) -> Invert:
+    """An inverse that leaves the null space out of `f`, and does not warn of a missed tolerance."""
+    invert = inverse(system)
+
+    def quietly(f: Tensor, rtol: float) -> Tensor:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            return invert(system.matrix.project(f), rtol)
+
+    return quietly

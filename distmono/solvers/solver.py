@@ -23,6 +23,7 @@ from distmono.solvers.learning import FEWEST_BESIDE_A_MODEL, ONLINE, Knowledge, 
 from distmono.solvers.method import Method, Run, for_unfinished
 from distmono.solvers.next_system import at_once, next_system
 from distmono.solvers.offers import Offer
+from distmono.solvers.projection.estimator import Invert
 from distmono.solvers.projection.online import Reply
 from distmono.solvers.request import (
     Learned,
@@ -184,7 +185,7 @@ class Solver:
             whole, u = system.blank()
             assistance, reply = self._assistance(system, start, request.rtol), None
             if self._is_free(request) and leaves_room_to_learn(assistance, system, request.rtol):
-                reply = self.knowledge.fields(system, request.rtol, u, self._invert_alike)
+                reply = self.knowledge.fields(system, request.rtol, u, self._inverse_alike)
             if reply and assistance.leaves and reply.converged.mean() < 0.5:
                 reply = None  # The model's guesses and correctors are worth more than this basis.
             if reply is None:
@@ -208,7 +209,7 @@ class Solver:
         if self._is_free(request) and outputs.misses_most(verified):
             some = system.select(slice(FEWEST_BESIDE_A_MODEL))
             if leaves_room_to_learn(self._assistance(some, None, request.rtol), some, request.rtol):
-                learned = self.knowledge.outputs(system, request.rtol, self._invert_alike)
+                learned = self.knowledge.outputs(system, request.rtol, self._inverse_alike)
                 verified = verified if outputs.misses_most(learned) else learned
         record = outputs.solved_outputs(system, verified, fields, request.history)
         warn_of_failures(record)
@@ -226,12 +227,11 @@ class Solver:
         """Whether a sample may be finished in a basis, with no step on the mesh to record."""
         return not self._alone and not request.history
 
-    def _invert_alike(self, system: System, rtol: float) -> Tensor:
+    def _inverse_alike(self, system: System) -> Invert:
         other = Solver(system, device="cpu")
-        other.keeps_blocks = False
         if type(system.matrix) is type(self.system.matrix):
             other.knowledge = self.knowledge
-        return other.invert(system.f, rtol)
+        return other.invert
 
     def _finished(
         self, u: Tensor, system: System, reply: Reply, request: Request
@@ -365,9 +365,9 @@ class Solver:
         return self._transposed
 
 
-def invert(system: System, rtol: float) -> Tensor:
-    """Solve a batch for its unknowns, (samples, *matrix.shape), with no model and no learning."""
-    return Solver(system).invert(system.f, rtol)
+def inverse(system: System) -> Invert:
+    """The inverse of a batch's matrices, with no model and no learning."""
+    return Solver(system).invert
 
 
 def field_solution(

@@ -15,8 +15,11 @@ from distmono.solvers.projection.reductor import Reductor
 from distmono.solvers.projection.residuals import row_scales
 from distmono.solvers.system import System
 
-Invert = Callable[[System, float], Tensor]
-"""`invert(system, rtol)` solves a batch on the mesh, and gives (samples, unknowns)."""
+Invert = Callable[[Tensor, float], Tensor]
+"""`invert(f, rtol)` solves on the mesh with one batch's matrices, for (samples, unknowns)."""
+
+Inverse = Callable[[System], Invert]
+"""`inverse(system)` gives that for a batch. Its set-up, such as factors, is kept between solves."""
 
 _SYSTEMS, _MOST_SYSTEMS = 32, 128  # that are solved for each kind of vector
 _MOST_OUTPUTS = 3  # Beyond this many, the adjoint solutions get no more vectors.
@@ -41,7 +44,7 @@ class Estimator:
 
 
 @torch.no_grad()
-def fit_estimator(basis: Basis, system: System, invert: Invert, seed: int) -> Estimator:
+def fit_estimator(basis: Basis, system: System, inverse: Inverse, seed: int) -> Estimator:
     """Enrich `basis` by some of its errors, by derivatives of solutions, and by adjoint solutions.
 
     `system` is a batch of a family with outputs, in random order. The derivatives make the
@@ -71,7 +74,7 @@ def fit_estimator(basis: Basis, system: System, invert: Invert, seed: int) -> Es
 
     def add_solutions(batch: System, matrix: Matrix, f: Tensor, rtol: float) -> None:
         f = matrix.project(ratio(f, norm(f)[:, None]).nan_to_num(0, 0, 0))
-        reductor.add(invert(batch.with_unknowns(f, matrix), rtol).to(basis.vectors.dtype))
+        reductor.add(inverse(batch.with_unknowns(f, matrix))(f, rtol).to(basis.vectors.dtype))
 
     some = system.select(slice(_SYSTEMS))
     u = basis.correct(some.matrix, some.matrix.parts[0], some.f)

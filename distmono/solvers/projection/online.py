@@ -22,6 +22,7 @@ from distmono.solvers import blocks
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.projection import costs
 from distmono.solvers.projection.basis import Basis
+from distmono.solvers.projection.estimator import Invert
 from distmono.solvers.projection.hierarchy import Hierarchy
 from distmono.solvers.projection.outlook import Outlook
 from distmono.solvers.projection.reductor import Reductor
@@ -31,7 +32,9 @@ _FIRST_WAVE, _GROWTH, _LARGEST_WAVE = 1024, 8, 65536
 _FEWEST_PROBED, _MOST_PROBED = 16, 48
 _MISSES_WORTH_A_ROUND = LANES  # Fewer are solved on the mesh in the time of one round.
 _TOO_RARE = 0.08  # Misses as rare as this are found sooner by trying the whole wave.
-_LEAST_CHECK = 32  # A check of fewer samples on the mesh takes as long as one of this many.
+_LEAST_CHECK = 8  # A check of fewer samples on the mesh takes as long as one of this many.
+_PASSES = 2  # It also forms the residual, and so costs this many checks by a kernel.
+_DERIVATIVES, _FAR = 2, 100  # of each solution, while residuals exceed so many times `rtol`
 _IDLE_ROUNDS = 4  # in which the share of misses does not fall
 
 
@@ -43,7 +46,7 @@ class Query(NamedTuple):
         out: Takes the fields or, if `field` is false, the outputs: (samples, unknowns or outputs).
         horizon: How many systems are expected in all, in this call and in later ones.
         classical: The modelled cost of one system on the mesh.
-        invert: `invert(matrices, f, rtol)` solves on the mesh.
+        inverse: `inverse(matrices, f)` gives what solves on the mesh, for `f` and others like it.
     """
 
     matrices: Affine
@@ -53,7 +56,7 @@ class Query(NamedTuple):
     out: Tensor
     horizon: int
     classical: float
-    invert: Callable[[Matrix, Tensor, float], Tensor]
+    inverse: Callable[[Matrix, Tensor], Invert]
 
 
 class Reply(NamedTuple):
@@ -97,6 +100,7 @@ class OnlineBasis:
         self._yardstick = Yardstick.of(self._reductor.typical, loads)
         self._scales = row_scales(self._reductor.typical)
         self._outlook = Outlook(self._reductor.typical, len(loads), most_bytes)
+        self._solved = matrices.weights.detach()[:0]
         self._meshless: Hierarchy | None = None
         self._checks_on_the_mesh, self._lock = 0, threading.Lock()
 
@@ -162,7 +166,9 @@ class OnlineBasis:
             return rows
         self._checks_on_the_mesh += max(_LEAST_CHECK, len(rows))
         typical = self._reductor.typical
-        if self._checks_on_the_mesh * costs.verification(typical) > costs.triangles(typical, rank):
+        if self._checks_on_the_mesh * _PASSES * costs.verification(typical) > costs.triangles(
+            typical, rank
+        ):
             made = _on_one_thread(Hierarchy.spanning, self.basis, typical, self.loads, self.outputs)
             self._meshless, self._checks_on_the_mesh = made, 0
             return self._without_the_mesh(work, rows, made)
@@ -218,21 +224,41 @@ class OnlineBasis:
             to_fill_the_lanes = int(LANES / missing[-1])
             size = min(len(missed), _MOST_PROBED, max(_FEWEST_PROBED, to_fill_the_lanes))
             rows, start = order[(start + np.arange(size)) % len(order)], start + size
-            _, residual, relative = self._on_the_mesh(work, rows)
+            u, residual, relative = self._on_the_mesh(work, rows)
             judged = relative[:, 1].nan_to_num(math.inf, math.inf)
             worst = judged.argsort(descending=True, stable=True)[:LANES]
             worst = worst[judged[worst] > query.rtol]
             missing.append(float((judged > query.rtol).double().mean()))
             if len(worst):
                 solved.append(rows[as_numpy(worst)])
-                # An error needs only the digits that bring its own system within the tolerance.
-                rtol = min(1e-2, max(1e-10, 0.03 * query.rtol / float(judged.max())))
                 matrices = work.select(solved[-1])[0]
-                self._reductor.add(query.invert(matrices, residual[worst], rtol))
-                self._outlook.note(as_numpy(judged), len(worst))
+                vectors = self._snapshots(query, matrices, u[worst], residual[worst], judged[worst])
+                vectors = vectors[: self._outlook.most - self._reductor.rank]
+                self._reductor.add(vectors)
+                self._outlook.note(as_numpy(judged), len(vectors))
             if len(worst) == len(missed) or _is_idle(missing):
                 break
         return np.unique(np.concatenate(solved))
+
+    def _snapshots(
+        self, query: Query, matrices: Affine, u: Tensor, residual: Tensor, judged: Tensor
+    ) -> Tensor:
+        """The errors of the solutions `u` and, while those are large, some derivatives.
+
+        A derivative needs no new factors. It is taken towards the weights of another system that
+        was solved, so that it stays among those that occur.
+        """
+        invert = query.inverse(matrices, residual)
+        # An error needs only the digits that bring its own system within the tolerance.
+        rtol = min(1e-2, max(1e-10, 0.03 * query.rtol / float(judged.max())))
+        found = [invert(residual, rtol)]
+        self._solved = torch.cat([self._solved[-_DERIVATIVES:], matrices.weights])
+        if judged.min() > _FAR * query.rtol and len(self._solved) > _DERIVATIVES:
+            for shift in range(1, _DERIVATIVES + 1):
+                others = self._solved.roll(shift, 0)[-len(u) :]
+                change = matrices.with_parts([others - matrices.weights])
+                found.append(invert(change.apply(u + found[0]), rtol))
+        return torch.cat(found)
 
 
 class _Work(NamedTuple):

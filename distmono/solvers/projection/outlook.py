@@ -15,7 +15,7 @@ FEWEST_SYSTEMS = 128
 """Fewer systems than this would not repay finding out whether a basis serves them."""
 
 _COPIES = 3  # of the vectors: they are kept in two norms, and copied as they grow
-_SNAPSHOT = 1.5  # what a vector costs, in solves on the mesh, with its probes and its projection
+_SNAPSHOT = 1.5  # what a vector may cost, in solves on the mesh, with its probes and its projection
 _SLOWING = 1.3  # Residuals fall ever more slowly, so the vectors still needed are this many more.
 _WORTH_IT = 0.7  # The basis must promise to leave less than this share of the classical cost.
 _DEAREST_ANSWER = 0.35  # as a share of a solve on the mesh
@@ -27,20 +27,24 @@ _LATELY = 3  # marks over which the rate is taken
 
 
 class _Mark(NamedTuple):
-    """The typical number of correct digits in a residual, after so many solves on the mesh."""
+    """The typical number of correct digits in a residual, after so many vectors were added."""
 
-    solves: int
+    vectors: int
     digits: float
 
 
 class Outlook:
-    """The progress of a basis for the family of the matrix `typical`, within `most_bytes`."""
+    """The progress of a basis for the family of the matrix `typical`, within `most_bytes`.
+
+    Attributes:
+        most: The largest rank that the basis may reach.
+    """
 
     def __init__(self, typical: Affine, loads: int, most_bytes: int) -> None:
         self._typical, self._marks = typical, list[_Mark]()
-        self._solves, self._seen = 0, list[float]()
+        self._vectors, self._seen = 0, list[float]()
         fitting = most_bytes // (_COPIES * typical.size * typical.dtype.itemsize)
-        self._most = min(typical.size + LANES, fitting, largest_rank(len(typical.terms), loads))
+        self.most = min(typical.size + LANES, fitting, largest_rank(len(typical.terms), loads))
         self._served = 0.0
 
     def count(self, served: int, tried: int) -> None:
@@ -48,28 +52,28 @@ class Outlook:
         kept = (1 - 1 / _REMEMBERED) ** tried
         self._served = kept * self._served + (1 - kept) * served / tried
 
-    def note(self, residuals: np.ndarray, solves: int) -> None:
-        """Take in a probe's relative residuals, after which `solves` vectors were added."""
+    def note(self, residuals: np.ndarray, vectors: int) -> None:
+        """Take in a probe's relative residuals, after which so many `vectors` were added."""
         self._seen += residuals.tolist()
-        self._solves += solves
-        if self._solves >= LANES * (len(self._marks) + 1):
+        self._vectors += vectors
+        if self._vectors >= LANES * (len(self._marks) + 1):
             typical = float(np.clip(np.median(self._seen), 1e-300, 1e300))
-            self._marks.append(_Mark(self._solves - solves, -math.log10(typical)))
+            self._marks.append(_Mark(self._vectors - vectors, -math.log10(typical)))
             self._seen = []
 
     def has_room(self, rank: int, classical: float, together: int) -> bool:
         """Whether a basis of this rank may grow, if it answers so many samples `together`."""
         affordable = self._answer(rank + LANES, together) < _DEAREST_ANSWER * classical
-        return rank + LANES <= self._most and affordable
+        return rank + LANES <= self.most and affordable
 
     def pays(self, rtol: float, classical: float, systems: int, together: int) -> bool:
         """Whether so many `systems` would cost clearly less with the basis, grown as they need."""
-        if not self._solves:
+        if not self._vectors:
             return systems >= FEWEST_SYSTEMS and self.has_room(0, classical, together)
         if self._served > _ENOUGH or len(self._marks) < _TRIAL:
             return True
-        is_early = self._solves < _TRIAL_SHARE * systems
-        if is_early and self.has_room(self._solves, classical, together):
+        is_early = self._vectors < _TRIAL_SHARE * systems
+        if is_early and self.has_room(self._vectors, classical, together):
             return True
         first, last = self._marks[max(0, len(self._marks) - 1 - _LATELY)], self._marks[-1]
         lacking, gained = -math.log10(rtol) - last.digits, last.digits - first.digits
@@ -77,10 +81,12 @@ class Outlook:
             return True
         if gained <= 0:
             return False
-        rank = last.solves + math.ceil(_SLOWING * lacking * (last.solves - first.solves) / gained)
+        rank = last.vectors + math.ceil(
+            _SLOWING * lacking * (last.vectors - first.vectors) / gained
+        )
         if not self.has_room(min(rank, self._typical.size - 1), classical, together):
             return False
-        learning = _SNAPSHOT * classical * max(0, rank - self._solves)
+        learning = _SNAPSHOT * classical * max(0, rank - self._vectors)
         return learning + systems * self._answer(rank, together) < _WORTH_IT * systems * classical
 
     def _answer(self, rank: int, together: int) -> float:
