@@ -25,20 +25,20 @@ _STRANGERS, _AT_ONCE = 1000, 50
 class _Unguessed:
     """A stand-in model that offers its leaves' correctors, but no initial guess."""
 
-    spaces: ReducedBases
+    bases: ReducedBases
 
     def assist(self, system: System, rtol: float | None) -> Assistance:
-        leaves = self.spaces.leaves(system, True)
+        leaves = self.bases.leaves(system, True)
         return Assistance(leaves=leaves and leaves._replace(guess=None, advice=None))
 
 
-def ablations(model: Model, spaces: ReducedBases, one_leaf: ReducedBases) -> Table:
+def ablations(model: Model, bases: ReducedBases, one_leaf: ReducedBases) -> Table:
     """Time every learned path, and the reduced bases without their tree or without their guess."""
     system = model.problem.system(**model.problem.draw(_SYSTEMS, TEST_SEED))
     every = model.every_accelerator()
     variants: dict[str, Any] = {path.name: Forced(every, path) for path in paths(every)}
     variants["coarse, no tree"] = Forced([one_leaf], Path(one_leaf.name, None))
-    variants["routed, no guess"] = _Unguessed(spaces)
+    variants["routed, no guess"] = _Unguessed(bases)
     rows = []
     for rtol in TOLERANCES:
         timings = time_models(variants, system, rtol)

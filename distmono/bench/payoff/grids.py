@@ -82,7 +82,7 @@ def _in_hindsight(bench: Workbench) -> Tables:
 
 def _on_a_grid(family: GridStudy, bench: Workbench) -> Tables:
     problem, work, runner = family.problem, bench.work, bench.runner
-    trained, spaces, seconds = _train(family, work, runner)
+    trained, bases, seconds = _train(family, work, runner)
     one_leaf = train_coarse(problem, family.coarse.model_copy(update={"leaves": 1}), runner, work)
     model = trained.judged(problem.system(**problem.draw(_SYSTEMS, VALIDATION_SEED)))
     make = partial(problem.system, **problem.draw(_SYSTEMS, TEST_SEED))
@@ -90,7 +90,7 @@ def _on_a_grid(family: GridStudy, bench: Workbench) -> Tables:
     alone = [name for name in times if name not in ("auto", "model")]
     tables = {
         "verdict": time_verdict(model, problem, _SYSTEMS, seconds),
-        "ablations": ablations.ablations(trained, spaces, one_leaf),
+        "ablations": ablations.ablations(trained, bases, one_leaf),
         "hindsight": [
             {"model": "no"} | hindsight.row(times, "auto", alone),
             {"model": "yes"} | hindsight.row(times, "model", alone),
@@ -118,9 +118,9 @@ def _train(
         if family.hybrid:
             accelerators.append(train_hybrid(problem, _HYBRID, runner, work))
     with watch:
-        spaces = train_coarse(problem, family.coarse, runner, work)
+        bases = train_coarse(problem, family.coarse, runner, work)
     seconds = dict(zip(("mixture", "hybrid", "coarse"), watch.laps, strict=True))
-    return Model(mono, problem, [*accelerators, spaces]), spaces, seconds
+    return Model(mono, problem, [*accelerators, bases]), bases, seconds
 
 
 CASES = [

@@ -81,17 +81,17 @@ def router(subject: Subject, goal: float | None, bench: Workbench) -> Table:
 class _Always:
     """A stand-in model that follows its initial guess with the method `name`, if available."""
 
-    spaces: ReducedBases
+    bases: ReducedBases
     name: str
 
     def assist(self, system: System, rtol: float | None) -> Assistance:
-        leaves = self.spaces.leaves(system, True)
+        leaves = self.bases.leaves(system, True)
         assert leaves is not None
 
         def advice(samples: Any, digits: Any, names: Any, promised: Any) -> Any:
             return -promised * [name != self.name for name in names]
 
-        return Assistance(name=self.spaces.name, leaves=leaves._replace(advice=advice))
+        return Assistance(name=self.bases.name, leaves=leaves._replace(advice=advice))
 
 
 def against_untrained(subject: Subject, goal: float) -> Tables:

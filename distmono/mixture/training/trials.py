@@ -135,7 +135,7 @@ def _missed_by_bases(fits: Sequence[NodeFit], leaves: Sequence[int]) -> float:
     errors, blueprint = [], fits[0].blueprint
     for leaf in leaves:
         y = fits[leaf].shard.load()["y"][:_TRIAL_SAMPLES].flatten(1)
-        basis = pod(blueprint.target, blueprint.options["output_rank"], y - y.mean(0))
+        basis = pod(blueprint.target, int(blueprint.options["output_rank"]), y - y.mean(0))
         along = (y - y.mean(0)) * blueprint.target.weights() @ basis.T
         errors.append(relative_errors(y.mean(0) + along @ basis, y, fits[0].loss().root.flatten()))
     return float(torch.cat(errors).mean())
