@@ -239,3 +239,50 @@ def test_samples_hold_solutions_and_outputs(rod):
     exact = rod.exact(rod.drawn(5))
     assert relative(data["u"].numpy().T, exact).max() < 1e-10
     assert data["outputs"].numpy() == pytest.approx(exact.sum(0)[:, None])
+
+
+@pytest.mark.parametrize("unit", [1e-5, 1e-10, 1e-25])
+@pytest.mark.parametrize("coupling", [0, 1])
+def test_a_field_in_tiny_units_that_nothing_depends_on_is_solved_too(rod, unit, coupling):
+    """Beside it is one large equation, for an unknown that may scale the field's load."""
+
+    def own(v, p):
+        return p | {"load": p["load"] * (1 + coupling * (v[0] - 1))}
+
+    def residual(v, p):
+        return np.append(1e14 * (v[0] - 1), unit * rod.residual(v[1:] / unit, own(v, p)))
+
+    def jacobian(v, p):
+        by_the_first = unit * coupling * rod.residual(0 * rod.x, p)[:, None]
+        return sp.block_array([[[[1e14]], None], [by_the_first, rod.jacobian(v[1:] / unit, p)]])
+
+    p = rod.drawn(12)
+    problem = rod.problem(residual=residual, jacobian=jacobian, start=np.zeros(61))
+    solution = dm.solve(problem.system(p))
+    assert relative(solution.u[1:] / unit, rod.exact(p)).max() < 1e-7
+    assert np.mean(solution.method == "neighbours+leaf") > 0.5
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_decoupled_field_that_is_zero_in_some_samples_converges(rod, start):
+    def parts(function, u, p):
+        return function(u[:60], p | {"load": 50}), function(u[60:], p)
+
+    problem = rod.problem(
+        residual=lambda u, p: np.concatenate(parts(rod.residual, u, p)),
+        jacobian=lambda u, p: sp.block_diag(parts(rod.jacobian, u, p)),
+        start=np.full(120, start),
+    )
+    loads = np.array([0, 30, 60] * 3)
+    solution = dm.solve(problem.system(c=np.linspace(1, 50, 9), load=loads, place=0))
+    assert solution.converged.all()
+    assert abs(solution.u[60:, loads == 0]).max() < 1e-8
+
+
+def test_a_guess_leaves_a_start_that_is_a_trivial_solution():
+    pitchfork = dm.Nonlinear(
+        lambda u, p: u**3 - p["a"] * u, lambda u, p: np.diag(3 * u**2 - p["a"]), [0], {"a": (1, 9)}
+    )
+    system = pitchfork.system(a=[1, 4, 9])
+    assert not dm.solve(system).u.any()
+    assert dm.solve(system, guess=[[2.5, -2.5, 2.5]]).u[0] == pytest.approx([1, -2, 3])

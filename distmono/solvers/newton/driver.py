@@ -55,7 +55,8 @@ class SweepTask:
         table, guesses = piece
         kept, records = self.blank(len(table)), {}
         for row, u, record in Sweep(self.equations, table, self.options, self.primer, guesses):
-            kept[row], records[row] = u if self.outputs is None else self.outputs @ u, record
+            kept[row] = u if self.outputs is None else self.outputs @ u
+            records[row] = record
         return SolvedPiece(kept, [records[row] for row in range(len(table))])
 
     def blank(self, samples: int) -> np.ndarray:
@@ -132,9 +133,8 @@ def _guesses(system: NonlinearSystem, guess: Array | None) -> np.ndarray | None:
         return None
     n, dtype = system.equations.size, system.equations.dtype
     columns = as_numpy(as_double(guess, "guess"))
-    if columns.shape not in ((n,), (n, 1), (n, len(system))) or not np.can_cast(
-        columns.dtype, dtype
-    ):
+    has_the_shape = columns.shape in ((n,), (n, 1), (n, len(system)))
+    if not (has_the_shape and np.can_cast(columns.dtype, dtype)):
         raise InputError(f"guess must be shaped like u and of its kind, for {system}")
     return np.broadcast_to(columns.reshape(n, -1).T.astype(dtype, order="C"), (len(system), n))
 

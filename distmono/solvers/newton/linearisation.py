@@ -1,6 +1,6 @@
 """A Jacobian, or an approximation to one, with the factors by which its systems are solved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from distmono.core.arrays import as_numpy
 from distmono.core.devices import CPU
 from distmono.linalg import Sparse
 from distmono.solvers.correctors.direct import Direct, superlu
+from distmono.solvers.newton.coupling import CoupledBlocks
 
 _MOST_ITERATIONS = 20
 
@@ -28,6 +29,7 @@ class Linearisation:
         factors: SuperLU's, or None if there are none or if `nearby` has them.
         columns: The unit of each unknown, so that `u / columns` has none.
         nearby: A factorised matrix that preconditions this one.
+        blocks: Those of the factorised matrix, or None if it has only one.
         accuracy: With `nearby`, the relative residual beyond which a solve is wasted, since the
             matrix only approximates the Jacobian.
     """
@@ -36,6 +38,7 @@ class Linearisation:
     factors: Any
     columns: np.ndarray
     nearby: "Linearisation | None" = None
+    blocks: CoupledBlocks | None = None
     accuracy: float = 0.0
 
     @classmethod
@@ -44,12 +47,26 @@ class Linearisation:
         one = Sparse([matrix], CPU, for_device(CPU))
         Direct().check(one)
         columns = np.ones(one.size) if one.balance is None else as_numpy(one.balance.columns[0])
-        return cls(matrix, superlu(matrix), columns)
+        blocks = CoupledBlocks(matrix)
+        return cls(matrix, superlu(matrix), columns, blocks=blocks if len(blocks) > 1 else None)
+
+    def in_units(self, columns: np.ndarray) -> Self:
+        """The same matrix and factors, with other units for the unknowns."""
+        nearby = None if self.nearby is None else self.nearby.in_units(columns)
+        return replace(self, columns=columns, nearby=nearby)
+
+    @cached_property
+    def magnitudes(self) -> scipy.sparse.csr_array:
+        return abs(self.matrix)
+
+    @cached_property
+    def diagonal_blocks(self) -> scipy.sparse.csr_array:
+        return self.matrix if self.blocks is None else self.blocks.diagonal_part(self.matrix)
 
     @cached_property
     def rows(self) -> np.ndarray:
         """The factors that bring the equations to one scale. An empty row counts as a large one."""
-        sums = abs(self.matrix) @ self.columns
+        sums = self.magnitudes @ self.columns
         return 1 / np.where(sums > 0, sums, sums.max() or 1)
 
     @cached_property
@@ -64,10 +81,10 @@ class Linearisation:
 
     def solve(self, f: np.ndarray, rtol: float = 0.0) -> np.ndarray:
         """Solve for `f`. Without factors of its own it runs GCR, which may stop at `rtol`."""
+        if self.factors is not None:
+            return self.factors.solve(f[:, None])[:, 0]
         if self.nearby is None:
-            return (
-                np.zeros_like(f) if self.factors is None else self.factors.solve(f[:, None])[:, 0]
-            )
+            return np.zeros_like(f)
         size = norm(self.rows * f)
         x, r = np.zeros_like(f), self.rows * f / size
         directions: list[tuple[np.ndarray, np.ndarray]] = []

@@ -64,10 +64,8 @@ def columns_of(records: Sequence[SampleRecord], history: bool) -> dict[str, Any]
     if not history:
         return columns
     most = max(len(one.choices) for one in records)
-    residuals, choices = (
-        np.full((len(records), most + 1), np.nan),
-        np.full((len(records), most), -1),
-    )
+    residuals = np.full((len(records), most + 1), np.nan)
+    choices = np.full((len(records), most), -1)
     for row, one in enumerate(records):
         residuals[row, : len(one.history)] = one.history
         choices[row, : len(one.choices)] = one.choices

@@ -37,15 +37,27 @@ class SampleRecord(NamedTuple):
 class SampleSolve:
     """The attempts on one sample. Creating it raises a `Fault` if the residual fails at the start.
 
+    If `start` is itself a solution, as an unbuckled state is, its residual gives no scale. A `guess`
+    then asks for another solution, and residuals are relative to the one there.
+
     Attributes:
         ending: That of the attempt that solved it, or else of the one with the least residual.
+        origin: The problem's own `start`, from which a `Waypoint`'s change is measured.
     """
 
     def __init__(
-        self, equation: SampleEquation, rtol: float, router: NewtonRouter, max_steps: int
+        self,
+        equation: SampleEquation,
+        rtol: float,
+        router: NewtonRouter,
+        max_steps: int,
+        guess: np.ndarray | None = None,
     ) -> None:
         u = equation.start()
         self.equation, self.start = equation, Iterate(u, equation.residual(u))
+        self.origin = u
+        if guess is not None and not self.start.r.any():
+            self.start = Iterate(guess, equation.residual(guess))
         self.ledger = Ledger(max_steps)
         self._iteration = Iteration(equation, Tolerance(rtol, self.start), router, self.ledger)
         self.ending = Ending("stalled", self.start, None, None)
@@ -69,7 +81,7 @@ class SampleSolve:
 
     @property
     def solved(self) -> Waypoint:
-        return Waypoint(self.equation.values, self.ending.last.u - self.start.u)
+        return Waypoint(self.equation.values, self.ending.last.u - self.origin)
 
     def attempt(self, name: str, u: np.ndarray, frozen: Linearisation | None = None) -> None:
         """Iterate from `u`, which `name` describes, unless the sample is finished."""
@@ -92,11 +104,8 @@ class SampleSolve:
             self._methods.append("newton")
         if ending.status != CONVERGED:
             self._check_jacobian(ending)
-        if (
-            ending.is_solved
-            or not self._ever_ended
-            or norm(ending.last.r) < norm(self.ending.last.r)
-        ):
+        is_best = not self._ever_ended or norm(ending.last.r) < norm(self.ending.last.r)
+        if ending.is_solved or is_best:
             self.ending, self._ever_ended = ending, True
 
     def continue_from(self, origin: Waypoint) -> None:
@@ -105,7 +114,7 @@ class SampleSolve:
             return
         reached, last = continued(self._iteration, origin)
         if reached == 1:
-            self.attempt("continuation", self.start.u + last.change)
+            self.attempt("continuation", self.origin + last.change)
             return
         self._methods.append("continuation")
         names = self.equation.equations.names

@@ -96,6 +96,7 @@ class Iteration:
         if not now.r.any():
             return Ending(CONVERGED, now, None, None)
         if frozen is not None:
+            frozen = self.tolerance.evened(now, frozen)
             move = self._frozen_steps([self._move(now, frozen)], frozen, self.router.trial_steps)
             now = move.at
             if move.is_final:
@@ -108,6 +109,7 @@ class Iteration:
         while not self.ledger.is_spent and taken < jacobians and idle < _IDLE_JACOBIANS:
             self.ledger.jacobians += 1
             own, own_at = Linearisation.of(self.equation.jacobian(now.u)), now.u
+            own = self.tolerance.evened(now, own)
             move = self._move(now, own)
             if move.is_final:
                 return Ending(CONVERGED, now, own, own_at)

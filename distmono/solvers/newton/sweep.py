@@ -86,8 +86,9 @@ class Sweep:
         options, deferred = self._options, dict[int, SampleSolve]()
         for done, row in enumerate(ordering.coarse_to_fine(self._points).tolist(), 1):
             equation = self._equations.at(self._table[row])
+            guess = None if self._guesses is None else self._guesses[row]
             try:
-                sample = SampleSolve(equation, options.rtol, self._router, options.max_steps)
+                sample = SampleSolve(equation, options.rtol, self._router, options.max_steps, guess)
             except Fault as fault:
                 yield SolvedSample(row, np.full(self._equations.size, np.nan), faulted(fault))
                 continue
@@ -103,7 +104,7 @@ class Sweep:
 
     def _attempt(self, row: int, sample: SampleSolve) -> None:
         """Run Newton's method from each start in turn, until the sample is solved."""
-        point, start = self._points[row], sample.start.u
+        point, start = self._points[row], sample.origin
         frozen = self._leaves.at(point)
         if self._guesses is not None:
             sample.attempt("guess", self._guesses[row], frozen)
@@ -133,7 +134,8 @@ class Sweep:
 
     def _consider_leaf(self, point: np.ndarray, sample: SampleSolve, waiting: int) -> None:
         """Make a solved sample the centre of a leaf, if that is free or the router wants one."""
-        ledger, (_, last, own, own_at) = sample.ledger, sample.ending
+        ledger = sample.ledger
+        _, last, own, own_at = sample.ending
         self._costs.append(len(ledger.choices) + ledger.jacobians * self._router.jacobian)
         if ledger.choices[:2] == [FROZEN, FROZEN]:  # A last step is no better than it must be.
             self._leaves.observe(ledger.history[1] / ledger.history[0])

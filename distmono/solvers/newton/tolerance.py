@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distmono.linalg.balance import UNEVEN
+from distmono.solvers.newton.coupling import CoupledBlocks
 from distmono.solvers.newton.linearisation import Linearisation, norm
 from distmono.solvers.rounding import EPSILON
 
 _NOISE = 4 * EPSILON  # of an evaluated residual, relative to the size of its terms
+_UNLOADED = 1e-12  # A block whose load is this small beside its residual has a solution of zero.
+_SMALLEST_UNIT = 1e-100  # It keeps the scales of the rows finite.
 
 
 class Iterate(NamedTuple):
@@ -20,12 +24,13 @@ class Iterate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tolerance:
-    """Two tests of a residual, which must both pass.
+    """Three tests of a residual, which must all pass.
 
     Its plain norm must be within `rtol` of that at `start`. A few large rows, a large datum or a
     very poor start would let a wrong `u` pass that alone. So it must also pass a linear solve's
     test for the system `J u = f` that holds at `u`: with the rows equilibrated, and relative to
-    what the best constant leaves of `f`.
+    what the best constant leaves of `f`. Last, each of the Jacobian's `CoupledBlocks` must meet
+    `rtol` relative to its own load, since its unknowns may be in far smaller units than the rest.
     """
 
     rtol: float
@@ -36,6 +41,39 @@ class Tolerance:
 
     def excess(self, now: Iterate, linear: Linearisation) -> float:
         """The factor by which the residual has yet to fall. Convergence is at one or less."""
+        excess = self._excess_of_the_whole(now, linear)
+        if excess > 1 or linear.blocks is None:
+            return excess
+        blocks, rows = linear.blocks, linear.rows
+        loads = self._loads(now, linear, blocks)
+        noise = _NOISE * blocks.norms(rows * (linear.magnitudes @ abs(now.u)))
+        allowed, loaded = np.maximum(self.rtol * loads, noise), loads > 0
+        return np.max(blocks.norms(rows * now.r)[loaded] / allowed[loaded], initial=excess)
+
+    def evened(self, now: Iterate, linear: Linearisation) -> Linearisation:
+        """Return `linear` in units in which no block is tiny, so that a step's size sees each."""
+        blocks = linear.blocks
+        if blocks is None:
+            return linear
+        loads = self._loads(now, linear, blocks)
+        sizes = np.maximum(blocks.norms(now.u / linear.columns), loads) / np.sqrt(blocks.sizes)
+        is_tiny = (loads > 0) & (UNEVEN * sizes < sizes.max())
+        if not is_tiny.any():
+            return linear
+        units = np.where(is_tiny, sizes / sizes.max(), 1).clip(min=_SMALLEST_UNIT)
+        return linear.in_units(linear.columns * units[blocks.labels])
+
+    def _loads(self, now: Iterate, linear: Linearisation, blocks: CoupledBlocks) -> np.ndarray:
+        """The norm of each block's own right-hand side at `now`, with the rows equilibrated.
+
+        It is zero for a block whose solution is zero, which has no scale of its own.
+        """
+        loads = blocks.norms(linear.rows * (linear.diagonal_blocks @ now.u - now.r))
+        is_unloaded = loads <= _UNLOADED * blocks.norms(linear.rows * now.r)
+        size, at_start = (blocks.norms(u / linear.columns) for u in (now.u, self.start.u))
+        return np.where(is_unloaded | (size < EPSILON * at_start), 0, loads)
+
+    def _excess_of_the_whole(self, now: Iterate, linear: Linearisation) -> float:
         plain, size = self.relative(now.r) / self.rtol, linear.size(now.u)
         if size <= EPSILON * linear.size(self.start.u):  # Zero has no scale but the start's.
             return plain
