@@ -17,6 +17,7 @@ from distmono.job import stages
 from distmono.job.config import Config
 from distmono.reduced.training import CoarseSettings
 from distmono.reduced.transient.training import train_transient
+from distmono.solvers.stepping.schedule import Timetable
 from distmono.work.local_runner import LocalRunner
 
 DT, RTOL = 0.005, 1e-3
@@ -101,6 +102,47 @@ def test_other_steps_are_served_as_far_as_training_resolved_them(meter):
     assert checked(meter, weights, dt=0.6 * DT) == 1
     assert checked(meter, weights, times=[0.01], dt=DT / 4) == 0
     assert checked(meter, weights, times=[0.1, 0.4]) == 0
+
+
+@pytest.fixture(scope="module")
+def channel(tmp_path_factory):
+    """A flow meter in one dimension, whose reading after a pulse fades and changes sign."""
+    stiffness, mass, flow = line(99)
+    before, heater, after = np.eye(99)[[39, 49, 59]]
+    options = {"ranges": [(0.1, 1), (0.1, 5)], "outputs": after - before, "capacity": mass}
+    family = dm.Family([stiffness, flow], heater, **options)
+    options = {"dt": 0.01, "duration": 0.5, "rtol": 1e-4, "leaves": 2, "samples": 512}
+    return trained(family, tmp_path_factory.mktemp("channel"), **options)
+
+
+@pytest.mark.parametrize("first", [30, 50])
+def test_the_estimate_holds_if_only_the_tail_of_a_pulse_is_asked_for(channel, first):
+    options = {"times": 0.01 * np.arange(first, 51), "dt": 0.01, "signal": lambda t: t < 0.015}
+    assert checked(channel, drawn(channel, 48), rtol=1e-4, **options) > 0.5
+
+
+def test_shorter_steps_under_the_roughest_signal_meet_rtol(channel):
+    system, times = channel.problem.system(drawn(channel, 48)), np.linspace(0, 0.5, 51)
+    options = {"dt": 0.005, "signal": lambda t: math.cos(math.pi * t / 0.005), "field": False}
+    run = dm.evolve(system, 0, times, model=channel, rtol=1e-4, **options)
+    assert gaps(run.outputs, dm.evolve(system, 0, times, **options).outputs).max() < 1e-4
+    assert np.char.startswith(run.method, "transient").any()
+
+
+def test_an_estimate_that_would_underflow_is_not_trusted(meter):
+    system = meter.problem.system(drawn(meter, 4))
+    options = {"dt": DT, "signal": lambda t: 1e-200, "rtol": RTOL, "field": False}
+    assert set(dm.evolve(system, 0, TIMES, model=meter, **options).method) == {"factors"}
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=6), st.integers(1, 20))
+def test_a_refined_timetable_takes_the_same_steps(spans, parts):
+    coarse = Timetable.of(0.1 * np.cumsum(spans), 0.07)
+    fine, places = coarse.refined(parts)
+    assert np.array_equal(fine.times[places], coarse.times)
+    assert np.array_equal(fine.counts.cumsum()[places], coarse.counts.cumsum())
+    assert fine.stage_times() == pytest.approx(coarse.stage_times())
+    assert fine.counts.max() <= math.ceil(coarse.steps / parts)
 
 
 def test_strangers_are_run_on_the_mesh(meter):

@@ -88,7 +88,7 @@ class Transient(Accelerator):
         if not len(hopeful) or not (starts or tree.root.floors[int(field)] < rtol):
             return None
         start = self._offsets(runs, field)
-        y, error, by_root = tree.changes(drive, start, hopeful, rtol - doubt)
+        y, error, by_root = tree.changes(drive, start, hopeful, rtol - doubt, self._margin(drive))
         if field:
             frame = self.mesh.get(0, system.device).frame
             y, triangle, frame = promoted(y, tree.triangle, frame)
@@ -122,6 +122,15 @@ class Transient(Accelerator):
             mixes = torch.cat([mixes.expand(len(runs), -1, -1), -fit[:, None]], 1)
             signal, doubt = torch.nn.functional.pad(signal, (0, 1), value=1), _MISFIT * misfit
         return Drive(weights, mixes, signal, runs.schedule), doubt
+
+    def _margin(self, drive: Drive) -> float:
+        """The factor on the estimates. Shorter steps let a signal be rougher than training's."""
+        _, lengths, counts = drive.schedule
+        shortening = self.dt / lengths[counts > 0].min()
+        if shortening < 1 + 1e-6:
+            return 1.0
+        _, _, is_rough = limiting.kinds(drive.signal)
+        return float(shortening**2) if is_rough else 1.0
 
     def _departure(self, drive: Drive) -> float:
         if self.departures is None:

@@ -1,5 +1,6 @@
 """The tree of reduced models in time, and its answers with their estimated errors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,9 @@ from distmono.reduced.transient.pencil import Drive, NestedPair, product
 from distmono.solvers import blocks
 from distmono.solvers.projection.projected import promoted
 from distmono.trees import Tree
+
+_WATCHED = 64  # A run's error is watched at least this often, however few times are asked for.
+_SMALLEST = 1e-100  # Below this size, the squares in the norm of an error may underflow.
 
 
 class Offsets(NamedTuple):
@@ -56,16 +60,22 @@ class PencilTree:
     root: NestedPair
     triangle: Tensor
 
-    def changes(self, drive: Drive, start: Offsets, rows: Tensor, rtol: Tensor) -> Changes:
+    def changes(
+        self, drive: Drive, start: Offsets, rows: Tensor, rtol: Tensor, margin: float
+    ) -> Changes:
         """Answer the samples `rows` at their leaves, and at the root if they miss `rtol` there.
 
-        `rtol` has an entry for every sample of the batch. The others' errors are infinite.
+        `rtol` has an entry for every sample of the batch. The others' errors are infinite. Every
+        estimate is multiplied by `margin`.
         """
         pencil, count = self.root.pencil, len(drive.weights)
         view = pencil.outputs if start.field is None else pencil.coordinates
         kind = promoted(view[:0], drive.weights[:0], drive.mixes[:0], drive.signal[:0])[0]
         y = kind.new_zeros(count, len(drive.schedule.times), view.shape[1])
         error = torch.full_like(rtol, torch.inf)
+        schedule, places = drive.schedule.refined(_WATCHED)
+        asked = slice(None) if len(places) == len(schedule.times) else torch.from_numpy(places)
+        drive = drive._replace(schedule=schedule)
 
         def answer(groups: list[tuple[NestedPair, Tensor]]) -> None:
             pieces = [
@@ -74,24 +84,23 @@ class PencilTree:
                 if len(own)
                 for some in own.split(drive.block_size(pair.pencil.rank))
             ]
-            work = partial(self._estimated, drive, start)
+            work = partial(self._estimated, drive, start, asked)
             found = blocks.run_all(work, pieces, False) if y.is_cpu else map(work, pieces)
             for (_, some), (own, estimate) in zip(pieces, found, strict=True):
-                y[some], error[some] = own, estimate
+                y[some], error[some] = own, margin * estimate
 
         leaves = self.tree.assign(self.chart.points(drive.weights[rows]))
         groups = rows[leaves.argsort(stable=True)].split(leaves.bincount().tolist())
-        tolerance, wanted = float(rtol.max()), int(start.field is not None)
+        tolerance, wanted = float(rtol.max()) / margin, int(start.field is not None)
         hopeful = zip(self.pairs, groups, strict=False)
         answer([(pair, own) for pair, own in hopeful if pair.floors[wanted] < tolerance])
         missed = rows[~(error <= rtol)[rows]]
         answer([(self.root, missed)])
-        return Changes(
-            y, error, torch.zeros_like(error, dtype=torch.bool).index_fill(0, missed, True)
-        )
+        by_root = torch.zeros_like(error, dtype=torch.bool).index_fill(0, missed, True)
+        return Changes(y, error, by_root)
 
     def _estimated(
-        self, drive: Drive, start: Offsets, piece: tuple[NestedPair, Tensor]
+        self, drive: Drive, start: Offsets, asked: slice | Tensor, piece: tuple[NestedPair, Tensor]
     ) -> tuple[Tensor, Tensor]:
         pair, rows = piece
         own = drive.select(rows)
@@ -100,13 +109,16 @@ class PencilTree:
         with torch.no_grad():
             lesser = pair.lesser_pencil.states(own)
             gap = y - product(lesser, pair.lesser_pencil.outputs)
-            error = _relative(y, gap, take(start.outputs, rows), pair.floors[0])
+            error = _relative(y, gap, take(start.outputs, rows), pair.floors[0], asked)
             if start.field is not None:
                 view = torch.nn.functional.pad(pair.pencil.coordinates @ self.triangle, (0, 1))
                 u = product(x, view)
                 gap = u - product(lesser, view[: pair.lesser])
-                error = error.maximum(_relative(u, gap, take(start.field, rows), pair.floors[1]))
-        return y if start.field is None else product(x, pair.pencil.coordinates), error
+                of_field = _relative(u, gap, take(start.field, rows), pair.floors[1], asked)
+                error = error.maximum(of_field)
+        if start.field is None:
+            return y[:, asked], error
+        return product(x[:, asked], pair.pencil.coordinates), error
 
     def encoded(self) -> bytes:
         parts = self.chart.tensors() | {"triangle": self.triangle}
@@ -134,8 +146,21 @@ def _group(parts: Mapping[str, Tensor], group: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): x for name, x in parts.items() if name.startswith(prefix)}
 
 
-def _relative(change: Tensor, gap: Tensor, start: Tensor, floor: Tensor) -> Tensor:
-    """The estimated error of `start + change`, over its size. NaN counts as infinite."""
-    error = norm(gap) + floor * norm(change)
-    relative = torch.where(error == 0, 0, error / norm(start[:, None] + change))
+def _relative(
+    change: Tensor, gap: Tensor, start: Tensor, floor: Tensor, asked: slice | Tensor
+) -> Tensor:
+    """The estimated error of `start + change` at the `asked` times, over its size there.
+
+    The gap may vanish by chance at a few times, and the `floor` was measured against whole runs.
+    So the error at those times is taken to be no less than its mean over the run. NaN counts as
+    infinite.
+    """
+    answer, size = start[:, None] + change[:, asked], norm(change)
+    error = norm(gap) + floor * size
+    if answer.shape[1] < change.shape[1]:
+        mean = error * math.sqrt(answer.shape[1] / change.shape[1])
+        error = mean.maximum(norm(gap[:, asked]) + floor * norm(change[:, asked]))
+    relative = torch.where(error == 0, 0, error / norm(answer))
+    if (is_tiny := size < _SMALLEST).any():
+        relative = relative.masked_fill(is_tiny & change.flatten(1).any(1), torch.inf)
     return relative.nan_to_num(torch.inf, torch.inf)

@@ -64,6 +64,19 @@ class Timetable(NamedTuple):
     def steps(self) -> int:
         return int(self.counts.sum())
 
+    def refined(self, parts: int) -> tuple["Timetable", np.ndarray]:
+        """The same steps with further times, so that no interval has over `1 / parts` of them.
+
+        Also returns the places of the original times among the new ones.
+        """
+        most = max(1, math.ceil(self.steps / parts))
+        pieces = np.ceil(self.counts / most).astype(int).clip(1)
+        places = pieces.cumsum() - 1
+        later = most * (places.repeat(pieces) - np.arange(pieces.sum()))  # steps to the next time
+        lengths = self.lengths.repeat(pieces)
+        counts = np.minimum(most, self.counts.repeat(pieces) - later)
+        return Timetable(self.times.repeat(pieces) - later * lengths, lengths, counts), places
+
     def stretches(self) -> Iterator[Stretch]:
         lengths, counts = self.lengths[self.counts > 0], self.counts[self.counts > 0]
         ends = counts.cumsum()
