@@ -64,7 +64,9 @@ class Nonlinear:
         ranges = np.array(self.inputs.ranges)
         first = checked_array(self._typical(start, ranges) if callable(start) else start, "start")
         if first.ndim != 1:
-            raise InputError(f"start has shape {first.shape}, but must be a vector; flatten it")
+            raise InputError(
+                f"start has shape {first.shape}, but must be a vector of all the unknowns"
+            )
         self.start = start if callable(start) else first
         self.outputs = None if outputs is None else checked_outputs(outputs, len(first))
         self.observer = None if outputs is None else Outputs(self.outputs)

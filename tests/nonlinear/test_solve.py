@@ -286,3 +286,36 @@ def test_a_guess_leaves_a_start_that_is_a_trivial_solution():
     system = pitchfork.system(a=[1, 4, 9])
     assert not dm.solve(system).u.any()
     assert dm.solve(system, guess=[[2.5, -2.5, 2.5]]).u[0] == pytest.approx([1, -2, 3])
+
+
+def test_a_solution_far_smaller_than_its_start_is_not_taken_for_zero(rod):
+    p = rod.drawn(3)
+    solution = dm.solve(rod.problem(start=np.full(60, 1e18)).system(p))
+    assert relative(solution.u, rod.exact(p)).max() < 1e-7
+
+    logarithm = dm.Nonlinear(
+        lambda u, p: np.log(u / p["a"]), lambda u, p: np.diag(1 / u), [1], {"a": (1e-12, 1)}
+    )
+    a = np.logspace(-12, 0, 5)
+    assert dm.solve(logarithm.system(a=a)).u[0] / a == pytest.approx(1)
+
+
+def test_a_far_start_does_not_make_up_a_solution():
+    rootless = dm.Nonlinear(
+        lambda u, p: u**2 + p["a"], lambda u, p: np.diag(2 * u), [1e6], {"a": (1, 2)}
+    )
+    with pytest.warns(dm.ConvergenceWarning):
+        solution = dm.solve(rootless.system(a=[1, 2]))
+    assert set(solution.status) <= {"stalled", "max-steps"}
+
+
+def test_a_block_that_is_only_round_off_is_named_so():
+    problem = dm.Nonlinear(
+        lambda u, p: [u[0] ** 3 - p["a"], (u[1] + 0.1) - 0.1 - 3e-18],
+        lambda u, p: np.diag([3 * u[0] ** 2, 1]),
+        [1, 0],
+        {"a": (1, 8)},
+    )
+    with pytest.warns(dm.ConvergenceWarning, match="round-off"):
+        solution = dm.solve(problem.system(a=8))
+    assert solution.u == pytest.approx([2, 0])

@@ -37,8 +37,8 @@ class SampleRecord(NamedTuple):
 class SampleSolve:
     """The attempts on one sample. Creating it raises a `Fault` if the residual fails at the start.
 
-    If `start` is itself a solution, as an unbuckled state is, its residual gives no scale. A `guess`
-    then asks for another solution, and residuals are relative to the one there.
+    If `start` is itself a solution, as an unbuckled state is, its residual gives no scale. A
+    `guess` then asks for another solution, and residuals are relative to the one there.
 
     Attributes:
         ending: That of the attempt that solved it, or else of the one with the least residual.

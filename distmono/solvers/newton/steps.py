@@ -26,6 +26,7 @@ _WILD = 10  # Frozen steps that grow by this factor are abandoned at once.
 _SHORTEST = 1e-6  # share of a Newton step
 _IDLE_JACOBIANS = 5  # Newton's method has failed if so many in a row bring no progress.
 _NEGLIGIBLE = 1e-6  # If it fails with a relative step below this, round-off is the cause.
+_PROBE = 1e-3  # the share of a Newton step over which a smooth residual is nearly linear
 
 
 @dataclass
@@ -105,21 +106,22 @@ class Iteration:
 
     def _newton_steps(self, now: Iterate, jacobians: float) -> Ending:
         own, own_at, taken, idle = None, None, 0, 0
-        least, error = np.full(2, np.inf), math.inf
+        least, error, move = np.full(3, np.inf), math.inf, None
         while not self.ledger.is_spent and taken < jacobians and idle < _IDLE_JACOBIANS:
             self.ledger.jacobians += 1
-            own, own_at = Linearisation.of(self.equation.jacobian(now.u)), now.u
-            own = self.tolerance.evened(now, own)
+            balanced, own_at = Linearisation.of(self.equation.jacobian(now.u)), now.u
+            own = self.tolerance.evened(now, balanced)
             move = self._move(now, own)
             if move.is_final:
-                return Ending(CONVERGED, now, own, own_at)
-            scale = max(own.size(now.u), own.size(self.tolerance.start.u))
+                return Ending(CONVERGED, move.at, own, own_at)
+            scale = own.size(now.u)
             error = move.size / scale if scale and own.factors is not None else math.inf
-            sizes = np.array([norm(now.r), move.size])
+            sizes = np.array([norm(now.r), move.size, balanced.size(move.step)])
             idle = 0 if (sizes < least / 2).any() else idle + 1
             least, taken = np.where(sizes < least / 2, sizes, least), taken + 1
 
-            after, length = self._line_search(move, own, 0.5 if error < _NEGLIGIBLE else _SHORTEST)
+            shortest = 0.5 if error < _NEGLIGIBLE else _SHORTEST
+            after, length = self._line_search(move, own, balanced, shortest)
             if after is None:
                 break
             if length == 1:
@@ -131,18 +133,41 @@ class Iteration:
             return Ending("max-steps", now, own, own_at)
         if self.tolerance.is_accurate(now, error):
             return Ending(CONVERGED, now, own, own_at)
-        return Ending("round-off" if error < _NEGLIGIBLE else "stalled", now, own, own_at)
+        is_round_off = error < _NEGLIGIBLE or (move is not None and self._is_noise(move, balanced))
+        return Ending("round-off" if is_round_off else "stalled", now, own, own_at)
+
+    def _is_noise(self, move: _Move, own: Linearisation) -> bool:
+        """Whether a Newton step is made of the residual's round-off, though it is as large as `u`.
+
+        That happens where the solution, or a block of it, is zero. The step must be negligible
+        beside the start or the other blocks, and the residual must not follow it smoothly.
+        """
+        scale = max(own.size(move.at.u), own.size(self.tolerance.start.u))
+        if own.factors is None or not own.size(move.step) < _NEGLIGIBLE * scale:
+            return False
+        try:
+            change = self.equation.residual(move.at.u + _PROBE * move.step) - move.at.r
+        except Fault:
+            return False
+        rows, expected = self.tolerance.evened(move.at, own).rows, -_PROBE * move.at.r
+        return norm(rows * (change - expected)) > norm(rows * expected) / 2
 
     def _line_search(
-        self, move: _Move, own: Linearisation, shortest: float
+        self, move: _Move, own: Linearisation, balanced: Linearisation, shortest: float
     ) -> tuple[_Move | None, float]:
-        """Shorten a Newton step until the next is smaller; return its end and its share."""
-        length = 1.0
+        """Shorten a Newton step until the next is smaller; return its end and its share.
+
+        It may be smaller in the evened units of `own` or in those of `balanced`, so that a tiny
+        block that is only round-off does not hold up the others.
+        """
+        length, before = 1.0, np.array([move.size, balanced.size(move.step)])
         while length >= shortest and move.size < math.inf:
             after = self._tried(move.at.u + length * move.step, own)
-            if after is not None and after.size <= (1 - length / 4) * move.size:
-                self._record(OWN, after)
-                return after, length
+            if after is not None and after.size < math.inf:
+                sizes = np.array([after.size, balanced.size(after.step)])
+                if (sizes <= (1 - length / 4) * before).any():
+                    self._record(OWN, after)
+                    return after, length
             # The next step's departure from a linear model grows as the square of the length.
             bend = math.inf if after is None else own.size(after.step - (1 - length) * move.step)
             best = length**2 * move.size / (2 * bend)
@@ -184,12 +209,31 @@ class Iteration:
 
     def _move(self, now: Iterate, linear: Linearisation) -> _Move:
         excess = self.tolerance.excess(now, linear)
+        if excess > 1 and (exact := self._with_exact_zeros(now, linear)) is not None:
+            now, excess = exact, self.tolerance.excess(exact, linear)
         if excess <= 1:
             return _Move(now, excess, np.zeros_like(now.u), 0.0)
         step = -linear.solve(now.r, min(0.1, 0.2 / excess))
         size = linear.size(step)
         # A step of zero that leaves a residual comes from a singular matrix.
         return _Move(now, excess, step, size if size > 0 else math.inf)
+
+    def _with_exact_zeros(self, now: Iterate, linear: Linearisation) -> Iterate | None:
+        """Set the unknowns that have vanished to zero, if that solves their equations exactly.
+
+        No relative test passes on the way to a solution of zero.
+        """
+        if self.tolerance.relative(now.r) > self.tolerance.rtol:
+            return None
+        vanished = self.tolerance.vanished(now, linear)
+        if not now.u[vanished].any():
+            return None
+        u = np.where(vanished, 0, now.u)
+        try:
+            r = self.equation.residual(u)
+        except Fault:
+            return None
+        return None if r[vanished].any() else Iterate(u, r)
 
     def _record(self, choice: int, move: _Move) -> None:
         self.ledger.choices.append(choice)

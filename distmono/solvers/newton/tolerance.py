@@ -63,6 +63,15 @@ class Tolerance:
         units = np.where(is_tiny, sizes / sizes.max(), 1).clip(min=_SMALLEST_UNIT)
         return linear.in_units(linear.columns * units[blocks.labels])
 
+    def vanished(self, now: Iterate, linear: Linearisation) -> np.ndarray:
+        """Mark the unknowns of the blocks that have shrunk to the round-off of their start."""
+        u, start, blocks = now.u / linear.columns, self.start.u / linear.columns, linear.blocks
+        has_vanished = norm(u) < EPSILON * norm(start)
+        if blocks is None or has_vanished:
+            return np.full(len(u), has_vanished)
+        is_small = blocks.norms(u) < EPSILON * blocks.norms(start)
+        return (is_small & (self._loads(now, linear, blocks) > 0))[blocks.labels]
+
     def _loads(self, now: Iterate, linear: Linearisation, blocks: CoupledBlocks) -> np.ndarray:
         """The norm of each block's own right-hand side at `now`, with the rows equilibrated.
 
@@ -70,13 +79,12 @@ class Tolerance:
         """
         loads = blocks.norms(linear.rows * (linear.diagonal_blocks @ now.u - now.r))
         is_unloaded = loads <= _UNLOADED * blocks.norms(linear.rows * now.r)
-        size, at_start = (blocks.norms(u / linear.columns) for u in (now.u, self.start.u))
-        return np.where(is_unloaded | (size < EPSILON * at_start), 0, loads)
+        return np.where(is_unloaded, 0, loads)
 
     def _excess_of_the_whole(self, now: Iterate, linear: Linearisation) -> float:
         plain, size = self.relative(now.r) / self.rtol, linear.size(now.u)
-        if size <= EPSILON * linear.size(self.start.u):  # Zero has no scale but the start's.
-            return plain
+        if size == 0:  # Zero has no scale, so it passes only if it is exact.
+            return max(plain, 1 / self.rtol) if now.r.any() else 0.0
         f, constant = linear.rows * (linear.matrix @ now.u), linear.image_of_a_constant
         f -= np.vdot(constant, f) * constant
         return max(plain, norm(linear.rows * now.r) / max(self.rtol * norm(f), _NOISE * size))
