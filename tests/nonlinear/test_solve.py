@@ -242,19 +242,24 @@ def test_samples_hold_solutions_and_outputs(rod):
 
 
 @pytest.mark.parametrize("unit", [1e-5, 1e-10, 1e-25])
-@pytest.mark.parametrize("coupling", [0, 1])
-def test_a_field_in_tiny_units_that_nothing_depends_on_is_solved_too(rod, unit, coupling):
+@pytest.mark.parametrize(("coupling", "feedback"), [(0, 0), (1, 0), (1, 1e-6)])
+def test_a_field_in_tiny_units_is_solved_too(rod, unit, coupling, feedback):
     """Beside it is one large equation, for an unknown that may scale the field's load."""
 
     def own(v, p):
         return p | {"load": p["load"] * (1 + coupling * (v[0] - 1))}
 
     def residual(v, p):
-        return np.append(1e14 * (v[0] - 1), unit * rod.residual(v[1:] / unit, own(v, p)))
+        return np.append(
+            1e14 * (v[0] - 1 - feedback * v[1]), unit * rod.residual(v[1:] / unit, own(v, p))
+        )
 
     def jacobian(v, p):
         by_the_first = unit * coupling * rod.residual(0 * rod.x, p)[:, None]
-        return sp.block_array([[[[1e14]], None], [by_the_first, rod.jacobian(v[1:] / unit, p)]])
+        by_the_field = -1e14 * feedback * np.eye(1, 60)
+        return sp.block_array(
+            [[[[1e14]], by_the_field], [by_the_first, rod.jacobian(v[1:] / unit, p)]]
+        )
 
     p = rod.drawn(12)
     problem = rod.problem(residual=residual, jacobian=jacobian, start=np.zeros(61))

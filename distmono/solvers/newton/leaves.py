@@ -48,7 +48,7 @@ class LeafJacobians:
         blend = (self._entries(point), self._pattern.indices, self._pattern.indptr)
         matrix = scipy.sparse.csr_array(blend, self._pattern.shape)
         accuracy = min(median(self._contractions), 0.1) / _MARGIN
-        return Linearisation(matrix, None, leaf.columns, leaf, leaf.blocks, accuracy)
+        return Linearisation(matrix, None, leaf.columns, leaf.blocks, leaf, accuracy)
 
     def observe(self, contraction: float) -> None:
         """Note the factor by which a frozen step has reduced a residual."""

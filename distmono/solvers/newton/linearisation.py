@@ -28,8 +28,8 @@ class Linearisation:
     Attributes:
         factors: SuperLU's, or None if there are none or if `nearby` has them.
         columns: The unit of each unknown, so that `u / columns` has none.
+        blocks: Those of the factorised matrix, or finer ones.
         nearby: A factorised matrix that preconditions this one.
-        blocks: Those of the factorised matrix, or None if it has only one.
         accuracy: With `nearby`, the relative residual beyond which a solve is wasted, since the
             matrix only approximates the Jacobian.
     """
@@ -37,8 +37,8 @@ class Linearisation:
     matrix: scipy.sparse.csr_array
     factors: Any
     columns: np.ndarray
+    blocks: CoupledBlocks
     nearby: "Linearisation | None" = None
-    blocks: CoupledBlocks | None = None
     accuracy: float = 0.0
 
     @classmethod
@@ -47,21 +47,16 @@ class Linearisation:
         one = Sparse([matrix], CPU, for_device(CPU))
         Direct().check(one)
         columns = np.ones(one.size) if one.balance is None else as_numpy(one.balance.columns[0])
-        blocks = CoupledBlocks(matrix)
-        return cls(matrix, superlu(matrix), columns, blocks=blocks if len(blocks) > 1 else None)
+        return cls(matrix, superlu(matrix), columns, CoupledBlocks.of(matrix))
 
-    def in_units(self, columns: np.ndarray) -> Self:
-        """The same matrix and factors, with other units for the unknowns."""
-        nearby = None if self.nearby is None else self.nearby.in_units(columns)
-        return replace(self, columns=columns, nearby=nearby)
+    def in_units(self, columns: np.ndarray, blocks: CoupledBlocks) -> Self:
+        """The same matrix and factors, with other units for the unknowns of these `blocks`."""
+        nearby = None if self.nearby is None else self.nearby.in_units(columns, blocks)
+        return replace(self, columns=columns, blocks=blocks, nearby=nearby)
 
     @cached_property
     def magnitudes(self) -> scipy.sparse.csr_array:
         return abs(self.matrix)
-
-    @cached_property
-    def diagonal_blocks(self) -> scipy.sparse.csr_array:
-        return self.matrix if self.blocks is None else self.blocks.diagonal_part(self.matrix)
 
     @cached_property
     def rows(self) -> np.ndarray:

@@ -56,7 +56,7 @@ def _gradient(equation: SampleEquation, u: np.ndarray, weights: np.ndarray) -> n
     adjoint = Linearisation.of(jacobian.conj().T.tocsr())
     multipliers = adjoint.solve(weights)
     # The adjoint's rows are the Jacobian's columns, so their scales are the unknowns' units.
-    own = Linearisation(jacobian, None, adjoint.rows)
+    own = Linearisation(jacobian, None, adjoint.rows, adjoint.blocks)
     for direction in (u, multipliers):
         if (error := mismatch(equation, now, own, direction)) > _EXACT:
             raise Fault(f"the jacobian misses a difference quotient of the residual by {error:.2%}")
