@@ -20,7 +20,7 @@ from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.method import Method
 from distmono.solvers.offers import Offer
 from distmono.solvers.outputs import Verified
-from distmono.solvers.projection.estimator import Estimator, Inverse, Invert, fit_estimator
+from distmono.solvers.projection.estimator import Estimator, InverseOf, Invert, fit_estimator
 from distmono.solvers.projection.hierarchy import is_compiled
 from distmono.solvers.projection.listed import as_family
 from distmono.solvers.projection.online import Glance, OnlineBasis, Query, Reply
@@ -85,7 +85,7 @@ class Knowledge:
                 self._prices[key] = found
             return found
 
-    def fields(self, system: System, rtol: float, u: Tensor, inverse: Inverse) -> Reply | None:
+    def fields(self, system: System, rtol: float, u: Tensor, inverse: InverseOf) -> Reply | None:
         """Write into `u` the fields that a basis gives, or return None if none is worth trying.
 
         A list of matrices is only guessed at, since its terms are not known to be exact.
@@ -103,7 +103,7 @@ class Knowledge:
             return None
         return self._answer(system, rtol, True, u, inverse)
 
-    def outputs(self, system: System, rtol: float, inverse: Inverse) -> Verified | None:
+    def outputs(self, system: System, rtol: float, inverse: InverseOf) -> Verified | None:
         """The outputs that a basis gives, or None if none is worth trying."""
         if system.needs_gradient or not self._suits(system):
             return None
@@ -147,7 +147,7 @@ class Knowledge:
         return max(len(system), _CALLS_EXPECTED, _CALLS_TO_COME * self.sequence)
 
     def _answer(
-        self, system: System, rtol: float, field: bool, out: Tensor, inverse: Inverse
+        self, system: System, rtol: float, field: bool, out: Tensor, inverse: InverseOf
     ) -> Reply | None:
         matrices, loads, shares = system.matrix, system.loads, system.shares
         assert isinstance(matrices, Affine)
@@ -194,7 +194,7 @@ def leaves_room_to_learn(assistance: Assistance, system: System, rtol: float) ->
     return bool(tried.unfinished().mean() > 0.5 and np.median(tried.digits_to_go()) <= _FEW_DIGITS)
 
 
-def _quiet(inverse: Inverse, system: System) -> Invert:
+def _quiet(inverse: InverseOf, system: System) -> Invert:
     """An inverse that leaves the null space out of `f`, and does not warn of a missed tolerance."""
     invert = inverse(system)
 

@@ -18,7 +18,7 @@ from distmono.solvers.system import System
 Invert = Callable[[Tensor, float], Tensor]
 """`invert(f, rtol)` solves on the mesh with one batch's matrices, for (samples, unknowns)."""
 
-Inverse = Callable[[System], Invert]
+InverseOf = Callable[[System], Invert]
 """`inverse(system)` gives that for a batch. Its set-up, such as factors, is kept between solves."""
 
 _SYSTEMS, _MOST_SYSTEMS = 32, 128  # that are solved for each kind of vector
@@ -44,7 +44,7 @@ class Estimator:
 
 
 @torch.no_grad()
-def fit_estimator(basis: Basis, system: System, inverse: Inverse, seed: int) -> Estimator:
+def fit_estimator(basis: Basis, system: System, inverse: InverseOf, seed: int) -> Estimator:
     """Enrich `basis` by some of its errors, by derivatives of solutions, and by adjoint solutions.
 
     `system` is a batch of a family with outputs, in random order. The derivatives make the
