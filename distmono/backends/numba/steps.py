@@ -15,7 +15,9 @@ from distmono.backends.numba.compiler import kernel
 from distmono.backends.numba.lanes import LANES
 from distmono.backends.numba.widths import get, nothing, plus_square, put
 from distmono.backends.steps import PrincipleRows, Rule, StepMatrices
+from distmono.work import stopping
 
+_BETWEEN_CHECKS = 2**20  # unknowns times steps, after which a run may be cancelled
 _FEWEST_FOR_LANES = 6  # samples; fewer are faster one at a time
 
 
@@ -91,10 +93,16 @@ class March:
             )
             stage = _Stage(matrix, mass, rate, own, _packed(scales, team))
             loads, limits = _packed(self._loads, team), self._limits_of(samples)
-            work = np.split(_packed(np.zeros((len(self.solves), 8 * len(u)), u.dtype), team), 8)
+            room = _packed(np.zeros((len(self.solves), 8 * len(u)), u.dtype), team)
+            work = tuple(np.split(room, 8))
             worst, solves = self.residuals[samples], self.solves[samples]
-            seen = self._view, kept, frames, first, samples
-            _advance(u, stage, loads, signal, seen, limits, self._rule, tuple(work), worst, solves)
+            rule, at_once, frame = self._rule, max(1, _BETWEEN_CHECKS // len(u)), first
+            for start in range(0, len(signal), at_once):
+                stopping.check()
+                some = slice(start, start + at_once)
+                seen = self._view, kept[some], frames, frame, samples
+                _advance(u, stage, loads, signal[some], seen, limits, rule, work, worst, solves)
+                frame += int(kept[some].sum())
             self.residuals[samples], self.solves[samples] = worst, solves
 
     def _factorised(self, rate: float) -> tuple[supernodal.LaneFactors, np.ndarray]:
@@ -195,11 +203,8 @@ def _advance(
             if breaks.any():
                 for i in range(n):
                     put(rhs, i, get(inertia, i) + get(f2, i) - get(f1, i))
-                for share in (
-                    1.0,
-                    1.0,
-                    1 / rule.gamma - 3,
-                ):  # Backward Euler, from the first stage.
+                # Backward Euler, from the first stage.
+                for share in (1.0, 1.0, 1 / rule.gamma - 3):
                     _solve(change, inertia, rhs, stage, breaks, worst, solves)
                     for i in range(n):
                         put(first, i, get(first, i) + share * get(change, i))
