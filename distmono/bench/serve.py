@@ -120,7 +120,7 @@ def _solves(port: int, idle: Load, seconds: float) -> list[Row]:
 
 def _behind_the_proxy(seconds: float) -> list[Row]:
     """Load an empty application and then the service, both behind the proxy of one Ray."""
-    port, small, rows = _free_port(), _solve_bodies(_SMALL, 256), list[Row]()
+    small, rows = _solve_bodies(_SMALL, 256), list[Row]()
 
     def measure(case: str, requests: Sequence[bytes], peer: float | None) -> Row:
         load(port, _SOLVE[0], requests, _SOLVE[1], _CLIENTS, max(1, seconds / 5))
@@ -131,6 +131,7 @@ def _behind_the_proxy(seconds: float) -> list[Row]:
         return _row(case, None, "requests/s", found, peer) | {"CPU ms": 1e3 * spent / answered}
 
     with tempfile.TemporaryDirectory() as folder, session.embedded(), _without_a_token():
+        port = _free_port()
         with listening("127.0.0.1", port):
             deploy(_idle())
             rows.append(measure("Serve doing nothing, behind the proxy", [b""], None))
@@ -336,8 +337,8 @@ def _memory(service: psutil.Process) -> dict[str, float]:
 
 
 def _idle_application(seconds: float) -> Load:
-    port = _free_port()
-    with session.embedded(), listening("127.0.0.1", port):
+    # The port is chosen once Ray has taken its own.
+    with session.embedded(), listening("127.0.0.1", port := _free_port()):
         deploy(_idle())
         return _warm_load(port, [b""], _CLIENTS, seconds)
 

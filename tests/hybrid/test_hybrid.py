@@ -189,7 +189,7 @@ def test_routers_share_a_network_and_only_unfinished_fits_run(tmp_path):
 
     def run(plans):
         totals = {}
-        runner = LocalRunner(lambda label, done, total: totals.update({label: total}))
+        runner = LocalRunner(lambda label, done, total: totals.setdefault(label, total - done))
         hybrids = train_hybrids(plans, runner, str(tmp_path))
         return list(totals.values()), [one.router.scorer.head[0].weight for one in hybrids]
 

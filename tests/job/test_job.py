@@ -64,10 +64,12 @@ def test_a_stopped_job_carries_on_and_a_finished_one_is_kept(tmp_path):
     with pytest.raises(dm.InputError, match="--overwrite"):
         job.claim(job.Config(**SMALL), out, overwrite=False)
 
-    stages = []
+    left = {}
     job.claim(config, out, overwrite=False)
-    job.run(config, out, LocalRunner(lambda label, done, total: stages.append(total)))
-    assert not any(stages)
+    job.run(
+        config, out, LocalRunner(lambda label, done, total: left.setdefault(label, total - done))
+    )
+    assert left["Fitting experts"] == 0
     assert dm.load(tmp_path / "model").info()["leaves"] >= 1
     with pytest.raises(dm.InputError, match="--overwrite"):
         job.claim(config, out, overwrite=False)

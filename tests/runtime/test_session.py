@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -94,6 +95,7 @@ def test_a_start_that_is_too_slow_gets_a_message(tmp_path, monkeypatch, capsys, 
     faster = SimpleNamespace(**vars(time) | {"monotonic": lambda: next(clock)})
     monkeypatch.setattr("ray._private.node.time", faster)
     monkeypatch.setattr("ray._private.node.Node.start_ray_processes", lambda node: None)
+    monkeypatch.setattr("ray._private.services.get_node", Mock(side_effect=RuntimeError("none")))
     before = set(psutil.Process().children())
     with pytest.raises(SystemExit, match="1"):
         main(["run", "family", "--out", str(tmp_path / "out")])
