@@ -318,6 +318,12 @@ def test_clients_share_batches_but_not_faults(service, models, wait_until):
 SLOW = {"a": np.exp(X[0].repeat(3, 0).repeat(3, 1)), "f": 1, "times": [1], "dt": 1e-5}
 
 
+@pytest.fixture
+def stepping(service, wait_until):
+    """The kernel of a run in time has been compiled, which no cancelling can interrupt."""
+    wait_until(lambda: service.ask("/v1/solve", SLOW | {"dt": 0.5}).status == 200, 180)
+
+
 def slow_solvers_are_busy():
     niced = [
         (p, thread.id)
@@ -334,6 +340,7 @@ def slow_solvers_are_busy():
     return spent() != before
 
 
+@pytest.mark.usefixtures("stepping")
 def test_slow_solves_leave_room_for_small_ones_and_stop_when_their_clients_go(service, wait_until):
     with ExitStack() as stack:
         sent = [stack.enter_context(closing(service.send("/v1/solve", SLOW))) for _ in range(30)]
@@ -347,6 +354,7 @@ def test_slow_solves_leave_room_for_small_ones_and_stop_when_their_clients_go(se
     wait_until(lambda: not slow_solvers_are_busy(), 5)
 
 
+@pytest.mark.usefixtures("stepping")
 def test_overload_gets_503_and_a_stalled_request_or_an_endless_solve_504(service, wait_until):
     with ExitStack() as stack:
         endless = stack.enter_context(closing(service.send("/v1/solve", SLOW)))
