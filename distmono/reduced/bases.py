@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from distmono.core.arrays import needs_gradient
+from distmono.core.devices import CPU
 from distmono.files import tensors
 from distmono.linalg import ALL, Matrix, Rows, take
 from distmono.problems.family_system import FamilySystem
 from distmono.reduced.chart import Chart
+from distmono.reduced.fields import fill_verified
 from distmono.reduced.inner import InnerTree
 from distmono.reduced.router import CostAwareRouter, features
 from distmono.reduced.weights import Reader, restored_reader
@@ -114,6 +116,8 @@ class ReducedBases(Accelerator):
         points = self.chart.points(weights)
         numbers = self.tree.assign(points.nan_to_num()).where(members, STRANGER)
         found = Leaves(numbers.numpy(), self._guess)
+        if self._shares(system) is not None and system.device.type == "cpu":
+            found = found._replace(fields=partial(self._fields, system))
         if not correct:
             return found
         advice = partial(self._advice, points, numbers) if self.router else None
@@ -125,6 +129,18 @@ class ReducedBases(Accelerator):
             inner = self.inner.get(number, block.device)
             return basis.expand(inner.answer(block.matrix.parts[0], shares, rtol, field=True).y)
         return basis.correct(block.matrix, self.weights_of(block)[0].to(block.device), block.f)
+
+    def _fields(self, system: System, rtol: float, u: Tensor) -> Tensor:
+        assert isinstance(system, FamilySystem)
+        residual = torch.full((len(system),), torch.inf, dtype=torch.float64)
+        for number, rows in self.grouped(system.matrix.weights):
+            if self.facts[number].inner_ranks:
+                inner, basis = self.inner.get(number, CPU), self.bases.get(number, CPU)
+                fill_verified(u, residual, system, torch.arange(len(u))[rows], inner, basis, rtol)
+        # Such a sample has many solutions, and only a solve on the mesh picks the usual one.
+        if (floating := system.matrix.floats_more()) is not None:
+            residual[torch.from_numpy(floating)] = torch.inf
+        return residual
 
     def _shares(self, system: System) -> Tensor | None:
         """The weights of the loads, if the system has just the loads and outputs of training."""

@@ -39,12 +39,15 @@ class Leaves(NamedTuple):
         guess: `guess(leaf, system, rtol)` returns initial guesses for a block of one leaf.
         offers: `offers(leaf, samples)` returns a leaf's methods, priced for that many samples.
         advice: A trained router that makes the first choice at a leaf, if there is one.
+        fields: `fields(rtol, u)` writes into `u` the fields that the leaves can verify at once, and
+            returns their residuals. Any other sample's is infinite.
     """
 
     of_samples: np.ndarray
     guess: Callable[[int, System, float], Tensor] | None = None
     offers: Callable[[int, int], list[Offer]] | None = None
     advice: Advice | None = None
+    fields: Callable[[float, Tensor], Tensor] | None = None
 
 
 class Experience(NamedTuple):

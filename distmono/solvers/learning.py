@@ -16,19 +16,17 @@ from distmono.linalg import Affine, Matrix, Sparse, take
 from distmono.solvers import offers
 from distmono.solvers.attempts import Attempts
 from distmono.solvers.batch import Assistance
+from distmono.solvers.begun import ONLINE, Begun
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.method import Method
 from distmono.solvers.offers import Offer
-from distmono.solvers.outputs import Verified
+from distmono.solvers.outputs import Verified, verified_record
 from distmono.solvers.projection.estimator import Estimator, InverseOf, Invert, fit_estimator
 from distmono.solvers.projection.hierarchy import is_compiled
 from distmono.solvers.projection.listed import as_family
 from distmono.solvers.projection.online import Glance, OnlineBasis, Query, Reply
 from distmono.solvers.projection.outlook import FEWEST_SYSTEMS
 from distmono.solvers.system import System
-
-ONLINE = "online"
-"""What `Solution.method` calls the basis that a solve has learned."""
 
 FEWEST_BESIDE_A_MODEL = 512
 """A smaller batch is left to a model that helps it at all."""
@@ -85,11 +83,21 @@ class Knowledge:
                 self._prices[key] = found
             return found
 
-    def fields(self, system: System, rtol: float, u: Tensor, inverse: InverseOf) -> Reply | None:
-        """Write into `u` the fields that a basis gives, or return None if none is worth trying.
+    def fields(
+        self, system: System, assistance: Assistance, rtol: float, u: Tensor, inverse: InverseOf
+    ) -> Begun | None:
+        """Write into `u` the fields that a learned basis gives, or return None if none pays."""
+        if not leaves_room_to_learn(assistance, system, rtol):
+            return None
+        reply = self._fields(system, rtol, u, inverse)
+        # A model's guesses and correctors are worth more than a basis that serves few.
+        if reply is None or (assistance.leaves and reply.converged.mean() < 0.5):
+            return None
+        record = verified_record(torch.from_numpy(reply.residual), np.full(len(u), ONLINE))
+        return Begun(record, reply.converged, reply.answered)
 
-        A list of matrices is only guessed at, since its terms are not known to be exact.
-        """
+    def _fields(self, system: System, rtol: float, u: Tensor, inverse: InverseOf) -> Reply | None:
+        """A list of matrices is only guessed at, since its terms are not known to be exact."""
         if (
             isinstance(system.matrix, Sparse)
             and is_compiled(system.device)

@@ -16,8 +16,9 @@ from torch import Tensor
 from distmono.core.arrays import Array
 from distmono.core.errors import InputError
 from distmono.solvers import accuracy, outputs
+from distmono.solvers.begun import ONLINE
 from distmono.solvers.correctors.shared_factors import LANES
-from distmono.solvers.learning import ONLINE, Knowledge
+from distmono.solvers.learning import Knowledge
 from distmono.solvers.solution import CONVERGED, Origin, Solution
 from distmono.solvers.system import System
 

@@ -10,21 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distmono.core.arrays import Array, as_numpy
+from distmono.core.arrays import Array
 from distmono.core.devices import Device
 from distmono.core.errors import ConvergenceWarning
 from distmono.linalg import ALL, Rows
 from distmono.solvers import accuracy, adjoint, loans, offers, outputs, placement
 from distmono.solvers.batch import Assistance, Batch
+from distmono.solvers.begun import Begun, at_the_leaves, from_answers
 from distmono.solvers.first_try import KeptFactors
-from distmono.solvers.greedy import STRANGER, Leaves
+from distmono.solvers.greedy import Leaves
 from distmono.solvers.inverse import inverse_operator
-from distmono.solvers.learning import FEWEST_BESIDE_A_MODEL, ONLINE, Knowledge, leaves_room_to_learn
+from distmono.solvers.learning import (
+    FEWEST_BESIDE_A_MODEL,
+    Knowledge,
+    leaves_room_to_learn,
+)
 from distmono.solvers.method import Method, Run, for_unfinished
 from distmono.solvers.next_system import at_once, next_system
 from distmono.solvers.offers import Offer
 from distmono.solvers.projection.estimator import Invert
-from distmono.solvers.projection.online import Reply
 from distmono.solvers.request import (
     Learned,
     Request,
@@ -183,15 +187,16 @@ class Solver:
         system.check_steady()
         with torch.no_grad():
             whole, u = system.blank()
-            assistance, reply = self._assistance(system, start, request.rtol), None
-            if self._is_free(request) and leaves_room_to_learn(assistance, system, request.rtol):
-                reply = self.knowledge.fields(system, request.rtol, u, self._inverse_alike)
-            if reply and assistance.leaves and reply.converged.mean() < 0.5:
-                reply = None  # The model's guesses and correctors are worth more than this basis.
-            if reply is None:
+            assistance = self._assistance(system, start, request.rtol)
+            begun = None
+            if self._is_free(request) and start is None:
+                begun = at_the_leaves(u, assistance, request.rtol) or self.knowledge.fields(
+                    system, assistance, request.rtol, u, self._inverse_alike
+                )
+            if begun is None:
                 record = self._fill(u, system, assistance, request)
             else:
-                record = self._finished(u, system, reply, request)
+                record = self._finished(u, system, begun, request)
         if system.needs_gradient:
             solved = self.differentiable(system, u, request.rtol)
             whole, u = system.blank()
@@ -234,24 +239,21 @@ class Solver:
         return other.invert
 
     def _finished(
-        self, u: Tensor, system: System, reply: Reply, request: Request
+        self, u: Tensor, system: System, begun: Begun, request: Request
     ) -> dict[str, Any]:
-        """Let the router finish what a learned basis left in `u`, and return the whole record."""
-        record = outputs.verified_record(torch.from_numpy(reply.residual), np.full(len(u), ONLINE))
-        if reply.converged.all():
-            return record
-        rest = torch.from_numpy(np.flatnonzero(~reply.converged))
-        part, guessed = system.select(rest).renumbered(), reply.answered[as_numpy(rest)]
-        own = u if len(rest) == len(u) else u[rest]
-
-        def guess(leaf: int, block: System, rtol: float) -> Tensor:
-            return own[block.numbers]
-
-        leaves = Leaves(np.where(guessed, 0, STRANGER), guess)
-        new = self._alike(part)._fill(own, part, Assistance(name=ONLINE, leaves=leaves), request)
+        """Let the router finish the samples that a basis has left, and return the whole record."""
+        if begun.converged.all():
+            return begun.record
+        rest = torch.from_numpy(np.flatnonzero(~begun.converged))
+        part, own = system.select(rest).renumbered(), u if len(rest) == len(u) else u[rest]
+        if begun.answered is None:
+            assistance = self._assistance(part, None, request.rtol)
+        else:
+            assistance = from_answers(begun.answered[~begun.converged], own)
+        new = self._alike(part)._fill(own, part, assistance, request)
         if own is not u:
             u[rest] = own
-        return outputs.merged_records(record, rest, new)
+        return outputs.merged_records(begun.record, rest, new)
 
     def differentiable(self, system: System, u: Tensor, rtol: float) -> Tensor:
         """Attach adjoint gradients to `u`, which solves `system` with this solver's matrices."""

@@ -239,3 +239,21 @@ def test_parameters_are_matched_by_name():
     squares = dm.Family([OUTSIDE, INSIDE], LOAD, parameters=MODULI, formulas=["a**2", "b"])
     with pytest.raises(dm.InputError, match="could be weights or parameters"):
         squares.weights_for(np.ones((3, 2)))
+
+
+@pytest.mark.parametrize("make", FAMILIES)
+def test_fields_from_the_leaves_are_confirmed_on_the_mesh(make):
+    model = pickle.loads(pickle.dumps(model_of(make)))
+    system = model.problem.system(drawn(model.problem, 100))
+    u = torch.empty_like(system.f)
+    leaves = model.accelerators[0].leaves(system, False)
+    residual = leaves.fields(RTOL, u)
+    assert not Attempts(system, RTOL, guess=u).unfinished().any()
+    true = system.residual(u).norm(dim=1) / system.f.norm(dim=1)
+    np.testing.assert_allclose(residual, true, rtol=1e-6, atol=1e-14)
+
+    model.accelerators[0].bases.get(0, CPU).vectors.mul_(1.01)
+    assert leaves.fields(RTOL, u).isinf().all()
+    solution = dm.solve(system, rtol=RTOL, model=model, method="learned")
+    assert solution.converged.all()
+    assert solution.steps.all()
