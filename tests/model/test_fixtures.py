@@ -119,3 +119,20 @@ def test_a_released_model_of_plain_vectors_opens_whole(saved_again, tmp_path):
     assert model.mono.target.space.points == Entries((3,))
     for name, values in model.answer({"p": then["p"], "s": then["s"]}).arrays().items():
         np.testing.assert_allclose(values, then[name], rtol=1e-4)
+
+
+def test_a_model_with_outputs_leaves_inside_a_basis_and_time_opens_whole():
+    folder = FIXTURES / "version-4"
+    model, then = dm.load(folder / "model"), dict(np.load(folder / "answers.npz"))
+    answer = model.answer(then, field=False)
+    np.testing.assert_allclose(answer.y, then["y"], rtol=1e-9)
+    np.testing.assert_allclose(answer.error, then["error"], rtol=1e-3)
+    assert answer.leaf.tolist() == then["leaf"].tolist()
+
+    system, options = model.problem.system(then), {"rtol": 1e-4, "model": model, "field": False}
+    solution = dm.solve(system, **options)
+    np.testing.assert_allclose(solution.outputs, then["outputs"], rtol=1e-9)
+    assert solution.method.tolist() == then["method"].tolist()
+    runs = dm.evolve(system, 0, [0.05, 0.1], dt=0.01, **options)
+    np.testing.assert_allclose(runs.outputs, then["runs"], rtol=1e-9)
+    assert runs.method.tolist() == then["run_method"].tolist()
