@@ -20,7 +20,7 @@ from distmono.files import tensors
 from distmono.linalg import ALL, Matrix, Rows, take
 from distmono.problems.family_system import FamilySystem
 from distmono.reduced.chart import Chart
-from distmono.reduced.fields import fill_verified
+from distmono.reduced.fields import FieldSource
 from distmono.reduced.inner import InnerTree
 from distmono.reduced.router import CostAwareRouter, features
 from distmono.reduced.weights import Reader, restored_reader
@@ -126,7 +126,7 @@ class ReducedBases(Accelerator):
     def _guess(self, number: int, block: System, rtol: float) -> Tensor:
         basis = self.bases.get(number, block.device)
         if self.facts[number].inner_ranks and (shares := self._shares(block)) is not None:
-            inner = self.inner.get(number, block.device)
+            inner = self.inner.get(number, block.device).for_fields
             return basis.expand(inner.answer(block.matrix.parts[0], shares, rtol, field=True).y)
         return basis.correct(block.matrix, self.weights_of(block)[0].to(block.device), block.f)
 
@@ -136,7 +136,8 @@ class ReducedBases(Accelerator):
         for number, rows in self.grouped(system.matrix.weights):
             if self.facts[number].inner_ranks:
                 inner, basis = self.inner.get(number, CPU), self.bases.get(number, CPU)
-                fill_verified(u, residual, system, torch.arange(len(u))[rows], inner, basis, rtol)
+                source = FieldSource(inner.for_fields, basis, keeps=self.bases.memory is None)
+                source.fill(u, residual, system, torch.arange(len(u))[rows], rtol)
         # Such a sample has many solutions, and only a solve on the mesh picks the usual one.
         if (floating := system.matrix.floats_more()) is not None:
             residual[torch.from_numpy(floating)] = torch.inf

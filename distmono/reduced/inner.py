@@ -18,13 +18,17 @@ from distmono.solvers.projection.reduced_model import ReducedModel
 from distmono.solvers.projection.residuals import Yardstick
 from distmono.trees import Tree
 
+FIELD_DEPTH = 2
+"""Whole fields are answered no deeper, so that many samples share each node's vectors."""
+
 
 @dataclass(frozen=True, eq=False)
 class InnerTree:
     """A tree whose root's model spans a `Basis`, and whose leaves' models lie inside it.
 
     Attributes:
-        models: The model of the root, and of each leaf, by the number of its node.
+        models: By the number of the node: those of the root, of each leaf, and of the nodes at
+            `FIELD_DEPTH`.
         estimator: None if the family has no outputs.
     """
 
@@ -37,6 +41,16 @@ class InnerTree:
     @property
     def root(self) -> ReducedModel:
         return self.models[0]
+
+    @cached_property
+    def for_fields(self) -> "InnerTree":
+        """The same tree down to `FIELD_DEPTH`."""
+        if self.tree.height <= FIELD_DEPTH:
+            return self
+        depths = self.tree.depths()
+        tree, old = self.tree.pruned([n for n, depth in enumerate(depths) if depth < FIELD_DEPTH])
+        models = {node: self.models[old[node]] for node in (0, *tree.leaves)}
+        return InnerTree(self.chart, tree, models, self.yardstick)
 
     def assign(self, weights: Tensor) -> Tensor:
         return self.tree.assign(self.chart.points(weights))
@@ -56,7 +70,8 @@ class InnerTree:
         chart = self.chart.signs, self.chart.middle, self.chart.metric.contiguous()
         signs, middle, metric = map(as_numpy, chart)
         descent = packed.Descent(signs, middle, metric, *self.tree.arrays())
-        return Hierarchy(self.models, self.yardstick, descent)
+        models = {node: self.models[node] for node in (0, *self.tree.leaves)}
+        return Hierarchy(models, self.yardstick, descent)
 
     def encoded(self) -> bytes:
         parts = self.chart.tensors() | _under("tree", self.tree.tensors())
@@ -82,13 +97,19 @@ class InnerTree:
         yardstick = Yardstick(**groups["yardstick"])
         models = {
             node: ReducedModel.restore(groups[str(node)], len(yardstick.typical), least_squares)
-            for node in (0, *tree.leaves)
+            for node in kept_nodes(tree)
         }
         estimator = None
         if own := groups.get("estimator"):
             equations = Projected(own["matrices"], own["loads"], least_squares)
             estimator = Estimator(equations, own["outputs"])
         return cls(chart, tree, models, yardstick, estimator)
+
+
+def kept_nodes(tree: Tree) -> list[int]:
+    """The nodes whose models an `InnerTree` holds."""
+    middle = (node for node, depth in enumerate(tree.depths()) if depth == FIELD_DEPTH)
+    return sorted({0, *middle, *tree.leaves})
 
 
 def _under(group: str, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:

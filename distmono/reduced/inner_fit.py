@@ -15,7 +15,7 @@ from distmono.core.arrays import norm, ratio
 from distmono.core.devices import CPU
 from distmono.core.errors import ConvergenceWarning
 from distmono.reduced.chart import Chart
-from distmono.reduced.inner import InnerTree
+from distmono.reduced.inner import InnerTree, kept_nodes
 from distmono.reduced.samples import Samples
 from distmono.solvers.projection import costs
 from distmono.solvers.projection.basis import Basis
@@ -127,9 +127,10 @@ class _Splitting:
         tree, old = tree.pruned(splits)
         if not tree.height:
             return unsplit
-        models = {leaf: nodes[old[leaf]].model for leaf in tree.leaves}
-        ranks, cost = [one.rank for one in models.values()], sum(losses[old[n]] for n in models)
-        inner = InnerTree(fit.chart, tree, {0: root} | models, self.alone.yardstick)
+        models = {node: nodes[old[node]].model for node in kept_nodes(tree)} | {0: root}
+        ranks = [models[leaf].rank for leaf in tree.leaves]
+        cost = sum(losses[old[leaf]] for leaf in tree.leaves)
+        inner = InnerTree(fit.chart, tree, models, self.alone.yardstick)
         return inner, InnerFacts(ranks, cost, nodes[0].cost)
 
     def _unsplit(self) -> InnerTree:

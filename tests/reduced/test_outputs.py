@@ -252,7 +252,10 @@ def test_fields_from_the_leaves_are_confirmed_on_the_mesh(make):
     true = system.residual(u).norm(dim=1) / system.f.norm(dim=1)
     np.testing.assert_allclose(residual, true, rtol=1e-6, atol=1e-14)
 
-    model.accelerators[0].bases.get(0, CPU).vectors.mul_(1.01)
+    basis = model.accelerators[0].bases.get(0, CPU)
+    assert basis.subspaces or not model.accelerators[0].inner.get(0, CPU).tree.height
+    for vectors in (basis.vectors, *basis.subspaces.values()):
+        vectors.mul_(1.01)
     assert leaves.fields(RTOL, u).isinf().all()
     solution = dm.solve(system, rtol=RTOL, model=model, method="learned")
     assert solution.converged.all()

@@ -29,6 +29,7 @@ class Basis:
         centre: The matrix at the centre of the systems that it serves, if its factors are worth
             having. They are made when first needed, and go when the basis is dropped from memory.
         scales: If the equations are those of least squares, the scales of the rows, (unknowns,).
+        subspaces: The vectors of some nodes of a tree inside it, once they have been formed.
     """
 
     vectors: Tensor
@@ -36,6 +37,7 @@ class Basis:
     centre: scipy.sparse.csr_array | None = None
     scales: Tensor | None = None
     around_centre: Method = field(init=False)
+    subspaces: dict[int, Tensor] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.around_centre = around(self.centre)
