@@ -56,7 +56,11 @@ class FieldSource:
             for own in blocks.split_evenly(len(places), system.unknowns):
                 some, part = places[own], system.select(rows[places[own]])
                 x = found.y[some] @ coordinates.conj() if node else found.y[some]
-                u[rows[some]] = fields = x @ vectors
+                first, last = int(rows[some[0]]), int(rows[some[-1]])
+                if last + 1 - first == len(some):
+                    fields = torch.mm(x, vectors, out=u[first : last + 1])
+                else:
+                    u[rows[some]] = fields = x @ vectors
                 f = part.f if part.f.stride(0) else part.f[:1]
                 true = part.matrix.measure(part.f, fields)[:, 0] / norm(f)
                 agrees = (true - found.residual[some]).abs() <= _AGREEMENT * rtol
