@@ -116,7 +116,8 @@ class ReducedBases(Accelerator):
         points = self.chart.points(weights)
         numbers = self.tree.assign(points.nan_to_num()).where(members, STRANGER)
         found = Leaves(numbers.numpy(), self._guess)
-        if self._shares(system) is not None and system.device.type == "cpu":
+        verifies = any(facts.inner_ranks for facts in self.facts)
+        if verifies and self._shares(system) is not None and system.device.type == "cpu":
             found = found._replace(fields=partial(self._fields, system))
         if not correct:
             return found

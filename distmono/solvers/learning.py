@@ -193,7 +193,7 @@ def leaves_room_to_learn(assistance: Assistance, system: System, rtol: float) ->
         return False
     if leaves is None:
         return True
-    if leaves.guess is None or system.shares is None or len(system) < FEWEST_BESIDE_A_MODEL:
+    if leaves.guess is None or leaves.fields is None or len(system) < FEWEST_BESIDE_A_MODEL:
         return False
     leaf = int(leaves.of_samples[0])
     rows = np.flatnonzero(leaves.of_samples == leaf)
