@@ -108,7 +108,11 @@ def _exchanges(
 
 @dataclass(frozen=True, eq=False)
 class _LocalRegression:
-    """A quadratic regression of `y` at some `points` on a stencil of `x` round each."""
+    """A quadratic regression of the output at a point on a stencil of the input round it.
+
+    `x`, `y` and `points` are of other samples than it was fitted to, so that the data as given has
+    no advantage over its images. Other points would not do where a field is constant in pieces.
+    """
 
     x: Tensor
     y: Tensor
@@ -118,7 +122,7 @@ class _LocalRegression:
     @classmethod
     def of(cls, found: Survey) -> "_LocalRegression | None":
         """Fit it to the survey's samples, if the output is on the input's grid."""
-        x, y = found.x[:_MOST_SAMPLES], found.y[:_MOST_SAMPLES]
+        x, y = found.x[: 2 * _MOST_SAMPLES], found.y[: 2 * _MOST_SAMPLES]
         shape = x.shape[2:]
         shared = found.target.plain is None and y.shape[-len(shape) :] == shape
         if not shared or x.shape[1] * (1 + 2 * len(shape)) > _MOST_STENCIL:
@@ -126,18 +130,18 @@ class _LocalRegression:
         y = y.reshape(*y.shape[:2], -1, *shape)[:, :, -1]  # the last of any times
         generator = torch.Generator().manual_seed(0)
         points = torch.randint(shape.numel(), (len(x), 1, _MOST_POINTS), generator=generator)
-        terms = _products(x, points).flatten(0, 1).double()
+        terms = _products(x[::2], points[::2]).flatten(0, 1).double()
         gram = terms.T @ terms
         gram.diagonal().add_(1e-6 * gram.diagonal().mean())
-        weights = torch.linalg.solve(gram, terms.T @ _at(y, points).flatten(0, 1).double())
-        return cls(x, y, points, weights.float())
+        labels = _at(y[::2], points[::2]).flatten(0, 1).double()
+        weights = torch.linalg.solve(gram, terms.T @ labels)
+        return cls(x[1::2], y[1::2], points[1::2], weights.float())
 
     def predicted(self, x: Tensor) -> Tensor:
-        # Other points than those fitted, so that the data as given has no advantage.
-        return _products(x, self.points.flip(0)) @ self.weights
+        return _products(x, self.points) @ self.weights
 
     def errors(self, predicted: Tensor, y: Tensor) -> Tensor:
-        return (predicted - _at(y, self.points.flip(0))).flatten(1).norm(dim=1)
+        return (predicted - _at(y, self.points)).flatten(1).norm(dim=1)
 
 
 def _at(fields: Tensor, points: Tensor) -> Tensor:
