@@ -20,7 +20,7 @@ from distmono.mixture.inputs import Inputs
 from distmono.mixture.ranges import Ranges
 from distmono.mixture.spectral import MOST_BYTES, SpectralMixture
 from distmono.mixture.stepper import TimeStepper
-from distmono.mixture.symmetry import Symmetries
+from distmono.mixture.symmetry import Frame, Symmetries
 from distmono.networks import Blueprint
 from distmono.trees import Prediction, bounds
 from distmono.trees.cache import read_leaf
@@ -72,10 +72,10 @@ class MoNO:
         _refuse_tracing()
         arranged = self._arranged(x, device)
         encoded = self.source.encode_each(arranged)
-        fields, _ = self.symmetries.align(self.source.joined(encoded))
-        leaf = self.tree.assign(fields)
+        fields, frame = self.symmetries.align(self.source.joined(encoded))
+        leaf, lost = self.tree.assign(fields), self.source.lost(arranged, encoded)
         reach = self.envelopes.reach(self.probe.read(fields), leaf)
-        return leaf, self._unfamiliar(encoded, self.source.lost(arranged, encoded), reach, leaf)
+        return leaf, self._unfamiliar(encoded, frame, lost, reach, leaf)
 
     def answer(
         self,
@@ -144,7 +144,7 @@ class MoNO:
         unfamiliar = error = None
         if judged:
             reach = self.envelopes.reach(self.probe.read(fields), leaves)
-            unfamiliar = self._unfamiliar(encoded, lost, reach, leaves)
+            unfamiliar = self._unfamiliar(encoded, frame, lost, reach, leaves)
             if self.bound is not None:
                 size = self.target.size(y.detach())
                 levels, weights = (devices.resident(part, y.device) for part in self._bound_terms)
@@ -166,9 +166,16 @@ class MoNO:
         return y, devices.moved(leaves, fields.device)
 
     def _unfamiliar(
-        self, encoded: Sequence[Tensor], lost: Tensor | None, reach: Tensor, leaf: Tensor
+        self,
+        encoded: Sequence[Tensor],
+        frame: Frame,
+        lost: Tensor | None,
+        reach: Tensor,
+        leaf: Tensor,
     ) -> Tensor:
         flags = self.envelopes.beyond(reach)
+        if frame.offsets is not None:
+            flags = flags | self.symmetries.are_cut(self.source.joined(encoded), frame.offsets)
         if self.ranges is not None:
             flags = flags | self.ranges.exceeded(self.source, encoded)
         if lost is not None:

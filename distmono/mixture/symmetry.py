@@ -19,18 +19,25 @@ from distmono import backends
 from distmono.core.devices import resident
 from distmono.mixture.channels import ChannelMap, sources_and_signs
 from distmono.mixture.peaks import peak_angles
+from distmono.mixture.slides import Slides, cut_off, offsets_of, slid
 from distmono.networks import Space
 from distmono.networks.precision import tf32
 
 # Magnitudes of a Fourier coefficient. Inputs are scaled to unit spread.
 _FAINT_MODE, _FAINT_MEDIAN_MODE = 2e-3, 3e-2
+# Root mean squares of what a slide cuts off, in the same units: one that matters, and round-off.
+_NOTICEABLE_CUT, _NEGLIGIBLE_CUT = 3e-3, 1e-6
 
 
 class Frame(NamedTuple):
-    """How a batch was aligned: shifted by `angles`, (samples, axes), then moved by `element`."""
+    """How a batch was aligned: shifted by `angles`, slid by `offsets`, then moved by `element`.
+
+    The first two are (samples, axes).
+    """
 
     angles: Tensor | None
     element: Tensor | None
+    offsets: Tensor | None
 
 
 class _Action(NamedTuple):
@@ -72,7 +79,7 @@ class Symmetries:
     An input is shifted by the phases of its lowest Fourier modes, unless one of their coefficients
     is under `faint_mode`; it is then shifted by its peak. If `faint_mode` is None, all inputs are.
     With `by_energy`, the modes and the peak are those of the sum of the channels' squares, which no
-    channel map changes.
+    channel map changes. `shifts` are periodic axes, and `slides` bounded ones.
     """
 
     source: Space
@@ -84,6 +91,7 @@ class Symmetries:
     augments: bool = False
     faint_mode: float | None = _FAINT_MODE
     by_energy: bool = False
+    slides: Slides = ()
 
     @cached_property
     def order(self) -> int:
@@ -91,24 +99,39 @@ class Symmetries:
         return len(self._actions[0].signs) if self.mirrors or self.swaps else 1
 
     def names(self) -> list[str]:
-        held = {"shift": self.shifts, "mirror": self.mirrors, "swap": self.swaps}
+        held = {"shift": self.shifts or self.slides, "mirror": self.mirrors, "swap": self.swaps}
         return [name for name, axes in held.items() if axes]
 
     def align(self, x: Tensor) -> tuple[Tensor, Frame]:
         """Move inputs, (samples, channels, *grid), to standard position; also return the `Frame`.
 
         A shift gives the first channel's lowest Fourier mode a fixed phase, or moves the peak to
-        the origin. Of the mirrors and swaps, it takes the one that best correlates the input with a
-        fixed asymmetric function.
+        the origin. A slide moves the front to the middle. Of the mirrors and swaps, it takes the
+        one that best correlates the input with a fixed asymmetric function.
         """
-        backend, angles, element = backends.for_device(x.device), None, None
+        backend = backends.for_device(x.device)
+        angles = offsets = element = None
         if self.shifts:
             angles = self._angles(self._guide(x))
             x = self._shifted(x, angles)
+        if self.slides:
+            offsets = offsets_of(x, self.slides)
+            x = slid(x, offsets, self.slides)
         if self.order > 1:
             element = backend.likest(x.flatten(1), resident(self.lopsided, x.device))
             x = self._actions[0](x, element)
-        return x, Frame(angles, element)
+        return x, Frame(angles, element, offsets)
+
+    def are_cut(self, x: Tensor, offsets: Tensor) -> Tensor:
+        """Which inputs lose something beyond the ends when they slide by `offsets`."""
+        return cut_off(x.detach(), offsets, self.slides) > _NOTICEABLE_CUT
+
+    def keep_whole(self, x: Tensor, y: Tensor) -> bool:
+        """Whether aligning these pairs loses nothing. No held-out error would show such a loss."""
+        if not self.slides:
+            return True
+        offsets, sides = offsets_of(x, self.slides), [x, y] if self.moves_output else [x]
+        return all(cut_off(one, offsets, self.slides).mean() < _NEGLIGIBLE_CUT for one in sides)
 
     def suited_to(self, x: Tensor) -> "Symmetries":
         """A copy that shifts every input by its peak, if a lowest mode is faint in half of `x`."""
@@ -142,12 +165,16 @@ class Symmetries:
         """Transform the outputs `y` to match inputs that `align` moved by `frame`."""
         if frame.angles is not None and self.moves_output:
             y = self._shifted(y, frame.angles)
+        if frame.offsets is not None and self.moves_output:
+            y = slid(y, frame.offsets, self.slides)
         return y if frame.element is None else self._actions[1](y, frame.element)
 
     def undo(self, y: Tensor, frame: Frame) -> Tensor:
         """The inverse of `follow`."""
         if frame.element is not None:
             y = self._undoing(y, frame.element)
+        if frame.offsets is not None and self.moves_output:
+            y = slid(y, -frame.offsets, self.slides)
         if frame.angles is not None and self.moves_output:
             y = self._shifted(y, -frame.angles)
         return y
@@ -246,7 +273,8 @@ class Symmetries:
         return values.flip(axis).roll(1 if first_stays else 0, axis)
 
     def describe(self) -> dict[str, Any]:
-        lists = {name: [list(v) for v in getattr(self, name)] for name in ("mirrors", "swaps")}
+        listed = "mirrors", "swaps", "slides"
+        lists = {name: [list(entry) for entry in getattr(self, name)] for name in listed}
         flags = {name: getattr(self, name) for name in ("moves_output", "augments", "by_energy")}
         return flags | {"shifts": list(self.shifts), "faint_mode": self.faint_mode} | lists
 

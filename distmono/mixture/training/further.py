@@ -14,8 +14,9 @@ from torch import Tensor
 from distmono import files
 from distmono.core.devices import CPU
 from distmono.core.errors import InputError
-from distmono.mixture import Experts, MoNO
+from distmono.mixture import Experts, MoNO, Symmetries
 from distmono.mixture.ranges import Ranges
+from distmono.mixture.slides import offsets_of
 from distmono.mixture.training.budget import Budget
 from distmono.mixture.training.horizon import as_stepper
 from distmono.mixture.training.node import Evidence, NodeFit, stage_fits
@@ -121,10 +122,22 @@ def _sorted_by_leaf(
 
 def _ranges(mono: MoNO, pairs: Pairs, settings: MixtureSettings) -> Ranges:
     def of(rows: range) -> Ranges:
-        inputs = pairs.read(rows, mono.source, mono.target)[0]
+        inputs, y = pairs.read(rows, mono.source, mono.target)
+        if mono.symmetries.slides:
+            _require_whole(mono.symmetries, mono.source.encode(inputs), mono.target.encode(y))
         return Ranges.around(mono.source, mono.source.encode_each(inputs))
 
     return reduce(Ranges.joined, map(of, pairs.spans(block_bytes(settings))))
+
+
+def _require_whole(symmetries: Symmetries, x: Tensor, y: Tensor) -> None:
+    offsets = offsets_of(x, symmetries.slides)
+    sides = [x, y] if symmetries.moves_output else [x]
+    if any(symmetries.are_cut(fields, offsets).any() for fields in sides):
+        raise InputError(
+            "this model shifts each front to the middle, which would cut off part of the new "
+            "samples; fit a new model to the old and the new together"
+        )
 
 
 def _fit(mono: MoNO, leaf: int, counts: Tensor, settings: MixtureSettings, work: str) -> NodeFit:

@@ -21,6 +21,7 @@ from distmono.core.grid import Grid
 from distmono.mixture import MoNO, Symmetries
 from distmono.mixture.channels import in_words
 from distmono.mixture.evidence import FEWEST, beats
+from distmono.mixture.slides import front_offsets
 from distmono.mixture.training.actions import channel_maps
 from distmono.mixture.training.roles import TRAINING, VALIDATION
 from distmono.mixture.training.survey import Survey
@@ -33,8 +34,12 @@ _FRAME_SHARE = 0.03
 _LEAST_GAIN = 0.05
 _NEGLIGIBLE = 1e-3
 _LEAST_MOVED = 0.05  # the share of the inputs that alignment must move by a new symmetry
+_FEWEST_POINTS = 8  # along an axis that slides
 _NEEDS = {
-    "shift": "a periodic axis that the input and the output share, and no mask",
+    "shift": (
+        "an axis that the input and the output share, and no mask; if it is not periodic, a front "
+        "at varied places, which stays clear of both ends"
+    ),
     "mirror": "an axis that the input and the output share, and masks with that symmetry",
     "swap": "two equal axes that the input and the output share, and masks with that symmetry",
 }
@@ -82,7 +87,7 @@ def guessed(found: Survey) -> Symmetries | None:
     kept = verified(found, list(_NEEDS), demanded=False, guessing=True)[0]
     if not kept.names():
         return None
-    none = replace(kept, shifts=(), mirrors=(), swaps=())
+    none = replace(kept, shifts=(), slides=(), mirrors=(), swaps=())
     # The gain is plainest when few samples teach the regression and many judge it.
     role = torch.full((min(len(found.role), _MOST_SAMPLES),), VALIDATION)
     role[: len(role) // 6] = TRAINING
@@ -135,18 +140,39 @@ def _places(found: Survey, name: str, kept: Symmetries) -> list[tuple[int, ...]]
     shared = range(-min(grid.ndim for grid in grids), 0)
     axes = [axis for axis in shared if length(grids[0], axis) == length(grids[-1], axis)]
     if name == "shift":
-        return [(axis,) for axis in axes if grids[0].periodic[axis] and not masks]
+        free = [] if masks else axes
+        return [(a,) for a in free if grids[0].periodic[a] or _can_slide(found, kept, a)]
     if name == "mirror":
         return [(a,) for a in axes if all(torch.equal(m, kept.mirrored(m, a)) for m in masks)]
+    moving = [*kept.shifts, *(axis for axis, *_ in kept.slides)]
     return [
         (a, b)
         for a, b in combinations(axes, 2)
         if all(
             grid.shape[a] == grid.shape[b] and length(grid, a) == length(grid, b) for grid in grids
         )
-        and (a in kept.shifts) == (b in kept.shifts)
+        and (a in moving) == (b in moving)
         and all(torch.equal(mask, mask.transpose(a, b)) for mask in masks)
     ]
+
+
+def _can_slide(found: Survey, kept: Symmetries, axis: int) -> bool:
+    """Whether the inputs' fronts lie at varied places along `axis`, and a slide loses nothing."""
+    points = found.x.shape[axis]
+    if points < _FEWEST_POINTS or (kept.moves_output and found.y.shape[axis] != points):
+        return False
+    x, y = found.x[:_MOST_SAMPLES], found.y[:_MOST_SAMPLES]
+    if front_offsets(x, axis).float().std() < 1:
+        return False
+    # Most data fails on a few samples, and need not be copied whole.
+    sliding = _sliding(x, kept, axis)
+    return sliding.keep_whole(x, y) and _sliding(found.x, kept, axis).keep_whole(found.x, found.y)
+
+
+def _sliding(x: Tensor, kept: Symmetries, axis: int) -> Symmetries:
+    """`kept` with a slide along `axis`, by as far as centres any of the inputs `x`."""
+    offsets = front_offsets(x, axis)
+    return replace(kept, slides=[*kept.slides, (axis, int(offsets.min()), int(offsets.max()))])
 
 
 def _candidates(
@@ -157,7 +183,11 @@ def _candidates(
     A mirror or a swap may have several candidates, which differ in that.
     """
     if name == "shift":
-        yield replace(kept, shifts=[*kept.shifts, *place]), ""
+        (axis,) = place
+        if kept.source.grid.periodic[axis]:
+            yield replace(kept, shifts=[*kept.shifts, axis]), ""
+        else:
+            yield _sliding(found.x, kept, axis), ""
         return
     move = partial(kept.mirrored, axis=place[0])
     if name == "swap":
@@ -208,9 +238,12 @@ def _errors(
     y = next(loss.images(symmetries.follow(found.y[rows], frame)))
     sizes, kernel = label_sizes(y[count:].norm(dim=1)), _kernel(x, count)
     alike: Tensor | float = 0.0
-    if axis is not None and frame.angles is not None:
+    if axis in symmetries.shifts and frame.angles is not None:
         angles = frame.angles[:, symmetries.shifts.index(axis)].double()
         alike = ((angles[:, None] - angles[:count]).cos() - 1).exp()
+    elif axis is not None and frame.offsets is not None:
+        offsets = frame.offsets[:, -1].double()  # The slide on test is the last.
+        alike = (-((offsets[:, None] - offsets[:count]) / offsets.std()).square() / 2).exp()
     elif frame.element is not None:
         alike = (frame.element[:, None] == frame.element[:count]).double()
     aligned, told = (

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from operator import call
 from typing import Any, NamedTuple
 
@@ -43,10 +43,10 @@ class Entrant(NamedTuple):
     """A kind and size of expert that competes in the trials.
 
     It wins if its error is under `margin` times the best so far, which pays for its greater cost.
-    If the first entrant's error is largely what its basis misses, `cramped_margin` is enough.
-    It is not tried if the best error is already under `needless`. `schedule` overrides fields of
-    the training schedule for its trial. An entrant with an empty one would learn too little in a
-    trial, so it wins if a smaller one of its kind has won.
+    It is not tried if the best error is already under `needless`. One that is `for_cramped` is
+    tried only if the first entrant's error is largely what its basis misses. `schedule` overrides
+    fields of the training schedule for its trial. An entrant with an empty one would learn too
+    little in a trial, so it wins if a smaller one of its kind has won.
     """
 
     name: str
@@ -55,15 +55,17 @@ class Entrant(NamedTuple):
     schedule: Mapping[str, Any]
     margin: float
     needless: float = 0.0
-    cramped_margin: float = 0.0
+    for_cramped: bool = False
 
 
 _SMALL = {"rank": 20, "output_rank": 16, "width": 52}
+_WIDE = {"rank": 20, "output_rank": 64, "width": 64}
 _LARGE = {"rank": 64, "output_rank": 64, "width": 128}
 _BRISK = {"steps": 500, "batch_size": 4, "learning_rate": 6e-3}
 ENTRANTS = (
     Entrant("small coefficient", "coefficient", _SMALL, {"steps": 300}, 1),
-    Entrant("large coefficient", "coefficient", _LARGE, {"steps": 300}, 0.5, 0.005, 0.8),
+    Entrant("wide coefficient", "coefficient", _WIDE, {"steps": 300}, 0.9, 0.005, True),
+    Entrant("large coefficient", "coefficient", _LARGE, {"steps": 300}, 0.5, 0.005),
     Entrant("small cycle", "cycle", {"width": 16, "cycles": 1}, _BRISK, 0.9, 0.01),
     Entrant("large cycle", "cycle", {}, {}, 1, 0.005),
 )
@@ -102,8 +104,11 @@ def choose_expert(
     def is_worth_trying(entrant: Entrant) -> bool:
         hopeless = math.isfinite(best) and errors[INTERPOLANT.name] < _HOPELESS * best
         suits = entrant.kind != "cycle" or _suits_a_cycle(found)
-        return suits and not (few or hopeless or best <= entrant.needless)
+        if few or hopeless or best <= entrant.needless:
+            return False
+        return suits and (not entrant.for_cramped or missed() > _CRAMPED * best)
 
+    missed = cache(partial(_missed_by_bases, fits, leaves))
     winner, watch = ENTRANTS[0], Stopwatch()
     best = errors[winner.name] = trial_of(winner)()
     others = [one for one in ENTRANTS[1:] if one.schedule and is_worth_trying(one)]
@@ -112,10 +117,8 @@ def choose_expert(
     for entrant in filter(is_worth_trying, ENTRANTS[1:]):
         if entrant.schedule:
             errors[entrant.name] = next(error for one, error in results if one is entrant)
-            error, margin = errors[entrant.name], entrant.margin
-            if entrant.cramped_margin and _missed_by_bases(fits, leaves) > _CRAMPED * best:
-                margin = entrant.cramped_margin
-            if error < margin * best:
+            error = errors[entrant.name]
+            if error < entrant.margin * best:
                 winner = entrant
             if error < max(entrant.margin, _CLEARLY) * best:
                 best = error
