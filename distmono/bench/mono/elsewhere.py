@@ -64,7 +64,7 @@ STUDIES: dict[str, Study] = {
     "navier-stokes": Unannounced(NavierStokes(), 600, tested=200),
     "shock-tubes": Unannounced(ShockTubes(), 16000),
     "viscosity": Study(
-        Burgers(Grid(128, "periodic"), viscosity=0.02), 16000, settings={"symmetries": ["shift"]}
+        Burgers(Grid(128, "periodic"), viscosity=0.008), 16000, settings={"symmetries": ["shift"]}
     ),
 }
 
