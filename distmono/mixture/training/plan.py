@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from distmono import files
+from distmono.core.threads import threads
 from distmono.mixture import Symmetries
 from distmono.mixture.training.node import NodeFit
 from distmono.mixture.training.pairs import Pairs
@@ -102,6 +103,7 @@ class Preparation:
         return tree, fits
 
 
+@threads(1)  # Threads would wait for each other on the cores where workers are starting.
 def _grow(space: Space, sample: Tensor, settings: MixtureSettings, smallest: int) -> Tree:
     tree = grow(
         space, sample, settings.leaves, settings.valency, settings.height, smallest, settings.seed

@@ -10,6 +10,7 @@ import torch
 from distmono import files
 from distmono.core.errors import InputError
 from distmono.core.grid import Grid
+from distmono.core.threads import threads
 from distmono.mixture import Experts, MoNO, Symmetries
 from distmono.mixture.evidence import beats
 from distmono.mixture.training import invariance
@@ -186,6 +187,7 @@ def _first_blueprint(found: Survey, settings: MixtureSettings) -> Blueprint:
     return blueprint
 
 
+@threads(1)  # Threads would wait for each other on the cores where workers are starting.
 def _chosen_symmetries(
     found: Survey, settings: MixtureSettings, declared: Sequence[str]
 ) -> tuple[Symmetries, bool, list[str]]:
