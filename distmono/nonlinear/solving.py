@@ -75,7 +75,10 @@ def solve_all(
     pieces: dict[str, np.ndarray] = {}
     while done < len(table):
         rows = order[done : max(_PIECE, _GROWTH * done)]
-        parts = ordering.compact_pieces(points[rows], -(-len(rows) // _PIECE))
+        count = math.ceil(len(rows) / _PIECE)
+        if count > 1:  # An even number, so that the last piece does not run alone.
+            count += count % 2
+        parts = ordering.compact_pieces(points[rows], count)
         new = {files.join(folder, f"{rows[part[0]]}.npz"): rows[part] for part in parts}
         missing = [(file, table[own]) for file, own in new.items() if not files.exists(file)]
         solver = _PieceSolver(equations, rtol, found.primer if found else None)
