@@ -43,7 +43,6 @@ _TRACED = 128  # systems whose residuals are drawn
 def section(
     report: Report,
     rows: Table,
-    model: Model,
     bases: ReducedBases,
     problem: Any,
     count: int,
@@ -96,8 +95,6 @@ def section(
     summary.append(f"whole fields to {rtol:.0e}: {', '.join(shares)}")
     if traced is not None:
         report.figure(_histories(traced), "Residuals of the systems that took further steps")
-    if model.reduced:
-        summary += _predictions(report, rows, model, problem.sample(count, TEST_SEED))
     return summary
 
 
@@ -126,8 +123,8 @@ def _colour(method: str) -> str:
     return _METHODS.get(method, (method, _OTHER))[1]
 
 
-def _predictions(report: Report, rows: Table, model: Model, unseen: Any) -> list[str]:
-    errors = evaluate(model, unseen)
+def predictions(report: Report, rows: Table, model: Model, family: Family, count: int) -> list[str]:
+    errors = evaluate(model, family.sample(count, TEST_SEED))
     del errors["by_leaf"]
     summary = (
         f"predict: median relative error {errors['median_error']:.1e} and worst "

@@ -43,8 +43,11 @@ class Report:
 
     def __init__(self, title: str) -> None:
         self._title = html.escape(title)
-        self._parts = [f"<h1>{self._title}</h1>"]
-        self.text(f"Written on {platform.system()} {platform.machine()}, {os.cpu_count()} cores.")
+        self._parts: list[str] = []
+
+    def extend(self, other: "Report") -> None:
+        """Add all that another page has under its title."""
+        self._parts += other._parts
 
     def heading(self, text: str) -> None:
         self._parts.append(f"<h2>{html.escape(text)}</h2>")
@@ -86,7 +89,9 @@ class Report:
         writer.writeheader()
         writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
         files.write_bytes(files.join(folder, RESULTS), table.getvalue().encode())
+        machine = html.escape(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
         page = f"{_HEAD}<title>{self._title}</title><style>{_STYLE}</style>"
+        page += f"<h1>{self._title}{_SIGNATURE}{machine}.</p>\n"
         files.write_bytes(files.join(folder, PAGE), (page + "\n".join(self._parts)).encode())
 
 

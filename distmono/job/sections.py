@@ -1,6 +1,6 @@
 """The parts of a job's report. Each adds to the page and to `rows`, and returns its summary."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,23 @@ from distmono.work.runner import Runner
 
 _RTOL = 1e-8
 
+Section = Callable[[Report, Table], list[str]]
+
+
+def add_all(report: Report, rows: Table, parts: Sequence[Section], runner: Runner) -> list[str]:
+    """Add `parts` in their order. They are made side by side, as tasks."""
+    summary: list[str] = []
+    for page, own_rows, sentences in runner.map("Testing for the report", _made, parts):
+        report.extend(page)
+        rows += own_rows
+        summary += sentences
+    return summary
+
+
+def _made(section: Section) -> tuple[Report, Table, list[str]]:
+    page, rows = Report(""), Table()
+    return page, rows, section(page, rows)
+
 
 def failures(report: Report, rows: Table, failed: Table) -> list[str]:
     if not failed:
@@ -33,7 +50,10 @@ def failures(report: Report, rows: Table, failed: Table) -> list[str]:
     return [f"{summary}; see failures.json"]
 
 
-def predictions(report: Report, rows: Table, model: Model, unseen: Mapping[str, Any]) -> list[str]:
+def predictions(
+    report: Report, rows: Table, model: Model, draw: Callable[[], Mapping[str, Any]]
+) -> list[str]:
+    unseen = draw()
     info, errors = model.info(), evaluate(model, unseen)
     by_leaf, by_channel, by_step = (errors.pop(f"by_{k}", []) for k in ("leaf", "channel", "step"))
     leaves = f"{info['leaves']} {'leaf' if info['leaves'] == 1 else 'leaves'}"

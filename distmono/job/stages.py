@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from distmono import files
@@ -99,28 +100,33 @@ def run(config: Config, out: str, runner: Runner) -> list[str]:
         for device in dict.fromkeys(["cpu", devices.wanted()]):
             if device == "cpu" or (device != "auto" and devices.has_gpus()):
                 with devices.using(device):
-                    model = model.judged(validation, sorted(tolerances, reverse=True))
+                    model = model.judged(validation, sorted(tolerances, reverse=True), runner)
     saved = files.join(out, folder.MODEL)
     model.save(saved, overwrite=True)
 
     report = Report(title(config.problem.name, grid_of(problem)) if config.problem else source.name)
     summary: list[str] = []
     rows: Table = []
+    parts: list[sections.Section] = []
     if config.sweep and config.coarse:
         rtol, file = config.coarse.rtol, files.join(out, sweep.FILE)
         swept = sweep.run(config.sweep, problem, rtol, saved, file, runner)
-        summary += response.section(report, rows, model, config.sweep, swept, rtol)
+        parts.append(
+            partial(response.section, model=model, settings=config.sweep, swept=swept, rtol=rtol)
+        )
+    if mono:
+        summary += sections.failures(report, rows, source.failures)
+        parts.append(partial(sections.predictions, model=model, draw=source.unseen))
+    if coarse and config.coarse:
+        is_drawn = config.sweep is not None and config.sweep.points is not None
+        described = partial(leaves.section, bases=coarse, problem=tested, count=systems)
+        parts.append(partial(described, rtol=config.coarse.rtol, pictures=not is_drawn))
+    if model.reduced:
+        parts.append(partial(leaves.predictions, model=model, family=tested, count=systems))
     with stage("benchmark"):
-        if mono:
-            summary += sections.failures(report, rows, source.failures)
-            summary += sections.predictions(report, rows, model, source.unseen())
+        summary += sections.add_all(report, rows, parts, runner)
         if hybrid:
             summary += sections.convergence(report, rows, hybrid, tested, test, runner)
-        if coarse and config.coarse:
-            is_drawn = config.sweep is not None and config.sweep.points is not None
-            summary += leaves.section(
-                report, rows, model, coarse, tested, systems, config.coarse.rtol, not is_drawn
-            )
     report.heading("Wall time of each stage")
     report.table([{"stage": _STAGES[name], "seconds": spent} for name, spent in seconds.items()])
     if isinstance(problem, LinearProblem):

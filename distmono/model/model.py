@@ -1,7 +1,7 @@
 """The model that is saved, loaded and served: a predictor, accelerators and their problem."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -36,7 +36,8 @@ from distmono.solvers.outputs import Verified
 from distmono.solvers.placement import placed
 from distmono.solvers.stepping.runs import Estimated, Runs
 from distmono.trees import Prediction
-from distmono.work import remote
+from distmono.work.local_runner import LocalRunner
+from distmono.work.runner import Runner
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -217,14 +218,21 @@ class Model:
         """The solved systems and the router by which the model helps a nonlinear solve, or None."""
         return next(filter(None, (one.primer(equations) for one in self.accelerators)), None)
 
-    def judged(self, validation: System, tolerances: Iterable[float] = TOLERANCES) -> "Model":
+    def judged(
+        self,
+        validation: System,
+        tolerances: Sequence[float] = TOLERANCES,
+        runner: Runner | None = None,
+    ) -> "Model":
         """Time the accelerators on `validation`; return a copy with a verdict for that device.
 
-        Accelerators that lose are kept, since they may win on another device.
+        Accelerators that lose are kept, since they may win on another device. The tolerances of
+        a CPU's verdict are timed side by side, as tasks of the `runner`.
         """
         validation = placed(validation, self.device)
-        with remote.using(None):
-            verdict = judge(self.every_accelerator(), validation, tolerances)
+        if runner is None or not validation.f.is_cpu:
+            runner = LocalRunner()
+        verdict = judge(self.every_accelerator(), validation, tolerances, runner)
         return replace(self, verdicts={**self.verdicts, validation.f.device.type: verdict})
 
     def info(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Whether a model's paths are faster than solving without them, as timed on one kind of device."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,8 @@ from distmono.problems import Family
 from distmono.reduced.bases import ReducedBases
 from distmono.solvers import System, solve
 from distmono.solvers.accelerator import Accelerator, Signature
+from distmono.work import remote
+from distmono.work.runner import Runner
 from distmono.work.timing import Timing, take_turns
 
 TOLERANCES = (1e-3, 1e-6, 1e-8)
@@ -58,23 +60,29 @@ def batch_size(family: Family, bases: int = 16) -> int:
 
 
 def judge(
-    accelerators: Sequence[Accelerator], validation: System, tolerances: Iterable[float]
+    accelerators: Sequence[Accelerator],
+    validation: System,
+    tolerances: Sequence[float],
+    runner: Runner,
 ) -> Verdict:
-    """Time every path on the `validation` systems, on their device."""
+    """Time every path on the `validation` systems, on their device, in a task a tolerance."""
+    found = runner.map("Timing the paths", partial(_winner, accelerators, validation), tolerances)
+    return Verdict(Signature.of(validation), dict(zip(tolerances, found, strict=True)))
+
+
+def _winner(accelerators: Sequence[Accelerator], validation: System, rtol: float) -> Path | None:
     models = [Forced(accelerators, path) for path in paths(accelerators)]
     offered = {str(model.path): model for model in models if model.assist(validation)}
-    winners: dict[float, Path | None] = {}
-    for rtol in tolerances:
-        hopeful = offered if _are_bases(accelerators) else _hopeful(offered, validation, rtol)
-        timings = time_models(hopeful, validation, rtol, turns=1)
-        if not _is_decided(timings):
-            timings = time_models(hopeful, validation, rtol)
-        classical, winners[rtol] = timings.pop("classical"), None
-        best = _MARGIN * classical.seconds
-        for name, (seconds, solution) in timings.items():  # A later path must again win clearly.
-            if seconds < best and (solution.converged >= classical.result.converged).all():
-                winners[rtol], best = offered[name].path, _MARGIN * seconds
-    return Verdict(Signature.of(validation), winners)
+    hopeful = offered if _are_bases(accelerators) else _hopeful(offered, validation, rtol)
+    timings = time_models(hopeful, validation, rtol, turns=1)
+    if not _is_decided(timings):
+        timings = time_models(hopeful, validation, rtol)
+    classical, winner = timings.pop("classical"), None
+    best = _MARGIN * classical.seconds
+    for name, (seconds, solution) in timings.items():  # A later path must again win clearly.
+        if seconds < best and (solution.converged >= classical.result.converged).all():
+            winner, best = offered[name].path, _MARGIN * seconds
+    return winner
 
 
 def _are_bases(accelerators: Sequence[Accelerator]) -> bool:
@@ -101,5 +109,5 @@ def time_models(
     """Time a solve with each model and, under the name "classical", with none."""
     every = {"classical": None, **models}
     works = {name: partial(solve, system, rtol=rtol, model=one) for name, one in every.items()}
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    with remote.using(None), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         return take_turns(works, turns, hopeless=_HOPELESS)

@@ -37,7 +37,8 @@ def test_the_command_runs_on_an_embedded_ray(tmp_path):
     assert page.count('src="data:image/png') == page.count("src=") == 4
     assert "Verdict" in page.split("<h2>")[-2]
     spans = files.read_json(f"{tmp_path}/out/timeline.json")
-    assert {"Fitting experts", "Timing the verdict"} <= {span["stage"] for span in spans}
+    stages = {"Fitting experts", "Timing the paths", "Testing for the report", "Timing the verdict"}
+    assert stages <= {span["stage"] for span in spans}
     assert all("process" in span["worker"] for span in spans)
     with open(tmp_path / "out/results.csv") as table:
         methods = {row["method"] for row in csv.DictReader(table)}

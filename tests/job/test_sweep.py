@@ -95,7 +95,7 @@ def test_every_kind_of_sweep_has_a_picture_with_named_axes(run, settings, labels
 
 def test_the_leaves_are_drawn_over_the_parameters_that_matter_most(run):
     model, report = dm.load(run[0] / "model"), Figures("")
-    leaves.section(report, [], model, model.accelerators[0], model.problem, 32, 1e-5)
+    leaves.section(report, [], model.accelerators[0], model.problem, 32, 1e-5)
     assert (report.axes[0].get_xlabel(), report.axes[0].get_ylabel()) == ("frequency", "stiffness")
 
 
