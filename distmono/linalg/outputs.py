@@ -10,6 +10,8 @@ from torch import Tensor
 from distmono.core.arrays import as_numpy
 from distmono.core.devices import resident
 
+NO_OUTPUTS = "field=False keeps only outputs, so it needs a Family with outputs="
+
 _CACHED_VALUES = 2**15
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from distmono.core import memory
 from distmono.core.arrays import needs_gradient, norm, ratio
 from distmono.core.errors import InputError
+from distmono.linalg.outputs import NO_OUTPUTS
 from distmono.problems.family import Family
 from distmono.reduced.bases import ReducedBases
 from distmono.solvers.projection.residuals import has_a_safe_norm
@@ -79,7 +80,7 @@ def _answers(
     kind = torch.complex128 if bases.signature.complex else kind
     if not field:
         if system.outputs is None:
-            raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
+            raise InputError(NO_OUTPUTS)
         width, kind = system.outputs.count, torch.promote_types(kind, system.output_dtype)
     if weights.is_cpu:
         what = "fields" if field else "outputs"

@@ -13,6 +13,7 @@ from distmono.core import memory
 from distmono.core.arrays import Array, as_numpy, norm
 from distmono.core.errors import InputError
 from distmono.linalg import ALL, Rows
+from distmono.linalg.outputs import NO_OUTPUTS
 from distmono.solvers import accuracy
 from distmono.solvers.correctors.shared_factors import LANES
 from distmono.solvers.placement import Solved, joined_records
@@ -71,7 +72,7 @@ class OutputSolution(Solution):
 def check_outputs(system: System) -> None:
     """Raise `InputError` unless the batch has outputs, and there is room for them."""
     if system.outputs is None:
-        raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
+        raise InputError(NO_OUTPUTS)
     size = len(system) * (2 * system.outputs.count * system.dtype.itemsize + _RECORD_BYTES)
     memory.require(size, f"the outputs of {len(system):,} systems")
 

@@ -11,6 +11,7 @@ from distmono import files
 from distmono.core.arrays import Fields, as_double, as_numpy, norm, ratio
 from distmono.core.devices import Device
 from distmono.core.errors import InputError
+from distmono.linalg.outputs import NO_OUTPUTS
 from distmono.mixture.training.pairs import open_pairs
 from distmono.solvers.accelerator import Accelerator
 from distmono.trees import Prediction
@@ -122,7 +123,7 @@ class Predictor(ABC):
         """The port of the answer. Raises `InputError` if the field cannot be left out."""
         port = self.y if field else self.outputs_alone
         if port is None:
-            raise InputError("field=False keeps only outputs, so it needs a Family with outputs=")
+            raise InputError(NO_OUTPUTS)
         return port
 
     def check_steps(self, steps: int, x: Any = None) -> None:
