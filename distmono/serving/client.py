@@ -151,8 +151,10 @@ def _input_names(info: Mapping[str, Any]) -> list[str]:
     parameters = info["problem"] and info["problem"]["options"].get("parameters")
     if isinstance(parameters, Mapping):
         return list(parameters)
-    keys = [one["key"] for one in info.get("inputs", [])]
-    return keys if len(keys) > 1 else []
+    inputs = info.get("inputs", [])
+    if len(inputs) == 1:
+        return inputs[0].get("labels", [])
+    return [one["key"] for one in inputs]
 
 
 def _with_options(inputs: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

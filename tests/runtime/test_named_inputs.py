@@ -5,6 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -79,6 +80,12 @@ def test_a_nonlinear_problems_model_is_served_without_its_code(tmp_path, monkeyp
     assert second["y"] == pytest.approx(np.cbrt([[4, 5]]), rel=1e-2)
     with pytest.raises(dm.InputError, match="b is missing"):
         served(tmp_path / "model", monkeypatch, {"a": np.ones(1)})
+
+    monkeypatch.setattr(Client, "info", lambda self: dm.load(tmp_path / "model").info())
+    monkeypatch.setattr(Client, "_post", lambda self, path, arrays, kind: arrays)
+    sent = Client().predict(pd.DataFrame({"b": [3.0, 8], "a": 8.0}))
+    (of_a_table,) = served(tmp_path / "model", monkeypatch, sent)
+    assert of_a_table["y"] == pytest.approx(first["y"])
 
 
 def test_the_client_sends_a_mapping_by_name(monkeypatch):
