@@ -86,7 +86,10 @@ def checked_inputs(fields: Fields, model: Model, limits: Limits) -> Predict:
 def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
     """Validate a request to solve, and return it as a `Solve`. Its largest field sets the grid."""
     if not isinstance(model.problem, LinearProblem):
-        raise InputError("this model records no equation to solve; one from `distmono run` does")
+        raise InputError(
+            "this model records no linear problem to solve; use /v1/predict, or serve a model "
+            "that was trained with such a problem"
+        )
     if isinstance(model.problem, Family):
         return _family_solve(fields, model.problem, limits)
     grid = grid_of(model.problem)
@@ -104,7 +107,9 @@ def checked_solve(fields: Fields, model: Model, limits: Limits) -> Solve:
     question.check_field(model.problem)
     frames, steps = _frames_and_steps(question)
     if grid is None:
-        most = _most_samples(given, 1, frames, limits)
+        # Its size is unknown, so each time counts as a sample.
+        most = _most_samples(given, 1, limits)
+        _check_at_most("times", "samples to return", most * frames, limits.samples)
         return Solve((), given, question, most, 0)
     ndim, sides = grid.ndim, {name for name in given if name.partition("_")[2] in SIDES}
     shapes = {
@@ -139,7 +144,7 @@ def _family_solve(fields: Fields, family: Family, limits: Limits) -> Solve:
     frames, steps = _frames_and_steps(question)
     count = family_inputs.sample_count(family, given)
     _check_at_most(names[0], "samples", count, limits.samples)
-    samples = _most_samples(start, count, frames, limits)
+    samples = _most_samples(start, count, limits)
     values = samples * question.kept_values(family)
     _check_at_most(names[0], "values to solve for", values, limits.solve_values)
     rows = family_inputs.as_table(family, given)
@@ -157,14 +162,12 @@ def _frames_and_steps(question: Question) -> tuple[int, int]:
     return len(question.times), Timetable.of(question.times, question.dt).steps
 
 
-def _most_samples(fields: Fields, least: int, frames: int, limits: Limits) -> int:
+def _most_samples(fields: Fields, least: int, limits: Limits) -> int:
     """Check and count the samples of fields that lie on no grid."""
     counts = {name: len(np.atleast_2d(field)) for name, field in fields.items()}
     for name, count in counts.items():
         _check_at_most(name, "samples", count, limits.samples)
-    most = max([least, *counts.values()])
-    _check_at_most("times", "samples to return", most * frames, limits.samples)
-    return most
+    return max([least, *counts.values()])
 
 
 def _may_join(options: Fields) -> bool:

@@ -206,6 +206,24 @@ def test_the_solver_keeps_what_it_learns_of_a_family(tmp_path):
     assert not answer["steps"].any()
 
 
+def test_a_model_answers_runs_in_time_up_to_the_limit_on_values(tmp_path):
+    n, times = 20, np.linspace(0.01, 0.5, 50)
+    stiffness = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(n, n))
+    mass = scipy.sparse.diags_array([0.01, 0.04, 0.01], offsets=[-1, 0, 1], shape=(n, n))
+    rod = dm.Family(
+        [stiffness], np.ones(n), parameters={"k": (1, 2)}, outputs=np.ones(n), capacity=mass
+    )
+    model = dm.fit_coarse(rod, dt=0.01, duration=0.5, rtol=1e-3, leaves=1, samples=128)
+    ask = serving(model, tmp_path / "model", solve_values=100 * len(times))
+    run = {"times": times, "dt": 0.01, "rtol": 1e-3, "field": False}
+    k = np.linspace(1, 2, 101)
+    (answer, refused), _ = ask({"k": k[:100], **run}, {"k": k, **run})
+    on_the_mesh = dm.evolve(rod.system(k=k[:100]), 0, times, dt=0.01, field=False)
+    np.testing.assert_allclose(answer["outputs"], on_the_mesh.outputs, rtol=1e-2)
+    assert not answer["steps"].any()
+    assert "5050 values to solve for" in str(refused)
+
+
 def test_a_family_is_served_by_its_weights(tmp_path):
     """A damped rod, whose weights and solutions are complex, against dense solves."""
     n, rng = 40, np.random.default_rng(0)
