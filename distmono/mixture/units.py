@@ -12,6 +12,8 @@ _ROUND_OFF = 1e-14
 _LARGE_LEVEL = 16
 _OUTPUT_LEVEL = 4
 _JUMP = 30
+_FEWEST_FOR_TAILS = 8
+_TAIL = 1e-6, 0.3  # of a field's peak: the noise of single precision, and where a tail begins
 _ALIKE = 1.25
 _DECADES = 30  # the ratio of a parameter's largest values to its smallest, for a logarithm
 
@@ -95,7 +97,20 @@ def differs_in_scale(sample: Tensor, axis: int) -> bool:
     for sizes in (slices.abs().mean(1), varying.abs().mean(1)):
         if len(sizes) > 4:  # A field may well vanish at its ends.
             sizes = torch.cat([sizes[:2].max()[None], sizes[1:-1], sizes[-2:].max()[None]])
+        if len(sizes) >= _FEWEST_FOR_TAILS:
+            sizes = sizes[_tail(sizes) : len(sizes) - _tail(sizes.flip(0))]
         logs = sizes[sizes > _ROUND_OFF**2 * sizes.max()].log()
         if len(logs) > 1 and logs.diff().abs().max() > math.log(_JUMP):
             return True
     return False
+
+
+def _tail(sizes: Tensor) -> int:
+    """How many entries come before the last of a faint tail that rises steadily from the start.
+
+    A bump or a front dies away faster than any exponential, so its tail has ratios of any size.
+    """
+    noise, faint = (share * sizes.max() for share in _TAIL)
+    levels = sizes.clamp_min(noise)
+    in_tail = (levels == levels.cummax(0).values) & (levels < faint)
+    return max(int(in_tail.cumprod(0).sum()) - 1, 0)

@@ -155,3 +155,20 @@ def test_the_commands_take_several_inputs(tmp_path, monkeypatch, capsys):
     for name, values in dm.load("m").answer(data).arrays().items():
         np.testing.assert_allclose(written[name], values, atol=1e-6)
     assert written["y"].dtype == np.complex64
+
+
+def test_the_tails_of_a_bump_on_a_small_grid_are_not_other_units():
+    i, j = np.random.default_rng(0).uniform(10, 14, (2, 100, 1, 1))
+    squares = (np.arange(24)[:, None] - i) ** 2 + (np.arange(24) - j) ** 2
+    data = {"x": np.exp(-squares / 3), "y": np.clip(1 - squares / 20, 0, 1) ** 2}
+    for bumps in (data, {key: values[:, 12] for key, values in data.items()}):
+        info = dm.fit(bumps, expert="interpolant", leaves=1).info()
+        for side in (*info["inputs"], info["output"]):
+            assert (side["has_grid"], side["channels"]) == (True, 1)
+
+
+def test_an_output_with_as_many_channels_as_the_input_has_rows():
+    x = np.random.default_rng(0).normal(size=(200, 1, 1)) * np.ones((8, 8))
+    settings = {"expert": "interpolant", "leaves": 1, "symmetries": ["mirror"]}
+    model = dm.fit({"x": x, "y": 2 * x}, y_dimensions=1, **settings)
+    np.testing.assert_allclose(model.predict(x[:5]), 2 * x[:5], atol=1e-2)

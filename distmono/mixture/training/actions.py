@@ -124,7 +124,7 @@ class _LocalRegression:
         """Fit it to the survey's samples, if the output is on the input's grid."""
         x, y = found.x[: 2 * _MOST_SAMPLES], found.y[: 2 * _MOST_SAMPLES]
         shape = x.shape[2:]
-        shared = found.target.plain is None and y.shape[-len(shape) :] == shape
+        shared = found.target.plain is None and y.shape[2:][-len(shape) :] == shape
         if not shared or x.shape[1] * (1 + 2 * len(shape)) > _MOST_STENCIL:
             return None
         y = y.reshape(*y.shape[:2], -1, *shape)[:, :, -1]  # the last of any times
