@@ -18,6 +18,7 @@ from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.inputs import Inputs
 from distmono.mixture.ranges import Ranges
+from distmono.mixture.slides import NOTICEABLE_CUT, are_beyond, cut_off
 from distmono.mixture.spectral import MOST_BYTES, SpectralMixture
 from distmono.mixture.stepper import TimeStepper
 from distmono.mixture.symmetry import Frame, Symmetries
@@ -141,7 +142,7 @@ class MoNO:
         """
         fields, frame = self.symmetries.align(self.source.joined(encoded))
         y, leaves = self._ask_aligned(fields, ask, leaf)
-        unfamiliar = error = None
+        y, unfamiliar, error = self.symmetries.undo(y, frame), None, None
         if judged:
             reach = self.envelopes.reach(self.probe.read(fields), leaves)
             unfamiliar = self._unfamiliar(encoded, frame, lost, reach, leaves)
@@ -150,7 +151,7 @@ class MoNO:
                 levels, weights = (devices.resident(part, y.device) for part in self._bound_terms)
                 logarithm = levels.index_select(0, leaves) + bounds.features(reach, size) @ weights
                 error = bounds.voided(logarithm.exp(), unfamiliar, size)
-        return self.symmetries.undo(y, frame), leaves, unfamiliar, error
+        return y, leaves, unfamiliar, error
 
     def outputs(self, fields: Tensor) -> Tensor:
         """The outputs for joined inputs, both in the inside form."""
@@ -175,11 +176,20 @@ class MoNO:
     ) -> Tensor:
         flags = self.envelopes.beyond(reach)
         if frame.offsets is not None:
-            flags = flags | self.symmetries.are_cut(self.source.joined(encoded), frame.offsets)
+            x = self.source.joined(encoded).detach()
+            flags = flags | (cut_off(x, frame.offsets, self.symmetries.slides) > NOTICEABLE_CUT)
         if self.ranges is not None:
-            flags = flags | self.ranges.exceeded(self.source, encoded)
+            flags = flags | self.out_of_range(encoded)
         if lost is not None:
             flags = flags | self.envelopes.too_fine(lost, leaf)
+        return flags
+
+    def out_of_range(self, encoded: Sequence[Tensor]) -> Tensor:
+        """Which inputs have a parameter, an amplitude or a front beyond those of training."""
+        assert self.ranges
+        flags = self.ranges.exceeded(self.source, encoded)
+        if self.symmetries.slides:
+            flags = flags | are_beyond(self.source.joined(encoded), self.symmetries.slides)
         return flags
 
     def _require_memory(self, batch: Tensor, points: Sequence[int]) -> None:

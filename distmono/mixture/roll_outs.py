@@ -94,10 +94,9 @@ def inputs_at(
 
 
 def _out_of_range(mono: MoNO, given: Mapping[str, Any]) -> Tensor:
-    assert mono.ranges
     place = given[mono.source.keys[0]].device
     arranged = [devices.moved(part, place) for part in mono.source.arrange(given)]
-    return mono.ranges.exceeded(mono.source, mono.source.encode_each(arranged))
+    return mono.out_of_range(mono.source.encode_each(arranged))
 
 
 @torch.no_grad()

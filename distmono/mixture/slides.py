@@ -12,6 +12,10 @@ from torch import Tensor
 Slides = Sequence[Sequence[int]]
 """For each axis that slides: its number from the last, and the least and the most offset."""
 
+# Root mean squares of what a slide cuts off: one that matters, and round-off. Inputs are scaled to
+# unit spread.
+NOTICEABLE_CUT, NEGLIGIBLE_CUT = 3e-3, 1e-6
+
 _HALF = 0.49  # A front midway between two offsets takes the nearer, whatever the round-off.
 
 
@@ -31,6 +35,21 @@ def front_offsets(x: Tensor, axis: int) -> Tensor:
 def offsets_of(x: Tensor, slides: Slides) -> Tensor:
     """The offsets that centre the inputs, (samples, axes), as far as training has seen such."""
     return torch.stack([front_offsets(x, axis).clamp(low, high) for axis, low, high in slides], 1)
+
+
+def are_beyond(x: Tensor, slides: Slides) -> Tensor:
+    """Which inputs have a front where training saw none, so that no slide centres it."""
+    fronts = torch.stack([front_offsets(x, axis) for axis, *_ in slides], 1)
+    return (fronts != offsets_of(x, slides)).any(1)
+
+
+def widened(slides: Slides, x: Tensor) -> Slides:
+    """Slides that go far enough to centre the inputs `x` as well."""
+    wider = []
+    for axis, low, high in slides:
+        offsets = front_offsets(x, axis)
+        wider.append((axis, min(low, int(offsets.min())), max(high, int(offsets.max()))))
+    return wider
 
 
 def slid(fields: Tensor, offsets: Tensor, slides: Slides) -> Tensor:

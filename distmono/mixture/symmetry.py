@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -19,14 +19,12 @@ from distmono import backends
 from distmono.core.devices import resident
 from distmono.mixture.channels import ChannelMap, sources_and_signs
 from distmono.mixture.peaks import peak_angles
-from distmono.mixture.slides import Slides, cut_off, offsets_of, slid
+from distmono.mixture.slides import Slides, cut_off, offsets_of, slid, widened
 from distmono.networks import Space
 from distmono.networks.precision import tf32
 
 # Magnitudes of a Fourier coefficient. Inputs are scaled to unit spread.
 _FAINT_MODE, _FAINT_MEDIAN_MODE = 2e-3, 3e-2
-# Root mean squares of what a slide cuts off, in the same units: one that matters, and round-off.
-_NOTICEABLE_CUT, _NEGLIGIBLE_CUT = 3e-3, 1e-6
 
 
 class Frame(NamedTuple):
@@ -122,16 +120,18 @@ class Symmetries:
             x = self._actions[0](x, element)
         return x, Frame(angles, element, offsets)
 
-    def are_cut(self, x: Tensor, offsets: Tensor) -> Tensor:
-        """Which inputs lose something beyond the ends when they slide by `offsets`."""
-        return cut_off(x.detach(), offsets, self.slides) > _NOTICEABLE_CUT
+    def cut_from(self, x: Tensor, y: Tensor) -> Tensor:
+        """The most that sliding cuts off each pair's input or output. No error would show it."""
+        offsets = offsets_of(x, self.slides)
+        cut = cut_off(x, offsets, self.slides)
+        return cut.maximum(cut_off(y, offsets, self.slides)) if self.moves_output else cut
 
-    def keep_whole(self, x: Tensor, y: Tensor) -> bool:
-        """Whether aligning these pairs loses nothing. No held-out error would show such a loss."""
+    def reaching(self, x: Tensor) -> "Symmetries":
+        """A copy whose slides also centre the inputs `x`, and their mirror images and swaps."""
         if not self.slides:
-            return True
-        offsets, sides = offsets_of(x, self.slides), [x, y] if self.moves_output else [x]
-        return all(cut_off(one, offsets, self.slides).mean() < _NEGLIGIBLE_CUT for one in sides)
+            return self
+        images = (self.moved(x, element) for element in range(self.order))
+        return replace(self, slides=reduce(widened, images, self.slides))
 
     def suited_to(self, x: Tensor) -> "Symmetries":
         """A copy that shifts every input by its peak, if a lowest mode is faint in half of `x`."""

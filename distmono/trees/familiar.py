@@ -27,6 +27,16 @@ def usual_limit(sizes: Tensor, margin: float) -> Tensor:
     return margin * sizes.quantile(_QUANTILE)
 
 
+def _farthest(centre: Tensor, radii: Tensor) -> float:
+    """A close upper bound on the distance from the origin of an ellipsoid within the unit box.
+
+    Every Lagrange multiplier above the largest squared radius gives such a bound.
+    """
+    multipliers = radii.max() ** 2 + torch.logspace(-6, 1, 64)
+    terms = centre**2 / (multipliers[:, None] - radii**2)
+    return float((multipliers * (1 + terms.sum(1))).min().sqrt())
+
+
 @dataclass(frozen=True, eq=False)
 class Probe:
     """A POD basis of the inputs, on which they are projected to test whether they are familiar.
@@ -79,11 +89,13 @@ class Envelopes:
 
     @staticmethod
     def joined(row: Tensor, other: Tensor) -> Tensor:
-        """The row whose ellipsoid reaches as far along each axis as either of two do."""
+        """The row that encloses two others. Its ellipsoid is shaped like the box round theirs."""
         rows = torch.stack([row, other])
         centres, radii = rows[:, :-1].chunk(2, dim=1)
         low, high = (centres - radii).amin(0), (centres + radii).amax(0)
-        return torch.cat([(low + high) / 2, (high - low) / 2, rows[:, -1:].amax(0)])
+        middle, halves = (low + high) / 2, (high - low) / 2
+        growth = max(map(_farthest, (centres - middle) / halves, radii / halves))
+        return torch.cat([middle, growth * halves, rows[:, -1:].amax(0)])
 
     def draw(self, leaf: int, count: int, generator: torch.Generator) -> Tensor:
         """Normal POD coordinates, (count, rank), about as spread as those of a leaf's inputs."""

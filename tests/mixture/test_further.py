@@ -2,9 +2,11 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 import distmono as dm
 from distmono.pipelines.prediction import evaluate
+from distmono.trees import Envelopes
 from distmono.work import progress
 
 SMALL = {"expert": "coefficient", "options": {"width": 24}, "steps": 300}
@@ -29,6 +31,32 @@ def test_a_model_learns_new_inputs_and_keeps_the_old(settings):
     assert model.assign(new["x"])[1].mean() > 0.7
     assert all(further.assign(data["x"])[1].mean() < 0.05 for data in (old, new))
     assert evaluate(further, new)["coverage"] > 0.7
+
+
+def test_inputs_far_from_the_old_leave_those_familiar_and_a_poor_fit_is_reported():
+    def bumps(count, seed, low, high):
+        at = np.random.default_rng(seed).uniform(low, high, (count, 1))
+        x = np.exp(-(((np.arange(64) - at) / 3) ** 2))
+        return {"x": x, "y": x**2}
+
+    model = dm.fit(bumps(400, 0, 10, 20), leaves=1, periodic=False, **SMALL)
+    further = dm.fit(bumps(400, 1, 30, 55), start=model, steps=50)
+    for low, high in [(10, 20), (30, 55)]:
+        assert further.assign(bumps(200, 2, low, high)["x"])[1].mean() < 0.05
+    assert "on the new samples" in further.info()["assumed"][-1]
+    alike = dm.fit(bumps(400, 1, 10, 20), start=model, steps=50)
+    assert alike.info()["assumed"] == model.info()["assumed"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_joined_envelope_encloses_both(seed):
+    torch.manual_seed(seed)
+    rows = torch.cat([seed * torch.randn(2, 6), torch.randn(2, 7).exp()], dim=1)
+    directions = torch.nn.functional.normalize(torch.randn(20_000, 1, 6), dim=2)
+    surfaces = (rows[:, :6] + rows[:, 6:12] * directions).flatten(0, 1)
+    readings, leaf = torch.nn.functional.pad(surfaces, (0, 1)), torch.zeros(40_000).long()
+    reach = Envelopes(Envelopes.joined(*rows)[None]).reach(readings, leaf)
+    assert 0.95 < reach.max() < 1 + 1e-5
 
 
 def test_a_few_more_samples_leave_no_bounds_and_the_tree_cannot_change():

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from scipy.ndimage import uniform_filter1d
+from scipy.special import erfc
 
 import distmono as dm
 from distmono.mixture.slides import cut_off, front_offsets, slid
+from distmono.pipelines.prediction import evaluate
 
 QUICK = {"expert": "coefficient", "options": {"width": 32, "rank": 8}, "steps": 200, "leaves": 1}
 POINTS = np.arange(64)
@@ -87,3 +90,48 @@ def test_no_slide_may_cut_off_part_of_an_answer(model):
         dm.fit(far, **QUICK, symmetries=["shift"])
     with pytest.raises(dm.InputError, match="would cut off"):
         dm.fit(far, start=model)
+
+
+def drained(count, seed, places=(8, 14)):
+    """Shocks that run into still water, so that a slide changes the norms of the answers."""
+    random = np.random.default_rng(seed)
+    height, place = random.uniform(0.5, 1.5, (count, 1)), random.uniform(*places, (count, 1))
+    x, y = (height * np.clip(at - POINTS, 0, 1) for at in (place, place + 3 * height))
+    return {"x": x, "y": y}
+
+
+def test_errors_are_measured_where_the_fronts_really_lie():
+    model = dm.fit(drained(2000, 0), **QUICK, symmetries=["shift"])
+    assert model.info()["symmetries"] == ["shift"]
+    found = evaluate(model, drained(1000, 1))
+    assert 0.82 < found["coverage"] < 0.97
+    assert 0.8 < model.info()["held_out_error"] / found["mean_error"] < 1.25
+
+
+def test_further_fitting_slides_as_far_as_the_new_fronts_lie():
+    model, new = dm.fit(drained(600, 0), **QUICK, symmetries=["shift"]), drained(200, 1, (40, 50))
+    further = dm.fit(drained(300, 2, (40, 50)), start=model, steps=50)
+    assert mean_error(further, new) < mean_error(model, drained(200, 1))
+    assert further.answer(new["x"]).unfamiliar.mean() < 0.1
+
+
+def test_a_mirror_holds_though_the_fronts_lie_on_one_side():
+    x = 2 + shocks(600, 0, places=(12, 20))["x"]
+    x[::2] = x[::2, :1] + x[::2, -1:] - x[::2]  # Half of the jumps go up.
+    data = {"x": x, "y": uniform_filter1d(x, 5, mode="nearest")}
+    model = dm.fit(data, **QUICK, symmetries=["shift", "mirror"])
+    assert model.info()["symmetries"] == ["shift", "mirror"]
+    np.testing.assert_allclose(model.predict(x[:, ::-1]), model.predict(x)[:, ::-1], atol=1e-5)
+
+
+def test_a_roll_out_is_unfamiliar_once_its_front_leaves_the_places_of_training():
+    def runs(count, places):
+        at = np.random.default_rng(0).uniform(*places, (count, 1, 1)) + 2 * np.arange(7)[:, None]
+        return erfc((POINTS - at) / 2)
+
+    settings = {"expert": "interpolant", "leaves": 1, "symmetries": ["shift"]}
+    model = dm.fit({"u": runs(70, (12, 22))}, trajectories="u", **settings)
+    assert model.answer(runs(50, (13, 21))[:, 0], steps=6).unfamiliar.mean() < 0.1
+    late = model.answer(runs(50, (28, 30))[:, 0], steps=6)
+    assert np.isfinite(late.error[:, 0]).mean() > 0.9
+    assert np.isinf(late.error[:, -1]).all()

@@ -5,6 +5,7 @@ rehearses: it is also fitted to its own former answers, at inputs drawn like tho
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -14,9 +15,9 @@ from torch import Tensor
 from distmono import files
 from distmono.core.devices import CPU
 from distmono.core.errors import InputError
-from distmono.mixture import Experts, MoNO, Symmetries
+from distmono.mixture import Experts, MoNO
 from distmono.mixture.ranges import Ranges
-from distmono.mixture.slides import offsets_of
+from distmono.mixture.slides import NOTICEABLE_CUT
 from distmono.mixture.training.budget import Budget
 from distmono.mixture.training.horizon import as_stepper
 from distmono.mixture.training.node import Evidence, NodeFit, stage_fits
@@ -36,6 +37,7 @@ CHANGEABLE |= {"batch_size", "learning_rate", "weight_decay", "optimiser", "slop
 
 _RATE, _STEPS = 0.15, 0.5  # of those of a first fit
 _MOST_REHEARSED = 4096
+_FAR_WORSE, _SMALL_ERROR = 5, 0.01
 
 
 def retrained(
@@ -43,6 +45,7 @@ def retrained(
 ) -> MoNO:
     """The mixture with the expert of `leaf` fitted afresh to the samples that reach it."""
     settings = for_model(settings, mono)
+    mono = _with_slides_for(data, mono, settings)
     counts, grouping, _ = _sorted_by_leaf(mono, data, settings, work, leaf)
     if not counts[leaf, :, 0].any():
         raise InputError(f"no sample reaches leaf {leaf}")
@@ -60,6 +63,7 @@ def continued(mono: MoNO, data: Data, settings: MixtureSettings, runner: Runner,
     """The mixture with each expert that new samples reach fitted further, to them as well."""
     budget = Budget.of(settings.seconds) if settings.seconds else None
     settings = for_model(settings, mono)
+    mono = _with_slides_for(data, mono, settings)
     counts, grouping, ranges = _sorted_by_leaf(mono, data, settings, work, None)
     reached = counts[..., 0].any(1).nonzero()[:, 0].tolist()
     fits = [_further(mono, _fit(mono, leaf, counts, settings, work), settings) for leaf in reached]
@@ -70,7 +74,7 @@ def continued(mono: MoNO, data: Data, settings: MixtureSettings, runner: Runner,
     evidence = files.each(NodeFit.evidence, fits)
     leaves, rows = list(mono.leaves), mono.envelopes.rows.clone()
     for leaf, found in zip(reached, evidence, strict=True):
-        rows[leaf] = Envelopes.joined(rows[leaf], found.envelope)
+        rows[leaf] = found.envelope
         samples, error = leaves[leaf].samples + found.leaf.samples, found.leaf.error
         error = leaves[leaf].error if error is None else error
         leaves[leaf] = replace(found.leaf, samples=samples, error=error, level=leaves[leaf].level)
@@ -78,6 +82,7 @@ def continued(mono: MoNO, data: Data, settings: MixtureSettings, runner: Runner,
         mono,
         experts=_experts(mono, fits),
         leaves=leaves,
+        assumed=[*mono.assumed, *_warnings(mono, evidence)],
         envelopes=Envelopes(rows),
         ranges=mono.ranges and mono.ranges.joined(ranges),
     )
@@ -102,8 +107,7 @@ def _sorted_by_leaf(
     mono: MoNO, data: Data, settings: MixtureSettings, work: str, only: int | None
 ) -> tuple[Tensor, Grouping | None, Ranges]:
     """Write the shards of every leaf, or `only` of one; return their counts, groups and ranges."""
-    usual = mono.source.keys, mono.target.key
-    with open_pairs(data, settings.x, settings.y, usual, settings.stepping) as pairs:
+    with _opened(mono, data, settings) as pairs:
         pairs.check_extent(mono.source)
         grouping = grouping_of(pairs, settings, mono.source, mono.target)
         sharding = Sharding(
@@ -122,22 +126,33 @@ def _sorted_by_leaf(
 
 def _ranges(mono: MoNO, pairs: Pairs, settings: MixtureSettings) -> Ranges:
     def of(rows: range) -> Ranges:
-        inputs, y = pairs.read(rows, mono.source, mono.target)
-        if mono.symmetries.slides:
-            _require_whole(mono.symmetries, mono.source.encode(inputs), mono.target.encode(y))
+        inputs = pairs.read(rows, mono.source, mono.target)[0]
         return Ranges.around(mono.source, mono.source.encode_each(inputs))
 
     return reduce(Ranges.joined, map(of, pairs.spans(block_bytes(settings))))
 
 
-def _require_whole(symmetries: Symmetries, x: Tensor, y: Tensor) -> None:
-    offsets = offsets_of(x, symmetries.slides)
-    sides = [x, y] if symmetries.moves_output else [x]
-    if any(symmetries.are_cut(fields, offsets).any() for fields in sides):
-        raise InputError(
-            "this model shifts each front to the middle, which would cut off part of the new "
-            "samples; fit a new model to the old and the new together"
-        )
+def _with_slides_for(data: Data, mono: MoNO, settings: MixtureSettings) -> MoNO:
+    """The mixture with slides that centre the new fronts too, which must lose nothing by that."""
+    symmetries = mono.symmetries
+    if not symmetries.slides:
+        return mono
+    with _opened(mono, data, settings) as pairs:
+        for rows in pairs.spans(block_bytes(settings)):
+            inputs, outputs = pairs.read(rows, mono.source, mono.target)
+            x, y = mono.source.encode(inputs), mono.target.encode(outputs)
+            symmetries = symmetries.reaching(x)
+            if symmetries.cut_from(x, y).max() > NOTICEABLE_CUT:
+                raise InputError(
+                    "this model shifts each front to the middle, which would cut off part of the "
+                    "new samples; fit a new model to the old and the new together"
+                )
+    return replace(mono, symmetries=symmetries)
+
+
+def _opened(mono: MoNO, data: Data, settings: MixtureSettings) -> AbstractContextManager[Pairs]:
+    usual = mono.source.keys, mono.target.key
+    return open_pairs(data, settings.x, settings.y, usual, settings.stepping)
 
 
 def _fit(mono: MoNO, leaf: int, counts: Tensor, settings: MixtureSettings, work: str) -> NodeFit:
@@ -180,7 +195,8 @@ def _further(mono: MoNO, fit: NodeFit, settings: MixtureSettings) -> NodeFit:
     if settings.steps is None:
         recipe = replace(recipe, effort=_STEPS * recipe.effort)
     schedule = recipe.schedule(shard.size, settings.seed)
-    return replace(fit, shard=shard, schedule=schedule, start=start)
+    familiar = mono.envelopes.rows[fit.node].tolist()
+    return replace(fit, shard=shard, schedule=schedule, start=start, familiar=familiar)
 
 
 @torch.no_grad()
@@ -204,6 +220,18 @@ def _rehearsal(mono: MoNO, fit: NodeFit, count: int) -> tuple[Tensor, Tensor]:
     x = (drawn / probe.root.clamp_min(1e-30)).view(-1, *mono.source.space.shape)
     y = torch.cat([mono.symmetries.ask(expert, some) for some in x.split(256)])
     return x[apart], y[apart]
+
+
+def _warnings(before: MoNO, evidence: Sequence[Evidence]) -> list[str]:
+    """A sentence for the user, if the new samples are answered far worse than the old were."""
+    old = before.info()["held_out_error"]
+    new = float(torch.cat([one.validation.errors for one in evidence]).nanmean())
+    if old is not None and new > max(_FAR_WORSE * old, _SMALL_ERROR):
+        return [
+            f"warning: the held-out error is {new:.2g} on the new samples, but was {old:.2g} on "
+            "the old. The bases stay, and may not hold them; fit a new model to all the samples."
+        ]
+    return []
 
 
 def _recalibrated(mono: MoNO, reached: Sequence[int], evidence: Sequence[Evidence]) -> MoNO:

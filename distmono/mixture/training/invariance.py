@@ -21,7 +21,7 @@ from distmono.core.grid import Grid
 from distmono.mixture import MoNO, Symmetries
 from distmono.mixture.channels import in_words
 from distmono.mixture.evidence import FEWEST, beats
-from distmono.mixture.slides import front_offsets
+from distmono.mixture.slides import NEGLIGIBLE_CUT, front_offsets
 from distmono.mixture.training.actions import channel_maps
 from distmono.mixture.training.roles import TRAINING, VALIDATION
 from distmono.mixture.training.survey import Survey
@@ -38,10 +38,14 @@ _FEWEST_POINTS = 8  # along an axis that slides
 _NEEDS = {
     "shift": (
         "an axis that the input and the output share, and no mask; if it is not periodic, a front "
-        "at varied places, which stays clear of both ends"
+        "at varied places, which stays clear of both ends and has constant states, free of noise, "
+        "on both sides"
     ),
     "mirror": "an axis that the input and the output share, and masks with that symmetry",
-    "swap": "two equal axes that the input and the output share, and masks with that symmetry",
+    "swap": (
+        "two equal axes that the input and the output share, of which both or neither shift, and "
+        "masks with that symmetry"
+    ),
 }
 
 
@@ -79,7 +83,7 @@ def verified(
                     break
             else:
                 notes.append(f"warning: held-out samples contradict the {where}; it is not used.")
-    return kept, notes
+    return kept.reaching(found.x), notes
 
 
 def guessed(found: Survey) -> Symmetries | None:
@@ -164,9 +168,12 @@ def _can_slide(found: Survey, kept: Symmetries, axis: int) -> bool:
     x, y = found.x[:_MOST_SAMPLES], found.y[:_MOST_SAMPLES]
     if front_offsets(x, axis).float().std() < 1:
         return False
+
+    def stay_whole(x: Tensor, y: Tensor) -> bool:
+        return bool(_sliding(x, kept, axis).cut_from(x, y).mean() < NEGLIGIBLE_CUT)
+
     # Most data fails on a few samples, and need not be copied whole.
-    sliding = _sliding(x, kept, axis)
-    return sliding.keep_whole(x, y) and _sliding(found.x, kept, axis).keep_whole(found.x, found.y)
+    return stay_whole(x, y) and stay_whole(found.x, found.y)
 
 
 def _sliding(x: Tensor, kept: Symmetries, axis: int) -> Symmetries:

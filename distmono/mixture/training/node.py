@@ -16,6 +16,7 @@ from distmono.core.errors import InputError
 from distmono.core.threads import threads
 from distmono.mixture import Encoding, Leaf, Symmetries
 from distmono.mixture.experts import new_expert
+from distmono.mixture.symmetry import Frame
 from distmono.mixture.training.roles import BORROWED, CALIBRATION, VALIDATION
 from distmono.mixture.training.shards import Shard
 from distmono.networks import (
@@ -75,7 +76,8 @@ class NodeFit:
     """The task of fitting the expert of one node of the tree.
 
     It holds no samples, so it is small enough to send to a worker, which reads its own shard.
-    `start` is the file of an expert to fit further, and `rolls_out` marks a time stepper's.
+    `start` is the file of an expert to fit further, and `familiar` is its row of `Envelopes`.
+    `rolls_out` marks a time stepper's fit.
     """
 
     folder: str
@@ -87,6 +89,7 @@ class NodeFit:
     target: Encoding
     symmetries: Symmetries
     start: str | None = None
+    familiar: Sequence[float] = ()
     rolls_out: bool = False
 
     @property
@@ -106,14 +109,14 @@ class NodeFit:
                 record["own"][rows], record["features"][rows], record["group"][rows]
             )
 
-        errors = record["errors"][record["role"] == VALIDATION]
-        mean = float(errors.mean())
+        errors, validation = record["errors"][record["role"] == VALIDATION], of_role(VALIDATION)
+        mean = float(validation.errors.mean())
         parameters, size = record["sizes"].tolist()
         return Evidence(
             leaf=Leaf(self.shard.count, mean if math.isfinite(mean) else None, parameters, size),
             errors=errors,
             envelope=record["envelope"],
-            validation=of_role(VALIDATION),
+            validation=validation,
             calibration=of_role(CALIBRATION),
             seconds=float(record["seconds"]),
         )
@@ -230,6 +233,7 @@ def _adapted(fit: NodeFit, expert: Any) -> tuple[list[Tensor], list[Tensor], Fit
     own = (role != BORROWED) & (role != CALIBRATION)
     envelope = Envelopes.around(data["readings"][own] if own.any() else data["readings"])
     if fit.start:
+        envelope = Envelopes.joined(torch.tensor(fit.familiar), envelope)
         load_weights(expert, files.read_tensors(fit.start))
         if isinstance(expert, Interpolant):
             expert.pass_through(*training)
@@ -295,7 +299,8 @@ def measured(fit: NodeFit, shard: Shard, result: Fitted, device: torch.device) -
     envelopes, expert = Envelopes(result.envelope[None]), result.expert.to(device)
     for part in held_out(shard):
         y, guess = part["y"], fit.symmetries.ask(expert, part["x"].to(device)).cpu()
-        found, true = (fit.target.in_proportion(fields) for fields in (guess, y))
+        frame = Frame(None, part.get("element"), part.get("offsets"))
+        found, true = (fit.target.in_proportion(fit.symmetries.undo(v, frame)) for v in (guess, y))
         own = (found - true).norm(dim=1) / label_sizes(true.norm(dim=1))
         reach = envelopes.reach(part["readings"], torch.zeros(len(y), dtype=torch.long))
         features = bounds.features(reach, found.norm(dim=1))
@@ -310,7 +315,9 @@ def held_out(shard: Shard, size: int = 256) -> Iterator[dict[str, Tensor]]:
     waiting: dict[str, Tensor] = {}
     for part in shard.parts():
         rows = (part["role"] >= VALIDATION).nonzero()[:, 0]
-        new = {name: part[name][rows] for name in ("role", "group", "x", "y", "readings")}
+        if not len(rows):
+            continue
+        new = {name: values[rows] for name, values in part.items()}
         waiting = {k: torch.cat([waiting[k], v]) for k, v in new.items()} if waiting else new
         while len(waiting["role"]) >= size:
             yield {name: values[:size] for name, values in waiting.items()}

@@ -54,6 +54,10 @@ class Sharding:
             inputs, y = pairs.read(rows, self.source, self.target)
             x, frame = self.symmetries.align(self.source.encode(inputs))
             columns = {"x": x, "y": self.symmetries.follow(self.target.encode(y), frame)}
+            if frame.offsets is not None:  # A slide changes norms, so errors are measured undone.
+                columns["offsets"] = frame.offsets
+                if frame.element is not None:
+                    columns["element"] = frame.element
             number = torch.tensor(rows)
             if self.grouping is None:
                 picked = pairs.picked(self.settings.picked, rows)
