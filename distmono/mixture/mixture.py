@@ -92,15 +92,16 @@ class MoNO:
         computed it.
         """
         _refuse_tracing()
+        spectral = self._spectral if not judged and leaf is None and shape is None else None
+        if spectral and spectral.takes_as_it_is(x, device):
+            if found := spectral.answer(torch.from_numpy(x[:, None])):
+                return Prediction(self.target.callers(found[0]), found[1], None)
+            spectral = None
         arranged = self._arranged(x, device)
         points = self._points(arranged, shape)
-        if not judged and leaf is None and points == self.target.grid.shape:
+        if spectral and arranged[0].is_cpu:
             self._require_memory(arranged[0], points)
-            if (
-                arranged[0].is_cpu
-                and self._spectral
-                and (found := self._spectral.answer(arranged[0]))
-            ):
+            if found := spectral.answer(arranged[0]):
                 return Prediction(self.target.callers(found[0]), found[1], None)
         leaf = None if leaf is None else self._checked(leaf, arranged[0])
         y, *rest = self.answer_arranged(arranged, points, leaf, judged)

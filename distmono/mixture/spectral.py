@@ -6,6 +6,7 @@ way and one kernel between them give the answer, in a fraction of the general pa
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from distmono import backends
 from distmono.backends.torch.mixture import Perceptron
-from distmono.core.devices import CPU
+from distmono.core import devices
+from distmono.core.devices import CPU, Device
 from distmono.mixture.encoding import Encoding
 from distmono.mixture.experts import Experts
 from distmono.mixture.symmetry import Symmetries
@@ -23,6 +25,7 @@ MOST_BYTES = 4 << 20
 """The size of all the experts, which are read at once and then held twice."""
 
 _MOST_POINTS, _MOST_WEIGHTS = 512, 1 << 15  # With more, matrix products beat the kernel.
+_REAL = np.dtype(np.float32), np.dtype(np.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +94,21 @@ class SpectralMixture:
             experts=list(map(restated, small)),
         )
 
+    def takes_as_it_is(self, x: Any, device: Device) -> bool:
+        """Whether `x` is a small NumPy batch for the CPU, with nothing to check or to rearrange.
+
+        The kernel itself declines values that are not finite.
+        """
+        plain = type(x) is np.ndarray and x.dtype in _REAL and x.flags.carray
+        fits = plain and x.shape[1:] == (self.points,) and 0 < x.size < devices.WORTH_A_GPU
+        return fits and devices.wanted(device) in ("auto", "cpu")
+
     def answer(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
         """The answers and the leaves for an arranged batch, or None if the kernel cannot say."""
         kernel = backends.for_device(x.device).spectral_answers
         if kernel is None or x.requires_grad or x.shape[2] != self.points:
             return None
-        spectra, leaves = torch.fft.rfft(x.float()).contiguous(), np.empty(len(x), np.int64)
+        spectra, leaves = torch.fft.rfft(x.float()).contiguous(), np.empty(x.shape[0], np.int64)
         values = spectra.numpy().view(np.float32).reshape(len(leaves), -1)
         alignment = self.waves, self.faint, self.patterns, self.signs
         addresses = np.array([expert.weights.data_ptr() for expert in self.experts])

@@ -28,9 +28,16 @@ def test_the_kernel_answers_as_the_general_path_does(points, symmetries, sign, l
     assert torch.equal(leaf, wanted.leaf)
     torch.testing.assert_close(found[:, 0], wanted.y, atol=1e-5 * y.std(), rtol=1e-4)
     assert torch.equal(dm.Model(mono).predict(x), found[:, 0])
+    assert mono._spectral.takes_as_it_is(x.numpy(), "auto")
+    assert np.array_equal(dm.Model(mono).predict(x.numpy()), found[:, 0])
 
     x[5] = 1  # It has no lowest mode, and must be aligned by its peak.
     assert mono._spectral.answer(x[:, None]) is None
     assert torch.equal(dm.Model(mono).predict(x), mono.answer(x).y)
-    with pytest.raises(dm.InputError, match="NaN"):
-        dm.Model(mono).predict(x * np.nan)
+    assert np.array_equal(dm.Model(mono).predict(x.numpy()), mono.answer(x).y)
+    x = x[6:]
+    for bad in (np.nan, np.inf):
+        x[-1, 3] = bad
+        for batch in (x, x.numpy()):
+            with pytest.raises(dm.InputError, match="NaN or infinity"):
+                dm.Model(mono).predict(batch)

@@ -46,7 +46,7 @@ class MixturePredictor(Predictor):
     def inputs(self) -> Sequence[Port]:
         return [_port(part.key, part) for part in self.mono.source.parts]
 
-    @property
+    @cached_property
     def y(self) -> Port:
         return _port("y", self.mono.target)
 
