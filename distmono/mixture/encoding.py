@@ -161,7 +161,7 @@ class Encoding:
         elif self.channels == 1:
             fields = tensor.reshape(-1, 1, *points)
         else:
-            fields = tensor.movedim(self.channel_axis or 1, 1)
+            fields = tensor.movedim((self.channel_axis or 1) % tensor.ndim, 1)
         if not self.complex:
             return fields
         if fields.is_complex():

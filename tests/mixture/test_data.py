@@ -105,11 +105,13 @@ def test_complex_values_go_in_and_come_out():
 
 
 @pytest.mark.parametrize("axis", [1, -1])
-def test_many_channels_in_different_units(axis):
+def test_many_channels_in_different_units(axis, tmp_path):
     parts = [smooth(seed) for seed in range(5)]
     x = np.stack([part * 1e3**n for n, part in enumerate(parts)], axis)
     model, error = fitted({"x": x}, sum(parts))
     assert (model.info()["inputs"][0]["channels"], error < 0.05) == (5, True)
+    pytest.importorskip("onnxruntime")
+    model.export(tmp_path / "model.onnx")  # It checks the file's answers against the model's.
 
 
 @pytest.mark.parametrize(("level", "kind"), [(0, np.float32), (300, np.float32), (3e9, np.float64)])
