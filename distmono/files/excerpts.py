@@ -2,8 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
@@ -24,6 +26,8 @@ class Excerpt:
     """A path and the part of its file to read. The fields match the commands' options.
 
     With `pairs`, the `time` of a file of trajectories alone is read as `y`, and their start as `x`.
+    A reader that knows which arrays have an axis of time names them: `time` picks one entry of
+    those that are `timed`, and drops the earlier entries of the `series`.
     """
 
     path: str
@@ -32,6 +36,8 @@ class Excerpt:
     time: int | None = None
     shape: tuple[int, ...] | None = None
     pairs: bool = True
+    timed: tuple[str, ...] = ()
+    series: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.path
@@ -53,13 +59,18 @@ class Excerpt:
         if len(largest) > 2 and self.time is None:  # There may be as many samples as points.
             batched -= {k for k in batched if rest[k].shape == largest[1:]}
         fields = {key: column for key, column in rest.items() if key in batched}
-        if self.time is not None:
+        if self.time is not None and self.timed:
+            fields = _from_time(fields, self.time, self.timed, self.series)
+        elif self.time is not None:
             fields = _at_time(fields, self.time, self.pairs)
         if self.samples is not None:
             fields = _some_samples(fields, self.among(largest[0] if largest else 0))
         shared = {key: column for key, column in rest.items() if key not in batched} | axes
         if self.stride > 1:
-            fields = {k: _mapped(c, lambda x: self._strided(x, 1)) for k, c in fields.items()}
+            fields = {
+                key: _mapped(column, partial(self._strided, first=2 if key in self.series else 1))
+                for key, column in fields.items()
+            }
             shared = {k: in_memory(self._strided(_whole(c), 0), c.axes) for k, c in shared.items()}
         return fields | shared
 
@@ -138,15 +149,33 @@ def _at_time(fields: Columns, time: int, pairs: bool) -> Columns:
             f"--time finds no axis of time among {listed(fields)}; it must follow that of the "
             "samples, or be a dimension named time"
         )
-    sliced = {}
     for key in timed:
-        count = fields[key].shape[1]
-        if not -count <= time < count:
-            raise InputError(f"--time {time} is out of range: {key} has {count} times")
-        sliced[key] = _mapped(fields[key], lambda x: x[:, time])
+        _index(fields, key, time)
+    sliced = {key: _mapped(fields[key], lambda x: x[:, time]) for key in timed}
     if pairs and len(ranks) == 1:
         return {"x": _mapped(fields[timed[0]], lambda x: x[:, 0]), "y": sliced[timed[0]]}
     return fields | sliced
+
+
+def _from_time(fields: Columns, time: int, timed: Sequence[str], series: Sequence[str]) -> Columns:
+    """Select index `time` of the `timed` fields, and the entries of the `series` from there on.
+
+    A negative index counts from the end of the first, since the others may lack its last time.
+    """
+    chosen = dict(fields)
+    for key in (key for key in (*timed, *series) if key in fields):
+        time = _index(fields, key, time)
+        entries = slice(time, None) if key in series else time
+        chosen[key] = _mapped(fields[key], itemgetter((slice(None), entries)))
+    return chosen
+
+
+def _index(fields: Columns, key: str, time: int) -> int:
+    """The index `time` counted from the start, if the field `key` has it."""
+    count = fields[key].shape[1] if len(fields[key].shape) > 1 else 0
+    if not -count <= time < count:
+        raise InputError(f"--time {time} is out of range: {key} has {count} times")
+    return time % count
 
 
 def _some_samples(fields: Columns, kept: range) -> Columns:

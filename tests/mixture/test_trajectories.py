@@ -9,9 +9,10 @@ import torch
 
 import distmono as dm
 from distmono.cli import main
+from distmono.files import Excerpt
 from distmono.mixture.training.pairs import open_pairs
 from distmono.mixture.training.steps import Stepping
-from distmono.pipelines.prediction import evaluate
+from distmono.pipelines.prediction import evaluate, predict
 from distmono.work.local_runner import LocalRunner
 
 SETTINGS = {"trajectories": "u", "x": ["damping", "push"], "expert": "interpolant", "leaves": 1}
@@ -121,6 +122,29 @@ def test_the_commands_roll_out_and_evaluate(folder, model, monkeypatch, capsys):
     gaps = np.linalg.norm(rolled["y"] - runs["u"][:, 1:5], axis=2)
     wanted = (gaps / np.linalg.norm(runs["u"][:, 1:5], axis=2)).mean(0)
     np.testing.assert_allclose([row["mean_error"] for row in rows[:4]], wanted, rtol=1e-2)
+
+
+@pytest.mark.parametrize("others", [[], ["c"], ["c", "f"]])
+def test_a_file_of_runs_is_rolled_out_from_any_of_its_times(others, tmp_path):
+    random = np.random.default_rng(0)
+    u, f = random.normal(size=(30, 9, 1)), random.normal(size=(30, 8, 1))
+    wave = np.sin(np.arange(48) * np.pi / 24)
+    runs = {"u": u * wave, "c": random.random(30), "f": f * wave}
+    runs = {key: runs[key] for key in ("u", *others)}
+    model = dm.fit(runs, **SETTINGS | {"x": others or None})
+    model.save(tmp_path / "model")
+    np.savez(tmp_path / "runs.npz", **runs)
+
+    def predicted(steps, **options):
+        source, out = Excerpt(str(tmp_path / "runs.npz"), **options), tmp_path / "out.npz"
+        predict(str(tmp_path / "model"), source, str(out), LocalRunner(), print, steps=steps)
+        return np.load(out)["y"]
+
+    later = {key: values[:, 3:] if values.ndim > 1 else values for key, values in runs.items()}
+    wanted = model.roll_out(starts(later), 2)
+    np.testing.assert_array_equal(predicted(2, time=3), wanted)
+    np.testing.assert_array_equal(predicted(None, time=-6), wanted[:, 0])
+    np.testing.assert_allclose(predicted(2, time=3, stride=2), wanted[..., ::2], atol=1e-2)
 
 
 def test_the_command_trains_a_stepper_in_time_and_then_further(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ def blocks(
     mono: MoNO, data: files.Excerpt, keys: Sequence[str], wanted: Wanted, note: Note
 ) -> tuple[int, Iterator[Fields]]:
     """See `Predictor.blocks`. The file stays open until its last block has been read."""
+    if mono.stepper:
+        data = _along_runs(mono, data, keys, bool(wanted.steps))
     columns = None if wanted.steps else _columns(mono, data, keys or mono.source.keys)
     if columns:
         with files.about(str(data)):
@@ -38,9 +41,8 @@ def blocks(
         return samples, ({key: x[at : at + step] for key, x in columns.items()} for at in starts)
     forcing = mono.stepper.forcing if mono.stepper and wanted.steps else ()
     with ExitStack() as stack:
-        arrays, own = stack.enter_context(files.open_arrays(data)), mono.source.keys
-        if not keys:
-            keys = own if len(own) > 1 else (_input_key(arrays, own[0]),)
+        arrays = stack.enter_context(files.open_arrays(data))
+        keys = keys or _usual_keys(mono, arrays)
         with files.about(str(data)):
             for key, part in zip(keys, mono.source.parts, strict=True):
                 if key not in arrays.shapes:
@@ -69,6 +71,26 @@ def blocks(
                 yield block
 
     return samples, read()
+
+
+def _along_runs(
+    mono: MoNO, data: files.Excerpt, keys: Sequence[str], rolls_out: bool
+) -> files.Excerpt:
+    """The excerpt, told which of a time stepper's inputs have an axis of time in a file of runs."""
+    assert mono.stepper
+    if not keys and data.time is not None:
+        with files.open_arrays(replace(data, time=None)) as arrays:
+            keys = _usual_keys(mono, arrays)
+    names = dict(zip(mono.source.keys, keys or mono.source.keys, strict=True))
+    state, forcing = names[mono.source.keys[0]], tuple(names[key] for key in mono.stepper.forcing)
+    if rolls_out:
+        return replace(data, timed=(state,), series=forcing)
+    return replace(data, timed=(state, *forcing))
+
+
+def _usual_keys(mono: MoNO, arrays: files.Arrays) -> Sequence[str]:
+    own = mono.source.keys
+    return own if len(own) > 1 else (_input_key(arrays, own[0]),)
 
 
 def _columns(mono: MoNO, data: files.Excerpt, keys: Sequence[str]) -> Fields | None:
