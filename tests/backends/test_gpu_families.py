@@ -91,13 +91,17 @@ def test_runs_in_time(gpu, fitted):
     close(found, outputs(WEIGHTS), 1e-2)
 
 
-def test_a_nonlinear_problem_is_solved_on_the_host_and_answers_on_the_device(gpu):
-    problem = dm.Nonlinear(
+def cubic():
+    return dm.Nonlinear(
         lambda u, p: OUTSIDE @ u + INSIDE @ u + p["c"] * u**3 - 100 * LOAD,
         lambda u, p: OUTSIDE + INSIDE + scipy.sparse.diags_array(3 * p["c"] * u**2),
         np.zeros(N),
         {"c": (0.1, 1)},
     )
+
+
+def test_a_nonlinear_problem_is_solved_on_the_host_and_answers_on_the_device(gpu):
+    problem = cubic()
 
     def results(c):
         u = dm.solve(problem.system({"c": c.requires_grad_()})).u
@@ -138,3 +142,62 @@ def test_a_job_runs_there_and_its_model_has_a_verdict_for_each_device(gpu, tmp_p
         job.run(config, str(tmp_path), LocalRunner())
     assert np.load(tmp_path / "sweep.npz")["converged"].all()
     assert set(dm.load(tmp_path / "model").verdicts) == {"cpu", "cuda"}
+
+
+def fronts(count):
+    """Jumps on an open line, and where Burgers' equation takes them."""
+    rng, points = np.random.default_rng(0), np.arange(64)
+    left, right, place = rng.uniform([[0.5], [-1], [22]], [[1.5], [0], [42]], (3, count))[..., None]
+    x, y = (np.clip(at - points, 0, 1) for at in (place, place + 3 * (left + right)))
+    return {"x": right + (left - right) * x, "y": right + (left - right) * y}
+
+
+def velocities(count):
+    """Velocities on a periodic square, and one Euler step of their advection."""
+    k = np.stack(np.meshgrid(*[np.fft.fftfreq(12, 1 / 12)] * 2, indexing="ij"))
+    noise = np.fft.fft2(np.random.default_rng(0).normal(size=(count, 1, 12, 12)))
+    modes = noise * (np.hypot(*k) < 2.5) * 1j * np.stack([k[1], -k[0]])
+    u, along_x, along_y = (np.fft.ifft2(modes * by).real for by in (1, 1j * k[0], 1j * k[1]))
+    return {"x": u, "y": u - 0.1 * (u[:, :1] * along_x + u[:, 1:] * along_y)}
+
+
+@pytest.mark.parametrize("kind", ["slides", "channel maps"])
+def test_slides_and_channel_maps(gpu, kind):
+    data, names = fronts(400), ["shift"]
+    if kind == "channel maps":
+        data, names = velocities(300), ["shift", "mirror", "swap"]
+    model = dm.fit(data, expert="coefficient", leaves=1, steps=4, symmetries=names, device="cuda")
+    symmetries = model.mixture().symmetries
+    assert symmetries.slides if kind == "slides" else symmetries.swaps[0][2] == [2, 1]
+
+    def results(x, device):
+        answer = replace(model, device=device).answer(x.requires_grad_())
+        return answer.y, answer.unfamiliar.double(), torch.autograd.grad(answer.y.sum(), x)[0]
+
+    x = torch.tensor(data["x"][:8])
+    x[0, 1] += 0.2  # A slide may cut this off.
+    for found, wanted in zip(results(x.to("cuda"), "cuda"), results(x, "cpu"), strict=True):
+        assert found.is_cuda
+        close(found, wanted, 1e-2)
+    assert np.isfinite(dm.fit(data, start=model, steps=4, device="cuda").predict(data["x"])).all()
+
+
+def test_a_nonlinear_problem_s_interpolant_predicts_there(gpu):
+    problem = cubic()
+    model = dm.fit_coarse(problem, samples=40, device="cuda")
+    c = torch.linspace(0.1, 1, 5, dtype=torch.float64)
+    found = model.predict({"c": c.to("cuda")})
+    assert found.is_cuda
+    solution = dm.solve(problem.system({"c": c.to("cuda")}), model=model)
+    assert solution.u.is_cuda
+    close(found.double(), solution.u.T, 1e-2)
+
+
+def test_named_parameters_on_the_device_stay_there(gpu):
+    family = Membrane(8, frequencies=(1, 2)).family()
+    given = family.draw(600, 0)
+    there = {name: values.to("cuda") for name, values in given.items()}
+    gpu.reset()
+    system = family.system(there)
+    assert gpu.fetched.total() + gpu.sent.total() < 100, gpu.fetched + gpu.sent
+    close(system.matrix.weights, family.weights_for(given), 1e-14)
