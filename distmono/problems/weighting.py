@@ -10,6 +10,7 @@ from torch import Tensor
 
 from distmono.core.arrays import as_double
 from distmono.core.errors import InputError
+from distmono.core.memory import copied
 from distmono.problems.parameters import Formulas, drawn_within
 
 _AT_AN_END = 0.6  # the chance that a coordinate of an extreme sample is at an end of its range
@@ -80,7 +81,7 @@ class AsGiven:
                 f"weights has shape {tuple(values.shape)}, but must be (samples, {count}): one "
                 f"for each matrix{also}"
             )
-        return rows.clone()
+        return copied(rows)
 
     def is_single(self, given: Any) -> bool:
         shape = np.shape(_weights_in(given))

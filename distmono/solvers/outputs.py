@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from distmono.linalg import ALL, Rows
 from distmono.linalg.outputs import NO_OUTPUTS
 from distmono.solvers import accuracy
 from distmono.solvers.correctors.shared_factors import LANES
+from distmono.solvers.labels import Labels, TextOnDemand
 from distmono.solvers.placement import Solved, joined_records
 from distmono.solvers.solution import CONVERGED, Origin, Solution
 from distmono.solvers.system import System
@@ -50,6 +51,15 @@ class OutputSolution(Solution):
 
     _error: Callable[[], Array] | None = None
 
+    if not TYPE_CHECKING:  # To a caller, and so to mypy, they are the arrays of any `Solution`.
+        status = TextOnDemand()
+        method = TextOnDemand()
+
+    @property
+    def converged(self) -> np.ndarray:
+        status = vars(self)["status"]
+        return status.are(CONVERGED) if isinstance(status, Labels) else status == CONVERGED
+
     @cached_property
     def error(self) -> Array:
         """An estimate of `|outputs - exact| / |exact|`, for each sample, made on first use.
@@ -63,7 +73,7 @@ class OutputSolution(Solution):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the solver and the model behind. An `error` that has been read goes along."""
-        return vars(self) | {"_error": None}
+        return vars(self) | {"status": self.status, "method": self.method, "_error": None}
 
     def _from(self) -> Origin:
         raise InputError("the fields were not kept; solve again without field=False")
@@ -98,8 +108,13 @@ def solved_outputs(
         records.append(record | {"outputs": system.outputs(u).to(system.device)})
     if verified is None:
         return joined_records(records)
-    method = np.array(verified.names)[as_numpy(verified.method)]
-    record = verified_record(verified.residual, method) | {"outputs": verified.outputs}
+    record = {
+        "status": Labels.repeated(CONVERGED, len(system)),
+        "residual": verified.residual,
+        "steps": verified.residual.new_zeros(len(system), dtype=torch.long),
+        "method": Labels(np.array(verified.names), verified.method),
+        "outputs": verified.outputs,
+    }
     return merged_records(record, rest, joined_records(records)) if records else record
 
 
@@ -168,6 +183,8 @@ def _parts(system: System, rows: Tensor, whole: bool) -> Iterator[tuple[System, 
 def _merged(old: Any, rows: Tensor, new: Any) -> Any:
     if isinstance(old, Tensor):
         return old.index_copy(0, rows, new.to(old))
+    if isinstance(old, Labels):
+        return old.replaced(rows, new)
     merged = old.astype(np.result_type(old, new), copy=False)
     merged[as_numpy(rows)] = new
     return merged

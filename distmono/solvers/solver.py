@@ -217,7 +217,6 @@ class Solver:
                 learned = self.knowledge.outputs(system, request.rtol, self._inverse_alike)
                 verified = verified if outputs.misses_most(learned) else learned
         record = outputs.solved_outputs(system, verified, fields, request.history)
-        warn_of_failures(record)
         kept = record["outputs"].detach().clone()
 
         def refined(part: System, rows: Rows) -> Tensor:
@@ -226,7 +225,10 @@ class Solver:
         def error() -> Array:
             return system.like_input(outputs.estimated_error(system, kept, verified, refined))
 
-        return outputs.OutputSolution(None, **as_given(system, record), _error=error)
+        solution = outputs.OutputSolution(None, **as_given(system, record), _error=error)
+        if not solution.converged.all():
+            warn_of_failures({"status": solution.status})
+        return solution
 
     def _is_free(self, request: Request) -> bool:
         """Whether a sample may be finished in a basis, with no step on the mesh to record."""
