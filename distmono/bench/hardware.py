@@ -4,6 +4,7 @@ Each part is a process with a time limit, so that a crash or a hang hides no oth
 """
 
 import csv
+import importlib.util
 import os
 import signal
 import subprocess
@@ -24,21 +25,31 @@ PARTS = "parts"
 
 _GRACE = 5.0  # seconds for a part to stop what it has started
 _SHARE_OF_CHECKS = 0.5
+_TESTS = ("test_devices", "test_triton", "test_gpu", "test_gpu_families")
+
+# pytest prints its tracebacks at the end, which it reaches after Ctrl-C but not after SIGTERM.
+_PYTEST = """
+import signal, sys, pytest
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+sys.exit(pytest.main())
+"""
 
 
 class Part(NamedTuple):
-    """A command. It may leave a table of results in the folder `PARTS`/`name`."""
+    """A command. It may leave a table of results in the folder `PARTS`/`name`.
+
+    A part with an `obstacle` is skipped, and the report gives that as the reason.
+    """
 
     name: str
     command: Sequence[str]
+    obstacle: str | None = None
 
 
 def checks(out: str, device: str, tests: str) -> list[Part]:
     """The parts that need no quiet machine. They also fill the caches of compiled kernels."""
-    pytest = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider"]
-    names = ("test_devices", "test_triton", "test_gpu")
     return [
-        *(Part(name, [*pytest, os.path.join(tests, f"{name}.py")]) for name in names),
+        *(_test(name, tests) for name in _TESTS),
         _own("job", out, "run", "family", "--device", device),
         _own("request", out, "bench", "serve", "--case", "start"),
     ]
@@ -48,6 +59,17 @@ def timings(out: str, device: str) -> list[Part]:
     return [
         _own(case, out, "bench", "speed", "--case", case, "--device", device) for case in gpu.CASES
     ]
+
+
+def _test(name: str, folder: str) -> Part:
+    file, obstacle = os.path.join(folder, f"{name}.py"), None
+    if not os.path.exists(file):
+        obstacle = f"the tests are not in {folder}; give --tests the tests/backends of a checkout"
+    elif importlib.util.find_spec("pytest") is None:
+        obstacle = "the tests need pytest; install distmono[dev]"
+    # On shared cores, threads that wait for each other are ten times slower than one.
+    python = ["env", "OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1", sys.executable]
+    return Part(name, [*python, "-c", _PYTEST, "-v", "-p", "no:cacheprovider", file], obstacle)
 
 
 def _own(name: str, out: str, *words: str) -> Part:
@@ -60,19 +82,25 @@ def run(
 ) -> tuple[Table, Table]:
     """Run some parts `together`, and then the others `alone`, all within about `seconds`.
 
-    The time that a part does not use goes to those after it. The report is written again whenever
-    one ends. Returns each part's outcome, and the figures of those that ran alone.
+    A part that runs alone may take twice the time that it leaves for each later one, and what it
+    does not use goes to those. The report is written again whenever one ends.
+
+    Returns each part's outcome, and the figures of those that ran alone.
     """
     folder, watch = Path(out, PARTS), Stopwatch()
     folder.mkdir(parents=True, exist_ok=True)
     outcomes = {one.name: {"part": one.name, "outcome": "not run"} for one in (*together, *alone)}
+    for one in (*together, *alone):
+        if one.obstacle:
+            outcomes[one.name] |= {"outcome": "skipped", "its log ends": one.obstacle}
     figures: Table = []
 
     def run_at_once(parts: Sequence[Part], limit: float) -> None:
         running: list[_Process] = []
         try:
             for part in parts:
-                running.append(_Process(part, folder, limit))
+                if not part.obstacle:
+                    running.append(_Process(part, folder, limit))
             while running:
                 time.sleep(0.05)
                 for process in [one for one in running if one.has_ended()]:
@@ -95,7 +123,8 @@ def run(
     publish()
     run_at_once(together, _SHARE_OF_CHECKS * seconds)
     for done, part in enumerate(alone):
-        run_at_once([part], (seconds - watch.elapsed) / (len(alone) - done))
+        later = len(alone) - done - 1
+        run_at_once([part], (seconds - watch.elapsed) * 2 / (2 + later))
     return list(outcomes.values()), figures
 
 

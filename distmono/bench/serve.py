@@ -317,10 +317,11 @@ def _service(path: str) -> Iterator[tuple[int, psutil.Popen]]:
         "--max-replicas=1",
     ]
     own = {k: v for k, v in os.environ.items() if k not in ("DISTMONO_TOKEN", "RAY_ADDRESS")}
-    with psutil.Popen(command, env=own, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as service:
+    # Its messages go to our standard error, where they are seen even if it hangs.
+    with psutil.Popen(command, env=own, stdout=subprocess.PIPE) as service:
         try:
             if not service.stdout.readline():
-                raise RuntimeError(f"the service did not start: {service.stderr.read().decode()}")
+                raise RuntimeError("the service did not start; its messages above say why")
             yield port, service
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):

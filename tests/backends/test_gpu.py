@@ -105,12 +105,19 @@ def test_work_on_the_cpu_does_not_initialise_cuda(gpu, pairs, monkeypatch):
     assert gpu.initialised
 
 
-def test_without_python_s_headers_triton_is_passed_over(monkeypatch, tmp_path):
+def test_without_python_s_headers_or_the_driver_triton_is_passed_over(monkeypatch, tmp_path):
     pytest.importorskip("triton", "3.6")
     monkeypatch.setenv("CC", "cc")
     monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(tmp_path)})
     assert "Python.h" in why_unusable()
     (tmp_path / "Python.h").touch()
+    driver = importlib.import_module("triton.backends.nvidia.driver")
+    monkeypatch.setattr(driver, "libcuda_dirs", driver.libcuda_dirs.__wrapped__)
+    monkeypatch.setattr(driver.subprocess, "check_output", lambda ldconfig: b"")
+    for name in ("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    assert "libcuda.so.1" in why_unusable()
+    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
     assert why_unusable() is None
 
 
@@ -332,7 +339,8 @@ def test_outputs_take_few_operations_however_many_leaves_there_are(gpu, tmp_path
     found = solved(there)
     assert gpu.operations < 500
     assert gpu.waits.total() <= 8, gpu.waits
-    assert gpu.fetched.total() + gpu.sent.total() < 16 * len(weights), gpu.fetched + gpu.sent
+    assert found.converged.all()
+    assert gpu.fetched.total() + gpu.sent.total() < 2 * len(weights), gpu.fetched + gpu.sent
     assert found.outputs.is_cuda
     assert list(found.method) == list(wanted.method)
     close(found.outputs, wanted.outputs, 1e-9)

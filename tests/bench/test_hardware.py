@@ -1,5 +1,6 @@
 import csv
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -70,3 +71,31 @@ def test_the_speed_suite_keeps_its_results_when_a_case_crashes(tmp_path, monkeyp
         ("raises", "", "ZeroDivisionError: division by zero"),
         ("next", "1", ""),
     ]
+
+
+def test_the_tests_are_every_file_that_uses_a_gpu():
+    folder = Path(__file__).parents[1] / "backends"
+    wanted = {file.stem for file in folder.glob("test_*.py") if "cuda" in file.read_text()}
+    parts = hardware.checks("out", "cuda", str(folder))
+    assert wanted == {part.name for part in parts} - {"job", "request"}
+    assert not any(part.obstacle for part in parts)
+
+
+def test_without_a_checkout_the_tests_are_skipped_with_a_remedy(tmp_path):
+    *tests, job, request = hardware.checks(str(tmp_path), "cuda", str(tmp_path / "absent"))
+    assert (job.obstacle, request.obstacle) == (None, None)
+    outcomes, _ = hardware.run([*tests, part("other", "")], [], str(tmp_path), 60, silent)
+    assert [row["outcome"] for row in outcomes] == ["skipped"] * len(tests) + ["passed"]
+    assert "give --tests" in rows(tmp_path)[0]["its log ends"]
+
+
+def test_tests_that_run_out_of_time_still_show_why_the_earlier_ones_failed(tmp_path, monkeypatch):
+    (tmp_path / "test_devices.py").write_text(
+        "import os, time\n"
+        "def test_fails(): raise ValueError('the ' + 'cause')\n"
+        "def test_is_stopped(): os.kill(os.getpid(), 15); time.sleep(600)\n"
+    )
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    first, *_ = hardware.checks(str(tmp_path), "cuda", str(tmp_path))
+    hardware.run([first], [], str(tmp_path), 240, silent)
+    assert "ValueError: the cause" in (tmp_path / "parts/test_devices.log").read_text()

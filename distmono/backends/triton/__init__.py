@@ -26,6 +26,10 @@ def why_unusable() -> str | None:
     headers = sysconfig.get_paths(scheme)["include"]
     if not os.path.exists(os.path.join(headers, "Python.h")):
         return f"Triton finds no Python.h in {headers}; a package such as python3-dev has it"
+    try:
+        import_module("triton.backends.nvidia.driver").libcuda_dirs()
+    except (AssertionError, OSError):  # It asserts that ldconfig or LD_LIBRARY_PATH has the file.
+        return "Triton finds no libcuda.so.1; name the driver's folder in TRITON_LIBCUDA_PATH"
     return None
 
 

@@ -20,7 +20,7 @@ from distmono.job.report import Table
 from distmono.mixture.training.settings import MixtureSettings
 from distmono.mixture.training.stages import prepare
 from distmono.model.model import Model
-from distmono.problems import Burgers, Darcy, Family
+from distmono.problems import Burgers, Darcy
 from distmono.problems.membrane import Membrane
 from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.solvers import Solution, solve
@@ -157,14 +157,12 @@ class ManyOutputs:
 
     def __call__(self, device: torch.device) -> Table:
         # Two materials and a sweep through the lowest resonances.
-        membrane = Membrane(self.cells, frequencies=(4, 13)).family()
-        weights = membrane.weights_for(membrane.draw(16384, 0))
-        family = Family(membrane.matrices, membrane.f, weights=weights, outputs=membrane.f[None])
+        family = Membrane(self.cells, frequencies=(4, 13)).family()
         settings = CoarseSettings(rtol=self.rtol, leaves=self.leaves)
         with tempfile.TemporaryDirectory() as work, devices.using("cpu"):
             bases = train_coarse(family, settings, LocalRunner(), work)
         model = Model(None, family, [bases])
-        there = membrane.weights_for(membrane.draw(self.samples, 1)).to(device)
+        there = family.weights_for(family.draw(self.samples, 1)).to(device)
 
         def outputs() -> Solution:
             solution = solve(family.system(there), rtol=self.rtol, model=model, field=False)
@@ -173,12 +171,14 @@ class ManyOutputs:
 
         seconds, solution = take_turns({"": outputs}, ROUNDS, seconds=10)[""]
         few = family.system(there[:4].cpu())
-        exact = [spsolve(few.matrix.to_scipy(n).tocsc(), family.f) @ family.f for n in range(4)]
-        agrees = np.allclose(as_numpy(solution.outputs[:4, 0]), exact, 100 * self.rtol, 0)
+        fields = [spsolve(few.matrix.to_scipy(n).tocsc(), family.f) for n in range(4)]
+        exact = [family.outputs @ u for u in fields]
+        agrees = np.allclose(as_numpy(solution.outputs[:4]), exact, 100 * self.rtol, 0)
         measure = f"milliseconds for the outputs of {self.samples:,} samples"
         target = {"at most": 50} if agrees and solution.converged.all() else {"met": "no"}
         found = _outcome(solution)
-        found["settings"] += f"; {len(bases.leaf_ranks)} leaves"
+        beyond = np.mean(solution.method != bases.name)
+        found["settings"] += f"; {len(bases.leaf_ranks)} leaves, which miss {beyond:.2%}"
         return [{"measure": measure, "value": 1e3 * seconds} | target | found]
 
 

@@ -37,6 +37,8 @@ def command(
     if not files.exists(files.join(out, report.PAGE)):
         report.check_absent(out, [hardware.PARTS])
     parts = hardware.checks(out, "cuda", tests), hardware.timings(out, "cuda")
+    for obstacle in {part.obstacle for part in parts[0] if part.obstacle}:
+        display.note(f"warning: {obstacle}. The other parts will run.")
     with display.progress() as progress:
         outcomes, figures = hardware.run(*parts, out, 60 * minutes, progress)
     for rows in filter(None, (outcomes, figures)):
