@@ -110,6 +110,6 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         x = x.bfloat16()
     x = x.contiguous()
     for _ in range(5):
-        gram = x @ x.mT
+        gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
