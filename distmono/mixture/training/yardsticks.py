@@ -47,13 +47,16 @@ def _shortened(fit: NodeFit, steps: int) -> NodeFit:
 
 
 def _doubtful(tree: Tree, fits: Sequence[NodeFit], full: Sequence[NodeFit]) -> list[int]:
-    """The shortened nodes that might win, if their errors fell in proportion to further steps."""
+    """The shortened nodes that might win, if their errors fell as the square root of the steps.
+
+    That is hopeful: on shock tubes and on Burgers' equation they fall as the fourth root or slower.
+    """
     shares = [
         fit.schedule.steps / whole.schedule.steps for fit, whole in zip(fits, full, strict=True)
     ]
     if min(shares) == 1:
         return []
     evidence = files.each(NodeFit.evidence, fits)
-    hoped = {node: share * evidence[node].errors for node, share in enumerate(shares)}
+    hoped = {node: share**0.5 * evidence[node].errors for node, share in enumerate(shares)}
     splits = helpful_splits(tree, hoped, torch.cat, beats)
     return [node for node, share in enumerate(shares) if share < 1 and node not in splits]
