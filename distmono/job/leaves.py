@@ -29,7 +29,7 @@ from distmono.solvers import Solution, System, solve
 # Each method's description and colour: cool for what was learned, and warm for what is classical.
 _METHODS = {
     "coarse": ("a reduced basis alone", "#9ecae1"),
-    "ancestor": ("the whole basis", "#6baed6"),
+    "ancestor": ("a larger basis", "#6baed6"),
     "basis": ("a second projection on the basis", "#31a354"),
     "centre": ("Krylov steps with the leaf's factors", "#08519c"),
     "mean": ("Krylov steps with the mean's factors", "#fdae6b"),

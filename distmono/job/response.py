@@ -17,7 +17,7 @@ from distmono.model.model import Model
 from distmono.model.predictors.bases import BasesPredictor
 from distmono.model.predictors.predictor import Wanted
 
-_BY_MODEL = {"coarse": "by their leaf", "coarse+ancestor": "by the whole basis"}
+_BY_MODEL = {"coarse": "by their leaf", "coarse+ancestor": "by a larger basis"}
 _ON_THE_MESH = "on the mesh"
 _LISTED = 16  # outputs
 _PEAKS = "ABCDEF"

@@ -127,7 +127,7 @@ class ReducedBases(Accelerator):
     def _guess(self, number: int, block: System, rtol: float) -> Tensor:
         basis = self.bases.get(number, block.device)
         if self.facts[number].inner_ranks and (shares := self._shares(block)) is not None:
-            inner = self.inner.get(number, block.device).for_fields
+            inner = self.inner.get(number, block.device).shallow
             return basis.expand(inner.answer(block.matrix.parts[0], shares, rtol, field=True).y)
         return basis.correct(block.matrix, self.weights_of(block)[0].to(block.device), block.f)
 
@@ -137,7 +137,7 @@ class ReducedBases(Accelerator):
         for number, rows in self.grouped(system.matrix.weights):
             if self.facts[number].inner_ranks:
                 inner, basis = self.inner.get(number, CPU), self.bases.get(number, CPU)
-                source = FieldSource(inner.for_fields, basis, keeps=self.bases.memory is None)
+                source = FieldSource(inner.shallow, basis, keeps=self.bases.memory is None)
                 source.fill(u, residual, system, torch.arange(len(u))[rows], rtol)
         # Such a sample has many solutions, and only a solve on the mesh picks the usual one.
         if (floating := system.matrix.floats_more()) is not None:
@@ -169,13 +169,13 @@ class ReducedBases(Accelerator):
         weights, count = system.matrix.parts[0], len(system)
         y = weights.new_zeros(count, system.outputs.count, dtype=system.output_dtype)
         residual = y.new_zeros(count, dtype=torch.float64)
-        converged, by_root = y.new_zeros(2, count, dtype=torch.bool)
+        converged, by_ancestor = y.new_zeros(2, count, dtype=torch.bool)
         for number, rows in self.grouped(weights):
             if self.facts[number].inner_ranks:
                 inner = self.inner.get(number, system.device)
                 found = inner.answer(weights[rows], take(shares, rows), rtol, field=False)
-                y[rows], residual[rows], by_root[rows] = found.y, found.residual, found.by_root
-                converged[rows] = found.judged <= rtol
+                y[rows], residual[rows] = found.y, found.residual
+                converged[rows], by_ancestor[rows] = found.judged <= rtol, found.by_ancestor
 
         # Such a sample has many solutions, and only a solve on the mesh picks the usual one.
         if (floating := system.matrix.floats_more()) is not None:
@@ -189,7 +189,7 @@ class ReducedBases(Accelerator):
             better = refined(verified)
             y = y.index_add(0, verified, better - better.detach())
         names = self.name, f"{self.name}+ancestor"
-        return Verified(y, residual, converged, by_root.long(), names, refined)
+        return Verified(y, residual, converged, by_ancestor.long(), names, refined)
 
     def refined_outputs(self, weights: Tensor, shares: Tensor) -> Tensor:
         """The `Estimator`'s outputs, with their gradients, for samples that reach inner trees."""

@@ -73,7 +73,7 @@ class FieldSource:
 
         A leaf's own vectors are fewer than the basis's, but repay forming only for enough samples.
         """
-        nodes, met = found.node.where(~found.by_root, 0), found.judged <= rtol
+        nodes, met = found.node.where(~found.by_ancestor, 0), found.judged <= rtol
         for node in self.inner.tree.leaves:
             if 2 * (met & (nodes == node)).sum() < self.inner.models[node].rank:
                 nodes[nodes == node] = 0

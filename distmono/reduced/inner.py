@@ -1,5 +1,6 @@
 """The part of a tree that lies inside one basis, and how it is stored."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from torch import Tensor
 from distmono.backends import packed
 from distmono.core.arrays import as_numpy
 from distmono.files import tensors
+from distmono.linalg import take
 from distmono.reduced.chart import Chart
 from distmono.solvers.projection.estimator import Estimator
 from distmono.solvers.projection.hierarchy import Answers, Hierarchy
@@ -18,8 +20,11 @@ from distmono.solvers.projection.reduced_model import ReducedModel
 from distmono.solvers.projection.residuals import Yardstick
 from distmono.trees import Tree
 
-FIELD_DEPTH = 2
-"""Whole fields are answered no deeper, so that many samples share each node's vectors."""
+MIDDLE_DEPTH = 2
+"""The nodes at this depth answer what their leaves miss.
+
+Whole fields are answered no deeper, so that many samples share each node's vectors.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +33,7 @@ class InnerTree:
 
     Attributes:
         models: By the number of the node: those of the root, of each leaf, and of the nodes at
-            `FIELD_DEPTH`.
+            `MIDDLE_DEPTH`.
         estimator: None if the family has no outputs.
     """
 
@@ -43,12 +48,12 @@ class InnerTree:
         return self.models[0]
 
     @cached_property
-    def for_fields(self) -> "InnerTree":
-        """The same tree down to `FIELD_DEPTH`."""
-        if self.tree.height <= FIELD_DEPTH:
+    def shallow(self) -> "InnerTree":
+        """The same tree down to `MIDDLE_DEPTH`."""
+        if self.tree.height <= MIDDLE_DEPTH:
             return self
         depths = self.tree.depths()
-        tree, old = self.tree.pruned([n for n, depth in enumerate(depths) if depth < FIELD_DEPTH])
+        tree, old = self.tree.pruned([n for n, depth in enumerate(depths) if depth < MIDDLE_DEPTH])
         models = {node: self.models[old[node]] for node in (0, *tree.leaves)}
         return InnerTree(self.chart, tree, models, self.yardstick)
 
@@ -58,9 +63,21 @@ class InnerTree:
     def answer(
         self, weights: Tensor, shares: Tensor, rtol: float, field: bool, leaf: Tensor | None = None
     ) -> Answers:
-        """Answer as a `Hierarchy` does. A given `leaf` takes the place of the tree's choice."""
+        """Answer as a `Hierarchy` does. A given `leaf` takes the place of the tree's choice.
+
+        A sample that misses `rtol` at its leaf is tried at `MIDDLE_DEPTH` before the root, which
+        may cost hundreds of times as much.
+        """
         nodes = None if leaf is None else torch.tensor(self.tree.leaves)[leaf.cpu()]
-        return self._hierarchy.answer(weights, shares, rtol, field, nodes)
+        if self.tree.height <= MIDDLE_DEPTH or rtol == math.inf:
+            return self._hierarchy.answer(weights, shares, rtol, field, nodes)
+        found = self._hierarchy.answer(weights, shares, math.inf, field, nodes)
+        missed = ~(found.judged <= rtol)
+        if len(rows := missed.nonzero()[:, 0]):
+            again = self.shallow.answer(weights[rows], take(shares, rows), rtol, field)
+            found.y[rows] = again.y
+            found.residual[rows], found.judged[rows] = again.residual, again.judged
+        return found._replace(by_ancestor=missed)
 
     def leaves_of(self, answers: Answers) -> Tensor:
         return torch.from_numpy(self.tree.numbers)[answers.node.cpu()]
@@ -108,7 +125,7 @@ class InnerTree:
 
 def kept_nodes(tree: Tree) -> list[int]:
     """The nodes whose models an `InnerTree` holds."""
-    middle = (node for node, depth in enumerate(tree.depths()) if depth == FIELD_DEPTH)
+    middle = (node for node, depth in enumerate(tree.depths()) if depth == MIDDLE_DEPTH)
     return sorted({0, *middle, *tree.leaves})
 
 

@@ -15,8 +15,10 @@ from scipy.sparse.linalg import spsolve
 import distmono as dm
 from distmono.core.devices import CPU
 from distmono.problems.membrane import Membrane
+from distmono.reduced.inner import MIDDLE_DEPTH
 from distmono.reduced.training import CoarseSettings, train_coarse
 from distmono.solvers.attempts import Attempts
+from distmono.solvers.projection.hierarchy import Hierarchy
 from distmono.work.local_runner import LocalRunner
 
 RTOL = 1e-4
@@ -80,8 +82,8 @@ FAMILIES = [plain, with_loads, with_a_datum, with_scaled_rows, nonsymmetric, res
 
 
 @functools.cache
-def model_of(make):
-    family, settings = make(), CoarseSettings(rtol=RTOL, samples=4096, leaves=16)
+def model_of(make, leaves=16):
+    family, settings = make(), CoarseSettings(rtol=RTOL, samples=256 * leaves, leaves=leaves)
     with tempfile.TemporaryDirectory() as work:
         return dm.Model(None, family, [train_coarse(family, settings, LocalRunner(), work)])
 
@@ -145,9 +147,32 @@ def test_the_kernel_agrees_with_batched_products(make, request):
     fused = inner.answer(*given, RTOL / 5, False)
     request.getfixturevalue("torch_path")
     products = inner.answer(*given, RTOL / 5, False)
-    assert 0 < fused.by_root.sum() < len(system)
+    assert 0 < fused.by_ancestor.sum() < len(system)
     for ours, reference in zip(fused, products, strict=True):
         torch.testing.assert_close(ours, reference, rtol=1e-5, atol=1e-12)
+
+
+def test_a_deep_leafs_miss_is_answered_before_the_root(monkeypatch):
+    model = model_of(resonant, leaves=64)
+    family, parameters = model.problem, drawn(model.problem, 2000)
+    inner, from_the_root = model.accelerators[0].inner.get(0, CPU), []
+    assert inner.tree.height > MIDDLE_DEPTH
+    answer = Hierarchy.answer
+
+    def counted(*arguments):
+        found = answer(*arguments)
+        from_the_root.append(int(found.by_ancestor.sum()))
+        return found
+
+    monkeypatch.setattr(Hierarchy, "answer", counted)
+    system, rtol = family.system(parameters=parameters), RTOL / 4
+    solution = dm.solve(system, rtol=rtol, model=model, field=False)
+    missed = solution.method == "coarse+ancestor"
+    assert solution.converged.all()
+    assert (solution.residual <= rtol).all()
+    assert 0 < sum(from_the_root) < 0.7 * missed.sum()
+    wanted = exact(family, {name: values[missed] for name, values in parameters.items()})
+    assert np.median(errors(solution.outputs[missed], wanted)) < RTOL
 
 
 @given(st.lists(st.integers(0, 63), min_size=1, max_size=20))

@@ -34,14 +34,14 @@ class Answers(NamedTuple):
         y: The outputs, or the field's coefficients in the basis.
         residual: `|f - A u| / |f|`. `judged` is the larger one that must meet the tolerance.
         node: The node of its leaf.
-        by_root: Whether the sample missed the tolerance in its leaf, so that the root answered.
+        by_ancestor: Whether the sample missed the tolerance in its leaf, so that another answered.
     """
 
     y: Tensor
     residual: Tensor
     judged: Tensor
     node: Tensor
-    by_root: Tensor
+    by_ancestor: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +96,10 @@ class Hierarchy:
         def block(rows: slice) -> Answers:
             own = nodes[rows].clone()
             table = as_numpy(torch.cat([weights[rows], shares[rows]], 1))
-            y, relative, by_root = map(
+            y, relative, by_ancestor = map(
                 torch.from_numpy, self.by_kernel(table, own.numpy(), rtol, field)
             )
-            return Answers(y, relative[:, 0], relative[:, 1], own, by_root)
+            return Answers(y, relative[:, 0], relative[:, 1], own, by_ancestor)
 
         if len(weights) <= _BLOCK:
             return block(ALL)
@@ -122,19 +122,19 @@ class Hierarchy:
     ) -> Answers:
         """The reference for `answer`, which is what a GPU runs."""
         nodes = moved(nodes, weights.device)
-        by_root = torch.zeros_like(nodes, dtype=torch.bool)
+        by_ancestor = torch.zeros_like(nodes, dtype=torch.bool)
         if len(self.models) == 1:
             y, relative = self._at_the_root(weights, shares, field)
-            return Answers(y, relative[:, 0], relative[:, 1], nodes, by_root)
+            return Answers(y, relative[:, 0], relative[:, 1], nodes, by_ancestor)
         nodes = shelves.descended(self.descent, weights, nodes)
         y, norms = shelves.answers(self._shelves, nodes, weights, shares, field)
         relative = self.yardstick.relative(norms, weights, shares)
         if rtol < math.inf:
-            by_root = ~(relative[:, 1] <= rtol)
-            rows = by_root.nonzero()[:, 0]
+            by_ancestor = ~(relative[:, 1] <= rtol)
+            rows = by_ancestor.nonzero()[:, 0]
             if len(rows):
                 y[rows], relative[rows] = self._at_the_root(weights[rows], shares[rows], field)
-        return Answers(y, relative[:, 0], relative[:, 1], nodes, by_root)
+        return Answers(y, relative[:, 0], relative[:, 1], nodes, by_ancestor)
 
     def _at_the_root(self, weights: Tensor, shares: Tensor, field: bool) -> tuple[Tensor, Tensor]:
         """The root's answers, and their two relative residuals."""
