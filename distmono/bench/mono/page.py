@@ -30,7 +30,7 @@ _ABOUT = {
     "trajectories": "A time stepper from 200 runs of the Kuramoto-Sivashinsky equation.",
     "navier-stokes": f"The velocity at 32 x 32 points, from 600 samples. {_RIVAL}",
     "shock-tubes": f"Density, velocity and pressure in 128 cells, from 16,000 samples. {_RIVAL}",
-    "viscosity": "Burgers at twice the usual viscosity, with shifts as its only symmetry.",
+    "viscosity": "Burgers at a viscosity of 0.008, with shifts as its only symmetry.",
     "snapshots": "Default options, against whichever of SciPy's interpolants did best in the test.",
     "leaves-burgers": _GROWTH,
     "leaves-corrosion": _GROWTH,

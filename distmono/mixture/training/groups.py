@@ -20,6 +20,7 @@ _LEAST_CHAINED = 1 / 16  # the share of the outputs that must also be inputs
 _FEWEST_RUNS = 4
 _PROBES = 128  # how many steps are compared with the distance to the nearest other run
 _ISOLATION = 2  # how many times a step's length that distance must be
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, which mixes bits well
 
 
 def sketch(batch: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ def find_runs(inputs: Sequence[Tensor], output: Tensor) -> Tensor | None:
 
     The arguments are the sketches of all the samples, in the data's order.
     """
-    whole = torch.cat(list(inputs), dim=1)
+    whole = inputs[0] if len(inputs) == 1 else torch.cat(list(inputs), dim=1)
     links = [_chained(one, output) for one in inputs if one.shape == output.shape]
     links = [pairs for pairs in [*links, _consecutive(whole)] if pairs is not None]
     if not links:
@@ -50,7 +51,7 @@ def find_runs(inputs: Sequence[Tensor], output: Tensor) -> Tensor | None:
 
 def _chained(x: Tensor, y: Tensor) -> np.ndarray | None:
     """The pairs of samples, (2, pairs), of which the first's output is the second's input."""
-    starts, ends = np.split(_kinds(torch.cat([x, y])), 2)
+    starts, ends = np.split(_kinds(x, y), 2)
     starter = np.full(2 * len(x), -1)
     starter[starts] = np.arange(len(x))
     linked = (starter[ends] >= 0) & (starts != ends) & (np.bincount(ends)[ends] <= _MOST_ARRIVALS)
@@ -66,7 +67,7 @@ def _consecutive(x: Tensor) -> np.ndarray | None:
     of another run. The rows of a fine lattice of parameters pass the first test but not the second.
     """
     x = x - x.mean(0)
-    x = (x / x.abs().amax(0).clamp_min(1e-300)).float()
+    x = x.div_(torch.maximum(x.amax(0), -x.amin(0)).clamp_min(1e-300)).float()
     x /= x.std(0, correction=0).clamp_min(1e-30)
     shuffled = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     steps, leaps = x.diff(dim=0).norm(dim=1), (x - x[shuffled]).norm(dim=1)
@@ -83,7 +84,19 @@ def _consecutive(x: Tensor) -> np.ndarray | None:
     return torch.stack([firsts, firsts + 1]).numpy()
 
 
-def _kinds(rows: Tensor) -> np.ndarray:
-    """A number for each row, which equal rows share."""
-    values = np.ascontiguousarray(rows.numpy() + 0.0)  # The sum makes a negative zero positive.
-    return np.unique(values.view(f"V{values[0].nbytes}").ravel(), return_inverse=True)[1]
+def _kinds(*blocks: Tensor) -> np.ndarray:
+    """A number from zero up for each row of the `blocks`, which equal rows share.
+
+    It sorts their hashes, since sorting the rows would take five copies of them.
+    """
+    return np.unique(np.concatenate(list(map(_hashes, blocks))), return_inverse=True)[1]
+
+
+def _hashes(rows: Tensor) -> np.ndarray:
+    hashes = np.zeros(len(rows), np.uint64)
+    for column in rows.T:
+        # The sum makes a negative zero positive.
+        hashes ^= (column.double().numpy() + 0.0).view(np.uint64)
+        hashes = (hashes ^ (hashes >> 32)) * _ODD
+        hashes ^= hashes >> 29
+    return hashes
