@@ -107,7 +107,8 @@ def scaling() -> Table:
                 for seed in range(blocks):
                     block = _BURGERS.problem.sample(_BLOCK, seed)
                     out.append({key: values.float() for key, values in block.items()})
-            rows.append({"samples": blocks * _BLOCK} | _fresh(_train, path, work))
+            own = files.join(work, str(blocks))  # In a shared one, the warm-up would be skipped.
+            rows.append({"samples": blocks * _BLOCK} | _fresh(_train, path, own))
     return rows
 
 
