@@ -337,7 +337,7 @@ def test_outputs_take_few_operations_however_many_leaves_there_are(gpu, tmp_path
     solved(there)
     gpu.reset()
     found = solved(there)
-    assert gpu.operations < 500
+    assert gpu.operations < 2 * 400  # for the leaves, and then for the ancestors of their misses
     assert gpu.waits.total() <= 8, gpu.waits
     assert found.converged.all()
     assert gpu.fetched.total() + gpu.sent.total() < 2 * len(weights), gpu.fetched + gpu.sent
